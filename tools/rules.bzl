@@ -1,0 +1,72 @@
+"""The project's build rules. Targets carry their own flags, since another workspace does not read our .bazelrc."""
+
+_COPTS = ["-std=c++20", "-Wall", "-Wextra", "-Wno-missing-field-initializers", "-Wno-sign-compare"]
+_PYTHON = "@sluice_oracle//:bin/python"
+
+# For target_compatible_with: leaves a target out of //... unless the build has --config=cuda.
+CUDA_ONLY = select({
+    Label("//third_party:cuda"): [],
+    "//conditions:default": [Label("//third_party:needs_config_cuda")],
+})
+
+def sluice_library(name, srcs = None, hdrs = None, **kwargs):
+    """A library of NAME.cc and NAME.h, unless told otherwise. Its headers are included as sluice/PACKAGE/NAME.h."""
+    native.cc_library(
+        name = name,
+        srcs = [name + ".cc"] if srcs == None else srcs,
+        hdrs = [name + ".h"] if hdrs == None else hdrs,
+        copts = _COPTS,
+        include_prefix = "sluice/" + native.package_name(),
+        strip_include_prefix = "/" + native.package_name(),
+        **kwargs
+    )
+
+def sluice_binary(name, srcs = None, **kwargs):
+    native.cc_binary(name = name, srcs = srcs or [name + ".cc"], copts = _COPTS, **kwargs)
+
+def sluice_test(name, deps, srcs = None, size = "small", main = "//third_party:gtest_main", **kwargs):
+    srcs = [name + ".cc"] if srcs == None else srcs
+    native.cc_test(name = name, srcs = srcs, size = size, copts = _COPTS, deps = deps + [main], **kwargs)
+
+def sluice_proto(name, grpc = False, **kwargs):
+    """The C++ library for NAME.proto, included as sluice/proto/NAME.pb.h and, with `grpc`, NAME.grpc.pb.h."""
+    stems = [name + ".pb"] + ([name + ".grpc.pb"] if grpc else [])
+    plugin = "--plugin=protoc-gen-grpc=$(location @sluice_cxx//:bin/grpc_cpp_plugin) --grpc_out=$(RULEDIR)"
+    native.genrule(
+        name = name + "_generate",
+        srcs = [name + ".proto"],
+        outs = ["sluice/proto/" + stem + suffix for stem in stems for suffix in (".cc", ".h")],
+        cmd = "$(location @sluice_cxx//:bin/protoc) -Isluice/proto=$$(dirname $<) --cpp_out=$(RULEDIR) %s $<" %
+              (plugin if grpc else ""),
+        tools = ["@sluice_cxx//:bin/grpc_cpp_plugin", "@sluice_cxx//:bin/protoc"],
+    )
+    native.cc_library(
+        name = name,
+        srcs = ["sluice/proto/" + stem + ".cc" for stem in stems],
+        hdrs = ["sluice/proto/" + stem + ".h" for stem in stems],
+        copts = ["-std=c++20", "-O1"],
+        includes = ["."],
+        deps = ["//third_party:grpc" if grpc else "//third_party:protobuf"],
+        **kwargs
+    )
+
+def python_test(name, data, size = "medium", **kwargs):
+    """Runs NAME.py under pytest in the oracle environment."""
+    native.sh_test(
+        name = name,
+        size = size,
+        srcs = ["//tools:run-python"],
+        args = ["$(rootpath %s)" % _PYTHON, "-m", "pytest", "-q", "-pno:cacheprovider", "$(rootpath %s.py)" % name],
+        data = data + [name + ".py", _PYTHON],
+        **kwargs
+    )
+
+def python_binary(name, data, **kwargs):
+    """Runs NAME.py in the oracle environment."""
+    native.sh_binary(
+        name = name,
+        srcs = ["//tools:run-python"],
+        args = ["$(rootpath %s)" % _PYTHON, "$(rootpath %s.py)" % name],
+        data = data + [name + ".py", _PYTHON],
+        **kwargs
+    )
