@@ -1,0 +1,62 @@
+#include "sluice/base/host.h"
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <string_view>
+
+namespace sluice {
+
+std::string HostName() {
+  std::array<char, 256> name = {};
+  return gethostname(name.data(), name.size() - 1) == 0 ? name.data() : "unknown";
+}
+
+std::string SharedMemoryDomain() {
+  std::string domain;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> domain;
+  for (const char* link : {"/proc/self/ns/ipc", "/proc/self/ns/net", "/proc/self/ns/pid"}) {
+    std::error_code ignored;
+    domain += std::filesystem::read_symlink(link, ignored).string();
+  }
+  return domain + HostName();
+}
+
+int CoreShare(int processes) {
+  int cores = static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN));
+  if (cpu_set_t allowed; sched_getaffinity(0, sizeof(allowed), &allowed) == 0) cores = CPU_COUNT(&allowed);
+  int64_t quota = 0;
+  int64_t period = 0;
+  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0) {
+    cores = static_cast<int>(std::min<int64_t>(cores, quota / period));
+  }
+  return std::max(1, cores / processes);
+}
+
+int64_t PeakResidentBytes() {
+  // getrusage() would include the memory that the parent process had before exec.
+  std::ifstream status("/proc/self/status");
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with("VmHWM:")) return std::strtoll(line.c_str() + 6, nullptr, 10) * 1024;
+  }
+  return 0;
+}
+
+bool HostHasGpu() {
+  if (const char* visible = std::getenv("CUDA_VISIBLE_DEVICES")) {
+    if (const std::string_view list = visible; list.empty() || list == "-1") return false;
+  }
+  std::error_code error;
+  for (const auto& entry : std::filesystem::directory_iterator("/dev", error)) {
+    const std::string name = entry.path().filename();
+    if (name.starts_with("nvidia") && name.size() > 6 && name[6] >= '0' && name[6] <= '9') return true;
+  }
+  return false;
+}
+
+}  // namespace sluice

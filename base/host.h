@@ -1,0 +1,27 @@
+// What this process can learn about its machine.
+#ifndef SLUICE_BASE_HOST_H_
+#define SLUICE_BASE_HOST_H_
+
+#include <cstdint>
+#include <string>
+
+namespace sluice {
+
+std::string HostName();
+
+// Equal for two processes exactly when they can use shared memory: same kernel, same namespaces.
+std::string SharedMemoryDomain();
+
+// The cores that each of `processes` like this one should use: an equal share of those that its affinity mask and its
+// container's quota allow, and at least 1.
+int CoreShare(int processes);
+
+// The high-water mark of this process's resident memory.
+int64_t PeakResidentBytes();
+
+// Whether an NVIDIA GPU is present and not hidden by CUDA_VISIBLE_DEVICES. Needs no CUDA library.
+bool HostHasGpu();
+
+}  // namespace sluice
+
+#endif  // SLUICE_BASE_HOST_H_

@@ -1,0 +1,57 @@
+#include "sluice/base/text.h"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+
+namespace sluice {
+namespace {
+
+size_t EditDistance(std::string_view a, std::string_view b) {
+  std::vector<size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (char c : a) {
+    size_t diagonal = row[0]++;
+    for (size_t j = 1; j <= b.size(); ++j) {
+      const size_t replace = diagonal + (c == b[j - 1] ? 0 : 1);
+      diagonal = row[j];
+      row[j] = std::min({replace, row[j] + 1, row[j - 1] + 1});
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
+
+std::string Suggest(std::string_view word, const std::vector<std::string>& choices) {
+  const std::string lower = absl::AsciiStrToLower(word);
+  const std::string* best = nullptr;
+  size_t best_distance = word.size() > 4 ? 3 : 2;
+  for (const std::string& choice : choices) {
+    if (const size_t distance = EditDistance(lower, choice); distance < best_distance) {
+      best = &choice;
+      best_distance = distance;
+    }
+  }
+  if (best != nullptr) return absl::StrCat("did you mean \"", *best, "\"?");
+  return absl::StrCat("the choices are ", absl::StrJoin(choices, ", "));
+}
+
+std::string Count(int64_t number, std::string_view noun) {
+  const char* plural = noun.ends_with("ch") ? "es" : "s";
+  return absl::StrCat(number, " ", noun, number == 1 ? "" : plural);
+}
+
+std::string FormatBytes(double bytes) {
+  constexpr std::array kUnits = {"B", "KiB", "MiB", "GiB", "TiB"};
+  size_t unit = 0;
+  for (; bytes >= 1024 && unit + 1 < kUnits.size(); ++unit) bytes /= 1024;
+  return absl::StrFormat("%.*f %s", unit == 0 ? 0 : 1, bytes, kUnits[unit]);
+}
+
+}  // namespace sluice
