@@ -1,0 +1,88 @@
+#include "sluice/engine/schedule/generators.h"
+
+#include <algorithm>
+
+#include "sluice/base/status.h"
+#include "sluice/base/text.h"
+
+namespace sluice {
+namespace {
+
+// All three schedules have one shape. A rank holds stages rank, rank + ranks, ..., and takes the microbatches through
+// them in rounds. After some forwards of warm-up, it alternates one forward with one backward.
+struct Shape {
+  int ranks;
+  int chunks;
+  int microbatches;
+
+  // Rounds are as even as possible, the longer ones first. None is shorter than `ranks` unless it is the only one,
+  // since a short round would come back to a rank before that rank's warm-up had ended.
+  int rounds() const { return std::max(1, microbatches / ranks); }
+  int RoundLength(int round) const { return microbatches / rounds() + (round < microbatches % rounds() ? 1 : 0); }
+};
+
+using WarmUp = int (*)(const Shape& shape, int rank);
+
+int GpipeWarmUp(const Shape& shape, int /*rank*/) { return shape.microbatches; }
+
+int OneFOneBWarmUp(const Shape& shape, int rank) { return shape.ranks - 1 - rank; }
+
+int InterleavedWarmUp(const Shape& shape, int rank) {
+  if (shape.chunks == 1) return OneFOneBWarmUp(shape, rank);
+  return (shape.chunks - 1) * shape.RoundLength(0) + 2 * (shape.ranks - 1 - rank);
+}
+
+std::vector<Action> RankOrder(const Shape& shape, int rank, int warm_up) {
+  std::vector<Action> forwards;
+  std::vector<Action> backwards;
+  for (int round = 0, first = 0; round < shape.rounds(); first += shape.RoundLength(round++)) {
+    for (int chunk = 0; chunk < shape.chunks; ++chunk) {
+      for (int microbatch = first; microbatch < first + shape.RoundLength(round); ++microbatch) {
+        forwards.push_back({ActionKind::kForward, chunk * shape.ranks + rank, microbatch});
+        backwards.push_back({ActionKind::kBackward, (shape.chunks - 1 - chunk) * shape.ranks + rank, microbatch});
+      }
+    }
+  }
+  std::vector<Action> order;
+  size_t next = 0;
+  for (size_t i = 0; i < backwards.size(); ++i) {
+    while (next < forwards.size() && next <= i + warm_up) order.push_back(forwards[next++]);
+    order.push_back(backwards[i]);
+  }
+  return order;
+}
+
+ScheduleFamily Looped(int ranks, int chunks, WarmUp warm_up) {
+  ScheduleFamily family;
+  for (int stage = 0; stage < ranks * chunks; ++stage) family.stage_ranks.push_back(stage % ranks);
+  family.order = [=](int microbatches) {
+    const Shape shape{ranks, chunks, microbatches};
+    std::vector<std::vector<Action>> lists(ranks);
+    for (int rank = 0; rank < ranks; ++rank) lists[rank] = RankOrder(shape, rank, warm_up(shape, rank));
+    return lists;
+  };
+  return family;
+}
+
+}  // namespace
+
+absl::Status ScheduleFamily::CheckSize(int microbatches) const {
+  constexpr int64_t kLimit = int64_t{1} << 22;
+  if (std::ssize(stage_ranks) * microbatches <= kLimit) return absl::OkStatus();
+  return BadInput(Count(microbatches, "microbatch"), " on ", Count(std::ssize(stage_ranks), "stage"),
+                  " are too many; their product may be at most ", kLimit);
+}
+
+std::string_view ResolveScheduleKind(std::string_view kind) { return kind == "auto" ? "1f1b" : kind; }
+
+absl::StatusOr<ScheduleFamily> NamedSchedule(std::string_view kind, int ranks, int chunks) {
+  if (ranks < 1 || chunks < 1) return BadInput("a schedule needs at least one rank and one chunk");
+  kind = ResolveScheduleKind(kind);
+  if (kind == "gpipe") return Looped(ranks, 1, GpipeWarmUp);
+  if (kind == "1f1b") return Looped(ranks, 1, OneFOneBWarmUp);
+  if (kind == "interleaved") return Looped(ranks, chunks, InterleavedWarmUp);
+  return BadInput("the schedule \"", kind, "\" is not available; ",
+                  Suggest(kind, {"auto", "gpipe", "1f1b", "interleaved"}));
+}
+
+}  // namespace sluice
