@@ -1,0 +1,61 @@
+// The gRPC settings and the token check that all our clients and servers share.
+#ifndef SLUICE_RPC_GRPC_SUPPORT_H_
+#define SLUICE_RPC_GRPC_SUPPORT_H_
+
+#include <deque>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "grpcpp/channel.h"
+#include "grpcpp/client_context.h"
+#include "grpcpp/server.h"
+#include "grpcpp/server_context.h"
+#include "sluice/rpc/address.h"
+
+namespace sluice {
+
+inline constexpr int kMaxControlMessageBytes = 256 << 20;
+
+// A connection of its own, past any HTTP proxy.
+std::shared_ptr<grpc::Channel> Dial(const Address& address);
+
+// Serves on `address`, whose port is filled in if it is 0. Fails if another server has the port.
+absl::StatusOr<std::unique_ptr<grpc::Server>> Serve(grpc::Service& service, Address& address);
+
+// Cancels the calls that are still open after a short wait.
+void StopServing(grpc::Server& server);
+
+void AttachToken(grpc::ClientContext& context, const std::string& token);
+
+// OK or UNAUTHENTICATED, in time that does not depend on where the tokens differ.
+grpc::Status CheckToken(const grpc::ServerContextBase& context, const std::string& token);
+
+// The messages waiting for a callback stream, which takes one write at a time. Its owner does the locking.
+template <typename Stream, typename Message>
+class Outbox {
+ public:
+  explicit Outbox(Stream& stream) : stream_(stream) {}
+
+  void Push(Message message) {
+    queue_.push_back(std::move(message));
+    if (queue_.size() == 1) stream_.StartWrite(&queue_.front());
+  }
+
+  void OnWriteDone(bool ok) {
+    queue_.pop_front();
+    if (!ok) queue_.clear();
+    if (!queue_.empty()) stream_.StartWrite(&queue_.front());
+  }
+
+  bool empty() const { return queue_.empty(); }
+
+ private:
+  Stream& stream_;
+  std::deque<Message> queue_;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_RPC_GRPC_SUPPORT_H_

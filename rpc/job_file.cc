@@ -1,0 +1,33 @@
+#include "sluice/rpc/job_file.h"
+
+#include <sys/random.h>
+
+#include <array>
+
+#include "absl/log/check.h"
+#include "absl/strings/escaping.h"
+#include "sluice/base/file.h"
+#include "sluice/base/json.h"
+#include "sluice/base/status.h"
+
+namespace sluice {
+
+std::string NewToken() {
+  std::array<char, 32> bytes;
+  CHECK_EQ(getrandom(bytes.data(), bytes.size(), 0), std::ssize(bytes));
+  return absl::BytesToHexString({bytes.data(), bytes.size()});
+}
+
+absl::StatusOr<JobFile> JobFile::Read(const std::filesystem::path& folder) {
+  SLUICE_ASSIGN_OR_RETURN(Json json, ReadJsonObject(PathIn(folder)));
+  if (!json["address"].is_string() || !json["token"].is_string()) {
+    return BadInput(PathIn(folder).string(), ": lacks the address or the token");
+  }
+  return JobFile{json["address"], json["token"]};
+}
+
+absl::Status JobFile::Write(const std::filesystem::path& folder) const {
+  return WriteFileAtomically(PathIn(folder), Json{{"address", address}, {"token", token}}.dump() + "\n", 0600);
+}
+
+}  // namespace sluice

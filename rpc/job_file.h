@@ -1,0 +1,30 @@
+// job.json, through which rank 0 tells the others the job's token and its own address.
+#ifndef SLUICE_RPC_JOB_FILE_H_
+#define SLUICE_RPC_JOB_FILE_H_
+
+#include <filesystem>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+namespace sluice {
+
+inline constexpr char kTokenVariable[] = "SLUICE_TOKEN";
+
+// 256 random bits in hexadecimal.
+std::string NewToken();
+
+struct JobFile {
+  static std::filesystem::path PathIn(const std::filesystem::path& folder) { return folder / "job.json"; }
+  static absl::StatusOr<JobFile> Read(const std::filesystem::path& folder);
+
+  // Atomically, and readable by its owner alone.
+  absl::Status Write(const std::filesystem::path& folder) const;
+
+  std::string address;
+  std::string token;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_RPC_JOB_FILE_H_

@@ -1,0 +1,132 @@
+#include "sluice/rpc/mailbox.h"
+
+#include <deque>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+#include "sluice/base/status.h"
+#include "sluice/base/text.h"
+#include "sluice/proto/control.grpc.pb.h"
+#include "sluice/rpc/grpc_support.h"
+
+namespace sluice {
+namespace {
+
+constexpr size_t kMaxLetterBytes = kMaxControlMessageBytes - (1 << 20);
+
+class Inbox final : public proto::Mailbox::Service {
+ public:
+  Inbox(int ranks, std::string token) : token_(std::move(token)), letters_(ranks) {}
+
+  grpc::Status Post(grpc::ServerContext* context, grpc::ServerReader<proto::Letter>* reader, proto::Empty*) override {
+    if (grpc::Status status = CheckToken(*context, token_); !status.ok()) return status;
+    for (proto::Letter letter; reader->Read(&letter);) {
+      const absl::MutexLock lock(mutex_);
+      if (letter.sender() < 0 || letter.sender() >= std::ssize(letters_))
+        return {grpc::INVALID_ARGUMENT, "no such rank"};
+      letters_[letter.sender()].push_back(std::move(*letter.mutable_body()));
+    }
+    return grpc::Status::OK;
+  }
+
+  absl::StatusOr<std::string> Take(int peer) {
+    const auto ready = [&] { return !failure_.ok() || !letters_[peer].empty(); };
+    const absl::MutexLock lock(mutex_, absl::Condition(&ready));
+    SLUICE_RETURN_IF_ERROR(failure_);
+    std::string letter = std::move(letters_[peer].front());
+    letters_[peer].pop_front();
+    return letter;
+  }
+
+  void Abort(const absl::Status& failure) {
+    const absl::MutexLock lock(mutex_);
+    failure_ = failure;
+  }
+
+ private:
+  const std::string token_;
+  absl::Mutex mutex_;
+  std::vector<std::deque<std::string>> letters_ ABSL_GUARDED_BY(mutex_);
+  absl::Status failure_ ABSL_GUARDED_BY(mutex_);
+};
+
+class GrpcMailbox final : public Mailbox {
+ public:
+  explicit GrpcMailbox(Session& session)
+      : session_(session),
+        inbox_(session.world_size(), session.options().token),
+        routes_(session.world_size()),
+        subscription_(session.OnFailure([this](const absl::Status& failure) {
+          inbox_.Abort(failure);
+          CancelStreams();
+        })) {}
+
+  ~GrpcMailbox() override {
+    CancelStreams();
+    if (server_ != nullptr) StopServing(*server_);
+  }
+
+  absl::Status Start() {
+    SLUICE_ASSIGN_OR_RETURN(Address own, Address::Parse(session_.options().launch.coordinator));
+    SLUICE_ASSIGN_OR_RETURN(own.host, ListenHost(own, session_.options().interface));
+    own.port = 0;
+    SLUICE_ASSIGN_OR_RETURN(server_, Serve(inbox_, own));
+    SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> addresses, session_.AllGather(own.ToString()));
+    for (int peer = 0; peer < session_.world_size(); ++peer) {
+      SLUICE_ASSIGN_OR_RETURN(routes_[peer].address, Address::Parse(addresses[peer]));
+      if (session_.options().interface.empty()) routes_[peer].address.host = session_.members()[peer].ip;
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Post(int peer, std::string body) override {
+    if (body.size() > kMaxLetterBytes) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat("a message holds ", FormatBytes(static_cast<double>(body.size())),
+                       " outside device memory, and the limit is ", FormatBytes(kMaxLetterBytes)));
+    }
+    Route& route = routes_[peer];
+    if (route.writer == nullptr) {
+      AttachToken(route.context, session_.options().token);
+      route.stub = proto::Mailbox::NewStub(Dial(route.address));
+      route.writer = route.stub->Post(&route.context, &route.response);
+    }
+    proto::Letter letter;
+    letter.set_sender(session_.rank());
+    letter.set_body(std::move(body));
+    if (route.writer->Write(letter)) return absl::OkStatus();
+    return absl::UnavailableError(absl::StrCat("cannot reach rank ", peer, " at ", route.address.ToString()));
+  }
+
+  absl::StatusOr<std::string> Take(int peer) override { return inbox_.Take(peer); }
+
+ private:
+  struct Route {
+    Address address;
+    std::unique_ptr<proto::Mailbox::Stub> stub;
+    grpc::ClientContext context;
+    proto::Empty response;
+    std::unique_ptr<grpc::ClientWriter<proto::Letter>> writer;
+  };
+
+  // Also cancels those that are opened later.
+  void CancelStreams() {
+    for (Route& route : routes_) route.context.TryCancel();
+  }
+
+  Session& session_;
+  Inbox inbox_;
+  std::vector<Route> routes_;
+  std::unique_ptr<grpc::Server> server_;
+  std::shared_ptr<void> subscription_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Mailbox>> Mailbox::Open(Session& session) {
+  auto mailbox = std::make_unique<GrpcMailbox>(session);
+  SLUICE_RETURN_IF_ERROR(mailbox->Start());
+  return mailbox;
+}
+
+}  // namespace sluice

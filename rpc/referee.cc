@@ -1,0 +1,181 @@
+#include "sluice/rpc/referee.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "absl/strings/str_join.h"
+#include "sluice/base/status.h"
+#include "sluice/rpc/blame.h"
+
+namespace sluice {
+namespace {
+
+constexpr size_t kMaxListed = 8;
+
+std::string JoinSome(std::vector<std::string> items, std::string_view separator) {
+  if (const size_t total = items.size(); total > kMaxListed) {
+    items.resize(kMaxListed);
+    items.push_back(absl::StrCat("and ", total - kMaxListed, " more"));
+  }
+  return absl::StrJoin(items, separator);
+}
+
+}  // namespace
+
+Referee::Referee(int world_size, const Timeouts& timeouts, Sender send)
+    : timeouts_(timeouts), send_(std::move(send)), ranks_(world_size) {}
+
+absl::Status Referee::Admit(const proto::Join& join) {
+  if (!failure_.ok()) return failure_;
+  const int rank = join.member().rank();
+  absl::Status refusal;
+  if (join.world_size() != std::ssize(ranks_) || rank < 0 || rank >= join.world_size()) {
+    refusal =
+        BadInput(NameOf(join.member()), " has a world size of ", join.world_size(), ", but rank 0 has ", ranks_.size());
+  } else if (ranks_[rank].seated) {
+    const proto::Member& first = ranks_[rank].join.member();
+    refusal = BadInput("two workers claim rank ", rank, ": process ", first.pid(), " on ", first.host(),
+                       " and process ", join.member().pid(), " on ", join.member().host());
+  }
+  if (!refusal.ok() && !started_) Abort(refusal);
+  return refusal;
+}
+
+void Referee::Seat(const proto::Join& join) {
+  Rank& rank = ranks_[join.member().rank()];
+  rank.join = join;
+  rank.seated = true;
+  // Tells the rank that it has reached its coordinator.
+  proto::Notice notice;
+  notice.mutable_heartbeat();
+  send_(join.member().rank(), notice);
+
+  if (!std::ranges::all_of(ranks_, &Rank::seated)) return;
+  if (const absl::Status status = CheckAgreement(); !status.ok()) return Abort(status);
+  for (const Rank& each : ranks_) *notice.mutable_welcome()->add_members() = each.join.member();
+  started_ = true;
+  Broadcast(notice);
+}
+
+void Referee::OnReport(int rank, const proto::Report& report) {
+  if (over_) return;
+  Rank& sender = ranks_[rank];
+  sender.silent_for = absl::ZeroDuration();
+  if (report.has_heartbeat()) {
+    if (report.heartbeat().serial() != sender.activity.serial()) sender.unchanged_for = absl::ZeroDuration();
+    sender.activity = report.heartbeat();
+  } else if (report.has_failure()) {
+    Abort(FromProto(report.failure()));
+  } else if (report.has_contribution()) {
+    sender.contributions.push_back(report.contribution());
+    FinishGather();
+  } else if (report.has_leave()) {
+    sender.left = true;
+    if (!std::ranges::all_of(ranks_, &Rank::left)) return;
+    over_ = true;
+    proto::Notice notice;
+    notice.mutable_farewell();
+    Broadcast(notice);
+  }
+}
+
+void Referee::OnDisconnect(int rank) { Abort(Died(ranks_[rank].join.member(), ranks_[rank].activity)); }
+
+void Referee::Tick() {
+  if (over_) return;
+  const absl::Duration interval = timeouts_.HeartbeatInterval();
+  age_ += interval;
+  for (Rank& rank : ranks_) {
+    if (!rank.seated) continue;
+    if (started_) rank.unchanged_for += interval;
+    rank.silent_for += interval;
+    if (rank.silent_for > timeouts_.heartbeat)
+      return Abort(FellSilent(rank.join.member(), rank.activity, timeouts_.heartbeat));
+  }
+  if (const absl::Status status = started_ ? CheckProgress() : CheckArrivals(); !status.ok()) return Abort(status);
+  proto::Notice notice;
+  *notice.mutable_heartbeat() = ranks_[0].activity;
+  Broadcast(notice);
+}
+
+void Referee::Broadcast(const proto::Notice& notice) {
+  for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
+    if (ranks_[rank].seated) send_(rank, notice);
+  }
+}
+
+void Referee::Abort(const absl::Status& failure) {
+  if (std::exchange(over_, true)) return;
+  failure_ = failure;
+  proto::Notice notice;
+  *notice.mutable_abort() = ToProto(failure);
+  Broadcast(notice);
+}
+
+void Referee::FinishGather() {
+  if (std::ranges::any_of(ranks_, [](const Rank& rank) { return rank.contributions.empty(); })) return;
+  proto::Notice notice;
+  for (Rank& rank : ranks_) {
+    notice.mutable_gathered()->add_values(std::move(rank.contributions.front()));
+    rank.contributions.pop_front();
+  }
+  Broadcast(notice);
+}
+
+absl::Status Referee::CheckAgreement() const {
+  for (const Rank& rank : ranks_) {
+    // By name, rank 0's value and this rank's.
+    std::map<std::string, std::pair<std::string, std::string>> values;
+    for (const proto::Fact& fact : ranks_[0].join.facts()) values[fact.name()].first = fact.value();
+    for (const proto::Fact& fact : rank.join.facts()) values[fact.name()].second = fact.value();
+    std::vector<std::string> differences;
+    for (const auto& [name, pair] : values) {
+      const auto shown = [](const std::string& value) { return value.empty() ? "unset" : value; };
+      if (pair.first != pair.second)
+        differences.push_back(absl::StrCat(name, " (", shown(pair.second), " against ", shown(pair.first), ")"));
+    }
+    if (!differences.empty())
+      return BadInput(NameOf(rank.join.member()), " disagrees with rank 0 on ", JoinSome(differences, ", "));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Referee::CheckArrivals() const {
+  if (age_ <= timeouts_.rendezvous) return absl::OkStatus();
+  std::vector<std::string> missing;
+  for (size_t rank = 0; rank < ranks_.size(); ++rank) {
+    if (!ranks_[rank].seated) missing.push_back(absl::StrCat(rank));
+  }
+  return absl::DeadlineExceededError(absl::StrCat(missing.size() == 1 ? "rank " : "ranks ", JoinSome(missing, ", "),
+                                                  " did not join within ", absl::FormatDuration(timeouts_.rendezvous)));
+}
+
+absl::Status Referee::CheckProgress() const {
+  const auto overdue = [&](const Rank& rank) { return rank.unchanged_for > timeouts_.action; };
+  const auto in_state = [](proto::Activity::State state) {
+    return [state](const Rank& rank) { return rank.activity.state() == state; };
+  };
+  const auto stuck = [&](const Rank& rank) {
+    return absl::DeadlineExceededError(absl::StrCat(NameOf(rank.join.member()), " is stuck ",
+                                                    Whereabouts(rank.activity), ": no progress for ",
+                                                    absl::FormatDuration(timeouts_.action)));
+  };
+  for (const Rank& rank : ranks_) {
+    if (overdue(rank) && rank.activity.state() == proto::Activity::WORKING) return stuck(rank);
+  }
+  // A wait may be long while others work. It is too long once nobody has moved for the whole timeout.
+  if (!std::ranges::all_of(ranks_, overdue) || std::ranges::none_of(ranks_, in_state(proto::Activity::WAITING))) {
+    return absl::OkStatus();
+  }
+  if (const auto idle = std::ranges::find_if(ranks_, in_state(proto::Activity::IDLE)); idle != ranks_.end())
+    return stuck(*idle);
+  std::vector<std::string> waits;
+  waits.reserve(ranks_.size());
+  for (const Rank& rank : ranks_)
+    waits.push_back(absl::StrCat(NameOf(rank.join.member()), " is ", Whereabouts(rank.activity)));
+  return absl::DeadlineExceededError(
+      absl::StrCat("every rank has waited for ", absl::FormatDuration(timeouts_.action), ": ", JoinSome(waits, "; ")));
+}
+
+}  // namespace sluice

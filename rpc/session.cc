@@ -1,0 +1,259 @@
+#include "sluice/rpc/session.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <list>
+#include <optional>
+
+#include "absl/strings/ascii.h"
+#include "absl/synchronization/mutex.h"
+#include "sluice/base/host.h"
+#include "sluice/base/status.h"
+#include "sluice/base/version.h"
+#include "sluice/rpc/blame.h"
+#include "sluice/rpc/job_file.h"
+#include "sluice/rpc/rendezvous.h"
+#include "sluice/rpc/ticker.h"
+#include "sluice/rpc/uplink.h"
+
+namespace sluice {
+namespace {
+
+// How long a failing rank waits to hear which failure was first.
+constexpr absl::Duration kVerdictWait = absl::Seconds(1);
+
+class GrpcSession final : public Session {
+ public:
+  explicit GrpcSession(SessionOptions options) : options_(std::move(options)) {
+    self_.set_rank(rank());
+    self_.set_host(HostName());
+    self_.set_pid(getpid());
+  }
+
+  ~GrpcSession() override {
+    if (ticker_) Fail(absl::AbortedError("it quit before the job was done")).IgnoreError();
+    ticker_.reset();
+    uplink_.reset();
+    if (std::error_code ignored; coordinator_ != nullptr && !options_.folder.empty()) {
+      std::filesystem::remove(JobFile::PathIn(options_.folder), ignored);
+    }
+  }
+
+  absl::Status Start() {
+    if (rank() == 0) {
+      SLUICE_ASSIGN_OR_RETURN(coordinator_, HostCoordinator(options_));
+    }
+    SLUICE_RETURN_IF_ERROR(ReachCoordinator(options_, std::bind_front(&GrpcSession::Attach, this)));
+    ticker_.emplace(options_.timeouts.HeartbeatInterval(), [this] { Tick(); });
+    const absl::MutexLock lock(mutex_);
+    return AwaitOrFail([&] { return !members_.empty(); });
+  }
+
+  const SessionOptions& options() const override { return options_; }
+  // Set once, before Start() returns.
+  const std::vector<Member>& members() const ABSL_NO_THREAD_SAFETY_ANALYSIS override { return members_; }
+
+  absl::StatusOr<std::vector<std::string>> AllGather(std::string value) override {
+    Await("the other ranks");
+    proto::Report report;
+    report.set_contribution(std::move(value));
+    uplink_->Send(std::move(report));
+    const absl::MutexLock lock(mutex_);
+    SLUICE_RETURN_IF_ERROR(AwaitOrFail([&] { return !gathered_.empty(); }));
+    return std::exchange(gathered_, {});
+  }
+
+  void SetStep(int64_t step) override {
+    const absl::MutexLock lock(mutex_);
+    activity_.set_step(step);
+  }
+  void Work(std::string_view what) override { SetActivity(proto::Activity::WORKING, what); }
+  void Await(std::string_view what) override { SetActivity(proto::Activity::WAITING, what); }
+  void Idle() override { SetActivity(proto::Activity::IDLE, ""); }
+
+  absl::Status status() const override {
+    const absl::MutexLock lock(mutex_);
+    return failure_;
+  }
+
+  absl::Status Fail(const absl::Status& cause) override {
+    const absl::MutexLock lock(mutex_);
+    const auto never = [] { return false; };
+    if (dismissed_) return cause;
+    if (absl::IsUnavailable(cause)) AwaitOrFail(never, kVerdictWait).IgnoreError();
+    if (!failure_.ok()) return failure_;
+    // Bad input speaks for itself, though a file may be bad on one host only.
+    const absl::Status own = absl::IsInvalidArgument(cause)
+                                 ? BadInput(cause.message(), rank() == 0 ? "" : ", on " + NameOf(self_))
+                                 : WithContext(cause, absl::StrCat(NameOf(self_), " failed ", Whereabouts(activity_)));
+    proto::Report report;
+    *report.mutable_failure() = ToProto(own);
+    uplink_->Send(std::move(report));
+    AwaitOrFail(never, kVerdictWait).IgnoreError();
+    SetFailure(own);
+    return failure_;
+  }
+
+  std::shared_ptr<void> OnFailure(std::function<void(const absl::Status&)> handler) override {
+    const absl::MutexLock lock(mutex_);
+    if (!failure_.ok()) handler(failure_);
+    const auto position = handlers_.insert(handlers_.end(), std::move(handler));
+    return {this, [this, position](void*) {
+              const absl::MutexLock lock(mutex_);
+              handlers_.erase(position);
+            }};
+  }
+
+  absl::Status Leave() override {
+    Await("the other ranks to finish");
+    proto::Report report;
+    report.mutable_leave();
+    uplink_->Send(std::move(report));
+    const absl::MutexLock lock(mutex_);
+    return AwaitOrFail([&] { return dismissed_; });
+  }
+
+ private:
+  // One attempt to get a seat. It succeeds at the coordinator's first word, even if that is a refusal.
+  absl::Status Attach(const Address& address, const std::string& token) {
+    proto::Report report;
+    proto::Join& join = *report.mutable_join();
+    *join.mutable_member() = self_;
+    join.set_world_size(world_size());
+    std::vector facts = options_.facts;
+    facts.emplace_back("the version of Sluice", kVersion);
+    for (const auto& [name, value] : facts) {
+      proto::Fact& fact = *join.add_facts();
+      fact.set_name(name);
+      fact.set_value(value);
+    }
+
+    uplink_ = Uplink::Open(
+        address, token,
+        {std::bind_front(&GrpcSession::OnNotice, this, address), std::bind_front(&GrpcSession::OnClose, this)});
+    uplink_->Send(std::move(report));
+    absl::Status failure;
+    {
+      const absl::MutexLock lock(mutex_);
+      AwaitOrFail([&] { return heard_ || !refusal_.ok(); }, options_.timeouts.heartbeat).IgnoreError();
+      if (heard_) return absl::OkStatus();
+      failure = refusal_.ok() ? absl::UnavailableError("no answer") : refusal_;
+      abandoned_ = true;
+    }
+    uplink_.reset();
+    const absl::MutexLock lock(mutex_);
+    abandoned_ = false;
+    refusal_ = absl::OkStatus();
+    return failure;
+  }
+
+  void OnNotice(const Address& coordinator, const proto::Notice& notice) {
+    const absl::MutexLock lock(mutex_);
+    if (abandoned_) return;
+    heard_ = true;
+    silent_for_ = absl::ZeroDuration();
+    if (notice.has_heartbeat()) {
+      first_activity_ = notice.heartbeat();
+    } else if (notice.has_welcome()) {
+      for (const proto::Member& member : notice.welcome().members()) {
+        // One that the coordinator sees on loopback is on the coordinator's host.
+        const bool with_coordinator = member.rank() == 0 || Address{member.ip()}.IsLoopback();
+        members_.push_back({member.host(), with_coordinator ? coordinator.host : member.ip()});
+      }
+      first_ = notice.welcome().members(0);
+    } else if (notice.has_gathered()) {
+      gathered_.assign(notice.gathered().values().begin(), notice.gathered().values().end());
+    } else if (notice.has_abort()) {
+      SetFailure(FromProto(notice.abort()));
+    } else if (notice.has_farewell()) {
+      dismissed_ = true;
+    }
+    if (first_.host().empty()) first_.set_host(coordinator.host);
+  }
+
+  void OnClose(const absl::Status& status) {
+    const absl::MutexLock lock(mutex_);
+    if (!heard_) {
+      refusal_ = status.ok() ? absl::UnavailableError("the connection closed") : status;
+    } else {
+      SetFailure(Died(first_, first_activity_));
+    }
+  }
+
+  void Tick() {
+    const absl::MutexLock lock(mutex_);
+    proto::Report report;
+    *report.mutable_heartbeat() = activity_;
+    uplink_->Send(std::move(report));
+    silent_for_ += options_.timeouts.HeartbeatInterval();
+    if (silent_for_ > options_.timeouts.heartbeat)
+      SetFailure(FellSilent(first_, first_activity_, options_.timeouts.heartbeat));
+  }
+
+  void SetActivity(proto::Activity::State state, std::string_view what) {
+    const absl::MutexLock lock(mutex_);
+    activity_.set_state(state);
+    activity_.set_description(what);
+    activity_.set_serial(activity_.serial() + 1);
+  }
+
+  void SetFailure(const absl::Status& failure) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (!failure_.ok() || dismissed_) return;
+    failure_ = failure;
+    for (const auto& handler : handlers_) handler(failure_);
+  }
+
+  // Waits until `ready`, a failure or the timeout, and returns the failure if there is one.
+  template <typename Ready>
+  absl::Status AwaitOrFail(const Ready& ready, absl::Duration timeout = absl::InfiniteDuration())
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const auto done = [&] { return !failure_.ok() || ready(); };
+    mutex_.AwaitWithTimeout(absl::Condition(&done), timeout);
+    return failure_;
+  }
+
+  SessionOptions options_;
+  proto::Member self_;
+
+  mutable absl::Mutex mutex_;
+  // The current attempt to attach: whether the coordinator has spoken, why not, and whether we gave up on it.
+  bool heard_ ABSL_GUARDED_BY(mutex_) = false;
+  absl::Status refusal_ ABSL_GUARDED_BY(mutex_);
+  bool abandoned_ ABSL_GUARDED_BY(mutex_) = false;
+  // Rank 0, whose death nobody else can report.
+  proto::Member first_ ABSL_GUARDED_BY(mutex_);
+  proto::Activity first_activity_ ABSL_GUARDED_BY(mutex_);
+  absl::Duration silent_for_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Member> members_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::string> gathered_ ABSL_GUARDED_BY(mutex_);
+  proto::Activity activity_ ABSL_GUARDED_BY(mutex_);
+  absl::Status failure_ ABSL_GUARDED_BY(mutex_);
+  bool dismissed_ ABSL_GUARDED_BY(mutex_) = false;
+  std::list<std::function<void(const absl::Status&)>> handlers_ ABSL_GUARDED_BY(mutex_);
+
+  std::unique_ptr<Coordinator> coordinator_;
+  std::unique_ptr<Uplink> uplink_;
+  std::optional<Ticker> ticker_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Session>> Session::Join(SessionOptions options) {
+  const char* token = std::getenv(kTokenVariable);
+  if (options.token.empty() && token != nullptr) options.token = token;
+  if (!std::ranges::all_of(options.token, absl::ascii_isgraph)) {
+    return BadInput(kTokenVariable, " may hold only printable ASCII characters, without spaces");
+  }
+  auto session = std::make_unique<GrpcSession>(std::move(options));
+  SLUICE_RETURN_IF_ERROR(session->Start());
+  return session;
+}
+
+int Session::RanksOnThisHostBelow(int end) const {
+  return static_cast<int>(
+      std::ranges::count(members().begin(), members().begin() + end, members()[rank()].host, &Member::host));
+}
+
+}  // namespace sluice

@@ -1,0 +1,73 @@
+// A rank's membership in a job: rendezvous, heartbeats and the first error.
+#ifndef SLUICE_RPC_SESSION_H_
+#define SLUICE_RPC_SESSION_H_
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "sluice/rpc/session_options.h"
+
+namespace sluice {
+
+// The first failure anywhere in the job sticks: every rank gets the same one, and every wait ends with it. No wait
+// needs a deadline of its own, because the coordinator times what each rank declares through Work() and Await().
+//
+// AllGather() and Leave() are for one thread. The rest may be called from any.
+class Session {
+ public:
+  struct Member {
+    std::string host;
+    // Where this rank can reach that one.
+    std::string ip;
+  };
+
+  // Returns once all ranks have joined, in whatever order they start. Rank 0 hosts the coordinator.
+  static absl::StatusOr<std::unique_ptr<Session>> Join(SessionOptions options);
+  // Fails the job unless Leave() came first.
+  virtual ~Session() = default;
+
+  // With the token and the coordinator's port filled in.
+  virtual const SessionOptions& options() const = 0;
+  // By rank.
+  virtual const std::vector<Member>& members() const = 0;
+  int rank() const { return options().launch.rank; }
+  int world_size() const { return options().launch.world_size; }
+  // This rank's place among those on its host, and their number.
+  int local_rank() const { return RanksOnThisHostBelow(rank()); }
+  int local_size() const { return RanksOnThisHostBelow(world_size()); }
+
+  // Returns every rank's value. For set-up: it goes through the coordinator.
+  virtual absl::StatusOr<std::vector<std::string>> AllGather(std::string value) = 0;
+
+  // What this rank is doing, for timeouts and failure messages. `what` reads on from "during" or "waiting for".
+  virtual void SetStep(int64_t step) = 0;
+  virtual void Work(std::string_view what) = 0;
+  virtual void Await(std::string_view what) = 0;
+  // Untimed, unless other ranks wait for this one.
+  virtual void Idle() = 0;
+
+  // OK, or the job's first failure.
+  virtual absl::Status status() const = 0;
+  // Reports `cause` with this rank's name and activity, and returns the job's first failure, which may be another. A
+  // kUnavailable cause stands for a lost peer, so it is held back briefly for the peer's own failure to arrive.
+  virtual absl::Status Fail(const absl::Status& cause) = 0;
+  // Calls `handler` once when the job fails, at once if it has, unless the returned handle is gone by then. It runs on
+  // any thread, and must neither block nor call this session.
+  [[nodiscard]] virtual std::shared_ptr<void> OnFailure(std::function<void(const absl::Status&)> handler) = 0;
+
+  // Returns once every rank has called it.
+  virtual absl::Status Leave() = 0;
+
+ private:
+  int RanksOnThisHostBelow(int end) const;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_RPC_SESSION_H_
