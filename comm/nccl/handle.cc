@@ -1,0 +1,101 @@
+#include "sluice/comm/nccl/handle.h"
+
+#include <cstdlib>
+#include <cstring>
+#include <utility>
+
+#include "sluice/base/status.h"
+#include "sluice/comm/poll.h"
+
+namespace sluice {
+namespace {
+
+absl::Status NcclStatus(ncclResult_t result) {
+  if (result == ncclSuccess || result == ncclInProgress) return absl::OkStatus();
+  const std::string detail = ncclGetLastError(nullptr);
+  const bool lost_peer = result == ncclRemoteError || result == ncclSystemError;
+  return {lost_peer ? absl::StatusCode::kUnavailable : absl::StatusCode::kInternal,
+          absl::StrCat("NCCL: ", ncclGetErrorString(result), detail.empty() ? "" : ": ", detail)};
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<NcclHandle>> NcclHandle::Create(Session& session) {
+  // NCCL takes the interface from the environment only. "=" asks for an exact match, and the user's own value stays.
+  if (const std::string& name = session.options().interface; !name.empty())
+    setenv("NCCL_SOCKET_IFNAME", ("=" + name).c_str(), 0);
+  ncclUniqueId id = {};
+  if (session.rank() == 0) SLUICE_RETURN_IF_ERROR(NcclStatus(ncclGetUniqueId(&id)));
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> ids,
+                          session.AllGather(std::string(id.internal, sizeof(id.internal))));
+  if (ids[0].size() != sizeof(id.internal)) return absl::DataLossError("received a damaged NCCL id");
+  std::memcpy(id.internal, ids[0].data(), sizeof(id.internal));
+
+  std::unique_ptr<NcclHandle> handle(new NcclHandle(session));
+  session.Await("NCCL to start");
+  SLUICE_RETURN_IF_ERROR(handle->Initialise(id));
+  SLUICE_RETURN_IF_ERROR(handle->Settle());
+  handle->watchdog_.emplace(absl::Milliseconds(50), [self = handle.get()] { self->Watch(); });
+  return handle;
+}
+
+NcclHandle::~NcclHandle() {
+  watchdog_.reset();
+  // After Session::Leave() nothing is in flight, so this loses nothing, and unlike ncclCommDestroy() it needs no peer.
+  Abort(absl::CancelledError("the communicator is closed"));
+}
+
+absl::Status NcclHandle::Initialise(const ncclUniqueId& id) {
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  const absl::MutexLock lock(mutex_);
+  return Record(ncclCommInitRankConfig(&communicator_, session_.world_size(), id, session_.rank(), &config));
+}
+
+absl::Status NcclHandle::Issue(absl::FunctionRef<ncclResult_t(ncclComm_t)> calls) {
+  {
+    const absl::MutexLock lock(mutex_);
+    SLUICE_RETURN_IF_ERROR(failure_);
+    SLUICE_RETURN_IF_ERROR(Record(ncclGroupStart()));
+    // The group is this thread's, and has to be closed whatever happens in it.
+    Record(calls(communicator_)).IgnoreError();
+    SLUICE_RETURN_IF_ERROR(Record(ncclGroupEnd()));
+  }
+  return Settle();
+}
+
+absl::Status NcclHandle::Settle() {
+  return PollWhile([&]() -> absl::StatusOr<bool> {
+    SLUICE_RETURN_IF_ERROR(session_.status());
+    return Poll();
+  });
+}
+
+absl::Status NcclHandle::Record(ncclResult_t result) {
+  failure_.Update(NcclStatus(result));
+  return failure_;
+}
+
+absl::StatusOr<bool> NcclHandle::Poll() {
+  const absl::MutexLock lock(mutex_);
+  SLUICE_RETURN_IF_ERROR(failure_);
+  ncclResult_t state = ncclSuccess;
+  SLUICE_RETURN_IF_ERROR(Record(ncclCommGetAsyncError(communicator_, &state)));
+  SLUICE_RETURN_IF_ERROR(Record(state));
+  return state == ncclInProgress;
+}
+
+void NcclHandle::Watch() {
+  absl::Status failure = session_.status();
+  if (const absl::Status own = Poll().status(); failure.ok() && !own.ok()) failure = session_.Fail(own);
+  // The session has failed before any kernel is cut short, so nobody takes what those leave behind for a result.
+  if (!failure.ok()) Abort(failure);
+}
+
+void NcclHandle::Abort(const absl::Status& cause) {
+  const absl::MutexLock lock(mutex_);
+  failure_.Update(cause);
+  if (communicator_ != nullptr) ncclCommAbort(std::exchange(communicator_, nullptr));
+}
+
+}  // namespace sluice

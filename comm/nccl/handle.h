@@ -1,0 +1,52 @@
+// A non-blocking NCCL communicator that can be aborted from another thread.
+#ifndef SLUICE_COMM_NCCL_HANDLE_H_
+#define SLUICE_COMM_NCCL_HANDLE_H_
+
+#include <memory>
+#include <optional>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "nccl.h"
+#include "sluice/rpc/session.h"
+#include "sluice/rpc/ticker.h"
+
+namespace sluice {
+
+// A watchdog thread reports NCCL's asynchronous errors to the session. When the session fails, it aborts the
+// communicator, which ends the kernels that would otherwise wait for a dead peer for ever.
+class NcclHandle {
+ public:
+  // Collective. The current device becomes the communicator's.
+  static absl::StatusOr<std::unique_ptr<NcclHandle>> Create(Session& session);
+  ~NcclHandle();
+
+  // Runs `calls` as one group, and returns once their kernels are on their streams. Only then may an event be
+  // recorded after them, or another call be made.
+  absl::Status Issue(absl::FunctionRef<ncclResult_t(ncclComm_t)> calls);
+
+ private:
+  explicit NcclHandle(Session& session) : session_(session) {}
+
+  absl::Status Initialise(const ncclUniqueId& id);
+  // Polls while the last call is in progress. The session's timeouts bound that.
+  absl::Status Settle();
+  // OK, whether or not a call is in progress, or the first error.
+  absl::Status Record(ncclResult_t result) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Whether a call is in progress.
+  absl::StatusOr<bool> Poll();
+  void Watch();
+  void Abort(const absl::Status& cause);
+
+  Session& session_;
+  // Held around every NCCL call, because ncclCommAbort() is safe only while no thread is inside NCCL.
+  absl::Mutex mutex_;
+  ncclComm_t communicator_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  absl::Status failure_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Ticker> watchdog_;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_COMM_NCCL_HANDLE_H_

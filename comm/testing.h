@@ -1,0 +1,23 @@
+// Runs a test's body on real processes.
+#ifndef SLUICE_COMM_TESTING_H_
+#define SLUICE_COMM_TESTING_H_
+
+#include <functional>
+#include <set>
+
+#include "c10/core/Device.h"
+#include "sluice/rpc/session.h"
+
+namespace sluice {
+
+// Starts the running test again in `ranks` processes, in each of which this call joins a session and runs `body`. The
+// test fails if any of them does. A test may call it once. The session is left after the body, so a body that owns a
+// communicator leaves it first. The ranks in `doomed` are expected to die by SIGKILL.
+void OnRanks(int ranks, const std::function<void(Session&)>& body, const std::set<int>& doomed = {});
+
+// The CPU, unless SLUICE_TEST_DEVICE names a device type such as cuda.
+c10::Device TestDevice(const Session& session);
+
+}  // namespace sluice
+
+#endif  // SLUICE_COMM_TESTING_H_
