@@ -1,0 +1,53 @@
+// The safetensors format, read and written one tensor at a time.
+#ifndef SLUICE_CHECKPOINT_SAFETENSORS_H_
+#define SLUICE_CHECKPOINT_SAFETENSORS_H_
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ATen/core/Tensor.h"
+#include "absl/status/statusor.h"
+#include "sluice/base/file.h"
+
+namespace sluice {
+
+struct TensorInfo {
+  std::string name;
+  at::ScalarType dtype = at::kFloat;
+  std::vector<int64_t> shape;
+};
+
+// The file is mapped, so only the tensors that are asked for are read.
+class SafetensorsFile {
+ public:
+  struct Entry {
+    TensorInfo info;
+    std::string_view bytes;
+  };
+
+  // Checks the header, of at most 100 MB, against the file's size. Anything wrong is bad input that names the file.
+  static absl::StatusOr<SafetensorsFile> Open(const std::filesystem::path& path);
+
+  const std::filesystem::path& path() const { return path_; }
+  const std::map<std::string, Entry>& entries() const { return entries_; }
+  // Converts to the destination's dtype and device. The shapes must be equal.
+  void CopyTo(const Entry& entry, const at::Tensor& destination) const;
+
+ private:
+  std::filesystem::path path_;
+  MappedFile file_;
+  std::map<std::string, Entry> entries_;
+};
+
+// Writes and syncs a file of `tensors`, asking `fetch` for each in turn and converting it to the listed dtype.
+absl::Status WriteSafetensors(const std::filesystem::path& path, const std::vector<TensorInfo>& tensors,
+                              const std::function<absl::StatusOr<at::Tensor>(const TensorInfo&)>& fetch);
+
+}  // namespace sluice
+
+#endif  // SLUICE_CHECKPOINT_SAFETENSORS_H_

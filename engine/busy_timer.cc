@@ -1,0 +1,44 @@
+#include "sluice/engine/busy_timer.h"
+
+#include "c10/core/impl/VirtualGuardImpl.h"
+#include "sluice/base/clock.h"
+
+namespace sluice {
+namespace {
+
+c10::Stream CurrentStream(c10::Device device) { return c10::impl::VirtualGuardImpl(device.type()).getStream(device); }
+
+// LibTorch's default flag turns timing off.
+c10::Event TimedEvent(c10::Device device) { return {device.type(), c10::EventFlag::BACKEND_DEFAULT}; }
+
+}  // namespace
+
+void BusyTimer::Start() {
+  if (device_.is_cpu()) {
+    started_ = MonotonicNow();
+    return;
+  }
+  Collect();
+  unfinished_.emplace_back(TimedEvent(device_), TimedEvent(device_)).first.record(CurrentStream(device_));
+}
+
+void BusyTimer::Stop() {
+  if (device_.is_cpu()) {
+    total_ += MonotonicNow() - started_;
+    return;
+  }
+  unfinished_.back().second.record(CurrentStream(device_));
+}
+
+absl::Duration BusyTimer::Take() {
+  Collect();
+  return std::exchange(total_, absl::ZeroDuration());
+}
+
+void BusyTimer::Collect() {
+  for (; !unfinished_.empty() && unfinished_.front().second.query(); unfinished_.pop_front()) {
+    total_ += absl::Milliseconds(unfinished_.front().first.elapsedTime(unfinished_.front().second));
+  }
+}
+
+}  // namespace sluice

@@ -1,0 +1,46 @@
+// Runs a rank's program. It knows no schedule by name.
+#ifndef SLUICE_ENGINE_EXECUTOR_H_
+#define SLUICE_ENGINE_EXECUTOR_H_
+
+#include <cstdint>
+#include <map>
+
+#include "absl/status/status.h"
+#include "sluice/comm/communicator.h"
+#include "sluice/engine/batch.h"
+#include "sluice/engine/busy_timer.h"
+#include "sluice/engine/limiter.h"
+#include "sluice/engine/schedule/compile.h"
+#include "sluice/engine/stage.h"
+
+namespace sluice {
+
+// What one rank works with.
+struct RankResources {
+  Session& session;
+  Communicator& communicator;
+  // Its own, by their index in the pipeline.
+  std::map<int, Stage>& stages;
+  Limiter& limiter;
+  BusyTimer& timer;
+};
+
+struct Pass {
+  const CompiledSchedule& compiled;
+  // On the rank's device, and free of autograd history.
+  const Batch& batch;
+  // Keys the step's random numbers.
+  uint64_t random_key = 0;
+  // The microbatches that earlier passes of this step have had.
+  int64_t first_position = 0;
+  bool recompute = false;
+  // Two doubles, to which the last stage adds each microbatch's loss sum and weight.
+  at::Tensor loss;
+};
+
+// Takes a batch forward and backward. On return the rank's sends are flushed.
+absl::Status Execute(const RankResources& rank, const Pass& pass);
+
+}  // namespace sluice
+
+#endif  // SLUICE_ENGINE_EXECUTOR_H_

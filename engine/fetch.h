@@ -1,0 +1,19 @@
+// Brings tensors to rank 0, as CPU copies. The calls are collective, and return undefined tensors on other ranks.
+#ifndef SLUICE_ENGINE_FETCH_H_
+#define SLUICE_ENGINE_FETCH_H_
+
+#include "absl/status/statusor.h"
+#include "sluice/comm/communicator.h"
+#include "sluice/nn/parameter_table.h"
+
+namespace sluice {
+
+absl::StatusOr<at::Tensor> FetchValue(Communicator& communicator, const ParameterInfo& info);
+
+// The sum over a trainable parameter's uses, divided by the sum of all ranks' scalar `weight`.
+absl::StatusOr<at::Tensor> FetchMeanGradient(Communicator& communicator, const ParameterInfo& info,
+                                             const at::Tensor& weight);
+
+}  // namespace sluice
+
+#endif  // SLUICE_ENGINE_FETCH_H_

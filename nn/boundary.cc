@@ -1,0 +1,32 @@
+#include "sluice/nn/boundary.h"
+
+#include <cstdint>
+
+#include "c10/util/strides.h"
+#include "sluice/nn/gradient_rule.h"
+
+namespace sluice {
+namespace {
+
+constexpr int64_t kAlignment = 64;
+
+at::Tensor AsIfTransferred(const at::Tensor& tensor) {
+  if (tensor.layout() != at::kStrided) return tensor.detach();
+  const bool aligned = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kAlignment == 0;
+  // is_contiguous() would accept any stride on a dimension of size 1.
+  if (aligned && tensor.strides() == at::IntArrayRef(c10::contiguous_strides(tensor.sizes()))) return tensor.detach();
+  return tensor.clone(at::MemoryFormat::Contiguous);
+}
+
+}  // namespace
+
+Value CrossBoundary(const Value& value) {
+  return MapTensors(value, [](const at::Tensor& tensor) {
+    if (!tensor.requires_grad()) return AsIfTransferred(tensor);
+    return WithGradientRule(
+        tensor, [&] { return AsIfTransferred(tensor); },
+        {.backward = [](const at::Tensor& gradient, const at::Tensor&) { return AsIfTransferred(gradient); }});
+  });
+}
+
+}  // namespace sluice

@@ -1,0 +1,75 @@
+#include "sluice/nn/parameter_table.h"
+
+#include <algorithm>
+
+#include "c10/util/accumulate.h"
+#include "sluice/base/status.h"
+#include "sluice/nn/parameter.h"
+#include "sluice/proto/parameter.pb.h"
+
+namespace sluice {
+
+int64_t ParameterInfo::numel() const { return c10::multiply_integers(shape); }
+
+Parameter* ParameterInfo::FirstLocal() const {
+  const auto use = std::ranges::find_if(uses, &Use::local);
+  return use == uses.end() ? nullptr : use->local;
+}
+
+std::string ParameterTable::Declare(const std::deque<Parameter>& local) {
+  proto::Declarations declarations;
+  for (const Parameter& parameter : local) {
+    proto::Declaration& item = *declarations.add_items();
+    item.set_layer(parameter.layer);
+    item.set_name(parameter.spec.name);
+    item.mutable_shape()->Assign(parameter.spec.shape.begin(), parameter.spec.shape.end());
+    item.set_dtype(static_cast<int>(parameter.spec.dtype));
+    item.set_trainable(parameter.spec.trainable);
+  }
+  return declarations.SerializeAsString();
+}
+
+absl::StatusOr<ParameterTable> ParameterTable::Merge(const std::vector<std::string>& declarations, int rank,
+                                                     std::deque<Parameter>& local) {
+  // Each with a single use.
+  std::vector<ParameterInfo> all;
+  for (int holder = 0; holder < std::ssize(declarations); ++holder) {
+    proto::Declarations parsed;
+    if (!parsed.ParseFromString(declarations[holder])) return absl::DataLossError("received a damaged parameter list");
+    for (int i = 0; i < parsed.items_size(); ++i) {
+      const proto::Declaration& item = parsed.items(i);
+      all.push_back({item.name(),
+                     {item.shape().begin(), item.shape().end()},
+                     static_cast<c10::ScalarType>(item.dtype()),
+                     item.trainable(),
+                     {{item.layer(), holder, holder == rank ? &local[i] : nullptr}}});
+    }
+  }
+  std::ranges::stable_sort(all, {}, [](const ParameterInfo& info) { return info.uses[0].layer; });
+
+  ParameterTable table;
+  for (const ParameterInfo& info : all) {
+    if (info.trainable && !c10::isFloatingType(info.dtype))
+      return BadInput("the trainable parameter ", info.name, " is not floating-point");
+    const auto [position, fresh] = table.index_.emplace(info.name, table.entries_.size());
+    if (fresh) {
+      table.entries_.push_back(info);
+      continue;
+    }
+    ParameterInfo& first = table.entries_[position->second];
+    if (first.shape != info.shape || first.dtype != info.dtype || first.trainable != info.trainable) {
+      return BadInput("layers ", first.uses[0].layer, " and ", info.uses[0].layer, " share the parameter ", info.name,
+                      " but differ on its shape, dtype or trainability");
+    }
+    first.uses.push_back(info.uses[0]);
+  }
+  return table;
+}
+
+absl::StatusOr<const ParameterInfo*> ParameterTable::Find(std::string_view name) const {
+  const auto position = index_.find(name);
+  if (position == index_.end()) return absl::NotFoundError(absl::StrCat("the model has no parameter ", name));
+  return &entries_[position->second];
+}
+
+}  // namespace sluice

@@ -1,0 +1,62 @@
+// Every parameter of the model, wherever it lives. All ranks hold the same table.
+#ifndef SLUICE_NN_PARAMETER_TABLE_H_
+#define SLUICE_NN_PARAMETER_TABLE_H_
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "c10/core/ScalarType.h"
+
+namespace sluice {
+
+struct Parameter;
+
+struct ParameterInfo {
+  struct Use {
+    int layer = 0;
+    int rank = 0;
+    // Null unless `rank` is this one.
+    Parameter* local = nullptr;
+  };
+
+  int64_t numel() const;
+  // This rank's first use, or null.
+  Parameter* FirstLocal() const;
+  // The rank that speaks for the parameter, so that a tied one counts once.
+  int owner() const { return uses.front().rank; }
+
+  std::string name;
+  std::vector<int64_t> shape;
+  c10::ScalarType dtype = c10::kFloat;
+  bool trainable = true;
+  // In layer order. More than one makes it tied.
+  std::vector<Use> uses;
+};
+
+class ParameterTable {
+ public:
+  // What a rank tells the others about its own uses, which are in layer order.
+  static std::string Declare(const std::deque<Parameter>& local);
+  // From every rank's declarations. `local`, those of `rank`, must outlive the table. Tied uses that differ in shape,
+  // dtype or trainability are bad input.
+  static absl::StatusOr<ParameterTable> Merge(const std::vector<std::string>& declarations, int rank,
+                                              std::deque<Parameter>& local);
+
+  // In the global order: by first use, whatever the layout.
+  const std::vector<ParameterInfo>& entries() const { return entries_; }
+  // Fails with kNotFound.
+  absl::StatusOr<const ParameterInfo*> Find(std::string_view name) const;
+
+ private:
+  std::vector<ParameterInfo> entries_;
+  std::map<std::string, size_t, std::less<>> index_;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_NN_PARAMETER_TABLE_H_

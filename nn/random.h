@@ -1,0 +1,29 @@
+#ifndef SLUICE_NN_RANDOM_H_
+#define SLUICE_NN_RANDOM_H_
+
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "ATen/core/Generator.h"
+#include "ATen/core/Tensor.h"
+
+namespace sluice {
+
+// Borrows the default generators of the CPU and of a device, and puts their state back when it ends.
+class RandomScope {
+ public:
+  explicit RandomScope(at::Device device);
+  RandomScope(const RandomScope&) = delete;
+  RandomScope& operator=(const RandomScope&) = delete;
+  ~RandomScope();
+
+  void Seed(uint64_t key);
+
+ private:
+  std::vector<std::pair<at::Generator, at::Tensor>> saved_;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_NN_RANDOM_H_

@@ -1,0 +1,39 @@
+// Steps the parameters that one rank holds.
+#ifndef SLUICE_OPTIMIZER_OPTIMIZER_H_
+#define SLUICE_OPTIMIZER_OPTIMIZER_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "sluice/nn/parameter_table.h"
+#include "sluice/optimizer/flat_buffers.h"
+#include "sluice/optimizer/options.h"
+#include "sluice/optimizer/step_result.h"
+#include "sluice/optimizer/totals.h"
+#include "sluice/optimizer/update_rule.h"
+
+namespace sluice {
+
+class Optimizer {
+ public:
+  // Allocates the parameters of `table` that are on this rank, with their gradients and state.
+  Optimizer(const ParameterTable& table, at::Device device, const OptimizerOptions& options);
+
+  // Divides the gradients by the total weight, clips them, steps and zeroes them. A parameter that the batch did not
+  // reach has a gradient of zero, so it still decays and keeps its momentum.
+  StepResult Step(const StepTotals& totals);
+
+  // Skipped ones included.
+  int64_t steps() const { return steps_; }
+
+ private:
+  const at::Device device_;
+  const OptimizerOptions options_;
+  const std::vector<FlatBuffer> buffers_;
+  std::vector<UpdateRule> rules_;
+  int64_t steps_ = 0;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_OPTIMIZER_OPTIMIZER_H_

@@ -1,0 +1,41 @@
+#ifndef SLUICE_OPTIMIZER_OPTIONS_H_
+#define SLUICE_OPTIMIZER_OPTIONS_H_
+
+#include <cstdint>
+
+#include "absl/status/status.h"
+
+namespace sluice {
+
+struct OptimizerOptions {
+  enum class Kind : uint8_t { kAdamW, kSgd };
+  enum class Decay : uint8_t { kConstant, kLinear, kCosine };
+
+  absl::Status Check() const;
+
+  // The rate of step `step`, counted from 0. Warm-up rises in equal parts to reach `lr` on its last step. Decay then
+  // falls from `lr` towards `min_lr`, which it would reach on the step after the last.
+  double LearningRate(int64_t step) const;
+
+  Kind kind = Kind::kAdamW;
+  double lr = 3e-4;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  // On parameters of two or more dimensions. AdamW decays the weight itself; SGD adds the decay to the gradient.
+  double weight_decay = 0;
+  // SGD's.
+  double momentum = 0;
+  // The limit on the norm of the whole model's gradient. 0: none.
+  double clip_norm = 1;
+
+  int64_t warmup_steps = 0;
+  Decay decay = Decay::kConstant;
+  // These two are for decay.
+  int64_t total_steps = 0;
+  double min_lr = 0;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_OPTIMIZER_OPTIONS_H_

@@ -1,0 +1,23 @@
+#ifndef SLUICE_OPTIMIZER_STEP_RESULT_H_
+#define SLUICE_OPTIMIZER_STEP_RESULT_H_
+
+#include <cstdint>
+
+namespace sluice {
+
+// The same on every rank.
+struct StepResult {
+  // From 1.
+  int64_t step = 0;
+  // The total of the loss sums over the total weight.
+  double loss = 0;
+  // Of that loss, before clipping.
+  double grad_norm = 0;
+  double lr = 0;
+  // The weights were left alone, because the gradient was not finite or the total weight was zero.
+  bool skipped = false;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_OPTIMIZER_STEP_RESULT_H_
