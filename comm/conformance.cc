@@ -165,8 +165,8 @@ TEST(ConformanceTest, ValuesKeepTheirStructureAndTypes) {
                                     dict, at::Tensor(), c10::ivalue::Tuple::create(std::vector<Value>())});
     ASSERT_OK_AND_ASSIGN(const Value value,
                          BroadcastValue(communicator, "all kinds", communicator.rank() == 0 ? sent : Value()));
-    const auto& items = value.toTupleRef().elements();
-    for (const int i : {0, 1, 2, 3, 4, 5, 9}) EXPECT_EQ(items[i], sent.toTupleRef().elements()[i]);
+    const std::vector<Value> items = value.toTupleRef().elements().vec();
+    for (const int i : {0, 1, 2, 3, 4, 5, 9}) EXPECT_EQ(items[i], sent.toTupleRef().elements().vec()[i]);
     EXPECT_THAT(items[5].toIntVector(), testing::ElementsAre(1, 2));
     ExpectSame(items[6].toTensorVector().at(0), leaf);
     const auto typed = items[7].to<c10::Dict<std::string, at::Tensor>>();

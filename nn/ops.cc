@@ -14,7 +14,7 @@ at::Tensor Rows(const at::Tensor& tensor) { return tensor.dim() == 1 ? tensor.un
 
 // Not a view to autograd, so a layer may go on to change the result in place.
 at::Tensor Unflatten(const at::Tensor& rows, at::IntArrayRef like) {
-  at::DimVector shape(like);
+  std::vector<int64_t> shape = like.vec();
   shape.back() = rows.size(1);
   return at::_unsafe_view(rows, shape);
 }

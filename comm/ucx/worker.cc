@@ -20,7 +20,8 @@ namespace {
 // patching mmap and malloc later.
 [[maybe_unused]] const bool kUcxTamed = [] {
   if (ucs_global_opts.debug_signo > 0) ucs_debug_disable_signal(static_cast<int>(ucs_global_opts.debug_signo));
-  for (unsigned i = 0; ucs_global_opts.handle_errors != 0 && i < ucs_global_opts.error_signals.count; ++i) {
+  const bool traps = (ucs_global_opts.handle_errors & ~UCS_BIT(UCS_HANDLE_ERROR_NONE)) != 0;
+  for (unsigned i = 0; traps && i < ucs_global_opts.error_signals.count; ++i) {
     ucs_debug_disable_signal(ucs_global_opts.error_signals.signals[i]);
   }
   ucm_global_opts.enable_events = 0;

@@ -13,10 +13,12 @@
 
 namespace sluice {
 
+inline constexpr int kDefaultChunks = 2;
+
 struct LayoutOptions {
   // The kind and chunks of NamedSchedule().
   std::string schedule = "auto";
-  int chunks = 2;
+  int chunks = kDefaultChunks;
   // Replaces those two.
   std::optional<ScheduleFamily> custom_schedule;
   // The most microbatches that a stage may hold at once. Unset: what the schedule needs.

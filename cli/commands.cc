@@ -1,0 +1,118 @@
+#include "sluice/cli/commands.h"
+
+#include <unistd.h>
+
+#include <cstdlib>
+#include <string>
+#include <vector>
+
+#include "CLI/CLI.hpp"
+#include "absl/log/globals.h"
+#include "absl/log/initialize.h"
+#include "sluice/base/status.h"
+#include "sluice/base/text.h"
+#include "sluice/base/version.h"
+#include "sluice/cli/exit.h"
+#include "sluice/cli/plan.h"
+#include "sluice/cli/run.h"
+#include "sluice/cli/worker.h"
+
+namespace sluice {
+namespace {
+
+struct Arguments {
+  std::string config;
+  std::vector<std::string> overrides;
+  LaunchFlags launch;
+  PlanFlags plan;
+  bool csv = false;
+};
+
+CLI::Option* AddConfig(CLI::App& command, Arguments& arguments) {
+  CLI::Option* config = command.add_option("config", arguments.config, "The job's YAML file");
+  command.add_option("overrides", arguments.overrides, "Settings that replace the file's, such as train.steps=20");
+  return config;
+}
+
+void AddCommands(CLI::App& app, Arguments& arguments) {
+  AddConfig(*app.add_subcommand("run", "Train, starting a worker for each rank on this host"), arguments)->required();
+
+  CLI::App& worker = *app.add_subcommand("worker", "Train as one rank of a job");
+  AddConfig(worker, arguments)->required();
+  worker.add_option("--rank", arguments.launch.rank, "This worker's rank, from 0 (default: $RANK)");
+  worker.add_option("--world-size", arguments.launch.world_size, "The number of workers (default: $WORLD_SIZE)");
+  worker.add_option("--coordinator", arguments.launch.coordinator,
+                    "HOST:PORT of rank 0 (default: $MASTER_ADDR:$MASTER_PORT)");
+
+  CLI::App& plan = *app.add_subcommand("plan", "Show a job's split, timeline, bubble and memory, or a schedule alone");
+  CLI::Option* config = AddConfig(plan, arguments);
+  PlanFlags& flags = arguments.plan;
+  for (CLI::Option* option : {
+           plan.add_option("--kind", flags.kind, "auto, gpipe, 1f1b or interleaved"),
+           plan.add_option("--ranks", flags.ranks, "The number of ranks")->check(CLI::Range(1, 4096)),
+           plan.add_option("--microbatches", flags.microbatches, "The number of microbatches")
+               ->check(CLI::Range(1, 65536)),
+           plan.add_option("--chunks", flags.chunks, "Stages per rank, for interleaved (default: 2)")
+               ->check(CLI::Range(1, 1024)),
+           plan.add_option("--costs", flags.costs, "F,I,W,COMM per rank and microbatch (default: 1,1,1,0)")
+               ->delimiter(','),
+           plan.add_option("--max-outstanding", flags.max_outstanding, "The most microbatches that a stage may hold"),
+           plan.add_option("--memory", flags.memory, "The most microbatches' activations that a rank may hold")
+               ->check(CLI::PositiveNumber),
+       }) {
+    option->excludes(config)->group("Without a config");
+  }
+  plan.add_flag("--csv", arguments.csv, "Print only the schedule, in PyTorch's compute-only CSV");
+}
+
+absl::Status Dispatch(const std::string& command, const Arguments& arguments) {
+  if (command == "run") return RunLocally(arguments.config, arguments.overrides);
+  if (command == "plan" && arguments.config.empty()) {
+    if (arguments.plan.ranks == 0 || arguments.plan.microbatches == 0)
+      return BadInput("plan needs a config file, or --ranks and --microbatches");
+    return PlanSchedule(arguments.plan, arguments.csv);
+  }
+  SLUICE_ASSIGN_OR_RETURN(LoadedConfig config, LoadConfig(arguments.config, arguments.overrides));
+  return command == "plan" ? PlanJob(std::move(config), arguments.csv) : RunWorker(std::move(config), arguments.launch);
+}
+
+// `bazel run` starts a program inside its output tree, but the user's paths start where they typed the command.
+absl::Status ReturnToUsersFolder() {
+  constexpr char kVariable[] = "BUILD_WORKING_DIRECTORY";
+  const char* folder = std::getenv(kVariable);
+  if (folder != nullptr && chdir(folder) != 0) return absl::ErrnoToStatus(errno, folder);
+  unsetenv(kVariable);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+int Main(int argc, char** argv) {
+  // gRPC would log its own account of a failure beside ours.
+  absl::InitializeLog();
+  absl::SetStderrThreshold(std::getenv("GRPC_VERBOSITY") == nullptr ? absl::LogSeverity::kFatal
+                                                                    : absl::LogSeverity::kInfo);
+
+  CLI::App app("Sluice trains a model that is cut into stages across processes.", "sluice");
+  app.set_version_flag("--version", kVersion);
+  app.footer("Example: sluice run examples/tiny_gpt.yaml schedule.kind=interleaved train.steps=20");
+  app.require_subcommand(1);
+  Arguments arguments;
+  AddCommands(app, arguments);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& done) {
+    return app.exit(done);
+  } catch (const CLI::ParseError& error) {
+    if (!app.get_subcommands().empty())
+      return Conclude(BadInput(error.what(), "; see sluice ", app.get_subcommands()[0]->get_name(), " --help"));
+    std::vector<std::string> names;
+    for (const CLI::App* command : app.get_subcommands({})) names.push_back(command->get_name());
+    return Conclude(argc > 1 ? BadInput("unknown command \"", argv[1], "\"; ", Suggest(argv[1], names))
+                             : BadInput("give a command; ", Suggest("", names)));
+  }
+  const absl::Status ready = ReturnToUsersFolder();
+  return Conclude(ready.ok() ? Dispatch(app.get_subcommands()[0]->get_name(), arguments) : ready);
+}
+
+}  // namespace sluice

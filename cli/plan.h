@@ -1,0 +1,33 @@
+// `sluice plan`: shows a schedule without training.
+#ifndef SLUICE_CLI_PLAN_H_
+#define SLUICE_CLI_PLAN_H_
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "sluice/base/config.h"
+
+namespace sluice {
+
+// A schedule without a model.
+struct PlanFlags {
+  std::string kind = "auto";
+  int ranks = 0;
+  int microbatches = 0;
+  int chunks = 2;
+  // F, I, W and a transfer, per rank and microbatch.
+  std::vector<double> costs = {1, 1, 1, 0};
+  std::optional<int> max_outstanding;
+  // The most that a rank may hold, in whole-rank microbatch activations.
+  std::optional<double> memory;
+};
+
+// With `csv`, these print only the schedule, in PyTorch's compute-only CSV.
+absl::Status PlanSchedule(const PlanFlags& flags, bool csv);
+absl::Status PlanJob(LoadedConfig config, bool csv);
+
+}  // namespace sluice
+
+#endif  // SLUICE_CLI_PLAN_H_

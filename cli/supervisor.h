@@ -1,0 +1,17 @@
+#ifndef SLUICE_CLI_SUPERVISOR_H_
+#define SLUICE_CLI_SUPERVISOR_H_
+
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+
+namespace sluice {
+
+// Runs this program with `arguments` once for each rank, as a job on a free loopback port with `token`, and returns
+// the job's first failure. No worker outlives the call, or this process if it is killed.
+absl::Status Supervise(const std::vector<std::string>& arguments, int world_size, const std::string& token);
+
+}  // namespace sluice
+
+#endif  // SLUICE_CLI_SUPERVISOR_H_

@@ -1,0 +1,68 @@
+#include "sluice/cli/worker.h"
+
+#include <malloc.h>
+#include <unistd.h>
+
+#include <limits>
+#include <thread>
+#include <utility>
+
+#include "absl/synchronization/mutex.h"
+#include "sluice/base/status.h"
+#include "sluice/cli/exit.h"
+#include "sluice/trainer/output.h"
+#include "sluice/trainer/train.h"
+
+namespace sluice {
+namespace {
+
+// Ends the process shortly after the job fails, unless it is itself destroyed first.
+class ExitOnFailure {
+ public:
+  explicit ExitOnFailure(Session& session)
+      : subscription_(session.OnFailure([this](const absl::Status& failure) {
+          const absl::MutexLock lock(mutex_);
+          failure_ = failure;
+        })),
+        thread_([this] {
+          const auto woken = [this] { return cancelled_ || !failure_.ok(); };
+          const absl::MutexLock lock(mutex_, absl::Condition(&woken));
+          if (!mutex_.AwaitWithTimeout(absl::Condition(&cancelled_), absl::Milliseconds(700)))
+            _exit(Conclude(failure_));
+        }) {}
+
+  ~ExitOnFailure() {
+    const absl::MutexLock lock(mutex_);
+    cancelled_ = true;
+  }
+
+ private:
+  absl::Mutex mutex_;
+  absl::Status failure_;
+  bool cancelled_ = false;
+  std::shared_ptr<void> subscription_;
+  std::jthread thread_;
+};
+
+// By default glibc hands every large tensor back to the kernel, and the next microbatch faults the pages in again.
+void KeepFreedMemory() {
+  mallopt(M_MMAP_MAX, 0);
+  mallopt(M_TRIM_THRESHOLD, std::numeric_limits<int>::max());
+}
+
+}  // namespace
+
+absl::Status RunWorker(LoadedConfig config, const LaunchFlags& flags) {
+  KeepFreedMemory();
+  SLUICE_ASSIGN_OR_RETURN(const Launch launch, DetectLaunch(flags));
+  SLUICE_ASSIGN_OR_RETURN(const Job job, Job::Resolve(std::move(config), launch.world_size));
+  FolderLock claim;
+  if (launch.rank == 0) {
+    SLUICE_ASSIGN_OR_RETURN(claim, ClaimOutput(job.config.output()));
+  }
+  SLUICE_ASSIGN_OR_RETURN(const std::unique_ptr<Session> session, Session::Join(job.MakeSessionOptions(launch)));
+  const ExitOnFailure watchdog(*session);
+  return Train(job, *session);
+}
+
+}  // namespace sluice

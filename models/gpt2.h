@@ -1,0 +1,14 @@
+#ifndef SLUICE_MODELS_GPT2_H_
+#define SLUICE_MODELS_GPT2_H_
+
+#include "sluice/models/gpt2_config.h"
+#include "sluice/models/language_model.h"
+
+namespace sluice {
+
+// Its layers are "embedding", then "h.N.attn" and "h.N.mlp" for each block, then "head".
+LanguageModel Gpt2(const Gpt2Config& config);
+
+}  // namespace sluice
+
+#endif  // SLUICE_MODELS_GPT2_H_

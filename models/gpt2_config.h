@@ -1,0 +1,38 @@
+#ifndef SLUICE_MODELS_GPT2_CONFIG_H_
+#define SLUICE_MODELS_GPT2_CONFIG_H_
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "sluice/base/json.h"
+
+namespace sluice {
+
+// The defaults are those of `transformers`.
+struct Gpt2Config {
+  // From a config.json. A setting that would change the model, and that we do not implement, is refused by name.
+  static absl::StatusOr<Gpt2Config> Parse(const Json& json);
+
+  int64_t vocabulary_size = 50257;
+  int64_t positions = 1024;
+  int64_t width = 768;
+  int64_t blocks = 12;
+  int64_t heads = 12;
+  // 0 until Parse() makes it four times the width.
+  int64_t inner_width = 0;
+  // gelu_new, gelu_pytorch_tanh, gelu_fast, gelu, relu, silu or swish.
+  std::string activation = "gelu_new";
+  double embedding_dropout = 0.1;
+  double attention_dropout = 0.1;
+  double residual_dropout = 0.1;
+  double norm_epsilon = 1e-5;
+  double initializer_range = 0.02;
+  bool scale_by_head_width = true;
+  bool scale_by_depth = false;
+  bool tied = true;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_MODELS_GPT2_CONFIG_H_

@@ -1,0 +1,85 @@
+#include "sluice/models/hf_weights.h"
+
+#include <utility>
+
+#include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
+#include "sluice/base/json.h"
+#include "sluice/base/status.h"
+
+namespace sluice {
+namespace {
+
+absl::StatusOr<std::set<std::string>> ShardNames(const std::filesystem::path& index) {
+  SLUICE_ASSIGN_OR_RETURN(Json json, ReadJsonObject(index));
+  if (!json["weight_map"].is_object()) return BadInput(index.string(), ": has no weight_map");
+  std::set<std::string> names;
+  for (const Json& name : json["weight_map"]) {
+    if (!name.is_string() || name.get<std::string>().find('/') != std::string::npos) {
+      return BadInput(index.string(), ": ", name.dump(), " is not the name of a file in its folder");
+    }
+    names.insert(name);
+  }
+  return names;
+}
+
+}  // namespace
+
+absl::StatusOr<HfWeights> HfWeights::Open(const std::filesystem::path& folder, std::string base_prefix) {
+  const auto has = [&](const char* name) {
+    std::error_code ignored;
+    return exists(symlink_status(folder / name, ignored));
+  };
+  HfWeights weights;
+  weights.base_prefix_ = std::move(base_prefix);
+  weights.path_ = folder / "model.safetensors";
+  std::set<std::string> names = {"model.safetensors"};
+  if (!has("model.safetensors")) {
+    if (!has("model.safetensors.index.json")) {
+      return BadInput(
+          weights.path_.string(), ": No such file; ",
+          has("pytorch_model.bin")
+              ? "pytorch_model.bin is a pickle, so save the model again with transformers' save_pretrained()"
+              : "to train from scratch, set model.init to random");
+    }
+    weights.path_ += ".index.json";
+    SLUICE_ASSIGN_OR_RETURN(names, ShardNames(weights.path_));
+  }
+  for (const std::string& name : names) {
+    SLUICE_ASSIGN_OR_RETURN(weights.files_.emplace_back(), SafetensorsFile::Open(folder / name));
+  }
+  return weights;
+}
+
+absl::StatusOr<HfWeights::Source> HfWeights::Find(const std::string& name, at::IntArrayRef shape) const {
+  for (const SafetensorsFile& file : files_) {
+    auto found = file.entries().find(name);
+    if (found == file.entries().end()) found = file.entries().find(std::string(absl::StripPrefix(name, base_prefix_)));
+    if (found == file.entries().end()) continue;
+    const TensorInfo& info = found->second.info;
+    if (at::IntArrayRef(info.shape) != shape) {
+      return BadInput(file.path().string(), ": ", info.name, " has shape [", absl::StrJoin(info.shape, ", "),
+                      "], but config.json makes it [", absl::StrJoin(shape, ", "), "]");
+    }
+    if (!at::isFloatingType(info.dtype))
+      return BadInput(file.path().string(), ": ", info.name, " is not floating-point");
+    return Source{&file, &found->second};
+  }
+  return BadInput(path_.string(), ": lacks ", name, ", which config.json calls for");
+}
+
+absl::Status HfWeights::CopyTo(const std::string& name, const at::Tensor& destination) const {
+  SLUICE_ASSIGN_OR_RETURN(const Source source, Find(name, destination.sizes()));
+  source.file->CopyTo(*source.entry, destination);
+  return absl::OkStatus();
+}
+
+std::set<std::string> HfWeights::Names() const {
+  std::set<std::string> names;
+  for (const SafetensorsFile& file : files_) {
+    for (const auto& [name, entry] : file.entries()) names.insert(name);
+  }
+  return names;
+}
+
+}  // namespace sluice

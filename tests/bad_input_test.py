@@ -1,0 +1,116 @@
+"""Bad input ends with exit code 2 and one message, and leaves earlier output as it was."""
+
+import json
+import shutil
+
+import pytest
+
+from tests import harness
+
+TOKENS = harness.random_tokens(500)
+
+
+def model(**changes):
+    return {"gpt/config.json": json.dumps(harness.MODEL | changes).encode()}
+
+
+def snapshot(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """A folder with a job, its output, and that output's model as pretrained weights."""
+    folder = tmp_path_factory.mktemp("finished")
+    harness.train(harness.write_job(folder, tokens=TOKENS), folder / "out")
+    shutil.copytree(folder / "out/model", folder / "pretrained")
+    return folder
+
+
+PRETRAINED = ["model.path=pretrained", "model.init=pretrained"]
+CASES = [
+    ({"job.yaml": b"schedule:\n  microbatchs: 2"}, [], 'job.yaml:2: unknown key "microbatchs" in schedule'),
+    ({"job.yaml": b""}, [], "job.yaml: model.path is required"),
+    ({}, ["train.steps=ten"], "command line: train.steps must be a whole number"),
+    ({}, ["schedule.max_outstanding=0"], "schedule.max_outstanding must be at least 1"),
+    ({}, ["data.sequence_length=33"], "gpt/config.json allows at most 32"),
+    ({}, ["parallel.pipeline=11"], "more stages than layers: 11 stages for 10 layers"),
+    ({}, ["parallel.pipeline=4", "schedule.kind=interleaved", "schedule.chunks=3"], "12 stages for 10 layers"),
+    ({}, ["parallel.split=[4,4]"], "the split covers 8 layers, but the model has 10"),
+    ({}, ["parallel.data=2"], "does not have data parallelism"),
+    ({}, ["schedule.kind=zbv"], "does not have the schedule zbv"),
+    ({}, ["checkpoint.every=5"], "does not have checkpoints"),
+    ({}, ["train.precision=bf16"], "does not have mixed precision"),
+    ({}, ["train.device=cuda"], "train.device is cuda, but"),
+    ({}, ["network.interface=nowhere9"], 'no network interface "nowhere9"'),
+    ({}, ["model.path=out/model"], "would write its own model"),
+    ({}, ["data.path=."], "lies inside data.path"),
+    ({}, ["output=tokens.bin/../job.yaml/out"], "cannot create this folder"),
+    ({}, ["model.path=absent"], "absent: No such folder"),
+    ({}, ["model.init=pretrained"], "gpt/model.safetensors: No such file"),
+    ({"pretrained/model.safetensors": -1}, PRETRAINED, "pretrained/model.safetensors: truncated"),
+    ({"gpt/config.json": -1}, [], "gpt/config.json: not valid JSON"),
+    (model(model_type="bert"), [], 'config.json: the model_type "bert" is not supported'),
+    (model(n_head=5), [], "config.json: n_embd (24) is not a multiple of n_head (5)"),
+    (model(n_layer="4"), [], "config.json: n_layer must be a whole number"),
+    (model(activation_function="mish"), [], 'activation_function "mish" is not supported'),
+    (model(add_cross_attention=True), [], "add_cross_attention is not supported"),
+    ({}, ["data.path=absent.bin"], "absent.bin: No such file"),
+    ({}, ["data.path=*.npy"], "*.npy: no file matches"),
+    ({"tokens.bin": -2}, [], "tokens.bin: truncated: its header promises 500 tokens"),
+    (
+        {"tokens.bin": harness.llmc([*TOKENS, 101])},
+        [],
+        "tokens.bin: token 101 at position 500 is outside the model's vocabulary of 101",
+    ),
+    (
+        {"tokens.bin": harness.llmc(TOKENS[:16])},
+        [],
+        "tokens.bin: holds 16 tokens, but one sequence of length 16 needs 17",
+    ),
+    ({"tokens.bin": harness.uint16(TOKENS)}, [], "set data.format to uint16"),
+    ({"tokens.bin": harness.uint16(TOKENS)[:-1]}, ["data.format=uint16"], "tokens.bin: truncated"),
+    ({}, ["data.format=uint16"], "an llm.c shard, but data.format is uint16"),
+    ({"a.txt": b"some text"}, ["data.path=a.txt"], "a.txt: text needs data.tokenizer set to bytes"),
+    ({"a.txt": "text".encode("utf-16")}, ["data.path=a.txt", "data.tokenizer=bytes"], "a.txt: UTF-16"),
+    ({"a.txt": b""}, ["data.path=a.txt", "data.tokenizer=bytes"], "a.txt: holds 0 tokens"),
+]
+
+
+def check_refusal(result, message):
+    assert result.returncode == 2
+    assert result.stderr.startswith("sluice: ")
+    assert result.stderr.count("\n") == 1
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize(("files", "overrides", "message"), CASES, ids=[case[2] for case in CASES])
+def test_a_bad_job(finished, tmp_path, monkeypatch, files, overrides, message):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
+    for name, change in files.items():
+        # A number cuts that many bytes off the end.
+        (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:change] if isinstance(change, int) else change)
+    before = snapshot(tmp_path)
+    check_refusal(harness.sluice("run", "job.yaml", *overrides, cwd=tmp_path), message)
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "give a command"),
+        (["rum"], 'did you mean "run"?'),
+        (["run"], "config is required"),
+        (["run", "absent.yaml"], "absent.yaml: No such file"),
+        (["worker", "job.yaml", "--rank=2", "--world-size=2"], "rank 2 is outside a world of size 2"),
+        (["worker", "job.yaml", "parallel.pipeline=2"], "parallel.pipeline is 2, but the world size is 1"),
+        (["plan"], "needs a config file, or --ranks"),
+        (["plan", "--ranks=2", "--microbatches=2", "--kind=2f2b"], "is not available"),
+        (["plan", "--ranks=2", "--microbatches=2", "--costs=1,2"], "--costs takes four numbers"),
+        (["plan", "--ranks=2", "--microbatches=2", "--memory=0.5"], "--memory must be at least 1"),
+        (["plan", "--ranks=4096", "--microbatches=65536"], "too many"),
+    ],
+)
+def test_a_bad_command(finished, arguments, message):
+    check_refusal(harness.sluice(*arguments, cwd=finished), message)

@@ -1,0 +1,50 @@
+// A config, checked against its model, its data and the machine, with every default filled in.
+#ifndef SLUICE_TRAINER_JOB_H_
+#define SLUICE_TRAINER_JOB_H_
+
+#include <cstdint>
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "sluice/base/config.h"
+#include "sluice/engine/pipeline.h"
+#include "sluice/models/hf_folder.h"
+#include "sluice/rpc/launcher.h"
+#include "sluice/rpc/session_options.h"
+#include "sluice/trainer/sampler.h"
+#include "sluice/trainer/tokens.h"
+
+namespace sluice {
+
+struct Job {
+  enum class Purpose : uint8_t {
+    kTrain,
+    // Perhaps on another machine, so the device and the network go unchecked.
+    kPlan,
+  };
+
+  // Finds all the bad input that can be known before training, and writes nothing. Without a `world_size`, it is that
+  // of parallel.pipeline or parallel.split, or else one rank for each GPU, or else 1.
+  static absl::StatusOr<Job> Resolve(LoadedConfig config, std::optional<int> world_size,
+                                     Purpose purpose = Purpose::kTrain);
+
+  int world_size() const { return config.parallel().pipeline(); }
+  SessionOptions MakeSessionOptions(const Launch& launch) const;
+  // Collective.
+  absl::StatusOr<std::unique_ptr<Pipeline>> MakePipeline(Session& session) const;
+  // The batch of `step`, from 0. A rank that needs no data reads none.
+  absl::StatusOr<Batch> ReadBatch(const Pipeline& pipeline, int64_t step) const;
+
+  // Only train.threads is left for each rank to fill in.
+  proto::Config config;
+  HfFolder folder;
+  Model model;
+  Tokens tokens;
+  Sampler sampler;
+  Layout layout;
+  at::DeviceType device_type = at::kCPU;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_TRAINER_JOB_H_

@@ -1,0 +1,29 @@
+#ifndef SLUICE_TRAINER_METRICS_H_
+#define SLUICE_TRAINER_METRICS_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "sluice/optimizer/step_result.h"
+
+namespace sluice {
+
+struct StepMetrics {
+  double TokensPerSecond() const { return static_cast<double>(tokens) * 1000 / step_ms; }
+  // A line of metrics.jsonl. A number that is not finite is null.
+  std::string ToJsonLine() const;
+
+  StepResult result;
+  int64_t tokens = 0;
+  // The wall time of the whole step, from reading its batch until every rank has stepped.
+  double step_ms = 0;
+  // By rank.
+  std::vector<double> idle_fraction;
+  std::vector<int> peak_outstanding;
+  std::vector<int64_t> peak_memory_bytes;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_TRAINER_METRICS_H_

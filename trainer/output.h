@@ -1,0 +1,21 @@
+// A job's output folder, which rank 0 alone writes.
+#ifndef SLUICE_TRAINER_OUTPUT_H_
+#define SLUICE_TRAINER_OUTPUT_H_
+
+#include <filesystem>
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "sluice/base/file.h"
+
+namespace sluice {
+
+// Creates the folder and keeps other jobs out of it. A folder that is in use, or cannot be written, is bad input.
+absl::StatusOr<FolderLock> ClaimOutput(const std::filesystem::path& folder);
+
+// Moves the results of an earlier run, if there are any, to the first free earlier/N, and returns that.
+absl::StatusOr<std::optional<std::filesystem::path>> SetEarlierRunAside(const std::filesystem::path& folder);
+
+}  // namespace sluice
+
+#endif  // SLUICE_TRAINER_OUTPUT_H_

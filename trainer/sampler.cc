@@ -1,0 +1,42 @@
+#include "sluice/trainer/sampler.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "sluice/base/hash.h"
+
+namespace sluice {
+namespace {
+
+// A keyed permutation of 0 to size - 1: a Feistel network over the next power of four, applied until it lands inside.
+uint64_t Permute(uint64_t index, uint64_t size, uint64_t key) {
+  constexpr int kRounds = 6;
+  const int half = static_cast<int>((std::bit_width(size) + 1) / 2);
+  const uint64_t mask = (uint64_t{1} << half) - 1;
+  do {
+    uint64_t left = index >> half;
+    uint64_t right = index & mask;
+    for (int round = 0; round < kRounds; ++round) {
+      left = std::exchange(right, left ^ (HashNumber(HashNumber(key, round), right) & mask));
+    }
+    index = (left << half) | right;
+  } while (index >= size);
+  return index;
+}
+
+}  // namespace
+
+std::vector<int64_t> Sampler::Step(int64_t step) const {
+  const int64_t end = (step + 1) * batch_size;
+  std::vector<int64_t> chosen;
+  for (int64_t position = step * batch_size; position < (one_epoch ? std::min(end, samples) : end); ++position) {
+    const int64_t index = position % samples;
+    chosen.push_back(shuffle_seed
+                         ? static_cast<int64_t>(Permute(index, samples, HashNumber(*shuffle_seed, position / samples)))
+                         : index);
+  }
+  return chosen;
+}
+
+}  // namespace sluice

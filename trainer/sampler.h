@@ -1,0 +1,26 @@
+// Which samples a step takes. Sample i is tokens i*T to i*T+T inclusive: T inputs, and the same shifted by one.
+#ifndef SLUICE_TRAINER_SAMPLER_H_
+#define SLUICE_TRAINER_SAMPLER_H_
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+namespace sluice {
+
+// A pure function of its fields, so it is the same on every rank and needs no memory for the corpus.
+struct Sampler {
+  // The samples of `step`, from 0. A batch runs on into the next epoch, which is shuffled anew.
+  std::vector<int64_t> Step(int64_t step) const;
+
+  int64_t samples = 1;
+  int64_t batch_size = 1;
+  // Unset: in order.
+  std::optional<uint64_t> shuffle_seed;
+  // Stop at the end of the first epoch, with a short last batch.
+  bool one_epoch = false;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_TRAINER_SAMPLER_H_

@@ -1,0 +1,148 @@
+#include "sluice/trainer/settings.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <string>
+
+#include "sluice/base/status.h"
+#include "sluice/base/text.h"
+
+namespace sluice {
+namespace {
+
+constexpr int64_t kDefaultMaxSequenceLength = 1024;
+constexpr int kDefaultBatchSize = 8;
+// Not derived from the number of ranks, so that the same file gives the same weights on any.
+constexpr int kDefaultMicrobatches = 8;
+
+absl::Status CheckImplemented(const LoadedConfig& config) {
+  const proto::Config& values = config.values;
+  const auto refuse = [&](std::string_view key, std::string_view allowed, std::string_view feature) {
+    return config.Refuse(key, absl::StrCat("must be ", allowed, ": Sluice does not have ", feature, " yet"));
+  };
+  if (values.parallel().data() != 1) return refuse("parallel.data", "1", "data parallelism");
+  if (values.parallel().tensor() != 1) return refuse("parallel.tensor", "1", "tensor parallelism");
+  if (values.train().precision().ends_with("16")) return refuse("train.precision", "auto or fp32", "mixed precision");
+  if (values.checkpoint().every() != 0) return refuse("checkpoint.every", "0", "checkpoints");
+  if (values.failure().max_restarts() != 0) return refuse("failure.max_restarts", "0", "restarts");
+  if (!NamedSchedule(values.schedule().kind(), 1, 1).ok()) {
+    return refuse("schedule.kind", "auto, gpipe, 1f1b or interleaved", "the schedule " + values.schedule().kind());
+  }
+  return absl::OkStatus();
+}
+
+bool IsWithin(const std::filesystem::path& path, const std::filesystem::path& folder) {
+  std::error_code ignored;
+  return (weakly_canonical(path, ignored) / "").string().starts_with((weakly_canonical(folder, ignored) / "").string());
+}
+
+}  // namespace
+
+absl::Status CheckSettings(LoadedConfig& config) {
+  proto::Config& values = config.values;
+  if (!values.model().has_path()) return config.Refuse("model.path", "is required: a Hugging Face folder");
+  if (!values.data().has_path()) return config.Refuse("data.path", "is required: a file, a folder or a glob");
+  SLUICE_RETURN_IF_ERROR(CheckImplemented(config));
+  if (values.optimizer().kind() != "sgd" && values.optimizer().momentum() != 0) {
+    return config.Refuse("optimizer.momentum", "is for sgd; adamw takes betas");
+  }
+  if (values.optimizer().min_lr() > values.optimizer().lr())
+    return config.Refuse("optimizer.min_lr", "is above optimizer.lr");
+  if (ConfigDuration(values.failure().heartbeat_timeout()) < absl::Milliseconds(100)) {
+    return config.Refuse("failure.heartbeat_timeout", "must be at least 100ms");
+  }
+  if (values.optimizer().betas().empty()) {
+    for (const double beta : {OptimizerOptions().beta1, OptimizerOptions().beta2})
+      values.mutable_optimizer()->add_betas(beta);
+  }
+  std::error_code ignored;
+  if (!values.has_output()) values.set_output(absolute("runs" / config.file.stem(), ignored));
+  for (const auto& [key, path] :
+       {std::pair("model.path", values.model().path()), std::pair("data.path", values.data().path())}) {
+    if (IsWithin(path, std::filesystem::path(values.output()) / "model")) {
+      return config.Refuse(key, "lies where this run would write its own model; choose another output");
+    }
+  }
+  if (IsWithin(values.output(), values.data().path())) {
+    return config.Refuse("output", "lies inside data.path, so a later run would train on it; choose another");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ResolveSizes(LoadedConfig& config, int64_t max_sequence_length, int64_t tokens) {
+  proto::DataConfig& data = *config.values.mutable_data();
+  if (!data.has_sequence_length()) {
+    data.set_sequence_length(
+        static_cast<int>(std::clamp<int64_t>(tokens - 1, 1, std::min(max_sequence_length, kDefaultMaxSequenceLength))));
+  }
+  if (data.sequence_length() > max_sequence_length) {
+    return config.Refuse("data.sequence_length",
+                         absl::StrCat("is ", data.sequence_length(), ", but ", config.values.model().path(),
+                                      "/config.json allows at most ", max_sequence_length));
+  }
+  const int64_t samples = (tokens - 1) / data.sequence_length();
+  if (samples < 1) {
+    return BadInput(data.path(), ": holds ", Count(tokens, "token"), ", but one sequence of length ",
+                    data.sequence_length(), " needs ", data.sequence_length() + 1);
+  }
+
+  proto::TrainConfig& train = *config.values.mutable_train();
+  proto::ScheduleConfig& schedule = *config.values.mutable_schedule();
+  if (!train.has_batch_size())
+    train.set_batch_size(
+        static_cast<int>(std::min<int64_t>(samples, std::max(kDefaultBatchSize, schedule.microbatches()))));
+  schedule.set_microbatches(
+      std::min(train.batch_size(), schedule.has_microbatches() ? schedule.microbatches() : kDefaultMicrobatches));
+  if (!train.has_steps()) train.set_steps((samples + train.batch_size() - 1) / train.batch_size());
+  return absl::OkStatus();
+}
+
+absl::Status ResolveRanks(LoadedConfig& config, std::optional<int> world_size, int devices) {
+  proto::ScheduleConfig& schedule = *config.values.mutable_schedule();
+  schedule.set_kind(std::string(ResolveScheduleKind(schedule.kind())));
+  if (schedule.kind() != "interleaved") {
+    schedule.clear_chunks();
+  } else if (!schedule.has_chunks()) {
+    schedule.set_chunks(kDefaultChunks);
+  }
+  const int chunks = std::max(1, schedule.chunks());
+
+  proto::ParallelConfig& parallel = *config.values.mutable_parallel();
+  if (world_size && parallel.has_pipeline() && parallel.pipeline() != *world_size) {
+    return config.Refuse("parallel.pipeline",
+                         absl::StrCat("is ", parallel.pipeline(), ", but the world size is ", *world_size));
+  }
+  if (!parallel.has_pipeline())
+    parallel.set_pipeline(
+        world_size.value_or(parallel.split().empty() ? devices : std::max(1, parallel.split_size() / chunks)));
+  return absl::OkStatus();
+}
+
+LayoutOptions LayoutOptionsOf(const proto::Config& config) {
+  const proto::ScheduleConfig& schedule = config.schedule();
+  return {.schedule = schedule.kind(),
+          .chunks = std::max(1, schedule.chunks()),
+          .max_outstanding = schedule.has_max_outstanding() ? std::optional(schedule.max_outstanding()) : std::nullopt,
+          .split = {config.parallel().split().begin(), config.parallel().split().end()}};
+}
+
+OptimizerOptions OptimizerOptionsOf(const proto::Config& config) {
+  using enum OptimizerOptions::Decay;
+  const proto::OptimizerConfig& optimizer = config.optimizer();
+  return {.kind = optimizer.kind() == "sgd" ? OptimizerOptions::Kind::kSgd : OptimizerOptions::Kind::kAdamW,
+          .lr = optimizer.lr(),
+          .beta1 = optimizer.betas(0),
+          .beta2 = optimizer.betas(1),
+          .eps = optimizer.eps(),
+          .weight_decay = optimizer.weight_decay(),
+          .momentum = optimizer.momentum(),
+          .clip_norm = optimizer.clip_norm(),
+          .warmup_steps = optimizer.warmup_steps(),
+          .decay = optimizer.lr_schedule() == "linear"   ? kLinear
+                   : optimizer.lr_schedule() == "cosine" ? kCosine
+                                                         : kConstant,
+          .total_steps = config.train().steps(),
+          .min_lr = optimizer.min_lr()};
+}
+
+}  // namespace sluice

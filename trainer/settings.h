@@ -1,0 +1,30 @@
+// The rules between a config's keys, and the defaults that depend on other things.
+#ifndef SLUICE_TRAINER_SETTINGS_H_
+#define SLUICE_TRAINER_SETTINGS_H_
+
+#include <cstdint>
+#include <optional>
+
+#include "absl/status/status.h"
+#include "sluice/base/config.h"
+#include "sluice/engine/schedule/layout.h"
+#include "sluice/optimizer/options.h"
+
+namespace sluice {
+
+// What needs no other file: required keys, settings that are not implemented, and contradictions. Sets `output`.
+absl::Status CheckSettings(LoadedConfig& config);
+
+// Sets the sequence length, batch size, microbatches and steps.
+absl::Status ResolveSizes(LoadedConfig& config, int64_t max_sequence_length, int64_t tokens);
+
+// Sets the schedule's kind and chunks, and parallel.pipeline.
+absl::Status ResolveRanks(LoadedConfig& config, std::optional<int> world_size, int devices);
+
+// Of a resolved config.
+LayoutOptions LayoutOptionsOf(const proto::Config& config);
+OptimizerOptions OptimizerOptionsOf(const proto::Config& config);
+
+}  // namespace sluice
+
+#endif  // SLUICE_TRAINER_SETTINGS_H_
