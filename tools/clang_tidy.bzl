@@ -1,0 +1,48 @@
+"""Runs clang-tidy on each C++ source as a build action, so that results are cached. tools/lint applies it."""
+
+load("@bazel_tools//tools/cpp:toolchain_utils.bzl", "find_cpp_toolchain", "use_cpp_toolchain")
+
+def _clang_tidy_impl(target, ctx):
+    if CcInfo not in target:
+        return []
+    context = target[CcInfo].compilation_context
+    toolchain = find_cpp_toolchain(ctx)
+
+    flags = ctx.actions.args()
+    flags.add_all(ctx.rule.attr.copts)
+
+    # The pinned compiler's standard library, whatever else the machine has.
+    prefix = toolchain.compiler_executable.rsplit("/", 2)[0]
+    flags.add("--target=x86_64-conda-linux-gnu")
+    flags.add("--gcc-toolchain=" + prefix)
+    flags.add("--sysroot=%s/x86_64-conda-linux-gnu/sysroot" % prefix)
+    flags.add_all(context.defines, format_each = "-D%s")
+    flags.add_all(getattr(ctx.rule.attr, "local_defines", []), format_each = "-D%s")
+    flags.add_all(context.includes, format_each = "-I%s")
+    flags.add_all(context.system_includes, before_each = "-isystem")
+
+    stamps = []
+    for source in ctx.rule.files.srcs:
+        if not source.is_source or source.extension != "cc":
+            continue
+        stamp = ctx.actions.declare_file("%s.%s.tidy" % (ctx.label.name, source.basename))
+        ctx.actions.run_shell(
+            command = 'stamp=$1; shift; "$@" >"$stamp" 2>&1 || { cat "$stamp"; exit 1; }',
+            arguments = [stamp.path, ctx.file._tidy.path, "--quiet", "--config-file", ctx.file._config.path, source.path, "--", flags],
+            inputs = depset([source, ctx.file._config, ctx.file._tidy], transitive = [context.headers]),
+            outputs = [stamp],
+            mnemonic = "ClangTidy",
+            progress_message = "Linting %s" % source.short_path,
+        )
+        stamps.append(stamp)
+    return [OutputGroupInfo(clang_tidy = depset(stamps))]
+
+clang_tidy = aspect(
+    implementation = _clang_tidy_impl,
+    attrs = {
+        "_cc_toolchain": attr.label(default = "@bazel_tools//tools/cpp:current_cc_toolchain"),
+        "_config": attr.label(default = "//:.clang-tidy", allow_single_file = True),
+        "_tidy": attr.label(default = "@sluice_lint//:bin/clang-tidy", allow_single_file = True),
+    },
+    toolchains = use_cpp_toolchain(),
+)
