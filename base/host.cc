@@ -38,6 +38,15 @@ int CoreShare(int processes) {
   return std::max(1, cores / processes);
 }
 
+void PinToOwnCores(int index, int processes, int threads) {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof(cores), &cores) != 0 || CPU_COUNT(&cores) != processes * threads) return;
+  for (int core = 0, seen = 0; core < CPU_SETSIZE; ++core) {
+    if (CPU_ISSET(core, &cores) && seen++ / threads != index) CPU_CLR(core, &cores);
+  }
+  sched_setaffinity(0, sizeof(cores), &cores);
+}
+
 int64_t PeakResidentBytes() {
   // getrusage() would include the memory that the parent process had before exec.
   std::ifstream status("/proc/self/status");

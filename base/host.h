@@ -16,6 +16,11 @@ std::string SharedMemoryDomain();
 // container's quota allow, and at least 1.
 int CoreShare(int processes);
 
+// If `processes` with `threads` each exactly fill the allowed cores, confines this thread, and those it starts, to the
+// cores of process `index`. Otherwise the kernel tends to wake a rank on the core of the one that sent to it. With
+// cores to spare it does nothing, since another job may be using the same ones.
+void PinToOwnCores(int index, int processes, int threads);
+
 // The high-water mark of this process's resident memory.
 int64_t PeakResidentBytes();
 

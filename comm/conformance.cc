@@ -20,7 +20,7 @@ namespace {
 using testing::HasSubstr;
 
 void OnCommunicators(int ranks, const std::function<void(Communicator&, Session&)>& body,
-                     const std::set<int>& doomed = {}) {
+                     const OnRanksOptions& options = {}) {
   OnRanks(
       ranks,
       [&](Session& session) {
@@ -31,7 +31,7 @@ void OnCommunicators(int ranks, const std::function<void(Communicator&, Session&
         EXPECT_OK(communicator->Synchronize());
         EXPECT_OK(session.Leave());
       },
-      doomed);
+      options);
 }
 
 absl::StatusOr<Message> ReceiveNow(Communicator& communicator, int peer) {
@@ -216,7 +216,7 @@ TEST_P(DeathConformanceTest, AKilledRankEndsEveryWaitAndIsNamed) {
                     EXPECT_THAT(FailureOf(session.Fail(status)),
                                 testing::ContainsRegex(absl::StrCat("^rank ", victim, " .* died")));
                   },
-                  {victim});
+                  {.doomed = {victim}});
 }
 
 INSTANTIATE_TEST_SUITE_P(Victims, DeathConformanceTest, testing::Values(0, 1));

@@ -1,5 +1,8 @@
 #include "sluice/comm/device.h"
 
+#include <cstdlib>
+
+#include "ATen/Context.h"
 #include "c10/core/CachingDeviceAllocator.h"
 #include "c10/core/impl/DeviceGuardImplInterface.h"
 #include "sluice/base/host.h"
@@ -30,6 +33,14 @@ int DeviceCount(c10::DeviceType type) {
 c10::Device DeviceOfRank(c10::DeviceType type, int local_rank) {
   if (type == c10::kCPU) return c10::kCPU;
   return {type, static_cast<c10::DeviceIndex>(local_rank % DeviceCount(type))};
+}
+
+void UseDeterministicKernels(c10::DeviceType type) {
+  if (type == c10::kCPU) return;
+  // cuBLAS keeps an order only with a fixed workspace.
+  setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*overwrite=*/0);
+  at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
+  at::globalContext().setDeterministicFillUninitializedMemory(false);
 }
 
 int64_t PeakMemoryBytes(c10::Device device) {

@@ -20,6 +20,10 @@ int DeviceCount(c10::DeviceType type);
 // The local rank modulo the device count.
 c10::Device DeviceOfRank(c10::DeviceType type, int local_rank);
 
+// Makes a GPU's results repeatable, at some cost in speed, for the whole process. Call it before the first operation.
+// The CPU's always are.
+void UseDeterministicKernels(c10::DeviceType type);
+
 // The most that this process has held: resident memory on the CPU, tensors on a GPU.
 int64_t PeakMemoryBytes(c10::Device device);
 

@@ -41,11 +41,12 @@ pid_t StartRank(int rank) {
   return pid;
 }
 
-void RunRank(int rank, int ranks, const std::function<void(Session&)>& body) {
+void RunRank(int rank, int ranks, const std::function<void(Session&)>& body, absl::Duration action_timeout) {
   at::set_num_threads(1);
   SessionOptions options{.launch = {rank, ranks}, .folder = TestFolder(), .interface = "lo"};
-  options.timeouts = {.rendezvous = absl::Seconds(60), .action = absl::Seconds(60)};
+  options.timeouts = {.rendezvous = absl::Seconds(60), .action = action_timeout};
   ASSERT_OK_AND_ASSIGN(const auto session, Session::Join(options));
+  UseDeterministicKernels(TestDevice(*session).type());
   SCOPED_TRACE(absl::StrCat("on rank ", rank));
   body(*session);
   if (!testing::Test::HasFailure() && session->status().ok()) {
@@ -55,15 +56,16 @@ void RunRank(int rank, int ranks, const std::function<void(Session&)>& body) {
 
 }  // namespace
 
-void OnRanks(int ranks, const std::function<void(Session&)>& body, const std::set<int>& doomed) {
-  if (const char* rank = std::getenv(kRankVariable)) return RunRank(std::stoi(rank), ranks, body);
+void OnRanks(int ranks, const std::function<void(Session&)>& body, const OnRanksOptions& options) {
+  if (const char* rank = std::getenv(kRankVariable))
+    return RunRank(std::stoi(rank), ranks, body, options.action_timeout);
   std::filesystem::remove_all(TestFolder());
   std::vector<pid_t> pids(ranks);
   for (int rank = 0; rank < ranks; ++rank) pids[rank] = StartRank(rank);
   for (int rank = 0; rank < ranks; ++rank) {
     int status = -1;
     ASSERT_EQ(waitpid(pids[rank], &status, 0), pids[rank]);
-    EXPECT_EQ(status, doomed.contains(rank) ? SIGKILL : 0) << "the wait status of rank " << rank;
+    EXPECT_EQ(status, options.doomed.contains(rank) ? SIGKILL : 0) << "the wait status of rank " << rank;
   }
 }
 

@@ -10,10 +10,16 @@
 
 namespace sluice {
 
+struct OnRanksOptions {
+  // The ranks that are expected to die by SIGKILL.
+  std::set<int> doomed;
+  absl::Duration action_timeout = absl::Minutes(1);
+};
+
 // Starts the running test again in `ranks` processes, in each of which this call joins a session and runs `body`. The
 // test fails if any of them does. A test may call it once. The session is left after the body, so a body that owns a
-// communicator leaves it first. The ranks in `doomed` are expected to die by SIGKILL.
-void OnRanks(int ranks, const std::function<void(Session&)>& body, const std::set<int>& doomed = {});
+// communicator leaves it first.
+void OnRanks(int ranks, const std::function<void(Session&)>& body, const OnRanksOptions& options = {});
 
 // The CPU, unless SLUICE_TEST_DEVICE names a device type such as cuda.
 c10::Device TestDevice(const Session& session);

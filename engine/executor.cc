@@ -7,6 +7,7 @@
 #include "sluice/base/hash.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
+#include "sluice/base/trace.h"
 #include "sluice/comm/value_codec.h"
 
 namespace sluice {
@@ -19,6 +20,7 @@ class Executor {
   absl::Status Run() {
     for (const Instruction& instruction : pass_.compiled.programs[rank_.session.rank()]) {
       SLUICE_RETURN_IF_ERROR(rank_.session.status());
+      const TraceRange range(instruction.Describe());
       SLUICE_RETURN_IF_ERROR(instruction.kind == Instruction::Kind::kCompute ? Compute(instruction.action)
                                                                              : Transfer(instruction));
     }
@@ -69,12 +71,12 @@ class Executor {
       stage.WeightGradients(action.microbatch);
       return Value();
     }
-    const Microbatch& data = pass_.batch[action.microbatch];
-    if (action.stage == 0) operand = data.input;
+    if (action.stage == 0) operand = pass_.feeder.Get(action.microbatch).input;
+    const Value target = action.stage + 1 == schedule_.stages() ? pass_.feeder.Get(action.microbatch).target : Value();
     // Dropping activations saves nothing if the very next action needs them. A forward is never last in its list.
     const Action& next = schedule_.actions[rank_.session.rank()][computed_ + 1];
     const bool needed_next = next.stage == action.stage && next.microbatch == action.microbatch;
-    return stage.Forward(action.microbatch, {std::move(operand), data.target,
+    return stage.Forward(action.microbatch, {std::move(operand), target,
                                              HashNumber(pass_.random_key, pass_.first_position + action.microbatch),
                                              pass_.recompute && !needed_next});
   }

@@ -7,8 +7,8 @@
 
 #include "absl/status/status.h"
 #include "sluice/comm/communicator.h"
-#include "sluice/engine/batch.h"
 #include "sluice/engine/busy_timer.h"
+#include "sluice/engine/feeder.h"
 #include "sluice/engine/limiter.h"
 #include "sluice/engine/schedule/compile.h"
 #include "sluice/engine/stage.h"
@@ -27,8 +27,8 @@ struct RankResources {
 
 struct Pass {
   const CompiledSchedule& compiled;
-  // On the rank's device, and free of autograd history.
-  const Batch& batch;
+  // Loaded with the batch.
+  Feeder& feeder;
   // Keys the step's random numbers.
   uint64_t random_key = 0;
   // The microbatches that earlier passes of this step have had.

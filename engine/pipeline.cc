@@ -4,10 +4,14 @@
 #include <utility>
 
 #include "ATen/ops/zeros.h"
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
 #include "c10/core/DeviceGuard.h"
 #include "c10/core/GradMode.h"
 #include "sluice/base/hash.h"
 #include "sluice/base/status.h"
+#include "sluice/base/trace.h"
 #include "sluice/comm/collectives.h"
 #include "sluice/comm/device.h"
 #include "sluice/comm/exceptions.h"
@@ -24,7 +28,11 @@ namespace {
 class RankPipeline final : public Pipeline {
  public:
   RankPipeline(Session& session, const PipelineOptions& options)
-      : session_(session), options_(options), limiter_(options.layout.max_outstanding), timer_(options.device) {}
+      : session_(session),
+        options_(options),
+        limiter_(options.layout.max_outstanding),
+        timer_(options.device),
+        feeder_(options.device) {}
 
   absl::Status Start(const Model& model) {
     return Guarded([&] {
@@ -35,7 +43,9 @@ class RankPipeline final : public Pipeline {
                               (options_.transport ? options_.transport : OpenCommunicator)(session_, options_.device));
       session_.Await("its connections");
       SLUICE_RETURN_IF_ERROR(communicator_->Connect(local_->peers));
-      session_.Work("the allocation of parameters");
+      const auto index = [](std::string* out, const auto& entry) { absl::StrAppend(out, entry.first); };
+      session_.Work(
+          absl::StrCat("the allocation of the parameters of stage ", absl::StrJoin(local_->stages, " and ", index)));
       optimizer_ = std::make_unique<Optimizer>(local_->table, options_.device, options_.optimizer);
       loss_ = at::zeros({2}, at::device(options_.device).dtype(at::kDouble));
       SLUICE_RETURN_IF_ERROR(FillParameters());
@@ -58,12 +68,10 @@ class RankPipeline final : public Pipeline {
         SLUICE_ASSIGN_OR_RETURN(CompiledSchedule compiled, layout_.Compile(count));
         schedules_.emplace(count, std::move(compiled));
       }
-      Batch placed;
-      for (const Microbatch& data : batch)
-        placed.push_back(
-            {needs_inputs() ? Place(data.input) : Value(), needs_targets() ? Place(data.target) : Value()});
+      feeder_.Load(batch, needs_inputs(), needs_targets());
+      const absl::Cleanup unload = [&] { feeder_.Clear(); };
       return Execute({session_, *communicator_, local_->stages, limiter_, timer_},
-                     {schedules_.at(count), placed, HashNumber(options_.seed, optimizer_->steps()),
+                     {schedules_.at(count), feeder_, HashNumber(options_.seed, optimizer_->steps()),
                       std::exchange(microbatches_in_step_, microbatches_in_step_ + count), options_.recompute, loss_});
     });
   }
@@ -127,13 +135,27 @@ class RankPipeline final : public Pipeline {
       const c10::NoGradGuard no_graph;
       return body();
     });
-    if (!result.ok()) return session_.Fail(StatusOf(result));
+    if (!result.ok()) return session_.Fail(WithRemedies(StatusOf(result)));
     session_.Idle();
     return result;
   }
 
+  absl::Status WithRemedies(const absl::Status& failure) const {
+    if (!absl::IsResourceExhausted(failure)) return failure;
+    std::string remedies;
+    // Until the first pass, all that is held is the parameters and their state.
+    if (!schedules_.empty()) {
+      remedies = absl::StrCat("cut the batch into more microbatches, ", options_.recompute ? "" : "turn on recompute, ",
+                              "lower max_outstanding, ");
+    }
+    return absl::ResourceExhaustedError(absl::StrCat(absl::StripSuffix(failure.message(), "."),
+                                                     ". To need less memory, ", remedies,
+                                                     "give this rank fewer layers in the split, or use more ranks"));
+  }
+
   template <typename Body>
-  std::invoke_result_t<Body> Timed(std::string_view what, const Body& body) {
+  std::invoke_result_t<Body> Timed(const std::string& what, const Body& body) {
+    const TraceRange range(what);
     session_.Work(what);
     timer_.Start();
     auto result = body();
@@ -155,10 +177,6 @@ class RankPipeline final : public Pipeline {
     return absl::OkStatus();
   }
 
-  Value Place(const Value& data) const {
-    return MapTensors(data, [&](const at::Tensor& tensor) { return tensor.detach().to(options_.device); });
-  }
-
   Session& session_;
   const PipelineOptions options_;
   Layout layout_;
@@ -168,6 +186,7 @@ class RankPipeline final : public Pipeline {
   std::map<int, CompiledSchedule> schedules_;
   Limiter limiter_;
   BusyTimer timer_;
+  Feeder feeder_;
   // Since the last step: the loss sum and weight, and the number of microbatches.
   at::Tensor loss_;
   int64_t microbatches_in_step_ = 0;

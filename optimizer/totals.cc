@@ -37,7 +37,7 @@ StepTotals Sum(const ParameterTable& table, const std::vector<Value>& by_rank) {
 }  // namespace
 
 at::Tensor BlockNorms(const ParameterTable& table, int rank, at::Device device) {
-  std::vector<at::Tensor> norms = {at::empty({0}, at::device(device).dtype(at::kDouble))};
+  std::vector<at::Tensor> norms = {at::empty({0}, at::device(device).dtype(at::kFloat))};
   for (const ParameterInfo& info : table.entries()) {
     if (!info.trainable || info.owner() != rank) continue;
     const at::Tensor flat = info.FirstLocal()->gradient.flatten();
@@ -48,7 +48,7 @@ at::Tensor BlockNorms(const ParameterTable& table, int rank, at::Device device) 
       if (blocks.numel() > 0) norms.push_back(at::linalg_vector_norm(blocks, 2, 1, /*keepdim=*/false, precision));
     }
   }
-  return at::cat(norms);
+  return at::cat(norms).to(at::kDouble);
 }
 
 absl::StatusOr<StepTotals> ReduceTotals(Communicator& communicator, const ParameterTable& table,

@@ -81,9 +81,9 @@ class GrpcMailbox final : public Mailbox {
 
   absl::Status Post(int peer, std::string body) override {
     if (body.size() > kMaxLetterBytes) {
-      return absl::ResourceExhaustedError(
-          absl::StrCat("a message holds ", FormatBytes(static_cast<double>(body.size())),
-                       " outside device memory, and the limit is ", FormatBytes(kMaxLetterBytes)));
+      return absl::OutOfRangeError(absl::StrCat("a message holds ", FormatBytes(static_cast<double>(body.size())),
+                                                " outside device memory, and the limit is ",
+                                                FormatBytes(kMaxLetterBytes)));
     }
     Route& route = routes_[peer];
     if (route.writer == nullptr) {

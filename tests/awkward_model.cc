@@ -110,6 +110,11 @@ Batch AwkwardBatch(int microbatches, int seed) {
   return batch;
 }
 
+absl::Status RunStep(Pipeline& pipeline, const Batch& batch) {
+  const absl::Status status = pipeline.ForwardBackward(batch);
+  return status.ok() ? pipeline.Step().status() : status;
+}
+
 Reference PlainAutograd(const std::vector<Batch>& batches, uint64_t seed) {
   const Model model = MakeModel(0, /*plain=*/true);
   std::deque<Parameter> parameters;

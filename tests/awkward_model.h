@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "sluice/engine/batch.h"
+#include "sluice/engine/pipeline.h"
 #include "sluice/nn/layer.h"
 
 namespace sluice {
@@ -17,6 +17,9 @@ Model AwkwardModel(double dropout);
 
 // Microbatches of different sizes and lengths, some of whose targets are masked.
 Batch AwkwardBatch(int microbatches, int seed);
+
+// ForwardBackward(), then Step().
+absl::Status RunStep(Pipeline& pipeline, const Batch& batch);
 
 struct Reference {
   double loss = 0;

@@ -205,7 +205,7 @@ TEST(PipelineTest, AnExceptionReachesEveryRankWithItsPlace) {
       EXPECT_THAT(RefusalOf(pipeline.ForwardBackward({})), HasSubstr("at least one microbatch"));
       EXPECT_THAT(FailureOf(pipeline.FetchParameter("nothing")), HasSubstr("no parameter nothing"));
       EXPECT_THAT(FailureOf(pipeline.Step()), HasSubstr("needs a ForwardBackward()"));
-      const absl::Status failure = pipeline.ForwardBackward(AwkwardBatch(4, 0));
+      const absl::Status failure = RunStep(pipeline, AwkwardBatch(4, 0));
       EXPECT_THAT(
           FailureOf(failure),
           ContainsRegex("^rank 1 .* at step 1 during forward of microbatch 2 on stage 1: layer frozen: out of coal"));
@@ -215,28 +215,25 @@ TEST(PipelineTest, AnExceptionReachesEveryRankWithItsPlace) {
 }
 
 TEST(PipelineTest, AStuckActionIsNamedAtItsDeadline) {
-  OnRanks(3, [](Session& outer) {
-    SessionOptions options = outer.options();
-    options.launch.coordinator = Launch().coordinator;
-    options.folder /= "short timeout";
-    options.timeouts.action = absl::Seconds(5);
-    std::filesystem::create_directories(options.folder);
-    ASSERT_OK_AND_ASSIGN(const auto session, Session::Join(options));
-    const Model model = ModelWith([&](const Value&) {
-      while (session->status().ok()) absl::SleepFor(absl::Milliseconds(10));
-    });
-    WithPipeline(*session, model, {}, [&](Pipeline& pipeline) {
-      EXPECT_THAT(
-          FailureOf(pipeline.ForwardBackward(AwkwardBatch(4, 0))),
-          ContainsRegex("^rank 1 .* is stuck at step 1 during forward of microbatch 0 on stage 1: no progress for 5s"));
-    });
-  });
+  OnRanks(3,
+          [](Session& session) {
+            const Model model = ModelWith([&](const Value&) {
+              while (session.status().ok()) absl::SleepFor(absl::Milliseconds(10));
+            });
+            WithPipeline(session, model, {}, [&](Pipeline& pipeline) {
+              EXPECT_THAT(
+                  FailureOf(RunStep(pipeline, AwkwardBatch(4, 0))),
+                  ContainsRegex(
+                      "^rank 1 .* is stuck at step 1 during forward of microbatch 0 on stage 1: no progress for 10s"));
+            });
+          },
+          {.action_timeout = absl::Seconds(10)});
 }
 
 TEST(PipelineTest, RanksThatDisagreeOnTheMicrobatchCountAreTold) {
   OnRanks(2, [](Session& session) {
     WithPipeline(session, AwkwardModel(0), {}, [&](Pipeline& pipeline) {
-      EXPECT_THAT(FailureOf(pipeline.ForwardBackward(AwkwardBatch(2 + session.rank(), 0))),
+      EXPECT_THAT(FailureOf(RunStep(pipeline, AwkwardBatch(2 + session.rank(), 0))),
                   HasSubstr(R"(expected "0F0 of 3 microbatches" from rank 0, which sent "0F0 of 2 microbatches")"));
     });
   });

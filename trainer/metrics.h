@@ -16,7 +16,7 @@ struct StepMetrics {
 
   StepResult result;
   int64_t tokens = 0;
-  // The wall time of the whole step, from reading its batch until every rank has stepped.
+  // The wall time of the whole step, until every rank has stepped.
   double step_ms = 0;
   // By rank.
   std::vector<double> idle_fraction;

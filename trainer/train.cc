@@ -11,6 +11,7 @@
 #include "sluice/base/host.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
+#include "sluice/comm/device.h"
 #include "sluice/comm/exceptions.h"
 #include "sluice/trainer/output.h"
 #include "sluice/trainer/progress.h"
@@ -50,12 +51,15 @@ absl::StatusOr<OutputFile> BeginOutput(const Job& job) {
   return OutputFile::Create(folder / "metrics.jsonl");
 }
 
-absl::StatusOr<StepMetrics> TakeStep(const Job& job, Session& session, Pipeline& pipeline, int64_t step) {
+// Takes `step` on `batch`, and leaves the next step's there.
+absl::StatusOr<StepMetrics> TakeStep(const Job& job, Session& session, Pipeline& pipeline, int64_t step,
+                                     absl::StatusOr<Batch>& batch) {
   const absl::Duration start = MonotonicNow();
-  session.SetStep(step + 1);
-  session.Work("the reading of a batch");
-  SLUICE_ASSIGN_OR_RETURN(const Batch batch, job.ReadBatch(pipeline, step));
-  SLUICE_RETURN_IF_ERROR(pipeline.ForwardBackward(batch));
+  SLUICE_RETURN_IF_ERROR(batch.status());
+  SLUICE_RETURN_IF_ERROR(pipeline.ForwardBackward(*batch));
+  // Here a GPU is still working through the pass.
+  session.Work("the reading of the next batch");
+  if (step + 1 < job.config.train().steps()) batch = job.ReadBatch(pipeline, step + 1);
   StepMetrics metrics{.tokens = std::ssize(job.sampler.Step(step)) * job.config.data().sequence_length()};
   SLUICE_ASSIGN_OR_RETURN(metrics.result, pipeline.Step());
   SLUICE_ASSIGN_OR_RETURN(const std::vector<RankStatistics> ranks, pipeline.FetchStatistics());
@@ -84,8 +88,10 @@ absl::Status Loop(const Job& job, Session& session, Pipeline& pipeline) {
   }
   const int64_t steps = job.config.train().steps();
   Progress progress(std::cout, isatty(STDOUT_FILENO) != 0, steps);
+  session.Work("the reading of the first batch");
+  absl::StatusOr<Batch> batch = job.ReadBatch(pipeline, 0);
   for (int64_t step = 0, skipped = 0; step < steps; ++step) {
-    SLUICE_ASSIGN_OR_RETURN(const StepMetrics metrics, TakeStep(job, session, pipeline, step));
+    SLUICE_ASSIGN_OR_RETURN(const StepMetrics metrics, TakeStep(job, session, pipeline, step, batch));
     if (!writes) continue;
     SLUICE_RETURN_IF_ERROR(metrics_file.Append(metrics.ToJsonLine()));
     progress.Show(metrics);
@@ -104,8 +110,11 @@ absl::Status Loop(const Job& job, Session& session, Pipeline& pipeline) {
 }  // namespace
 
 absl::Status Train(const Job& job, Session& session) {
-  at::set_num_threads(job.config.train().has_threads() ? job.config.train().threads()
-                                                       : CoreShare(session.local_size()));
+  const int threads = job.config.train().has_threads() ? job.config.train().threads() : CoreShare(session.local_size());
+  // On a GPU, NCCL places its own threads.
+  if (job.device_type == at::kCPU) PinToOwnCores(session.local_rank(), session.local_size(), threads);
+  at::set_num_threads(threads);
+  if (job.config.train().deterministic()) UseDeterministicKernels(job.device_type);
   SLUICE_ASSIGN_OR_RETURN(const std::unique_ptr<Pipeline> pipeline, job.MakePipeline(session));
   const absl::Status status = CatchExceptions([&] { return Loop(job, session, *pipeline); });
   return status.ok() ? session.Leave() : session.Fail(status);

@@ -2,13 +2,17 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <thread>
 #include <utility>
 
+#include "absl/synchronization/notification.h"
 #include "sluice/base/status.h"
 #include "sluice/comm/poll.h"
 
 namespace sluice {
 namespace {
+
+constexpr absl::Duration kAbortTimeout = absl::Seconds(10);
 
 absl::Status NcclStatus(ncclResult_t result) {
   if (result == ncclSuccess || result == ncclInProgress) return absl::OkStatus();
@@ -95,7 +99,14 @@ void NcclHandle::Watch() {
 void NcclHandle::Abort(const absl::Status& cause) {
   const absl::MutexLock lock(mutex_);
   failure_.Update(cause);
-  if (communicator_ != nullptr) ncclCommAbort(std::exchange(communicator_, nullptr));
+  if (communicator_ == nullptr) return;
+  // The abort can itself hang, and is then left behind for the end of the process.
+  const auto done = std::make_shared<absl::Notification>();
+  std::thread([done, communicator = std::exchange(communicator_, nullptr)] {
+    ncclCommAbort(communicator);
+    done->Notify();
+  }).detach();
+  done->WaitForNotificationWithTimeout(kAbortTimeout);
 }
 
 }  // namespace sluice

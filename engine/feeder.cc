@@ -1,0 +1,50 @@
+#include "sluice/engine/feeder.h"
+
+#include <functional>
+
+#include "c10/core/StreamGuard.h"
+#include "c10/core/impl/VirtualGuardImpl.h"
+
+namespace sluice {
+
+Feeder::Feeder(at::Device device) : device_(device) {}
+
+void Feeder::Load(const Batch& batch, bool inputs, bool targets) {
+  if (!device_.is_cpu() && !stream_)
+    stream_ = c10::impl::VirtualGuardImpl(device_.type()).getStreamFromGlobalPool(device_);
+  Clear();
+  const auto upload = std::bind_front(&Feeder::Upload, this);
+  for (const Microbatch& data : batch) {
+    batch_.push_back(
+        {inputs ? MapTensors(data.input, upload) : Value(), targets ? MapTensors(data.target, upload) : Value()});
+    if (stream_) arrivals_.emplace_back(device_.type()).record(*stream_);
+  }
+}
+
+at::Tensor Feeder::Upload(const at::Tensor& tensor) const {
+  if (!stream_ || !tensor.is_cpu()) return tensor.detach().to(device_);
+  // A copy even of pinned memory, since the caller may reuse its own as soon as the call returns.
+  const at::Tensor pinned = tensor.new_empty(tensor.sizes(), tensor.options().pinned_memory(true)).copy_(tensor);
+  const c10::StreamGuard on(*stream_);
+  return pinned.to(device_, tensor.scalar_type(), /*non_blocking=*/true);
+}
+
+const Microbatch& Feeder::Get(int index) {
+  const Microbatch& data = batch_[index];
+  if (!stream_) return data;
+  const c10::impl::VirtualGuardImpl runtime(device_.type());
+  const c10::Stream current = runtime.getStream(device_);
+  arrivals_[index].block(current);
+  for (const Value* part : {&data.input, &data.target}) {
+    for (const at::Tensor& tensor : TensorsOf(*part))
+      runtime.recordDataPtrOnStream(tensor.storage().data_ptr(), current);
+  }
+  return data;
+}
+
+void Feeder::Clear() {
+  batch_.clear();
+  arrivals_.clear();
+}
+
+}  // namespace sluice

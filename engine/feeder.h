@@ -1,0 +1,37 @@
+// Brings a batch to a rank's device.
+#ifndef SLUICE_ENGINE_FEEDER_H_
+#define SLUICE_ENGINE_FEEDER_H_
+
+#include <optional>
+#include <vector>
+
+#include "c10/core/Event.h"
+#include "c10/core/Stream.h"
+#include "sluice/engine/batch.h"
+
+namespace sluice {
+
+// To a GPU, the microbatches go through pinned memory on a stream of their own, so the host does not wait and the later
+// ones arrive while the earlier ones are computed.
+class Feeder {
+ public:
+  explicit Feeder(at::Device device);
+
+  // Starts on a batch, leaving out the parts that this rank does not need.
+  void Load(const Batch& batch, bool inputs, bool targets);
+  // A microbatch of that batch, without autograd history and ready for the current stream.
+  const Microbatch& Get(int index);
+  void Clear();
+
+ private:
+  at::Tensor Upload(const at::Tensor& tensor) const;
+
+  const at::Device device_;
+  std::optional<c10::Stream> stream_;
+  Batch batch_;
+  std::vector<c10::Event> arrivals_;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_ENGINE_FEEDER_H_
