@@ -1,0 +1,207 @@
+// The double of NCCL's calls. It takes every liberty that NCCL's contract allows. A group returns ncclInProgress, and
+// reaches its stream only some polls later. A communicator's groups run one at a time, in the order issued. A transfer
+// that fails never ends, until the abort, and a lost peer is not always reported.
+#include "nccl.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "sluice/tests/fake_gpu/control.h"
+#include "sluice/tests/fake_gpu/memory.h"
+#include "sluice/tests/fake_gpu/stream.h"
+#include "sluice/tests/fake_gpu/wire.h"
+
+namespace sluice::fake_gpu {
+namespace {
+
+struct Group {
+  ncclComm_t communicator = nullptr;
+  Stream* stream = nullptr;
+  std::vector<Transfer> transfers;
+};
+
+}  // namespace
+}  // namespace sluice::fake_gpu
+
+// Never freed, so that a call after the abort can be noticed.
+struct ncclComm {  // NOLINT(readability-identifier-naming): NCCL's name.
+  int rank;
+  int ranks;
+  int device;
+  std::shared_ptr<sluice::fake_gpu::Wire> wire;
+  // Only the host's calls use these.
+  int polls_left = 0;
+  sluice::fake_gpu::Group unlaunched;
+  std::shared_ptr<absl::Notification> last_group;
+  std::optional<std::thread::id> issuer;
+
+  std::atomic<ncclResult_t> error = ncclSuccess;
+  std::atomic<int> threads_inside = 0;
+};
+
+namespace sluice::fake_gpu {
+namespace {
+
+thread_local int group_depth = 0;
+thread_local Group open_group;
+
+ncclResult_t Misuse(const std::string& what) {
+  Violation(what);
+  return ncclInvalidUsage;
+}
+
+template <typename Body>
+ncclResult_t Inside(ncclComm_t communicator, const Body& body) {
+  if (++communicator->threads_inside > 1) Violation("two threads are inside one NCCL communicator");
+  const ncclResult_t result =
+      communicator->wire == nullptr ? Misuse("an NCCL communicator is used after its abort") : body();
+  --communicator->threads_inside;
+  return result;
+}
+
+// On the stream's thread. The transfers of a group progress together, except those of one peer and direction.
+void RunGroup(const Group& group, Wire& wire, Fault fault) {
+  const auto hang = [&](ncclResult_t report) {
+    if (report != ncclSuccess && !wire.aborted()) group.communicator->error = report;
+    while (!wire.aborted()) absl::SleepFor(absl::Milliseconds(1));
+  };
+  if (fault == Fault::kAsyncError || fault == Fault::kTransferHangs)
+    return hang(fault == Fault::kAsyncError ? ncclInternalError : ncclSuccess);
+  std::map<std::pair<int, bool>, std::vector<Transfer>> lanes;
+  for (const Transfer& transfer : group.transfers) lanes[{transfer.peer, transfer.sends}].push_back(transfer);
+  std::vector<std::jthread> threads;
+  for (auto& [key, lane] : lanes) {
+    if (key.second && fault == Fault::kSendsSwapped) std::ranges::reverse(lane);
+    threads.emplace_back([&] {
+      for (const Transfer& transfer : lane) {
+        absl::SleepFor(absl::Microseconds(Random(300)));
+        const ncclResult_t result = wire.Run(transfer);
+        if (result != ncclSuccess) return hang(result == ncclRemoteError && Random(1) == 0 ? ncclSuccess : result);
+      }
+    });
+  }
+}
+
+void Launch(ncclComm& communicator) {
+  const Group group = std::exchange(communicator.unlaunched, {});
+  if (group.transfers.empty()) return;
+  const Clock clock = group.stream->Tick();
+  std::vector<std::shared_ptr<void>> memory;
+  memory.reserve(group.transfers.size());
+  for (const Transfer& transfer : group.transfers) {
+    memory.push_back(Touch({transfer.buffer, transfer.bytes(), !transfer.sends},
+                           transfer.sends ? "ncclSend" : "ncclRecv", *group.stream, clock));
+  }
+  const auto done = std::make_shared<absl::Notification>();
+  group.stream->Enqueue([group, memory, done, wire = communicator.wire, fault = controls().fault.load(),
+                         previous = std::exchange(communicator.last_group, done)] {
+    if (previous != nullptr) previous->WaitForNotification();
+    RunGroup(group, *wire, fault);
+    done->Notify();
+  });
+}
+
+ncclResult_t Add(ncclComm_t communicator, const Transfer& transfer, cudaStream_t handle) {
+  ncclGroupStart();
+  const ncclResult_t result = Inside(communicator, [&] {
+    auto* stream = reinterpret_cast<Stream*>(handle);
+    const std::thread::id thread = std::this_thread::get_id();
+    if (communicator->polls_left > 0) return Misuse("an NCCL call follows one that is still in progress");
+    if (std::exchange(communicator->issuer, thread).value_or(thread) != thread)
+      return Misuse("two threads issue on one NCCL communicator");
+    if (transfer.peer < 0 || transfer.peer >= communicator->ranks) return Misuse("an NCCL transfer has no such peer");
+    if (stream->device() != communicator->device) return Misuse("an NCCL transfer is on another device's stream");
+    if (!open_group.transfers.empty() && (open_group.communicator != communicator || open_group.stream != stream)) {
+      return Misuse("the double does not implement a group over several communicators or streams");
+    }
+    if (transfer.sends && controls().fault == Fault::kSendFails) return ncclUnhandledCudaError;
+    open_group.communicator = communicator;
+    open_group.stream = stream;
+    open_group.transfers.push_back(transfer);
+    return ncclSuccess;
+  });
+  const ncclResult_t ended = ncclGroupEnd();
+  return result == ncclSuccess ? ended : result;
+}
+
+}  // namespace
+}  // namespace sluice::fake_gpu
+
+namespace fake = sluice::fake_gpu;
+
+const char* ncclGetErrorString(ncclResult_t result) {
+  return result == ncclRemoteError ? "remote process exited" : "fake error";
+}
+
+const char* ncclGetLastError(ncclComm_t) { return ""; }
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  *id = {};
+  absl::StrCat("sluice-fake-nccl-", getpid(), "-", absl::GetCurrentTimeNanos())
+      .copy(id->internal, sizeof(id->internal) - 1);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* communicator, int ranks, ncclUniqueId id, int rank,
+                                    ncclConfig_t* config) {
+  if (config->blocking != 0) return fake::Misuse("a blocking NCCL communicator cannot be aborted safely");
+  *communicator = new ncclComm{rank, ranks, fake::Stream::CurrentDevice(),
+                               std::make_shared<fake::Wire>(id.internal, rank, ranks), 1 + fake::Random(3)};
+  if (fake::controls().fault == fake::Fault::kInitFails) (*communicator)->error = ncclInternalError;
+  return ncclInProgress;
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t* state) {
+  return fake::Inside(communicator, [&] {
+    // Success is what a caller that did not poll would assume.
+    if (fake::controls().fault == fake::Fault::kInProgressIgnored && communicator->polls_left > 0) {
+      *state = ncclSuccess;
+      return ncclSuccess;
+    }
+    if (communicator->polls_left > 0 && --communicator->polls_left == 0) fake::Launch(*communicator);
+    *state = communicator->polls_left > 0 ? ncclInProgress : communicator->error.load();
+    return ncclSuccess;
+  });
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t communicator) {
+  ++fake::controls().aborts;
+  while (fake::controls().fault == fake::Fault::kAbortHangs) absl::SleepFor(absl::Milliseconds(10));
+  return fake::Inside(communicator, [&] {
+    std::exchange(communicator->wire, nullptr)->Abort();
+    return ncclSuccess;
+  });
+}
+
+ncclResult_t ncclGroupStart() {
+  ++fake::group_depth;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  if (fake::group_depth == 0) return fake::Misuse("ncclGroupEnd has no ncclGroupStart");
+  if (--fake::group_depth > 0 || fake::open_group.transfers.empty()) return ncclSuccess;
+  fake::Group group = std::exchange(fake::open_group, {});
+  ncclComm_t communicator = group.communicator;
+  return fake::Inside(communicator, [&] {
+    communicator->unlaunched = std::move(group);
+    communicator->polls_left = 1 + fake::Random(2);
+    return ncclInProgress;
+  });
+}
+
+ncclResult_t ncclSend(const void* buffer, size_t count, ncclDataType_t type, int peer, ncclComm_t communicator,
+                      cudaStream_t stream) {
+  return fake::Add(communicator, {true, const_cast<void*>(buffer), count, type, peer}, stream);
+}
+
+ncclResult_t ncclRecv(void* buffer, size_t count, ncclDataType_t type, int peer, ncclComm_t communicator,
+                      cudaStream_t stream) {
+  return fake::Add(communicator, {false, buffer, count, type, peer}, stream);
+}

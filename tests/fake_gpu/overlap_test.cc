@@ -1,0 +1,67 @@
+// What keeps a GPU busy: the host never waits for it within a pass, and no connection is made after start-up.
+#include "ATen/ops/ones.h"
+#include "nvtx3/nvToolsExt.h"
+#include "sluice/base/testing.h"
+#include "sluice/comm/testing.h"
+#include "sluice/engine/pipeline.h"
+#include "sluice/models/gpt2.h"
+#include "sluice/tests/fake_gpu/control.h"
+
+namespace sluice::fake_gpu {
+namespace {
+
+// What a profiler would see.
+std::vector<std::string> ranges;
+int open_ranges = 0;
+
+int AttachProfiler(NvtxGetExportTableFunc_t get_table) {
+  NvtxFunctionTable table = nullptr;
+  unsigned size = 0;
+  static_cast<const NvtxExportTableCallbacks*>(get_table(NVTX_ETID_CALLBACKS))
+      ->GetModuleFunctionTable(NVTX_CB_MODULE_CORE, &table, &size);
+  *reinterpret_cast<int (**)(const char*)>(table[NVTX_CBID_CORE_RangePushA]) = [](const char* name) {
+    ranges.emplace_back(name);
+    return open_ranges++;
+  };
+  *reinterpret_cast<int (**)()>(table[NVTX_CBID_CORE_RangePop]) = [] { return --open_ranges; };
+  return 1;
+}
+
+class OverlapTest : public testing::TestWithParam<std::string> {};
+
+TEST_P(OverlapTest, Gpt2SynchronisesOnceAStep) {
+  OnRanks(3, [&](Session& session) {
+    const Model model =
+        Gpt2({.vocabulary_size = 50, .positions = 8, .width = 8, .blocks = 2, .heads = 2, .inner_width = 16}).make(8);
+    const PipelineOptions options{
+        .layout = {.schedule = GetParam()}, .recompute = GetParam() == "gpipe", .device = TestDevice(session)};
+    ASSERT_OK_AND_ASSIGN(const auto pipeline, Pipeline::Create(session, model, options));
+    controls().host_synchronisations = 0;
+    controls().handshakes = 0;
+    const at::Tensor rows = at::ones({12, 9}, at::kLong);
+    ASSERT_OK_AND_ASSIGN(const Batch batch, SplitBatch(rows.narrow(1, 0, 8), rows.narrow(1, 1, 8), 12, 6));
+    for (int step = 0; step < 2; ++step) {
+      ASSERT_OK(pipeline->ForwardBackward(batch));
+      EXPECT_EQ(controls().host_synchronisations, step);
+      ASSERT_OK(pipeline->Step());
+      ASSERT_OK(pipeline->FetchStatistics());
+      EXPECT_EQ(controls().host_synchronisations, step + 1);
+    }
+    ASSERT_OK(pipeline->FetchParameter("transformer.h.0.mlp.c_fc.weight"));
+    ASSERT_OK(pipeline->FetchParameter("transformer.ln_f.weight"));
+    EXPECT_EQ(controls().handshakes, 0);
+
+    EXPECT_THAT(ranges, testing::IsSupersetOf({absl::StrCat(session.rank(), "F5"), absl::StrCat(session.rank(), "B5"),
+                                               std::string("the optimizer step")}));
+    EXPECT_EQ(open_ranges, 0);
+    EXPECT_OK(session.Leave());
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Schedules, OverlapTest, testing::Values("gpipe", "1f1b", "interleaved"));
+
+// NVTX calls this at its first use, as it would a profiler's library.
+[[maybe_unused]] const bool kAttached = (InitializeInjectionNvtx2_fnptr = AttachProfiler, true);
+
+}  // namespace
+}  // namespace sluice::fake_gpu
