@@ -104,9 +104,10 @@ def _as_in_file(index: int, layer: nn.Module, gradients: bool = False) -> dict[s
     return views
 
 
-def random_weights(shape: Shape) -> dict[str, torch.Tensor]:
+def random_weights(shape: Shape, generator: torch.Generator) -> dict[str, torch.Tensor]:
     views = {name: view for i in range(shape.layers) for name, view in _as_in_file(i, _layer(shape, i)).items()}
-    return {name: 0.02 * torch.randn(view.shape) if view.dim() == 2 else view for name, view in views.items()}
+    noise = {name: 0.02 * torch.randn(view.shape, generator=generator) for name, view in views.items()}
+    return {name: values + ("ln_" in name and name.endswith("weight")) for name, values in noise.items()}
 
 
 def load_layers(shape: Shape, indices: range, path: pathlib.Path) -> nn.Sequential:

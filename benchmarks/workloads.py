@@ -42,14 +42,16 @@ WORKLOADS = {
 
 def write_job(workload: Workload, folder: pathlib.Path) -> pathlib.Path:
     """Writes random weights, tokens and a Sluice config, and returns the config's path."""
-    torch.manual_seed(0)
+    generator = torch.Generator().manual_seed(0)
     shape = workload.shape
     (folder / "model").mkdir()
     (folder / "model/config.json").write_text(json.dumps(shape.hugging_face_config()))
-    tensor_file.write(torch_gpt2.random_weights(shape), folder / "model/model.safetensors")
+    tensor_file.write(torch_gpt2.random_weights(shape, generator), folder / "model/model.safetensors")
     # Zipf's law gives the model something to learn, so that agreeing losses say something about the gradients.
     odds = 1 / torch.arange(1, shape.vocabulary + 1)
-    tokens = torch.multinomial(odds, workload.steps * workload.tokens_per_step + 1, replacement=True)
+    tokens = torch.multinomial(
+        odds, workload.steps * workload.tokens_per_step + 1, replacement=True, generator=generator
+    )
     (folder / "tokens.bin").write_bytes(bytes(tokens.to(torch.uint16).view(torch.uint8).tolist()))
     job = {
         "model": {"path": "model"},

@@ -77,11 +77,13 @@ def started(command, **variables):
 
 
 @contextlib.contextmanager
-def workers(command, ranks, port=0):
+def workers(command, ranks, port=0, variables_of=lambda rank: {}):
     """Starts `command` for each rank, with the variables of a launcher."""
     with contextlib.ExitStack() as stack:
         variables = {"WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-        yield [stack.enter_context(started(command, RANK=rank, **variables)) for rank in range(ranks)]
+        yield [
+            stack.enter_context(started(command, RANK=rank, **variables | variables_of(rank))) for rank in range(ranks)
+        ]
 
 
 def finish(process):

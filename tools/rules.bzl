@@ -22,7 +22,7 @@ def sluice_library(name, srcs = None, hdrs = None, **kwargs):
     )
 
 def sluice_binary(name, srcs = None, **kwargs):
-    native.cc_binary(name = name, srcs = srcs or [name + ".cc"], copts = _COPTS, **kwargs)
+    native.cc_binary(name = name, srcs = [name + ".cc"] if srcs == None else srcs, copts = _COPTS, **kwargs)
 
 def sluice_test(name, deps, srcs = None, size = "small", main = "//third_party:gtest_main", **kwargs):
     srcs = [name + ".cc"] if srcs == None else srcs

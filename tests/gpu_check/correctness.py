@@ -1,0 +1,76 @@
+"""The checks that have a right answer. Each takes the machine and a folder of its own, and raises if it fails."""
+
+import functools
+import re
+import time
+
+import torch
+
+from benchmarks import tensor_file, torch_gpt2, workloads
+from tests import harness
+from tests.gpu_check.machine import BUNDLE, TORCH
+
+WORKLOAD = workloads.Workload(torch_gpt2.Shape(4, 64, 4, 101, 32), 5, 2, warm_up_steps=0, timed_steps=1)
+# By name: the number of ranks, and the settings.
+LAYOUTS = {
+    "one rank": (1, []),
+    "gpipe": (2, ["schedule.kind=gpipe", "schedule.recompute=true"]),
+    "1f1b": (4, ["schedule.kind=1f1b"]),
+    "interleaved": (2, ["schedule.kind=interleaved"]),
+}
+# The most that a case of device_test starts.
+CASE_RANKS = 4
+
+
+def libraries(machine, _):
+    """Ours come from the bundle and PyTorch's from this Python, whatever else the machine has."""
+    loaded = dict(re.findall(r"(lib[\w+]+)\.so\S* => (.*)", machine.run(["ldd", BUNDLE / "tests/device_test"], 60)))
+    assert "not found" not in loaded.values(), loaded
+    for name in ("libgrpc", "libprotobuf", "libstdc++", "libucp"):
+        assert loaded[name].startswith(str(BUNDLE)), loaded[name]
+    for name in ("libnccl", "libtorch_cuda"):
+        assert loaded[name].startswith(str(TORCH.parent)), loaded[name]
+
+
+def case(name, machine, folder):
+    variables = {"SLUICE_TEST_DEVICE": machine.device, "TEST_TMPDIR": f"{folder}/"}
+    if machine.shares_gpus(CASE_RANKS):
+        variables |= {"SLUICE_TEST_SHARE_GPU": "1", "NCCL_NET": "Socket"}
+    assert "PASSED  ] 1 test" in machine.run([BUNDLE / "tests/device_test", f"--gtest_filter={name}"], 300, **variables)
+
+
+def gradients(ranks, settings, machine, folder):
+    """Against plain PyTorch in double precision."""
+    job = workloads.write_job(WORKLOAD, folder)
+    machine.run_job([BUNDLE / "tests/gradient_worker", job, *settings], ranks)
+    shape = WORKLOAD.shape
+    model = torch_gpt2.load_layers(shape, range(shape.layers), folder / "model/model.safetensors").double()
+    rows = workloads.read_batches(WORKLOAD, folder)[0]
+    torch_gpt2.loss(model(rows[:, :-1]), rows[:, 1:]).backward()
+    actual = tensor_file.read(folder / "out/gradients.safetensors")
+    torch.testing.assert_close(actual, torch_gpt2.gradients(model), rtol=1e-4, atol=1e-6, check_dtype=False)
+
+
+def kill(victim, machine, folder):
+    """The others end by themselves, and name the rank that was killed."""
+    job = workloads.write_job(WORKLOAD, folder)
+    with machine.workers([BUNDLE / "cli/sluice", "worker", job, "train.steps=1000000", "optimizer.lr=0"], 3) as ranks:
+        metrics = folder / "out/metrics.jsonl"
+        harness.wait_until(lambda: (metrics.exists() and metrics.stat().st_size) or ranks[0].poll() is not None)
+        ranks.pop(victim).kill()
+        start = time.monotonic()
+        for code, error in map(harness.finish, ranks):
+            assert code == 1, error
+            assert re.search(rf"sluice: rank {victim} .* died", error), error
+        return f"the others ended after {time.monotonic() - start:.1f} s"
+
+
+def checks(machine):
+    found = {"libraries": libraries}
+    for line in machine.run([BUNDLE / "tests/device_test", "--gtest_list_tests"], 120).splitlines():
+        if not line.startswith(" "):
+            suite = line.split()[0]
+        else:
+            found[suite + line.split()[0]] = functools.partial(case, suite + line.split()[0])
+    found |= {f"gradients, {name}": functools.partial(gradients, *layout) for name, layout in LAYOUTS.items()}
+    return found | {f"kill rank {victim}": functools.partial(kill, victim) for victim in (0, 1)}
