@@ -68,7 +68,8 @@ def write_job(workload: Workload, folder: pathlib.Path) -> pathlib.Path:
 def read_batches(workload: Workload, folder: pathlib.Path) -> torch.Tensor:
     """Returns [steps, sequences, length + 1], in Sluice's unshuffled order."""
     tokens = torch.frombuffer(bytearray((folder / "tokens.bin").read_bytes()), dtype=torch.uint16).long()
-    return tokens.unfold(0, workload.shape.length + 1, workload.shape.length).unflatten(0, (-1, workload.batch_size))
+    rows = tokens.unfold(0, workload.shape.length + 1, workload.shape.length)
+    return torch.unflatten(rows, 0, (-1, workload.batch_size))
 
 
 def make_optimizer(parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:

@@ -28,9 +28,8 @@ def test_gpt2_fine_tunes_as_in_transformers(tmp_path):
 
     model = transformers.AutoModelForCausalLM.from_pretrained(source).eval()
     theirs, _ = oracle.train(model, tokens, [1e-4] * 10, batch_size=4, length=32)
-    print(
-        f"loss {ours[0]:.4f} to {ours[-1]:.4f}, largest difference {max(abs(a - b) for a, b in zip(ours, theirs, strict=True)):.1e}"
-    )
+    gap = max(abs(a - b) for a, b in zip(ours, theirs, strict=True))
+    print(f"loss {ours[0]:.4f} to {ours[-1]:.4f}, largest difference {gap:.1e}")
     assert ours == pytest.approx(theirs, abs=1e-3, rel=0)
     assert ours[-1] < ours[0] - 1
 

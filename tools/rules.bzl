@@ -29,7 +29,13 @@ def sluice_test(name, deps, srcs = None, size = "small", main = "//third_party:g
     native.cc_test(name = name, srcs = srcs, size = size, copts = _COPTS, deps = deps + [main], **kwargs)
 
 def sluice_proto(name, grpc = False, **kwargs):
-    """The C++ library for NAME.proto, included as sluice/proto/NAME.pb.h and, with `grpc`, NAME.grpc.pb.h."""
+    """The C++ library for NAME.proto, included as sluice/proto/NAME.pb.h and, with `grpc`, NAME.grpc.pb.h.
+
+    Args:
+      name: The file's stem.
+      grpc: Whether it has services.
+      **kwargs: For the cc_library.
+    """
     stems = [name + ".pb"] + ([name + ".grpc.pb"] if grpc else [])
     plugin = "--plugin=protoc-gen-grpc=$(location @sluice_cxx//:bin/grpc_cpp_plugin) --grpc_out=$(RULEDIR)"
     native.genrule(
