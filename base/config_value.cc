@@ -53,7 +53,7 @@ absl::StatusOr<Integer> ParseInteger(const std::string& text, const proto::Rule&
   SLUICE_RETURN_IF_ERROR(ParseNumber(text, rule).status());
   if (Integer exact = 0; absl::SimpleAtoi(absl::StrReplaceAll(text, {{"_", ""}}), &exact)) return exact;
   // Written like 1e4, or out of the type's range.
-  if (std::abs(*number) > std::min<double>(std::numeric_limits<Integer>::max(), 0x1p53)) {
+  if (std::abs(*number) > std::min(static_cast<double>(std::numeric_limits<Integer>::max()), 0x1p53)) {
     return BadInput("is too large: ", text);
   }
   return static_cast<Integer>(*number);

@@ -12,7 +12,7 @@ namespace {
 // A keyed permutation of 0 to size - 1: a Feistel network over the next power of four, applied until it lands inside.
 uint64_t Permute(uint64_t index, uint64_t size, uint64_t key) {
   constexpr int kRounds = 6;
-  const int half = static_cast<int>((std::bit_width(size) + 1) / 2);
+  const int half = (std::bit_width(size) + 1) / 2;
   const uint64_t mask = (uint64_t{1} << half) - 1;
   do {
     uint64_t left = index >> half;

@@ -41,6 +41,7 @@ void Become(const at::Tensor& tensor, const at::Tensor& source) {
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(source.sizes(), source.strides(), 0);
 }
 
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter): ATen's signature.
 const at::Tensor& Resize(const at::Tensor& self, at::IntArrayRef sizes, std::optional<at::MemoryFormat> format) {
   if (self.sizes() == sizes) return self;
   if (c10::multiply_integers(sizes) == self.numel()) {
@@ -51,6 +52,8 @@ const at::Tensor& Resize(const at::Tensor& self, at::IntArrayRef sizes, std::opt
   }
   return self;
 }
+
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 // One operation's view of its operands.
 class Launch {

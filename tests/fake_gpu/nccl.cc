@@ -164,7 +164,8 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t* state)
       *state = ncclSuccess;
       return ncclSuccess;
     }
-    if (communicator->polls_left > 0 && --communicator->polls_left == 0) fake::Launch(*communicator);
+    if (communicator->polls_left == 1) fake::Launch(*communicator);
+    communicator->polls_left = std::max(0, communicator->polls_left - 1);
     *state = communicator->polls_left > 0 ? ncclInProgress : communicator->error.load();
     return ncclSuccess;
   });
