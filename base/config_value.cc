@@ -84,6 +84,7 @@ absl::StatusOr<std::string> ParseString(const std::string& text, const proto::Ru
     }
     return compact;
   }
+  if (rule.size() && !ParseBytes(text)) return BadInput("must be a size, such as 512KiB or 25MiB, not \"", text, "\"");
   if (rule.path()) {
     const char* home = std::getenv("HOME");
     return text.starts_with("~/") && home != nullptr ? home + text.substr(1) : (folder / text).string();

@@ -27,6 +27,12 @@ std::string SharedMemoryDomain() {
   return domain + HostName();
 }
 
+std::string CoreDomain() {
+  cpu_set_t allowed = {};
+  sched_getaffinity(0, sizeof(allowed), &allowed);
+  return HostName().append(reinterpret_cast<const char*>(&allowed), sizeof(allowed));
+}
+
 int CoreShare(int processes) {
   int cores = static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN));
   if (cpu_set_t allowed; sched_getaffinity(0, sizeof(allowed), &allowed) == 0) cores = CPU_COUNT(&allowed);

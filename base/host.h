@@ -12,6 +12,9 @@ std::string HostName();
 // Equal for two processes exactly when they can use shared memory: same kernel, same namespaces.
 std::string SharedMemoryDomain();
 
+// Equal for two processes exactly when they may use the same cores of the same host.
+std::string CoreDomain();
+
 // The cores that each of `processes` like this one should use: an equal share of those that its affinity mask and its
 // container's quota allow, and at least 1.
 int CoreShare(int processes);

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <numeric>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -45,6 +47,21 @@ std::string Suggest(std::string_view word, const std::vector<std::string>& choic
 std::string Count(int64_t number, std::string_view noun) {
   const char* plural = noun.ends_with("ch") ? "es" : "s";
   return absl::StrCat(number, " ", noun, number == 1 ? "" : plural);
+}
+
+std::optional<int64_t> ParseBytes(std::string_view text) {
+  const size_t digits = std::min(text.size(), text.find_last_of("0123456789.") + 1);
+  const std::string unit = absl::AsciiStrToLower(absl::StripAsciiWhitespace(text.substr(digits)));
+  double bytes = 0;
+  if (!absl::SimpleAtod(text.substr(0, digits), &bytes)) return std::nullopt;
+  if (!unit.empty() && unit != "b") {
+    const size_t power = std::string_view("kmgt").find(unit[0]);
+    const std::string rest = unit.substr(1);
+    if (power == std::string_view::npos || (!rest.empty() && rest != "b" && rest != "i" && rest != "ib"))
+      return std::nullopt;
+    bytes *= std::pow(rest == "b" ? 1000 : 1024, power + 1);
+  }
+  return bytes >= 1 && bytes < 0x1p62 ? std::optional(static_cast<int64_t>(bytes)) : std::nullopt;
 }
 
 std::string FormatBytes(double bytes) {

@@ -3,6 +3,7 @@
 #define SLUICE_BASE_TEXT_H_
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,6 +18,9 @@ std::string Count(int64_t number, std::string_view noun);
 
 // "512 B", "1.5 GiB".
 std::string FormatBytes(double bytes);
+
+// From "4096", "25 MiB" or "1.5GB". K, M, G and T alone are powers of 1024. None unless it is at least one byte.
+std::optional<int64_t> ParseBytes(std::string_view text);
 
 }  // namespace sluice
 

@@ -1,6 +1,7 @@
 #include "sluice/rpc/mailbox.h"
 
 #include <deque>
+#include <map>
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
@@ -16,25 +17,25 @@ constexpr size_t kMaxLetterBytes = kMaxControlMessageBytes - (1 << 20);
 
 class Inbox final : public proto::Mailbox::Service {
  public:
-  Inbox(int ranks, std::string token) : token_(std::move(token)), letters_(ranks) {}
+  explicit Inbox(std::string token) : token_(std::move(token)) {}
 
   grpc::Status Post(grpc::ServerContext* context, grpc::ServerReader<proto::Letter>* reader, proto::Empty*) override {
     if (grpc::Status status = CheckToken(*context, token_); !status.ok()) return status;
     for (proto::Letter letter; reader->Read(&letter);) {
       const absl::MutexLock lock(mutex_);
-      if (letter.sender() < 0 || letter.sender() >= std::ssize(letters_))
-        return {grpc::INVALID_ARGUMENT, "no such rank"};
-      letters_[letter.sender()].push_back(std::move(*letter.mutable_body()));
+      letters_[{letter.sender(), letter.channel()}].push_back(std::move(*letter.mutable_body()));
     }
     return grpc::Status::OK;
   }
 
-  absl::StatusOr<std::string> Take(int peer) {
-    const auto ready = [&] { return !failure_.ok() || !letters_[peer].empty(); };
-    const absl::MutexLock lock(mutex_, absl::Condition(&ready));
+  absl::StatusOr<std::string> Take(int peer, uint64_t channel) {
+    const absl::MutexLock lock(mutex_);
+    std::deque<std::string>& queue = letters_[{peer, channel}];
+    const auto ready = [&] { return !failure_.ok() || !queue.empty(); };
+    mutex_.Await(absl::Condition(&ready));
     SLUICE_RETURN_IF_ERROR(failure_);
-    std::string letter = std::move(letters_[peer].front());
-    letters_[peer].pop_front();
+    std::string letter = std::move(queue.front());
+    queue.pop_front();
     return letter;
   }
 
@@ -46,7 +47,8 @@ class Inbox final : public proto::Mailbox::Service {
  private:
   const std::string token_;
   absl::Mutex mutex_;
-  std::vector<std::deque<std::string>> letters_ ABSL_GUARDED_BY(mutex_);
+  // By sender and channel.
+  std::map<std::pair<int, uint64_t>, std::deque<std::string>> letters_ ABSL_GUARDED_BY(mutex_);
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
 };
 
@@ -54,7 +56,7 @@ class GrpcMailbox final : public Mailbox {
  public:
   explicit GrpcMailbox(Session& session)
       : session_(session),
-        inbox_(session.world_size(), session.options().token),
+        inbox_(session.options().token),
         routes_(session.world_size()),
         subscription_(session.OnFailure([this](const absl::Status& failure) {
           inbox_.Abort(failure);
@@ -79,13 +81,14 @@ class GrpcMailbox final : public Mailbox {
     return absl::OkStatus();
   }
 
-  absl::Status Post(int peer, std::string body) override {
+  absl::Status Post(int peer, uint64_t channel, std::string body) override {
     if (body.size() > kMaxLetterBytes) {
       return absl::OutOfRangeError(absl::StrCat("a message holds ", FormatBytes(static_cast<double>(body.size())),
                                                 " outside device memory, and the limit is ",
                                                 FormatBytes(kMaxLetterBytes)));
     }
     Route& route = routes_[peer];
+    const absl::MutexLock lock(route.mutex);
     if (route.writer == nullptr) {
       AttachToken(route.context, session_.options().token);
       route.stub = proto::Mailbox::NewStub(Dial(route.address));
@@ -93,15 +96,17 @@ class GrpcMailbox final : public Mailbox {
     }
     proto::Letter letter;
     letter.set_sender(session_.rank());
+    letter.set_channel(channel);
     letter.set_body(std::move(body));
     if (route.writer->Write(letter)) return absl::OkStatus();
     return absl::UnavailableError(absl::StrCat("cannot reach rank ", peer, " at ", route.address.ToString()));
   }
 
-  absl::StatusOr<std::string> Take(int peer) override { return inbox_.Take(peer); }
+  absl::StatusOr<std::string> Take(int peer, uint64_t channel) override { return inbox_.Take(peer, channel); }
 
  private:
   struct Route {
+    absl::Mutex mutex;
     Address address;
     std::unique_ptr<proto::Mailbox::Stub> stub;
     grpc::ClientContext context;

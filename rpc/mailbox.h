@@ -10,7 +10,7 @@
 
 namespace sluice {
 
-// For one thread. Every call ends when the session fails.
+// Letters keep their order for each peer and channel. Thread-safe. Every call ends when the session fails.
 class Mailbox {
  public:
   // Collective. The session must outlive the mailbox.
@@ -18,9 +18,9 @@ class Mailbox {
   virtual ~Mailbox() = default;
 
   // Does not wait for the peer to call Take(). A letter may hold up to 255 MiB.
-  virtual absl::Status Post(int peer, std::string letter) = 0;
+  virtual absl::Status Post(int peer, uint64_t channel, std::string letter) = 0;
   // Waits for the peer's next letter.
-  virtual absl::StatusOr<std::string> Take(int peer) = 0;
+  virtual absl::StatusOr<std::string> Take(int peer, uint64_t channel) = 0;
 };
 
 }  // namespace sluice

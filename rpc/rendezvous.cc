@@ -4,28 +4,40 @@
 
 #include "absl/time/clock.h"
 #include "sluice/base/clock.h"
+#include "sluice/base/host.h"
 #include "sluice/base/status.h"
 #include "sluice/rpc/job_file.h"
 
 namespace sluice {
 namespace {
 
-// Fills in from job.json whichever of the port and the token is missing.
-absl::Status Complete(const std::filesystem::path& folder, Address& address, std::string& token) {
+// Without a host, it is not known either.
+absl::StatusOr<Address> GivenAddress(const Launch& launch) {
+  return launch.coordinator.empty() ? Address() : Address::Parse(launch.coordinator);
+}
+
+absl::Status ReadBoard(NoticeBoard& board, Address& address) {
+  SLUICE_ASSIGN_OR_RETURN(const std::string port, board.Read());
+  SLUICE_ASSIGN_OR_RETURN(address, Address::Parse(JoinHostPort(address.host, port)));
+  return absl::OkStatus();
+}
+
+// Fills in from job.json whichever of the host, the port and the token is missing.
+absl::Status ReadJobFile(const std::filesystem::path& folder, Address& address, std::string& token) {
   SLUICE_ASSIGN_OR_RETURN(const JobFile file, JobFile::Read(folder));
   if (token.empty()) token = file.token;
   if (token != file.token) return BadInput(JobFile::PathIn(folder).string(), " belongs to another job");
-  if (address.port == 0) {
-    SLUICE_ASSIGN_OR_RETURN(const Address written, Address::Parse(file.address));
-    address.port = written.port;
-  }
+  SLUICE_ASSIGN_OR_RETURN(const Address written, Address::Parse(file.address));
+  if (address.host.empty()) address.host = written.host;
+  if (address.port == 0) address.port = written.port;
   return absl::OkStatus();
 }
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Coordinator>> HostCoordinator(SessionOptions& options) {
-  SLUICE_ASSIGN_OR_RETURN(Address address, Address::Parse(options.launch.coordinator));
+  SLUICE_ASSIGN_OR_RETURN(Address address, GivenAddress(options.launch));
+  if (address.host.empty()) address.host = HostName();
   Address listen = address;
   SLUICE_ASSIGN_OR_RETURN(listen.host, ListenHost(address, options.interface));
   if (options.token.empty()) options.token = NewToken();
@@ -36,13 +48,16 @@ absl::StatusOr<std::unique_ptr<Coordinator>> HostCoordinator(SessionOptions& opt
   if (!options.interface.empty()) address.host = listen.host;
   options.launch.coordinator = address.ToString();
   if (!options.folder.empty()) SLUICE_RETURN_IF_ERROR(JobFile{address.ToString(), options.token}.Write(options.folder));
+  // After the file, so that whoever reads this finds the token there.
+  if (options.board != nullptr) SLUICE_RETURN_IF_ERROR(options.board->Post(absl::StrCat(address.port)));
   return coordinator;
 }
 
 absl::Status ReachCoordinator(SessionOptions& options,
                               const std::function<absl::Status(const Address&, const std::string& token)>& attempt) {
-  SLUICE_ASSIGN_OR_RETURN(const Address given, Address::Parse(options.launch.coordinator));
-  const bool needs_file = given.port == 0 || options.token.empty();
+  SLUICE_ASSIGN_OR_RETURN(const Address given, GivenAddress(options.launch));
+  const bool needs_board = given.port == 0 && options.board != nullptr;
+  const bool needs_file = (given.port == 0 && !needs_board) || options.token.empty();
   if (needs_file && options.folder.empty()) {
     return BadInput("a job without an output folder needs a port for its coordinator and a token in ", kTokenVariable);
   }
@@ -50,7 +65,8 @@ absl::Status ReachCoordinator(SessionOptions& options,
   while (true) {
     Address address = given;
     std::string token = options.token;
-    absl::Status status = needs_file ? Complete(options.folder, address, token) : absl::OkStatus();
+    absl::Status status = needs_board ? ReadBoard(*options.board, address) : absl::OkStatus();
+    if (status.ok() && needs_file) status = ReadJobFile(options.folder, address, token);
     if (status.ok()) status = attempt(address, token);
     if (status.ok()) {
       options.launch.coordinator = address.ToString();
@@ -63,9 +79,11 @@ absl::Status ReachCoordinator(SessionOptions& options,
     const absl::Duration waited = MonotonicNow() - start;
     if (waited > options.timeouts.rendezvous) {
       return absl::DeadlineExceededError(absl::StrCat(
-          "rank ", options.launch.rank, " could not join the coordinator at ", address.ToString(), " within ",
-          absl::FormatDuration(options.timeouts.rendezvous), ": ", status.message(),
-          options.token.empty() ? "; ranks that do not share the output folder all need the same SLUICE_TOKEN" : ""));
+          "rank ", options.launch.rank, " could not join rank 0", address.port == 0 ? "" : " at " + address.ToString(),
+          " within ", absl::FormatDuration(options.timeouts.rendezvous), ": ", status.message(),
+          needs_file
+              ? "; ranks that do not share the output folder need the coordinator's port and the same SLUICE_TOKEN"
+              : ""));
     }
     absl::SleepFor(std::clamp(waited / 10, absl::Milliseconds(10), absl::Milliseconds(500)));
   }

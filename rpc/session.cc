@@ -48,7 +48,9 @@ class GrpcSession final : public Session {
     SLUICE_RETURN_IF_ERROR(ReachCoordinator(options_, std::bind_front(&GrpcSession::Attach, this)));
     ticker_.emplace(options_.timeouts.HeartbeatInterval(), [this] { Tick(); });
     const absl::MutexLock lock(mutex_);
-    return AwaitOrFail([&] { return !members_.empty(); });
+    const absl::Status status = AwaitOrFail([&] { return !members_.empty(); });
+    // A failure that follows the welcome belongs to the job, however soon it comes.
+    return members_.empty() ? status : absl::OkStatus();
   }
 
   const SessionOptions& options() const override { return options_; }
@@ -56,7 +58,7 @@ class GrpcSession final : public Session {
   const std::vector<Member>& members() const ABSL_NO_THREAD_SAFETY_ANALYSIS override { return members_; }
 
   absl::StatusOr<std::vector<std::string>> AllGather(std::string value) override {
-    Await("the other ranks");
+    const Interruption waiting(*this, "the other ranks");
     proto::Report report;
     report.set_contribution(std::move(value));
     uplink_->Send(std::move(report));
@@ -116,6 +118,20 @@ class GrpcSession final : public Session {
   }
 
  private:
+  void BeginWait(std::string_view what) override {
+    const absl::MutexLock lock(mutex_);
+    const auto& [state, description] = interrupted_.emplace_back(activity_.state(), activity_.description());
+    // An outer wait says better what this one is for.
+    if (state == proto::Activity::WAITING) return Change(state, description);
+    Change(proto::Activity::WAITING, absl::StrCat(what, description.empty() ? "" : " during ", description));
+  }
+
+  void EndWait() override {
+    const absl::MutexLock lock(mutex_);
+    Change(interrupted_.back().first, interrupted_.back().second);
+    interrupted_.pop_back();
+  }
+
   // One attempt to get a seat. It succeeds at the coordinator's first word, even if that is a refusal.
   absl::Status Attach(const Address& address, const std::string& token) {
     proto::Report report;
@@ -194,6 +210,10 @@ class GrpcSession final : public Session {
 
   void SetActivity(proto::Activity::State state, std::string_view what) {
     const absl::MutexLock lock(mutex_);
+    Change(state, what);
+  }
+
+  void Change(proto::Activity::State state, std::string_view what) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     activity_.set_state(state);
     activity_.set_description(what);
     activity_.set_serial(activity_.serial() + 1);
@@ -229,6 +249,7 @@ class GrpcSession final : public Session {
   std::vector<Member> members_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::string> gathered_ ABSL_GUARDED_BY(mutex_);
   proto::Activity activity_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::pair<proto::Activity::State, std::string>> interrupted_ ABSL_GUARDED_BY(mutex_);
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
   bool dismissed_ ABSL_GUARDED_BY(mutex_) = false;
   std::list<std::function<void(const absl::Status&)>> handlers_ ABSL_GUARDED_BY(mutex_);
@@ -251,9 +272,9 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Join(SessionOptions options) {
   return session;
 }
 
-int Session::RanksOnThisHostBelow(int end) const {
-  return static_cast<int>(
-      std::ranges::count(members().begin(), members().begin() + end, members()[rank()].host, &Member::host));
+int Session::local_rank() const {
+  const auto own = members().begin() + rank();
+  return options().launch.local_rank.value_or(std::ranges::count(members().begin(), own, own->host, &Member::host));
 }
 
 }  // namespace sluice

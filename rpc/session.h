@@ -27,6 +27,18 @@ class Session {
     std::string ip;
   };
 
+  // Declares a wait inside whatever this rank is doing, which it goes back to afterwards.
+  class Interruption {
+   public:
+    Interruption(Session& session, std::string_view what) : session_(session) { session.BeginWait(what); }
+    Interruption(const Interruption&) = delete;
+    Interruption& operator=(const Interruption&) = delete;
+    ~Interruption() { session_.EndWait(); }
+
+   private:
+    Session& session_;
+  };
+
   // Returns once all ranks have joined, in whatever order they start. Rank 0 hosts the coordinator.
   static absl::StatusOr<std::unique_ptr<Session>> Join(SessionOptions options);
   // Fails the job unless Leave() came first.
@@ -38,9 +50,8 @@ class Session {
   virtual const std::vector<Member>& members() const = 0;
   int rank() const { return options().launch.rank; }
   int world_size() const { return options().launch.world_size; }
-  // This rank's place among those on its host, and their number.
-  int local_rank() const { return RanksOnThisHostBelow(rank()); }
-  int local_size() const { return RanksOnThisHostBelow(world_size()); }
+  // This rank's place among those on its host: the launcher's word, or else by host name.
+  int local_rank() const;
 
   // Returns every rank's value. For set-up: it goes through the coordinator.
   virtual absl::StatusOr<std::vector<std::string>> AllGather(std::string value) = 0;
@@ -65,7 +76,8 @@ class Session {
   virtual absl::Status Leave() = 0;
 
  private:
-  int RanksOnThisHostBelow(int end) const;
+  virtual void BeginWait(std::string_view what) = 0;
+  virtual void EndWait() = 0;
 };
 
 }  // namespace sluice

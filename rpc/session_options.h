@@ -2,6 +2,7 @@
 #define SLUICE_RPC_SESSION_OPTIONS_H_
 
 #include <filesystem>
+#include <memory>
 #include <string>
 #include <utility>
 #include <vector>
@@ -10,6 +11,15 @@
 #include "sluice/rpc/timeouts.h"
 
 namespace sluice {
+
+// A place besides job.json where rank 0 can leave its port for the others.
+class NoticeBoard {
+ public:
+  virtual ~NoticeBoard() = default;
+  virtual absl::Status Post(const std::string& notice) = 0;
+  // Fails at once if there is none yet.
+  virtual absl::StatusOr<std::string> Read() = 0;
+};
 
 struct SessionOptions {
   Launch launch;
@@ -22,6 +32,8 @@ struct SessionOptions {
   // Names and values on which all ranks must agree, besides Sluice's version.
   std::vector<std::pair<std::string, std::string>> facts;
   Timeouts timeouts;
+  // For `launch.store`. JoinJob() sets it.
+  std::shared_ptr<NoticeBoard> board;
 };
 
 }  // namespace sluice

@@ -37,7 +37,6 @@ TEST(SessionTest, RanksMeetDespiteAStaleJobFile) {
   ASSERT_OK(JobFile{other->options().launch.coordinator, "stale"}.Write(TestFolder()));
   OnRanks(3, [](Session& session) {
     EXPECT_EQ(session.local_rank(), session.rank());
-    EXPECT_EQ(session.local_size(), 3);
     using std::filesystem::perms;
     EXPECT_EQ(std::filesystem::status(JobFile::PathIn(session.options().folder)).permissions(),
               perms::owner_read | perms::owner_write);
@@ -96,12 +95,15 @@ TEST(MailboxTest, KeepsOrderAndEndsWithTheSession) {
     ASSERT_OK_AND_ASSIGN(const auto mailbox, Mailbox::Open(session));
     const auto letter = [](int sender, int i) { return std::string(i == 50 ? 5 << 20 : i, static_cast<char>(sender)); };
     const int previous = (session.rank() + 2) % 3;
-    for (int i = 0; i < 100; ++i) ASSERT_OK(mailbox->Post((session.rank() + 1) % 3, letter(session.rank(), i)));
-    for (int i = 0; i < 100; ++i) ASSERT_TRUE(mailbox->Take(previous).value_or("?") == letter(previous, i));
+    for (int i = 0; i < 100; ++i) ASSERT_OK(mailbox->Post((session.rank() + 1) % 3, i % 2, letter(session.rank(), i)));
+    for (const int channel : {1, 0}) {
+      for (int i = channel; i < 100; i += 2)
+        ASSERT_TRUE(mailbox->Take(previous, channel).value_or("?") == letter(previous, i));
+    }
     // Rank 2 may fail while the others are still in this call.
     session.AllGather("").IgnoreError();
     if (session.rank() == 2) session.Fail(absl::InternalError("boom")).IgnoreError();
-    EXPECT_THAT(FailureOf(mailbox->Take(previous)), HasSubstr("boom"));
+    EXPECT_THAT(FailureOf(mailbox->Take(previous, 0)), HasSubstr("boom"));
   });
 }
 

@@ -1,0 +1,51 @@
+# One rank, with one GPU, in each pod of an Indexed Job. Put in your image and your volume, and make the token first:
+#
+#   kubectl create secret generic sluice --from-literal=token="$(openssl rand -hex 32)"
+#
+# This service gives the pods their names. Rank 0 is sluice-0.sluice.
+apiVersion: v1
+kind: Service
+metadata:
+  name: sluice
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    job-name: sluice
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: sluice
+spec:
+  completionMode: Indexed
+  completions: 4  # These two and WORLD_SIZE must be equal.
+  parallelism: 4
+  backoffLimit: 0
+  template:
+    spec:
+      subdomain: sluice
+      restartPolicy: Never
+      containers:
+        - name: worker
+          image: your-image-with-sluice
+          command: [sluice, worker, job.yaml]
+          workingDir: /job
+          env:
+            - {name: WORLD_SIZE, value: "4"}
+            - {name: MASTER_ADDR, value: sluice-0.sluice}
+            - {name: MASTER_PORT, value: "29500"}
+            - name: SLUICE_TOKEN
+              valueFrom:
+                secretKeyRef: {name: sluice, key: token}
+          resources:
+            limits:
+              nvidia.com/gpu: 1
+          volumeMounts:
+            - {name: job, mountPath: /job}
+            - {name: shared-memory, mountPath: /dev/shm}
+      volumes:
+        - name: job
+          persistentVolumeClaim: {claimName: your-volume}
+        - name: shared-memory
+          emptyDir: {medium: Memory}

@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+#SBATCH --job-name=sluice
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=4
+#
+# Usage: sbatch slurm.sh /path/to/sluice job.yaml [OVERRIDE...]
+#
+# The ranks find one another through job.json, so the output folder must be on a file system that the nodes share.
+# With --gpus-per-node each task sees all of its node's GPUs, which NCCL needs for its fastest paths.
+set -euo pipefail
+srun --kill-on-bad-exit=0 --wait=30 "$1" worker "${@:2}"
