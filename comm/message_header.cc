@@ -10,6 +10,9 @@
 
 namespace sluice {
 
+// Up to this size, copying a tensor into the header costs less than a transfer of its own.
+constexpr size_t kInlineBytes = 2048;
+
 absl::Status CheckPeer(const Communicator& communicator, int peer) {
   if (peer >= 0 && peer < communicator.size() && peer != communicator.rank()) return absl::OkStatus();
   return absl::FailedPreconditionError(
@@ -32,7 +35,7 @@ absl::StatusOr<std::string> PackMessage(Message& message, at::Device device) {
       proto::TensorHeader& entry = *header.add_tensors();
       entry.set_dtype(static_cast<int>(tensor.scalar_type()));
       entry.mutable_shape()->Assign(tensor.sizes().begin(), tensor.sizes().end());
-      if (tensor.is_cpu() && !device.is_cpu()) {
+      if (tensor.is_cpu() && (!device.is_cpu() || tensor.nbytes() <= kInlineBytes)) {
         entry.set_host_data(std::string_view(static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()));
       } else if (tensor.numel() > 0) {
         message.tensors.push_back(std::move(tensor));

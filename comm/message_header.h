@@ -12,7 +12,7 @@ namespace sluice {
 absl::Status CheckPeer(const Communicator& communicator, int peer);
 
 // Describes `message`, and leaves in it only the tensors whose bytes the transport has to carry, made contiguous. An
-// empty tensor needs no carrying, and where `device` is not the CPU, a CPU tensor travels inside the header.
+// empty tensor needs no carrying, and a CPU tensor travels inside the header if it is small or `device` is not the CPU.
 absl::StatusOr<std::string> PackMessage(Message& message, at::Device device);
 
 struct UnpackedMessage {

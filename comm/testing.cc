@@ -69,6 +69,29 @@ void OnRanks(int ranks, const std::function<void(Session&)>& body, const OnRanks
   }
 }
 
+void OnGroup(int ranks, const std::function<void(Group&)>& body, const GroupOptions& group_options,
+             const OnRanksOptions& options) {
+  OnRanks(
+      ranks,
+      [&](Session& session) {
+        ASSERT_OK_AND_ASSIGN(const auto group, Group::Open(session, TestDevice(session), group_options));
+        body(*group);
+        if (testing::Test::HasFailure()) session.Fail(absl::InternalError("the test failed")).IgnoreError();
+        if (!session.status().ok()) return;
+        EXPECT_OK(group->communicator().Flush());
+        EXPECT_OK(group->communicator().Synchronize());
+        EXPECT_OK(session.Leave());
+      },
+      options);
+}
+
+void ExpectSame(const at::Tensor& actual, const at::Tensor& expected) {
+  ASSERT_EQ(actual.scalar_type(), expected.scalar_type());
+  ASSERT_EQ(actual.sizes(), expected.sizes());
+  EXPECT_EQ(actual.device(), expected.device());
+  EXPECT_TRUE(actual.detach().cpu().equal(expected.detach().cpu()));
+}
+
 c10::Device TestDevice(const Session& session) {
   const char* name = std::getenv("SLUICE_TEST_DEVICE");
   return DeviceOfRank(name == nullptr ? c10::kCPU : c10::Device(name).type(), session.local_rank());

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "c10/core/Device.h"
+#include "sluice/comm/group.h"
 #include "sluice/rpc/session.h"
 
 namespace sluice {
@@ -20,6 +21,13 @@ struct OnRanksOptions {
 // test fails if any of them does. A test may call it once. The session is left after the body, so a body that owns a
 // communicator leaves it first.
 void OnRanks(int ranks, const std::function<void(Session&)>& body, const OnRanksOptions& options = {});
+
+// The same with the group of all ranks on TestDevice(). The session is left while that group still lives.
+void OnGroup(int ranks, const std::function<void(Group&)>& body, const GroupOptions& group_options = {},
+             const OnRanksOptions& options = {});
+
+// In dtype, shape, device and every element.
+void ExpectSame(const at::Tensor& actual, const at::Tensor& expected);
 
 // The CPU, unless SLUICE_TEST_DEVICE names a device type such as cuda.
 c10::Device TestDevice(const Session& session);

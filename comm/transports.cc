@@ -1,5 +1,8 @@
 #include "sluice/comm/transports.h"
 
+#include <map>
+#include <mutex>
+
 #include "sluice/base/status.h"
 #include "sluice/comm/ucx/ucx_communicator.h"
 
@@ -8,6 +11,30 @@
 #endif
 
 namespace sluice {
+
+namespace {
+
+struct Registry {
+  std::mutex mutex;
+  std::map<at::DeviceType, Transport> transports;
+};
+
+Registry& registry() {
+  static auto* const kRegistry = new Registry;
+  return *kRegistry;
+}
+
+Transport Registered(at::DeviceType type) {
+  const std::scoped_lock lock(registry().mutex);
+  return registry().transports[type];
+}
+
+}  // namespace
+
+void RegisterTransport(at::DeviceType type, Transport transport) {
+  const std::scoped_lock lock(registry().mutex);
+  registry().transports[type] = std::move(transport);
+}
 
 bool BuiltWithCuda() {
 #ifdef SLUICE_WITH_CUDA
@@ -18,6 +45,7 @@ bool BuiltWithCuda() {
 }
 
 absl::StatusOr<std::unique_ptr<Communicator>> OpenCommunicator(Session& session, at::Device device) {
+  if (const Transport transport = Registered(device.type())) return transport(session, device);
   if (device.is_cpu()) return OpenUcxCommunicator(session, device);
 #ifdef SLUICE_WITH_CUDA
   return OpenNcclCommunicator(session, device);

@@ -11,7 +11,10 @@ namespace sluice {
 
 bool BuiltWithCuda();
 
-// The default Transport: UCX for the CPU, NCCL for a GPU.
+// Makes `transport` the one for a device type, in place of any other. All ranks must do so before they open a group.
+void RegisterTransport(at::DeviceType type, Transport transport);
+
+// The default Transport: the registered one, or else UCX for the CPU and NCCL for a GPU.
 absl::StatusOr<std::unique_ptr<Communicator>> OpenCommunicator(Session& session, at::Device device);
 
 }  // namespace sluice

@@ -1,7 +1,5 @@
 #include "sluice/comm/nccl/handle.h"
 
-#include <cstdlib>
-#include <cstring>
 #include <thread>
 #include <utility>
 
@@ -24,20 +22,20 @@ absl::Status NcclStatus(ncclResult_t result) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<NcclHandle>> NcclHandle::Create(Session& session) {
-  // NCCL takes the interface from the environment only. "=" asks for an exact match, and the user's own value stays.
-  if (const std::string& name = session.options().interface; !name.empty())
-    setenv("NCCL_SOCKET_IFNAME", ("=" + name).c_str(), 0);
+absl::StatusOr<std::string> NcclHandle::NewId() {
   ncclUniqueId id = {};
-  if (session.rank() == 0) SLUICE_RETURN_IF_ERROR(NcclStatus(ncclGetUniqueId(&id)));
-  SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> ids,
-                          session.AllGather(std::string(id.internal, sizeof(id.internal))));
-  if (ids[0].size() != sizeof(id.internal)) return absl::DataLossError("received a damaged NCCL id");
-  std::memcpy(id.internal, ids[0].data(), sizeof(id.internal));
+  SLUICE_RETURN_IF_ERROR(NcclStatus(ncclGetUniqueId(&id)));
+  return std::string(id.internal, sizeof(id.internal));
+}
+
+absl::StatusOr<std::unique_ptr<NcclHandle>> NcclHandle::Create(Session& session, const std::string& id, int rank,
+                                                               int ranks) {
+  ncclUniqueId unique = {};
+  if (id.size() != sizeof(unique.internal)) return absl::DataLossError("received a damaged NCCL id");
+  id.copy(unique.internal, id.size());
 
   std::unique_ptr<NcclHandle> handle(new NcclHandle(session));
-  session.Await("NCCL to start");
-  SLUICE_RETURN_IF_ERROR(handle->Initialise(id));
+  SLUICE_RETURN_IF_ERROR(handle->Initialise(unique, rank, ranks));
   SLUICE_RETURN_IF_ERROR(handle->Settle());
   handle->watchdog_.emplace(absl::Milliseconds(50), [self = handle.get()] { self->Watch(); });
   return handle;
@@ -49,11 +47,11 @@ NcclHandle::~NcclHandle() {
   Abort(absl::CancelledError("the communicator is closed"));
 }
 
-absl::Status NcclHandle::Initialise(const ncclUniqueId& id) {
+absl::Status NcclHandle::Initialise(const ncclUniqueId& id, int rank, int ranks) {
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
   const absl::MutexLock lock(mutex_);
-  return Record(ncclCommInitRankConfig(&communicator_, session_.world_size(), id, session_.rank(), &config));
+  return Record(ncclCommInitRankConfig(&communicator_, ranks, id, rank, &config));
 }
 
 absl::Status NcclHandle::Issue(absl::FunctionRef<ncclResult_t(ncclComm_t)> calls) {

@@ -18,8 +18,12 @@ namespace sluice {
 // communicator, which ends the kernels that would otherwise wait for a dead peer for ever.
 class NcclHandle {
  public:
-  // Collective. The current device becomes the communicator's.
-  static absl::StatusOr<std::unique_ptr<NcclHandle>> Create(Session& session);
+  // One rank makes it, and tells the others.
+  static absl::StatusOr<std::string> NewId();
+
+  // Collective over the ranks that have `id`. The current device becomes the communicator's.
+  static absl::StatusOr<std::unique_ptr<NcclHandle>> Create(Session& session, const std::string& id, int rank,
+                                                            int ranks);
   ~NcclHandle();
 
   // Runs `calls` as one group, and returns once their kernels are on their streams. Only then may an event be
@@ -29,7 +33,7 @@ class NcclHandle {
  private:
   explicit NcclHandle(Session& session) : session_(session) {}
 
-  absl::Status Initialise(const ncclUniqueId& id);
+  absl::Status Initialise(const ncclUniqueId& id, int rank, int ranks);
   // Polls while the last call is in progress. The session's timeouts bound that.
   absl::Status Settle();
   // OK, whether or not a call is in progress, or the first error.

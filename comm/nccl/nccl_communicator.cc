@@ -1,34 +1,25 @@
 #include "sluice/comm/nccl/nccl_communicator.h"
 
-#include <algorithm>
 #include <cstdlib>
 #include <map>
 #include <utility>
 
 #include "ATen/ops/empty.h"
 #include "c10/core/DeviceGuard.h"
-#include "c10/core/Event.h"
-#include "c10/core/StreamGuard.h"
-#include "c10/core/impl/VirtualGuardImpl.h"
 #include "cuda_runtime_api.h"
 #include "sluice/base/status.h"
 #include "sluice/comm/exceptions.h"
 #include "sluice/comm/message_header.h"
 #include "sluice/comm/nccl/handle.h"
+#include "sluice/comm/nccl/native.h"
 #include "sluice/comm/poll.h"
+#include "sluice/comm/streams.h"
 #include "sluice/rpc/mailbox.h"
 
 namespace sluice {
 namespace {
 
 cudaStream_t Native(c10::Stream stream) { return static_cast<cudaStream_t>(stream.native_handle()); }
-
-// Makes what `follower` does from now on wait for what `leader` has been given so far.
-void Join(c10::Stream follower, c10::Stream leader) {
-  c10::Event event(leader.device_type());
-  event.record(leader);
-  event.block(follower);
-}
 
 // By UUID, since each rank may see only its own GPU, as device 0. NCCL_HOSTID makes NCCL take ranks for separate hosts,
 // which is how tests share a GPU on purpose.
@@ -51,30 +42,49 @@ absl::Status CheckOwnGpu(Session& session, at::Device device) {
   return absl::OkStatus();
 }
 
+// NCCL takes these from the environment only, and once. The user's own values stay.
+void ConfigureNccl(const std::string& interface) {
+  // "=" asks for an exact match.
+  if (!interface.empty()) setenv("NCCL_SOCKET_IFNAME", ("=" + interface).c_str(), /*overwrite=*/0);
+  // The communicators on a device then launch in the host's order, on which all ranks agree.
+  setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*overwrite=*/0);
+}
+
+std::vector<Transfer> AllWith(int peer, const std::vector<at::Tensor>& tensors) {
+  std::vector<Transfer> transfers;
+  transfers.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) transfers.push_back({peer, tensor});
+  return transfers;
+}
+
 class NcclCommunicator final : public Communicator {
  public:
-  NcclCommunicator(Session& session, at::Device device, std::unique_ptr<Mailbox> mailbox,
-                   std::unique_ptr<NcclHandle> nccl)
-      : Communicator(session, device), runtime_(device.type()), mailbox_(std::move(mailbox)), nccl_(std::move(nccl)) {}
+  NcclCommunicator(Session& session, at::Device device, Membership membership, std::shared_ptr<Mailbox> mailbox)
+      : Communicator(session, device, std::move(membership)), mailbox_(std::move(mailbox)) {}
+
+  // Each group has an NCCL communicator of its own. Unlike ncclCommSplit(), this needs only its members.
+  static absl::StatusOr<std::unique_ptr<Communicator>> Open(Session& session, at::Device device, Membership membership,
+                                                            std::shared_ptr<Mailbox> mailbox) {
+    auto communicator = std::make_unique<NcclCommunicator>(session, device, std::move(membership), std::move(mailbox));
+    if (communicator->size() > 1) SLUICE_RETURN_IF_ERROR(communicator->OnDevice([&] { return communicator->Start(); }));
+    return communicator;
+  }
+
+  absl::StatusOr<std::unique_ptr<Communicator>> Split(Membership membership) override {
+    return Open(session(), device(), std::move(membership), mailbox_);
+  }
 
   absl::Status Connect(std::span<const int> peers) override {
     for (const int peer : peers) SLUICE_RETURN_IF_ERROR(CheckPeer(*this, peer));
-    if (peers.empty()) return absl::OkStatus();
     return OnDevice([&] {
       // NCCL shakes hands at the first transfer in each direction. In one group, their order does not matter.
-      const at::Tensor scratch = at::empty({2 * std::ssize(peers)}, at::device(device()).dtype(at::kByte));
-      SLUICE_RETURN_IF_ERROR(nccl_->Issue([&](ncclComm_t communicator) {
-        auto* byte = scratch.mutable_data_ptr<uint8_t>();
-        for (const int peer : peers) {
-          if (const ncclResult_t sent = ncclSend(byte++, 1, ncclUint8, peer, communicator, Native(Current()));
-              Failed(sent))
-            return sent;
-          if (const ncclResult_t got = ncclRecv(byte++, 1, ncclUint8, peer, communicator, Native(Current()));
-              Failed(got))
-            return got;
-        }
-        return ncclSuccess;
-      }));
+      std::vector<Transfer> sends;
+      std::vector<Transfer> receives;
+      for (const int peer : peers) {
+        sends.push_back({peer, at::empty({1}, at::device(device()).dtype(at::kByte))});
+        receives.push_back({peer, at::empty({1}, at::device(device()).dtype(at::kByte))});
+      }
+      SLUICE_RETURN_IF_ERROR(Exchange(sends, receives));
       return Synchronize();
     });
   }
@@ -83,25 +93,25 @@ class NcclCommunicator final : public Communicator {
     SLUICE_RETURN_IF_ERROR(CheckPeer(*this, peer));
     return OnDevice([&] {
       SLUICE_ASSIGN_OR_RETURN(std::string header, PackMessage(message, device()));
-      SLUICE_RETURN_IF_ERROR(mailbox_->Post(peer, std::move(header)));
+      SLUICE_RETURN_IF_ERROR(Post(peer, std::move(header)));
       if (message.tensors.empty()) return absl::OkStatus();
       const c10::Stream stream = StreamFor(send_streams_, peer);
-      Join(stream, Current());
+      JoinStreams(stream, Current());
       KeepFromAllocator(message.tensors, stream);
-      return Transfer(ncclSend, message.tensors, peer, stream);
+      return Issue(AllWith(peer, message.tensors), {}, stream);
     });
   }
 
   absl::Status Flush() override {
     return OnDevice([&] {
-      for (const auto& [peer, stream] : send_streams_) Join(Current(), stream);
+      for (const auto& [peer, stream] : send_streams_) JoinStreams(Current(), stream);
       return session().status();
     });
   }
 
   absl::StatusOr<PendingMessage> Receive(int peer) override {
     SLUICE_RETURN_IF_ERROR(CheckPeer(*this, peer));
-    SLUICE_ASSIGN_OR_RETURN(const std::string header, mailbox_->Take(peer));
+    SLUICE_ASSIGN_OR_RETURN(const std::string header, Take(peer));
     return OnDevice([&]() -> absl::StatusOr<PendingMessage> {
       const c10::Stream stream = StreamFor(receive_streams_, peer);
       // Memory from the caller's stream may still be in use there, and the receive would have to wait for that.
@@ -109,7 +119,7 @@ class NcclCommunicator final : public Communicator {
       SLUICE_ASSIGN_OR_RETURN(UnpackedMessage unpacked, UnpackMessage(header, device()));
       auto arrived = std::make_shared<c10::Event>(device().type());
       if (!unpacked.to_fill.empty()) {
-        SLUICE_RETURN_IF_ERROR(Transfer(ncclRecv, unpacked.to_fill, peer, stream));
+        SLUICE_RETURN_IF_ERROR(Issue({}, AllWith(peer, unpacked.to_fill), stream));
         arrived->record(stream);
       }
       return [this, arrived, unpacked = std::move(unpacked)]() mutable {
@@ -120,6 +130,19 @@ class NcclCommunicator final : public Communicator {
         });
       };
     });
+  }
+
+  absl::Status Exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) override {
+    if (sends.empty() && receives.empty()) return absl::OkStatus();
+    return OnDevice([&] { return Issue(sends, receives, Current()); });
+  }
+
+  absl::StatusOr<bool> RunNative(const Collective& operation) override {
+    const NcclCall call = size() > 1 ? NativeCall(operation, size()) : nullptr;
+    if (!call) return false;
+    SLUICE_RETURN_IF_ERROR(OnDevice(
+        [&] { return nccl_->Issue([&](ncclComm_t communicator) { return call(communicator, Native(Current())); }); }));
+    return true;
   }
 
   absl::Status Synchronize() override {
@@ -134,7 +157,17 @@ class NcclCommunicator final : public Communicator {
   }
 
  private:
-  static bool Failed(ncclResult_t result) { return result != ncclSuccess && result != ncclInProgress; }
+  absl::Status Start() {
+    SLUICE_ASSIGN_OR_RETURN(const std::string id, rank() == 0 ? NcclHandle::NewId() : Take(0));
+    for (int peer = 1; rank() == 0 && peer < size(); ++peer) SLUICE_RETURN_IF_ERROR(Post(peer, id));
+    SLUICE_ASSIGN_OR_RETURN(nccl_, NcclHandle::Create(session(), id, rank(), size()));
+    return absl::OkStatus();
+  }
+
+  absl::Status Post(int peer, std::string letter) {
+    return mailbox_->Post(GlobalRank(peer), membership().id, std::move(letter));
+  }
+  absl::StatusOr<std::string> Take(int peer) { return mailbox_->Take(GlobalRank(peer), membership().id); }
 
   template <typename Function>
   std::invoke_result_t<Function> OnDevice(const Function& function) {
@@ -144,36 +177,32 @@ class NcclCommunicator final : public Communicator {
     });
   }
 
-  c10::Stream Current() const { return runtime_.getStream(device()); }
+  c10::Stream Current() const { return CurrentStream(device()); }
 
-  // High priority, so that a transfer does not queue behind a long kernel's blocks.
   c10::Stream StreamFor(std::map<int, c10::Stream>& streams, int peer) const {
-    if (!streams.contains(peer))
-      streams.emplace(peer, runtime_.getStreamFromGlobalPool(device(), /*isHighPriority=*/true));
+    if (!streams.contains(peer)) streams.emplace(peer, TransferStream(device()));
     return streams.at(peer);
   }
 
-  // Once freed, the tensors' memory is not reused until `stream` has done all that it was given by then.
-  void KeepFromAllocator(const std::vector<at::Tensor>& tensors, c10::Stream stream) const {
-    for (const at::Tensor& tensor : tensors) runtime_.recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
-  }
-
   // Everything moves as bytes, since NCCL has no bool, int16 or complex.
-  template <typename Call>
-  absl::Status Transfer(Call call, const std::vector<at::Tensor>& tensors, int peer, c10::Stream stream) {
+  absl::Status Issue(std::span<const Transfer> sends, std::span<const Transfer> receives, c10::Stream stream) {
     return nccl_->Issue([&](ncclComm_t communicator) {
-      for (const at::Tensor& tensor : tensors) {
-        const ncclResult_t result =
-            call(tensor.data_ptr(), tensor.nbytes(), ncclUint8, peer, communicator, Native(stream));
-        if (Failed(result)) return result;
-      }
-      return ncclSuccess;
+      ncclResult_t result = ncclSuccess;
+      const auto post = [&](auto call, std::span<const Transfer> transfers) {
+        for (const auto& [peer, tensor] : transfers) {
+          if (result == ncclSuccess || result == ncclInProgress)
+            result = call(tensor.data_ptr(), tensor.nbytes(), ncclUint8, peer, communicator, Native(stream));
+        }
+      };
+      post(ncclSend, sends);
+      post(ncclRecv, receives);
+      return result;
     });
   }
 
-  const c10::impl::VirtualGuardImpl runtime_;
-  const std::unique_ptr<Mailbox> mailbox_;
-  const std::unique_ptr<NcclHandle> nccl_;
+  const std::shared_ptr<Mailbox> mailbox_;
+  // Null in a group of one.
+  std::unique_ptr<NcclHandle> nccl_;
   std::map<int, c10::Stream> send_streams_;
   std::map<int, c10::Stream> receive_streams_;
 };
@@ -183,13 +212,10 @@ class NcclCommunicator final : public Communicator {
 absl::StatusOr<std::unique_ptr<Communicator>> OpenNcclCommunicator(Session& session, at::Device device) {
   if (device.is_cpu() || !device.has_index())
     return absl::FailedPreconditionError("NCCL needs a GPU with an index, such as cuda:0");
-  return CatchExceptions([&]() -> absl::StatusOr<std::unique_ptr<Communicator>> {
-    const c10::DeviceGuard guard(device);
-    SLUICE_RETURN_IF_ERROR(CheckOwnGpu(session, device));
-    SLUICE_ASSIGN_OR_RETURN(std::unique_ptr<Mailbox> mailbox, Mailbox::Open(session));
-    SLUICE_ASSIGN_OR_RETURN(std::unique_ptr<NcclHandle> nccl, NcclHandle::Create(session));
-    return std::make_unique<NcclCommunicator>(session, device, std::move(mailbox), std::move(nccl));
-  });
+  ConfigureNccl(session.options().interface);
+  SLUICE_RETURN_IF_ERROR(CheckOwnGpu(session, device));
+  SLUICE_ASSIGN_OR_RETURN(std::shared_ptr<Mailbox> mailbox, Mailbox::Open(session));
+  return NcclCommunicator::Open(session, device, Membership::World(session), std::move(mailbox));
 }
 
 }  // namespace sluice

@@ -10,8 +10,8 @@ namespace sluice {
 
 // The Transport for CPU tensors: shared memory within a host, TCP or RDMA across hosts.
 //
-// A header goes in band, as an active message, and each tensor as a tagged message. A thread that sleeps between
-// events accepts every message as it comes, so transfers overlap compute and neither Send() nor Receive() blocks.
+// A header goes in band, as an active message, and each tensor as a tagged message. Every message is accepted as it
+// comes, so transfers overlap compute and neither Send() nor Receive() blocks.
 absl::StatusOr<std::unique_ptr<Communicator>> OpenUcxCommunicator(Session& session, at::Device device);
 
 }  // namespace sluice

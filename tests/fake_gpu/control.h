@@ -28,7 +28,7 @@ enum class Fault : uint8_t {
 
 struct Controls {
   std::atomic<Fault> fault = Fault::kNone;
-  std::atomic<int> device_count = 4;
+  std::atomic<int> device_count = 8;
   // The identity of device 0. Ranks that each see only their own GPU have different ones.
   std::atomic<int> first_uuid = 0;
   std::atomic<int64_t> memory_limit = INT64_MAX;
@@ -37,6 +37,7 @@ struct Controls {
   std::atomic<int> host_synchronisations = 0;
   // First transfers to or from a peer.
   std::atomic<int> handshakes = 0;
+  std::atomic<int> native_collectives = 0;
   std::atomic<int> aborts = 0;
 };
 

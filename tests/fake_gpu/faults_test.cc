@@ -78,6 +78,41 @@ TEST(PlantedMistakeTest, BothPeersSendFirst) {
       kShortTimeout);
 }
 
+TEST(PlantedMistakeTest, RanksMakeDifferentCollectives) {
+  OnGroup(2, [](Group& group) {
+    ExpectViolations();
+    group.Run(AllReduce(at::ones({4 + group.rank()}, at::device(group.device())))).IgnoreError();
+    EXPECT_THAT(FailureOf(group.communicator().Synchronize()), HasSubstr("NCCL: fake error"));
+    EXPECT_THAT(Violations(),
+                testing::ElementsAre(ContainsRegex("ncclAllReduce of . elements .* met ncclAllReduce of .")));
+  });
+}
+
+TEST(PlantedMistakeTest, AStartedCollectiveIsNotWaitedFor) {
+  OnGroup(2, [](Group& group) {
+    ExpectViolations();
+    const at::Tensor tensor = at::ones({4}, at::device(group.device()));
+    ASSERT_OK_AND_ASSIGN(const Work work, group.Start(AllReduce(tensor)));
+    tensor.sum();
+    EXPECT_THAT(Violations(), testing::Contains(HasSubstr("does not wait for ncclAllReduce")));
+    EXPECT_OK(work());
+  });
+}
+
+TEST(PlantedMistakeTest, TwoGroupsAreUsedInOppositeOrders) {
+  OnGroup(
+      2,
+      [](Group& world) {
+        ASSERT_OK_AND_ASSIGN(const auto other, world.Subgroup({0, 1}));
+        const at::Tensor tensors = at::ones({2, 4}, at::device(world.device()));
+        ASSERT_OK_AND_ASSIGN(const Work first, (world.rank() == 0 ? world : *other).Start(AllReduce(tensors[0])));
+        ASSERT_OK((world.rank() == 0 ? *other : world).Run(AllReduce(tensors[1])));
+        world.communicator().session().Await("two sums");
+        EXPECT_THAT(FailureOf(world.communicator().Synchronize()), HasSubstr("every rank has waited for 4s"));
+      },
+      {}, kShortTimeout);
+}
+
 TEST(PlantedMistakeTest, ATensorIsMadeOnTheWrongDevice) {
   OnRanks(1, [](Session&) {
     const at::Tensor tensor = at::ones({2}, at::device(at::Device("fake:1")));
@@ -113,7 +148,7 @@ TEST(NcclFailureTest, AnAbortThatHangsIsLeftBehind) { ExpectFailure(Fault::kAbor
 TEST(NcclFailureTest, TheStartFails) {
   OnRanks(2, [](Session& session) {
     if (session.rank() == 1) controls().fault = Fault::kInitFails;
-    EXPECT_THAT(FailureOf(Create(session)), ContainsRegex("^rank 1 .* waiting for NCCL to start: NCCL: fake error"));
+    EXPECT_THAT(FailureOf(Create(session)), ContainsRegex("^rank 1 .* waiting for its connections: NCCL: fake error"));
   });
 }
 

@@ -1,6 +1,6 @@
 // The double of NCCL's calls. It takes every liberty that NCCL's contract allows. A group returns ncclInProgress, and
-// reaches its stream only some polls later. A communicator's groups run one at a time, in the order issued. A transfer
-// that fails never ends, until the abort, and a lost peer is not always reported.
+// reaches its stream only some polls later. The groups of all communicators run one at a time, in the order issued. A
+// transfer that fails never ends, until the abort, and a lost peer is not always reported.
 #include "nccl.h"
 
 #include <unistd.h>
@@ -12,6 +12,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "sluice/tests/fake_gpu/collectives.h"
 #include "sluice/tests/fake_gpu/control.h"
 #include "sluice/tests/fake_gpu/memory.h"
 #include "sluice/tests/fake_gpu/stream.h"
@@ -24,6 +25,7 @@ struct Group {
   ncclComm_t communicator = nullptr;
   Stream* stream = nullptr;
   std::vector<Transfer> transfers;
+  std::optional<CollectiveCall> collective;
 };
 
 }  // namespace
@@ -38,7 +40,6 @@ struct ncclComm {  // NOLINT(readability-identifier-naming): NCCL's name.
   // Only the host's calls use these.
   int polls_left = 0;
   sluice::fake_gpu::Group unlaunched;
-  std::shared_ptr<absl::Notification> last_group;
   std::optional<std::thread::id> issuer;
 
   std::atomic<ncclResult_t> error = ncclSuccess;
@@ -50,6 +51,8 @@ namespace {
 
 thread_local int group_depth = 0;
 thread_local Group open_group;
+// Of any communicator.
+thread_local std::shared_ptr<absl::Notification> last_group;
 
 ncclResult_t Misuse(const std::string& what) {
   Violation(what);
@@ -73,6 +76,15 @@ void RunGroup(const Group& group, Wire& wire, Fault fault) {
   };
   if (fault == Fault::kAsyncError || fault == Fault::kTransferHangs)
     return hang(fault == Fault::kAsyncError ? ncclInternalError : ncclSuccess);
+  // A lost peer is reported only half of the time.
+  const auto fail = [&](ncclResult_t result) {
+    hang(result == ncclRemoteError && Random(1) == 0 ? ncclSuccess : result);
+  };
+  if (group.collective) {
+    const ncclResult_t result =
+        RunCollective(*group.collective, wire, group.communicator->rank, group.communicator->ranks);
+    if (result != ncclSuccess) fail(result);
+  }
   std::map<std::pair<int, bool>, std::vector<Transfer>> lanes;
   for (const Transfer& transfer : group.transfers) lanes[{transfer.peer, transfer.sends}].push_back(transfer);
   std::vector<std::jthread> threads;
@@ -82,7 +94,7 @@ void RunGroup(const Group& group, Wire& wire, Fault fault) {
       for (const Transfer& transfer : lane) {
         absl::SleepFor(absl::Microseconds(Random(300)));
         const ncclResult_t result = wire.Run(transfer);
-        if (result != ncclSuccess) return hang(result == ncclRemoteError && Random(1) == 0 ? ncclSuccess : result);
+        if (result != ncclSuccess) return fail(result);
       }
     });
   }
@@ -90,7 +102,7 @@ void RunGroup(const Group& group, Wire& wire, Fault fault) {
 
 void Launch(ncclComm& communicator) {
   const Group group = std::exchange(communicator.unlaunched, {});
-  if (group.transfers.empty()) return;
+  if (group.stream == nullptr) return;
   const Clock clock = group.stream->Tick();
   std::vector<std::shared_ptr<void>> memory;
   memory.reserve(group.transfers.size());
@@ -98,16 +110,24 @@ void Launch(ncclComm& communicator) {
     memory.push_back(Touch({transfer.buffer, transfer.bytes(), !transfer.sends},
                            transfer.sends ? "ncclSend" : "ncclRecv", *group.stream, clock));
   }
+  if (const std::optional<CollectiveCall>& call = group.collective) {
+    memory.push_back(
+        Touch({call->input, call->input_bytes(communicator.ranks), false}, call->Name(), *group.stream, clock));
+    memory.push_back(
+        Touch({call->output, call->output_bytes(communicator.ranks), true}, call->Name(), *group.stream, clock));
+  }
   const auto done = std::make_shared<absl::Notification>();
   group.stream->Enqueue([group, memory, done, wire = communicator.wire, fault = controls().fault.load(),
-                         previous = std::exchange(communicator.last_group, done)] {
+                         previous = std::exchange(last_group, done)] {
     if (previous != nullptr) previous->WaitForNotification();
     RunGroup(group, *wire, fault);
     done->Notify();
   });
 }
 
-ncclResult_t Add(ncclComm_t communicator, const Transfer& transfer, cudaStream_t handle) {
+// `add` puts one call in the open group.
+template <typename Add>
+ncclResult_t InGroup(ncclComm_t communicator, cudaStream_t handle, const Add& add) {
   ncclGroupStart();
   const ncclResult_t result = Inside(communicator, [&] {
     auto* stream = reinterpret_cast<Stream*>(handle);
@@ -115,19 +135,34 @@ ncclResult_t Add(ncclComm_t communicator, const Transfer& transfer, cudaStream_t
     if (communicator->polls_left > 0) return Misuse("an NCCL call follows one that is still in progress");
     if (std::exchange(communicator->issuer, thread).value_or(thread) != thread)
       return Misuse("two threads issue on one NCCL communicator");
-    if (transfer.peer < 0 || transfer.peer >= communicator->ranks) return Misuse("an NCCL transfer has no such peer");
     if (stream->device() != communicator->device) return Misuse("an NCCL transfer is on another device's stream");
-    if (!open_group.transfers.empty() && (open_group.communicator != communicator || open_group.stream != stream)) {
+    if (open_group.stream != nullptr && (open_group.communicator != communicator || open_group.stream != stream)) {
       return Misuse("the double does not implement a group over several communicators or streams");
     }
-    if (transfer.sends && controls().fault == Fault::kSendFails) return ncclUnhandledCudaError;
     open_group.communicator = communicator;
     open_group.stream = stream;
-    open_group.transfers.push_back(transfer);
-    return ncclSuccess;
+    return add();
   });
   const ncclResult_t ended = ncclGroupEnd();
   return result == ncclSuccess ? ended : result;
+}
+
+ncclResult_t Add(ncclComm_t communicator, const Transfer& transfer, cudaStream_t stream) {
+  return InGroup(communicator, stream, [&] {
+    if (transfer.peer < 0 || transfer.peer >= communicator->ranks) return Misuse("an NCCL transfer has no such peer");
+    if (transfer.sends && controls().fault == Fault::kSendFails) return ncclUnhandledCudaError;
+    open_group.transfers.push_back(transfer);
+    return ncclSuccess;
+  });
+}
+
+ncclResult_t AddCollective(ncclComm_t communicator, const CollectiveCall& call, cudaStream_t stream) {
+  return InGroup(communicator, stream, [&] {
+    if (std::exchange(open_group.collective, call))
+      return Misuse("the double does not implement a group of several collectives");
+    ++controls().native_collectives;
+    return ncclSuccess;
+  });
 }
 
 }  // namespace
@@ -151,6 +186,8 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* communicator, int ranks, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
   if (config->blocking != 0) return fake::Misuse("a blocking NCCL communicator cannot be aborted safely");
+  if (std::getenv("NCCL_LAUNCH_ORDER_IMPLICIT") == nullptr)
+    return fake::Misuse("nothing orders the launches of several communicators");
   *communicator = new ncclComm{rank, ranks, fake::Stream::CurrentDevice(),
                                std::make_shared<fake::Wire>(id.internal, rank, ranks), 1 + fake::Random(3)};
   if (fake::controls().fault == fake::Fault::kInitFails) (*communicator)->error = ncclInternalError;
@@ -187,7 +224,7 @@ ncclResult_t ncclGroupStart() {
 
 ncclResult_t ncclGroupEnd() {
   if (fake::group_depth == 0) return fake::Misuse("ncclGroupEnd has no ncclGroupStart");
-  if (--fake::group_depth > 0 || fake::open_group.transfers.empty()) return ncclSuccess;
+  if (--fake::group_depth > 0 || fake::open_group.stream == nullptr) return ncclSuccess;
   fake::Group group = std::exchange(fake::open_group, {});
   ncclComm_t communicator = group.communicator;
   return fake::Inside(communicator, [&] {
@@ -205,4 +242,26 @@ ncclResult_t ncclSend(const void* buffer, size_t count, ncclDataType_t type, int
 ncclResult_t ncclRecv(void* buffer, size_t count, ncclDataType_t type, int peer, ncclComm_t communicator,
                       cudaStream_t stream) {
   return fake::Add(communicator, {false, buffer, count, type, peer}, stream);
+}
+
+using Kind = fake::CollectiveCall::Kind;
+
+ncclResult_t ncclBroadcast(const void* input, void* output, size_t count, ncclDataType_t type, int root,
+                           ncclComm_t communicator, cudaStream_t stream) {
+  return fake::AddCollective(communicator, {Kind::kBroadcast, input, output, count, type, ncclSum, root}, stream);
+}
+
+ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDataType_t type, ncclRedOp_t reduction,
+                           ncclComm_t communicator, cudaStream_t stream) {
+  return fake::AddCollective(communicator, {Kind::kAllReduce, input, output, count, type, reduction}, stream);
+}
+
+ncclResult_t ncclAllGather(const void* input, void* output, size_t count, ncclDataType_t type, ncclComm_t communicator,
+                           cudaStream_t stream) {
+  return fake::AddCollective(communicator, {Kind::kAllGather, input, output, count, type}, stream);
+}
+
+ncclResult_t ncclReduceScatter(const void* input, void* output, size_t count, ncclDataType_t type,
+                               ncclRedOp_t reduction, ncclComm_t communicator, cudaStream_t stream) {
+  return fake::AddCollective(communicator, {Kind::kReduceScatter, input, output, count, type, reduction}, stream);
 }

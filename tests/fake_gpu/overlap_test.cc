@@ -27,14 +27,28 @@ int AttachProfiler(NvtxGetExportTableFunc_t get_table) {
   return 1;
 }
 
-class OverlapTest : public testing::TestWithParam<std::string> {};
+struct Layout {
+  std::string schedule;
+  int ranks = 3;
+  int data = 1;
+  int tensor = 1;
+  bool shard = false;
+};
+
+class OverlapTest : public testing::TestWithParam<Layout> {};
 
 TEST_P(OverlapTest, Gpt2SynchronisesOnceAStep) {
-  OnRanks(3, [&](Session& session) {
+  const Layout& layout = GetParam();
+  OnRanks(layout.ranks, [&](Session& session) {
     const Model model =
         Gpt2({.vocabulary_size = 50, .positions = 8, .width = 8, .blocks = 2, .heads = 2, .inner_width = 16}).make(8);
-    const PipelineOptions options{
-        .layout = {.schedule = GetParam()}, .recompute = GetParam() == "gpipe", .device = TestDevice(session)};
+    const PipelineOptions options{.layout = {.schedule = layout.schedule},
+                                  .optimizer = {.shard = layout.shard},
+                                  .recompute = layout.schedule == "gpipe",
+                                  .device = TestDevice(session),
+                                  .data = layout.data,
+                                  .tensor = layout.tensor};
+    const int place = session.rank() / (layout.data * layout.tensor);
     ASSERT_OK_AND_ASSIGN(const auto pipeline, Pipeline::Create(session, model, options));
     controls().host_synchronisations = 0;
     controls().handshakes = 0;
@@ -51,14 +65,17 @@ TEST_P(OverlapTest, Gpt2SynchronisesOnceAStep) {
     ASSERT_OK(pipeline->FetchParameter("transformer.ln_f.weight"));
     EXPECT_EQ(controls().handshakes, 0);
 
-    EXPECT_THAT(ranges, testing::IsSupersetOf({absl::StrCat(session.rank(), "F5"), absl::StrCat(session.rank(), "B5"),
-                                               std::string("the optimizer step")}));
+    EXPECT_THAT(ranges, testing::IsSupersetOf(
+                            {absl::StrCat(place, "F5"), absl::StrCat(place, "B5"), std::string("the optimizer step")}));
     EXPECT_EQ(open_ranges, 0);
+    EXPECT_EQ(controls().native_collectives > 0, layout.data * layout.tensor > 1);
     EXPECT_OK(session.Leave());
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Schedules, OverlapTest, testing::Values("gpipe", "1f1b", "interleaved"));
+INSTANTIATE_TEST_SUITE_P(Schedules, OverlapTest,
+                         testing::Values(Layout{"gpipe"}, Layout{"1f1b"}, Layout{"interleaved"}, Layout{"1f1b", 4, 2},
+                                         Layout{"interleaved", 4, 2, 2, true}));
 
 // NVTX calls this at its first use, as it would a profiler's library.
 [[maybe_unused]] const bool kAttached = (InitializeInjectionNvtx2_fnptr = AttachProfiler, true);

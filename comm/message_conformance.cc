@@ -5,14 +5,12 @@
 
 #include "ATen/core/jit_type.h"
 #include "ATen/ops/arange.h"
-#include "ATen/ops/equal.h"
 #include "ATen/ops/full.h"
 #include "absl/time/clock.h"
 #include "sluice/base/testing.h"
-#include "sluice/comm/collectives.h"
 #include "sluice/comm/testing.h"
-#include "sluice/comm/transports.h"
 #include "sluice/comm/value_codec.h"
+#include "sluice/comm/value_collectives.h"
 
 namespace sluice {
 namespace {
@@ -21,17 +19,7 @@ using testing::HasSubstr;
 
 void OnCommunicators(int ranks, const std::function<void(Communicator&, Session&)>& body,
                      const OnRanksOptions& options = {}) {
-  OnRanks(
-      ranks,
-      [&](Session& session) {
-        ASSERT_OK_AND_ASSIGN(const auto communicator, OpenCommunicator(session, TestDevice(session)));
-        body(*communicator, session);
-        if (testing::Test::HasFailure() || !session.status().ok()) return;
-        EXPECT_OK(communicator->Flush());
-        EXPECT_OK(communicator->Synchronize());
-        EXPECT_OK(session.Leave());
-      },
-      options);
+  OnGroup(ranks, [&](Group& group) { body(group.communicator(), group.communicator().session()); }, {}, options);
 }
 
 absl::StatusOr<Message> ReceiveNow(Communicator& communicator, int peer) {
@@ -41,13 +29,6 @@ absl::StatusOr<Message> ReceiveNow(Communicator& communicator, int peer) {
 
 at::Tensor Ramp(int64_t size, int64_t first, at::Device device) {
   return at::arange(first, first + size, at::device(device).dtype(at::kLong));
-}
-
-void ExpectSame(const at::Tensor& actual, const at::Tensor& expected) {
-  ASSERT_EQ(actual.scalar_type(), expected.scalar_type());
-  ASSERT_EQ(actual.sizes(), expected.sizes());
-  EXPECT_EQ(actual.device(), expected.device());
-  EXPECT_TRUE(at::equal(actual.cpu(), expected.cpu()));
 }
 
 TEST(ConformanceTest, CarriesEveryDtypeShapeAndStride) {
@@ -163,8 +144,8 @@ TEST(ConformanceTest, ValuesKeepTheirStructureAndTypes) {
     const Value sent =
         c10::ivalue::Tuple::create({Value(), true, -7, 0.25, "\xff text", std::vector<int64_t>{1, 2}, std::vector{leaf},
                                     dict, at::Tensor(), c10::ivalue::Tuple::create(std::vector<Value>())});
-    ASSERT_OK_AND_ASSIGN(const Value value,
-                         BroadcastValue(communicator, "all kinds", communicator.rank() == 0 ? sent : Value()));
+    ASSERT_OK_AND_ASSIGN(const Value value, BroadcastValue(communicator, "all kinds",
+                                                           communicator.rank() == 2 ? sent : Value(), /*root=*/2));
     const std::vector<Value> items = value.toTupleRef().elements().vec();
     for (const int i : {0, 1, 2, 3, 4, 5, 9}) EXPECT_EQ(items[i], sent.toTupleRef().elements().vec()[i]);
     EXPECT_THAT(items[5].toIntVector(), testing::ElementsAre(1, 2));
@@ -177,6 +158,12 @@ TEST(ConformanceTest, ValuesKeepTheirStructureAndTypes) {
 
     ASSERT_OK_AND_ASSIGN(const std::vector<Value> ranks, GatherValues(communicator, "ranks", communicator.rank()));
     EXPECT_EQ(ranks, (communicator.rank() == 0 ? std::vector<Value>{0, 1, 2} : std::vector<Value>{}));
+    ASSERT_OK_AND_ASSIGN(const std::vector<Value> all,
+                         AllGatherValues(communicator, "anything", items[communicator.rank() + 4]));
+    ASSERT_EQ(all.size(), 3);
+    EXPECT_EQ(all[0], items[4]);
+    EXPECT_EQ(all[1], items[5]);
+    ExpectSame(all[2].toTensorVector().at(0), leaf);
   });
 }
 
@@ -217,6 +204,23 @@ TEST_P(DeathConformanceTest, AKilledRankEndsEveryWaitAndIsNamed) {
                                 testing::ContainsRegex(absl::StrCat("^rank ", victim, " .* died")));
                   },
                   {.doomed = {victim}});
+}
+
+TEST_P(DeathConformanceTest, AKilledRankEndsEveryCollective) {
+  const int victim = GetParam();
+  OnGroup(3,
+          [&](Group& group) {
+            absl::Status status;
+            for (int round = 0; status.ok(); ++round) {
+              const absl::StatusOr<Work> work = group.Start(AllReduce(Ramp(1 << 20, 0, group.device())));
+              if (round == 3 && group.rank() == victim) raise(SIGKILL);
+              status = work.ok() ? (*work)() : work.status();
+              status.Update(group.Run(Barrier()));
+            }
+            EXPECT_THAT(FailureOf(group.communicator().session().Fail(status)),
+                        testing::ContainsRegex(absl::StrCat("^rank ", victim, " .* died")));
+          },
+          {}, {.doomed = {victim}});
 }
 
 INSTANTIATE_TEST_SUITE_P(Victims, DeathConformanceTest, testing::Values(0, 1));

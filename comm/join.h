@@ -1,0 +1,18 @@
+// Joins a job under any launcher.
+
+#ifndef SLUICE_COMM_JOIN_H_
+#define SLUICE_COMM_JOIN_H_
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "sluice/rpc/session.h"
+
+namespace sluice {
+
+// Session::Join(), with a client for torchrun's store, which takes LibTorch.
+absl::StatusOr<std::unique_ptr<Session>> JoinJob(SessionOptions options);
+
+}  // namespace sluice
+
+#endif  // SLUICE_COMM_JOIN_H_
