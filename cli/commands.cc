@@ -12,6 +12,7 @@
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
 #include "sluice/base/version.h"
+#include "sluice/cli/bench.h"
 #include "sluice/cli/exit.h"
 #include "sluice/cli/plan.h"
 #include "sluice/cli/run.h"
@@ -25,6 +26,7 @@ struct Arguments {
   std::vector<std::string> overrides;
   LaunchFlags launch;
   PlanFlags plan;
+  BenchFlags bench;
   bool csv = false;
 };
 
@@ -34,15 +36,42 @@ CLI::Option* AddConfig(CLI::App& command, Arguments& arguments) {
   return config;
 }
 
+void AddLaunch(CLI::App& command, LaunchFlags& flags) {
+  command.add_option("--rank", flags.rank, "This worker's rank, from 0 (default: the launcher's)");
+  command.add_option("--world-size", flags.world_size, "The number of workers (default: the launcher's)");
+  command.add_option("--coordinator", flags.coordinator, "HOST:PORT of rank 0 (default: $MASTER_ADDR:$MASTER_PORT)");
+  command.add_option("--local-rank,--local_rank", flags.local_rank, "Its place on its host, which picks its GPU");
+}
+
+void AddBench(CLI::App& app, Arguments& arguments) {
+  CLI::App& comm =
+      *app.add_subcommand("bench", "Measure this machine or cluster")
+           ->require_subcommand(1)
+           ->add_subcommand("comm", "Time the collectives and check their values, here or under a launcher");
+  BenchFlags& flags = arguments.bench;
+  comm.add_option("--ranks", flags.ranks,
+                  "Start this many workers on this host (default: one for each GPU, at least 2)")
+      ->check(CLI::Range(2, 4096));
+  comm.add_option("--device", flags.device, "auto, cpu or cuda")->check(CLI::IsMember({"auto", "cpu", "cuda"}));
+  comm.add_option("--sizes", flags.sizes, "The sizes to try (default: 1KiB,32KiB,1MiB,64MiB)")->delimiter(',');
+  comm.add_option("--operations", flags.operations, "The operations to try, such as transfer,all-reduce (default: all)")
+      ->delimiter(',');
+  comm.add_option("--interface", flags.interface, "The network interface, such as eth0");
+  comm.add_option("--folder", flags.folder,
+                  "A folder that all ranks share, for job.json (default: the working directory)");
+  comm.add_flag("--json", flags.json, "Print a line of JSON for each row");
+  AddLaunch(comm, arguments.launch);
+}
+
 void AddCommands(CLI::App& app, Arguments& arguments) {
   AddConfig(*app.add_subcommand("run", "Train, starting a worker for each rank on this host"), arguments)->required();
 
   CLI::App& worker = *app.add_subcommand("worker", "Train as one rank of a job");
   AddConfig(worker, arguments)->required();
-  worker.add_option("--rank", arguments.launch.rank, "This worker's rank, from 0 (default: $RANK)");
-  worker.add_option("--world-size", arguments.launch.world_size, "The number of workers (default: $WORLD_SIZE)");
-  worker.add_option("--coordinator", arguments.launch.coordinator,
-                    "HOST:PORT of rank 0 (default: $MASTER_ADDR:$MASTER_PORT)");
+  AddLaunch(worker, arguments.launch);
+  // Launchers that wrap a script put it straight after the program's name.
+  app.add_option("--local-rank,--local_rank", arguments.launch.local_rank)->group("");
+  AddBench(app, arguments);
 
   CLI::App& plan = *app.add_subcommand("plan", "Show a job's split, timeline, bubble and memory, or a schedule alone");
   CLI::Option* config = AddConfig(plan, arguments);
@@ -66,6 +95,7 @@ void AddCommands(CLI::App& app, Arguments& arguments) {
 }
 
 absl::Status Dispatch(const std::string& command, const Arguments& arguments) {
+  if (command == "bench") return BenchComm(arguments.bench, arguments.launch);
   if (command == "run") return RunLocally(arguments.config, arguments.overrides);
   if (command == "plan" && arguments.config.empty()) {
     if (arguments.plan.ranks == 0 || arguments.plan.microbatches == 0)

@@ -87,6 +87,8 @@ absl::Status PlanJob(LoadedConfig config, bool csv) {
     return absl::OkStatus();
   }
   PrintHeading(job.config.schedule().kind(), compiled.schedule);
+  if (job.world_size() > compiled.schedule.ranks())
+    std::cout << job.mesh.Describe() << "\nBelow, a rank is a place in each pipeline group.\n\n";
   const std::vector<double> costs = job.model.LayerCosts();
   const std::vector<int> peaks = PeakOutstandingByStage(compiled.schedule);
   std::cout << "stage  rank   cost  outstanding  layers\n";

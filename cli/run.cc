@@ -1,12 +1,10 @@
 #include "sluice/cli/run.h"
 
-#include <cstdlib>
 #include <filesystem>
 #include <utility>
 
 #include "sluice/base/status.h"
 #include "sluice/cli/supervisor.h"
-#include "sluice/rpc/job_file.h"
 #include "sluice/trainer/job.h"
 
 namespace sluice {
@@ -19,9 +17,7 @@ absl::Status RunLocally(const std::string& config_file, const std::vector<std::s
   SLUICE_ASSIGN_OR_RETURN(const Job job, Job::Resolve(std::move(config), std::nullopt));
   std::vector<std::string> arguments = {"worker", "--", config_file};
   arguments.insert(arguments.end(), overrides.begin(), overrides.end());
-  const char* given = std::getenv(kTokenVariable);
-  const std::string token = given != nullptr && *given != '\0' ? given : NewToken();
-  return Supervise(arguments, job.world_size(), token);
+  return Supervise(arguments, job.world_size());
 }
 
 }  // namespace sluice

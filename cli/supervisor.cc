@@ -60,6 +60,9 @@ absl::StatusOr<Worker> Spawn(std::vector<std::string> arguments, int rank, int w
   arguments.insert(arguments.begin(), program);
   std::vector<std::string> variables = Environment({{"RANK", absl::StrCat(rank)},
                                                     {"WORLD_SIZE", absl::StrCat(world_size)},
+                                                    {"LOCAL_RANK", absl::StrCat(rank)},
+                                                    {"LOCAL_WORLD_SIZE", absl::StrCat(world_size)},
+                                                    {"TORCHELASTIC_USE_AGENT_STORE", "False"},
                                                     {"MASTER_ADDR", "127.0.0.1"},
                                                     {"MASTER_PORT", "0"},
                                                     {kTokenVariable, token},
@@ -140,7 +143,9 @@ absl::Status FirstFailure(const std::vector<Worker>& failed) {
 
 }  // namespace
 
-absl::Status Supervise(const std::vector<std::string>& arguments, int world_size, const std::string& token) {
+absl::Status Supervise(const std::vector<std::string>& arguments, int world_size) {
+  const char* given = std::getenv(kTokenVariable);
+  const std::string token = given != nullptr && *given != '\0' ? given : NewToken();
   // If whoever started us ignores it, the kernel would discard the workers' exit codes.
   std::signal(SIGCHLD, SIG_DFL);
   std::vector<Worker> running;

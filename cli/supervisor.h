@@ -8,9 +8,9 @@
 
 namespace sluice {
 
-// Runs this program with `arguments` once for each rank, as a job on a free loopback port with `token`, and returns
+// Runs this program with `arguments` once for each rank, as a job on a free loopback port, and returns
 // the job's first failure. No worker outlives the call, or this process if it is killed.
-absl::Status Supervise(const std::vector<std::string>& arguments, int world_size, const std::string& token);
+absl::Status Supervise(const std::vector<std::string>& arguments, int world_size);
 
 }  // namespace sluice
 

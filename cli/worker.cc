@@ -10,6 +10,7 @@
 #include "absl/synchronization/mutex.h"
 #include "sluice/base/status.h"
 #include "sluice/cli/exit.h"
+#include "sluice/comm/join.h"
 #include "sluice/trainer/output.h"
 #include "sluice/trainer/train.h"
 
@@ -60,7 +61,7 @@ absl::Status RunWorker(LoadedConfig config, const LaunchFlags& flags) {
   if (launch.rank == 0) {
     SLUICE_ASSIGN_OR_RETURN(claim, ClaimOutput(job.config.output()));
   }
-  SLUICE_ASSIGN_OR_RETURN(const std::unique_ptr<Session> session, Session::Join(job.MakeSessionOptions(launch)));
+  SLUICE_ASSIGN_OR_RETURN(const std::unique_ptr<Session> session, JoinJob(job.MakeSessionOptions(launch)));
   const ExitOnFailure watchdog(*session);
   return Train(job, *session);
 }

@@ -18,9 +18,9 @@ class Executor {
   Executor(const RankResources& rank, const Pass& pass) : rank_(rank), pass_(pass), schedule_(pass.compiled.schedule) {}
 
   absl::Status Run() {
-    for (const Instruction& instruction : pass_.compiled.programs[rank_.session.rank()]) {
+    for (const Instruction& instruction : pass_.compiled.programs[rank_.communicator.rank()]) {
       SLUICE_RETURN_IF_ERROR(rank_.session.status());
-      const TraceRange range(instruction.Describe());
+      const TraceRange range(Describe(instruction));
       SLUICE_RETURN_IF_ERROR(instruction.kind == Instruction::Kind::kCompute ? Compute(instruction.action)
                                                                              : Transfer(instruction));
     }
@@ -29,8 +29,14 @@ class Executor {
   }
 
  private:
+  // With the peer's global rank.
+  std::string Describe(Instruction instruction) const {
+    if (instruction.peer >= 0) instruction.peer = rank_.communicator.GlobalRank(instruction.peer);
+    return instruction.Describe();
+  }
+
   absl::Status Transfer(const Instruction& instruction) {
-    rank_.session.Await("the " + instruction.Describe());
+    rank_.session.Await("the " + Describe(instruction));
     const std::string label =
         absl::StrCat(instruction.action.Code(), " of ", Count(schedule_.microbatches, "microbatch"));
     if (instruction.kind == Instruction::Kind::kSend) {
@@ -65,8 +71,10 @@ class Executor {
 
   absl::StatusOr<Value> Perform(const Action& action, Value operand) {
     Stage& stage = rank_.stages.at(action.stage);
-    if (action.ComputesInputGrad())
-      return stage.Backward(action.microbatch, operand, /*defer_weights=*/!action.Releases());
+    if (action.ComputesInputGrad()) {
+      return stage.Backward(action.microbatch, operand, /*defer_weights=*/!action.Releases(),
+                            action.microbatch + 1 == schedule_.microbatches ? pass_.listener : nullptr);
+    }
     if (action.kind == ActionKind::kWeightGrad) {
       stage.WeightGradients(action.microbatch);
       return Value();
@@ -74,7 +82,7 @@ class Executor {
     if (action.stage == 0) operand = pass_.feeder.Get(action.microbatch).input;
     const Value target = action.stage + 1 == schedule_.stages() ? pass_.feeder.Get(action.microbatch).target : Value();
     // Dropping activations saves nothing if the very next action needs them. A forward is never last in its list.
-    const Action& next = schedule_.actions[rank_.session.rank()][computed_ + 1];
+    const Action& next = schedule_.actions[rank_.communicator.rank()][computed_ + 1];
     const bool needed_next = next.stage == action.stage && next.microbatch == action.microbatch;
     return stage.Forward(action.microbatch, {std::move(operand), target,
                                              HashNumber(pass_.random_key, pass_.first_position + action.microbatch),

@@ -6,8 +6,8 @@
 #include <map>
 
 #include "absl/status/status.h"
+#include "sluice/comm/busy_timer.h"
 #include "sluice/comm/communicator.h"
-#include "sluice/engine/busy_timer.h"
 #include "sluice/engine/feeder.h"
 #include "sluice/engine/limiter.h"
 #include "sluice/engine/schedule/compile.h"
@@ -18,6 +18,7 @@ namespace sluice {
 // What one rank works with.
 struct RankResources {
   Session& session;
+  // Of its pipeline.
   Communicator& communicator;
   // Its own, by their index in the pipeline.
   std::map<int, Stage>& stages;
@@ -31,11 +32,13 @@ struct Pass {
   Feeder& feeder;
   // Keys the step's random numbers.
   uint64_t random_key = 0;
-  // The microbatches that earlier passes of this step have had.
+  // The place of this replica's first microbatch among those of the step.
   int64_t first_position = 0;
   bool recompute = false;
   // Two doubles, to which the last stage adds each microbatch's loss sum and weight.
   at::Tensor loss;
+  // For each stage's last microbatch.
+  Stage::LayerListener listener;
 };
 
 // Takes a batch forward and backward. On return the rank's sends are flushed.

@@ -2,8 +2,7 @@
 
 #include <functional>
 
-#include "c10/core/StreamGuard.h"
-#include "c10/core/impl/VirtualGuardImpl.h"
+#include "sluice/comm/streams.h"
 
 namespace sluice {
 
@@ -32,13 +31,9 @@ at::Tensor Feeder::Upload(const at::Tensor& tensor) const {
 const Microbatch& Feeder::Get(int index) {
   const Microbatch& data = batch_[index];
   if (!stream_) return data;
-  const c10::impl::VirtualGuardImpl runtime(device_.type());
-  const c10::Stream current = runtime.getStream(device_);
+  const c10::Stream current = CurrentStream(device_);
   arrivals_[index].block(current);
-  for (const Value* part : {&data.input, &data.target}) {
-    for (const at::Tensor& tensor : TensorsOf(*part))
-      runtime.recordDataPtrOnStream(tensor.storage().data_ptr(), current);
-  }
+  for (const Value* part : {&data.input, &data.target}) KeepFromAllocator(TensorsOf(*part), current);
   return data;
 }
 

@@ -1,10 +1,8 @@
 #include "sluice/engine/fetch.h"
 
-#include <vector>
-
 #include "sluice/base/status.h"
-#include "sluice/comm/collectives.h"
 #include "sluice/comm/value_codec.h"
+#include "sluice/comm/value_collectives.h"
 #include "sluice/nn/parameter.h"
 #include "sluice/optimizer/ties.h"
 
@@ -16,40 +14,53 @@ absl::StatusOr<at::Tensor> CopyToHost(Communicator& communicator, const at::Tens
   return tensor.detach().to(at::device(at::kCPU), /*non_blocking=*/false, /*copy=*/true);
 }
 
-// Holds the senders back until rank 0 is ready, since a transport that buffers would pile the whole model up there.
-absl::Status AwaitTurn(Communicator& communicator, const ParameterInfo& info) {
-  return BroadcastValue(communicator, "request for " + info.name, Value()).status();
+// `collect` brings a rank's part to the first rank of its pipeline. The first ranks of replica 0 then join theirs.
+template <typename Collect>
+absl::StatusOr<at::Tensor> Fetch(const MeshGroups& groups, const ParameterInfo& info, const Collect& collect) {
+  if (groups.data->rank() != 0 || (groups.tensor->rank() != 0 && !info.partition)) return at::Tensor();
+  Communicator& pipeline = groups.pipeline->communicator();
+  // Holds the senders back until the first is ready, since a transport that buffers would pile the whole model up
+  // there.
+  SLUICE_RETURN_IF_ERROR(BroadcastValue(pipeline, "request for " + info.name, Value()).status());
+  SLUICE_ASSIGN_OR_RETURN(at::Tensor tensor, collect(pipeline));
+  SLUICE_RETURN_IF_ERROR(pipeline.Flush());
+  if (pipeline.rank() == 0 && info.partition && groups.tensor->size() > 1) {
+    SLUICE_ASSIGN_OR_RETURN(tensor, info.partition->Join(*groups.tensor, tensor.detach(), info.shape));
+  }
+  return groups.world->rank() == 0 ? CopyToHost(pipeline, tensor) : at::Tensor();
 }
 
 }  // namespace
 
-absl::StatusOr<at::Tensor> FetchValue(Communicator& communicator, const ParameterInfo& info) {
-  SLUICE_RETURN_IF_ERROR(AwaitTurn(communicator, info));
-  if (communicator.rank() == 0) {
-    if (info.owner() == 0) return CopyToHost(communicator, info.FirstLocal()->value);
-    SLUICE_ASSIGN_OR_RETURN(const Value value, ReceiveValue(communicator, info.owner(), info.name));
-    return CopyToHost(communicator, value.toTensor());
-  }
-  if (communicator.rank() == info.owner())
-    SLUICE_RETURN_IF_ERROR(SendValue(communicator, 0, info.name, info.FirstLocal()->value));
-  SLUICE_RETURN_IF_ERROR(communicator.Flush());
-  return at::Tensor();
+absl::StatusOr<at::Tensor> FetchValue(const MeshGroups& groups, const ParameterInfo& info) {
+  return Fetch(groups, info, [&](Communicator& pipeline) -> absl::StatusOr<at::Tensor> {
+    if (pipeline.rank() == info.owner()) {
+      if (info.owner() != 0) SLUICE_RETURN_IF_ERROR(SendValue(pipeline, 0, info.name, info.FirstLocal()->value));
+      return info.FirstLocal()->value;
+    }
+    if (pipeline.rank() != 0) return at::Tensor();
+    SLUICE_ASSIGN_OR_RETURN(const Value value, ReceiveValue(pipeline, info.owner(), info.name));
+    return value.toTensor();
+  });
 }
 
-absl::StatusOr<at::Tensor> FetchMeanGradient(Communicator& communicator, const ParameterInfo& info,
+absl::StatusOr<at::Tensor> FetchMeanGradient(const MeshGroups& groups, const ParameterInfo& info,
                                              const at::Tensor& weight) {
-  SLUICE_RETURN_IF_ERROR(AwaitTurn(communicator, info));
-  SLUICE_ASSIGN_OR_RETURN(const at::Tensor own_weight, CopyToHost(communicator, weight));
+  Communicator& world = groups.world->communicator();
+  SLUICE_ASSIGN_OR_RETURN(const at::Tensor own, CopyToHost(world, weight));
   SLUICE_ASSIGN_OR_RETURN(const std::vector<Value> weights,
-                          GatherValues(communicator, "loss weight", own_weight.item<double>()));
-  SLUICE_ASSIGN_OR_RETURN(const std::vector<at::Tensor> parts, CollectGradientParts(communicator, info, {0}));
-  SLUICE_RETURN_IF_ERROR(communicator.Flush());
-  if (communicator.rank() != 0) return at::Tensor();
+                          GatherValues(world, "loss weight", groups.tensor->rank() == 0 ? own.item<double>() : 0.0));
   double total = 0;
   for (const Value& share : weights) total += share.toDouble();
-  at::Tensor sum = parts[0];
-  for (size_t i = 1; i < parts.size(); ++i) sum = sum.add(parts[i]);
-  return CopyToHost(communicator, total == 0 ? sum : sum.div(total));
+  SLUICE_ASSIGN_OR_RETURN(const at::Tensor sum,
+                          Fetch(groups, info, [&](Communicator& pipeline) -> absl::StatusOr<at::Tensor> {
+                            SLUICE_ASSIGN_OR_RETURN(const std::vector<at::Tensor> parts,
+                                                    CollectGradientParts(pipeline, info, {0}, &Parameter::gradient));
+                            at::Tensor so_far;
+                            for (const at::Tensor& part : parts) so_far = so_far.defined() ? so_far.add(part) : part;
+                            return so_far;
+                          }));
+  return total == 0 ? sum : sum.div(total);
 }
 
 }  // namespace sluice

@@ -32,9 +32,9 @@ absl::Status CheckAgreement(Session& session, const Model& model, const Layout& 
   return absl::OkStatus();
 }
 
-std::vector<int> PeersOf(const Session& session, const Layout& layout, const LocalModel& local) {
+std::vector<int> PeersOf(const Group& pipeline, const Layout& layout, const LocalModel& local) {
   std::set<int> peers = {0};
-  for (int rank = 1; session.rank() == 0 && rank < session.world_size(); ++rank) peers.insert(rank);
+  for (int rank = 1; pipeline.rank() == 0 && rank < pipeline.size(); ++rank) peers.insert(rank);
   for (const auto& [index, stage] : local.stages) {
     if (index > 0) peers.insert(layout.RankOfStage(index - 1));
     if (index + 1 < layout.stages()) peers.insert(layout.RankOfStage(index + 1));
@@ -43,32 +43,51 @@ std::vector<int> PeersOf(const Session& session, const Layout& layout, const Loc
     if (info.FirstLocal() == nullptr) continue;
     for (const ParameterInfo::Use& use : info.uses) peers.insert(use.rank);
   }
-  peers.erase(session.rank());
+  peers.erase(pipeline.rank());
   return {peers.begin(), peers.end()};
+}
+
+// By place in the pipeline. All ranks with the same place must declare the same.
+absl::StatusOr<std::vector<std::string>> ShareDeclarations(Session& session, int places,
+                                                           const std::deque<Parameter>& own) {
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> all, session.AllGather(ParameterTable::Declare(own)));
+  std::vector<std::string> by_place;
+  for (int rank = 0, copies = session.world_size() / places; rank < session.world_size(); ++rank) {
+    if (rank % copies == 0) by_place.push_back(all[rank]);
+    if (all[rank] != by_place.back())
+      return BadInput("rank ", rank, " disagrees with rank ", rank - rank % copies,
+                      " on the parameters of their layers");
+  }
+  return by_place;
 }
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<LocalModel>> LocalModel::Build(Session& session, const Model& model,
-                                                              const Layout& layout, at::Device device) {
+absl::StatusOr<std::unique_ptr<LocalModel>> LocalModel::Build(const MeshGroups& groups, const Model& model,
+                                                              const Layout& layout) {
+  const Group& pipeline = *groups.pipeline;
+  Session& session = pipeline.communicator().session();
+  const at::Device device = pipeline.device();
   SLUICE_RETURN_IF_ERROR(CheckModel(model));
   SLUICE_RETURN_IF_ERROR(CheckAgreement(session, model, layout));
   auto local = std::make_unique<LocalModel>();
   for (int stage = 0; stage < layout.stages(); ++stage) {
-    if (layout.RankOfStage(stage) != session.rank()) continue;
+    if (layout.RankOfStage(stage) != pipeline.rank()) continue;
     std::vector<Stage::NamedLayer> layers;
     for (int index = layout.FirstLayer(stage); index < layout.FirstLayer(stage + 1); ++index) {
       const LayerSpec& spec = model.layers[index];
       session.Work("the building of layer " + spec.name);
       LayerBuilder builder(index, device, local->parameters);
-      layers.push_back({spec.name, spec.build(builder)});
+      layers.push_back({spec.name, spec.build(builder), index});
     }
-    local->stages.try_emplace(stage, std::move(layers), stage + 1 == layout.stages() ? model.loss : nullptr, device);
+    local->stages.try_emplace(stage, std::move(layers), stage + 1 == layout.stages() ? model.loss : nullptr, device,
+                              groups.tensor->size() > 1 ? groups.tensor.get() : nullptr);
   }
   SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> declarations,
-                          session.AllGather(ParameterTable::Declare(local->parameters)));
-  SLUICE_ASSIGN_OR_RETURN(local->table, ParameterTable::Merge(declarations, session.rank(), local->parameters));
-  local->peers = PeersOf(session, layout, *local);
+                          ShareDeclarations(session, pipeline.size(), local->parameters));
+  SLUICE_ASSIGN_OR_RETURN(local->table, ParameterTable::Merge(declarations, pipeline.rank(), local->parameters,
+                                                              groups.tensor->rank(), groups.tensor->size()));
+  local->peers = PeersOf(pipeline, layout, *local);
   return local;
 }
 

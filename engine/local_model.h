@@ -8,25 +8,25 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "sluice/comm/mesh_groups.h"
 #include "sluice/engine/schedule/layout.h"
 #include "sluice/engine/stage.h"
 #include "sluice/nn/layer.h"
 #include "sluice/nn/parameter_table.h"
-#include "sluice/rpc/session.h"
 
 namespace sluice {
 
 struct LocalModel {
   // Collective. Ranks that differ on the layers' names or on the layout are bad input. The parameters have no memory
   // yet.
-  static absl::StatusOr<std::unique_ptr<LocalModel>> Build(Session& session, const Model& model, const Layout& layout,
-                                                           at::Device device);
+  static absl::StatusOr<std::unique_ptr<LocalModel>> Build(const MeshGroups& groups, const Model& model,
+                                                           const Layout& layout);
 
   std::deque<Parameter> parameters;
   ParameterTable table;
   // By their index in the pipeline.
   std::map<int, Stage> stages;
-  // The ranks that this one exchanges tensors with: its stages' neighbours, those it has ties to, and rank 0.
+  // Those in its pipeline that this rank exchanges tensors with: its stages' neighbours, its ties, and the first.
   std::vector<int> peers;
 };
 

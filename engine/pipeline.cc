@@ -3,6 +3,7 @@
 #include <map>
 #include <utility>
 
+#include "ATen/ops/empty.h"
 #include "ATen/ops/zeros.h"
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
@@ -12,14 +13,14 @@
 #include "sluice/base/hash.h"
 #include "sluice/base/status.h"
 #include "sluice/base/trace.h"
-#include "sluice/comm/collectives.h"
 #include "sluice/comm/device.h"
 #include "sluice/comm/exceptions.h"
-#include "sluice/comm/transports.h"
+#include "sluice/comm/value_collectives.h"
 #include "sluice/engine/executor.h"
 #include "sluice/engine/fetch.h"
 #include "sluice/engine/local_model.h"
 #include "sluice/optimizer/optimizer.h"
+#include "sluice/optimizer/replicas.h"
 #include "sluice/optimizer/ties.h"
 
 namespace sluice {
@@ -37,16 +38,22 @@ class RankPipeline final : public Pipeline {
   absl::Status Start(const Model& model) {
     return Guarded([&] {
       SLUICE_RETURN_IF_ERROR(options_.optimizer.Check());
-      SLUICE_ASSIGN_OR_RETURN(layout_, Layout::Make(model.LayerCosts(), session_.world_size(), options_.layout));
-      SLUICE_ASSIGN_OR_RETURN(local_, LocalModel::Build(session_, model, layout_, options_.device));
-      SLUICE_ASSIGN_OR_RETURN(communicator_,
-                              (options_.transport ? options_.transport : OpenCommunicator)(session_, options_.device));
+      SLUICE_RETURN_IF_ERROR(CheckAgreement());
+      SLUICE_ASSIGN_OR_RETURN(const Mesh mesh, Mesh::Make(session_.world_size(), options_.data, options_.tensor));
+      SLUICE_ASSIGN_OR_RETURN(layout_, Layout::Make(model.LayerCosts(), mesh.size(Axis::kPipeline), options_.layout));
       session_.Await("its connections");
-      SLUICE_RETURN_IF_ERROR(communicator_->Connect(local_->peers));
+      SLUICE_ASSIGN_OR_RETURN(groups_, MeshGroups::Open(session_, mesh, options_.device, options_.communication));
+      SLUICE_ASSIGN_OR_RETURN(local_, LocalModel::Build(groups_, model, layout_));
+      session_.Await("its connections");
+      SLUICE_RETURN_IF_ERROR(groups_.pipeline->communicator().Connect(local_->peers));
       const auto index = [](std::string* out, const auto& entry) { absl::StrAppend(out, entry.first); };
       session_.Work(
           absl::StrCat("the allocation of the parameters of stage ", absl::StrJoin(local_->stages, " and ", index)));
-      optimizer_ = std::make_unique<Optimizer>(local_->table, options_.device, options_.optimizer);
+      const BucketOptions bucketing{layout_.LayerStages(), groups_.data->rank(), groups_.data->size(),
+                                    options_.optimizer.shard, options_.bucket_bytes};
+      buckets_ = AllocateParameters(local_->table, options_.device, bucketing);
+      replicas_ = std::make_unique<Replicas>(*groups_.data, buckets_, bucketing);
+      optimizer_ = std::make_unique<Optimizer>(buckets_, options_.device, options_.optimizer);
       loss_ = at::zeros({2}, at::device(options_.device).dtype(at::kDouble));
       SLUICE_RETURN_IF_ERROR(FillParameters());
       // So that no rank starts on a step, or touches its output, while another may yet fail to load.
@@ -58,7 +65,9 @@ class RankPipeline final : public Pipeline {
   bool needs_targets() const override { return local_->stages.contains(layout_.stages() - 1); }
   const ParameterTable& parameters() const override { return local_->table; }
 
-  absl::Status ForwardBackward(const Batch& batch) override {
+  const MeshGroups& groups() const override { return groups_; }
+
+  absl::Status ForwardBackward(const Batch& batch, bool more_before_step) override {
     if (batch.empty()) return BadInput("a batch needs at least one microbatch");
     return Guarded([&] {
       session_.SetStep(optimizer_->steps() + 1);
@@ -70,9 +79,17 @@ class RankPipeline final : public Pipeline {
       }
       feeder_.Load(batch, needs_inputs(), needs_targets());
       const absl::Cleanup unload = [&] { feeder_.Clear(); };
-      return Execute({session_, *communicator_, local_->stages, limiter_, timer_},
-                     {schedules_.at(count), feeder_, HashNumber(options_.seed, optimizer_->steps()),
-                      std::exchange(microbatches_in_step_, microbatches_in_step_ + count), options_.recompute, loss_});
+      SLUICE_RETURN_IF_ERROR(replicas_->Reopen());
+      Pass pass{schedules_.at(count),
+                feeder_,
+                HashNumber(options_.seed, optimizer_->steps()),
+                microbatches_in_step_ + int64_t{groups_.data->rank()} * count,
+                options_.recompute,
+                loss_};
+      if (!more_before_step && options_.data > 1)
+        pass.listener = [this](int layer) { ThrowIfError(replicas_->StartFrom(layer)); };
+      microbatches_in_step_ += int64_t{options_.data} * count;
+      return Execute({session_, groups_.pipeline->communicator(), local_->stages, limiter_, timer_}, pass);
     });
   }
 
@@ -80,15 +97,19 @@ class RankPipeline final : public Pipeline {
     if (microbatches_in_step_ == 0 && session_.status().ok())
       return absl::FailedPreconditionError("Step() needs a ForwardBackward() before it");
     return Guarded([&]() -> absl::StatusOr<StepResult> {
+      session_.Await("the other replicas' gradients");
+      SLUICE_RETURN_IF_ERROR(replicas_->FinishSums());
       session_.Await("the gradients of tied weights");
-      SLUICE_RETURN_IF_ERROR(SumTiedGradients(*communicator_, local_->table));
-      const at::Tensor norms =
-          Timed("the gradient norm", [&] { return BlockNorms(local_->table, session_.rank(), options_.device); });
+      SLUICE_RETURN_IF_ERROR(SumTiedGradients(groups_.pipeline->communicator(), local_->table, buckets_));
+      const at::Tensor norms = Timed("the gradient norm", [&] { return BlockNorms(buckets_, groups_); });
       session_.Await("the other ranks' gradient norms");
-      SLUICE_ASSIGN_OR_RETURN(const StepTotals totals, ReduceTotals(*communicator_, local_->table, norms, loss_));
+      SLUICE_ASSIGN_OR_RETURN(const StepTotals totals, ReduceTotals(groups_, norms, loss_));
       loss_.zero_();
       microbatches_in_step_ = 0;
-      return Timed("the optimizer step", [&] { return optimizer_->Step(totals); });
+      const StepResult result = Timed("the optimizer step", [&] { return optimizer_->Step(totals); });
+      session_.Await("the other replicas' parameters");
+      SLUICE_RETURN_IF_ERROR(replicas_->EndStep());
+      return result;
     });
   }
 
@@ -96,26 +117,28 @@ class RankPipeline final : public Pipeline {
     SLUICE_ASSIGN_OR_RETURN(const ParameterInfo* info, local_->table.Find(name));
     return Guarded([&] {
       session_.Await("the parameter " + info->name);
-      return FetchValue(*communicator_, *info);
+      return FetchValue(groups_, *info);
     });
   }
 
   absl::StatusOr<at::Tensor> FetchGradient(std::string_view name) override {
     SLUICE_ASSIGN_OR_RETURN(const ParameterInfo* info, local_->table.Find(name));
     if (!info->trainable) return at::Tensor();
-    return Guarded([&] {
+    return Guarded([&]() -> absl::StatusOr<at::Tensor> {
       session_.Await("the gradient of " + info->name);
-      return FetchMeanGradient(*communicator_, *info, loss_[1]);
+      SLUICE_RETURN_IF_ERROR(replicas_->FinishWholeSums());
+      return FetchMeanGradient(groups_, *info, loss_[1]);
     });
   }
 
   absl::StatusOr<std::vector<RankStatistics>> FetchStatistics() override {
     return Guarded([&]() -> absl::StatusOr<std::vector<RankStatistics>> {
       session_.Await("the other ranks' statistics");
-      SLUICE_RETURN_IF_ERROR(communicator_->Synchronize());
+      Communicator& world = groups_.world->communicator();
+      SLUICE_RETURN_IF_ERROR(world.Synchronize());
       const std::vector<int64_t> own = {absl::ToInt64Nanoseconds(timer_.Take()), limiter_.TakePeak(),
                                         PeakMemoryBytes(options_.device)};
-      SLUICE_ASSIGN_OR_RETURN(const std::vector<Value> all, GatherValues(*communicator_, "statistics", own));
+      SLUICE_ASSIGN_OR_RETURN(const std::vector<Value> all, GatherValues(world, "statistics", own));
       std::vector<RankStatistics> statistics;
       for (const Value& value : all) {
         const std::vector<int64_t> numbers = value.toIntVector();
@@ -163,16 +186,33 @@ class RankPipeline final : public Pipeline {
     return result;
   }
 
+  // On what decides which messages are sent.
+  absl::Status CheckAgreement() {
+    const std::string own = absl::StrCat("data ", options_.data, ", tensor ", options_.tensor, ", buckets of ",
+                                         options_.bucket_bytes, " bytes", options_.optimizer.shard ? ", shard" : "",
+                                         options_.communication.deterministic ? ", deterministic" : "",
+                                         options_.communication.check ? ", check" : "");
+    SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> all, session_.AllGather(own));
+    for (size_t rank = 1; rank < all.size(); ++rank) {
+      if (all[rank] != all[0]) return BadInput("rank ", rank, " has ", all[rank], ", but rank 0 has ", all[0]);
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status FillParameters() {
     for (const ParameterInfo& info : local_->table.entries()) {
       const Parameter* parameter = info.FirstLocal();
       if (parameter == nullptr) continue;
       session_.Work("the loading of " + info.name);
-      if (options_.load) {
-        SLUICE_RETURN_IF_ERROR(options_.load(info, parameter->value));
+      at::Tensor whole = parameter->value;
+      if (!options_.load) {
+        whole = InitialValue(parameter->spec, options_.seed);
       } else {
-        parameter->value.copy_(InitialValue(parameter->spec, options_.seed));
+        if (info.local_shape != info.shape) whole = at::empty(info.shape, info.dtype);
+        SLUICE_RETURN_IF_ERROR(options_.load(info, whole));
       }
+      if (info.partition) whole = info.partition->PartOf(whole, groups_.tensor->rank(), groups_.tensor->size());
+      if (whole.const_data_ptr() != parameter->value.const_data_ptr()) parameter->value.copy_(whole);
     }
     return absl::OkStatus();
   }
@@ -181,17 +221,19 @@ class RankPipeline final : public Pipeline {
   const PipelineOptions options_;
   Layout layout_;
   std::unique_ptr<LocalModel> local_;
+  std::vector<Bucket> buckets_;
+  std::unique_ptr<Replicas> replicas_;
   std::unique_ptr<Optimizer> optimizer_;
   // By microbatch count.
   std::map<int, CompiledSchedule> schedules_;
   Limiter limiter_;
   BusyTimer timer_;
   Feeder feeder_;
-  // Since the last step: the loss sum and weight, and the number of microbatches.
+  // Since the last step: the loss sum and weight, and the number of microbatches on all replicas.
   at::Tensor loss_;
   int64_t microbatches_in_step_ = 0;
-  // Last, so that its transfers end before the memory above is freed.
-  std::unique_ptr<Communicator> communicator_;
+  // Last, so that their transfers end before the memory above is freed.
+  MeshGroups groups_;
 };
 
 }  // namespace

@@ -10,7 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "sluice/comm/communicator.h"
+#include "sluice/comm/mesh_groups.h"
 #include "sluice/engine/batch.h"
 #include "sluice/engine/schedule/layout.h"
 #include "sluice/nn/layer.h"
@@ -28,12 +28,16 @@ struct PipelineOptions {
   bool recompute = false;
   // Keys the initial weights and the layers' random numbers.
   uint64_t seed = 1;
-  // Fills a parameter, on each rank that holds it. Unset: its initializer does.
+  // Fills a whole parameter, on each rank that holds any of it. Unset: its initializer does.
   std::function<absl::Status(const ParameterInfo&, const at::Tensor& destination)> load;
   // This rank's. A GPU needs its index.
   at::Device device = at::kCPU;
-  // Unset: UCX for the CPU, NCCL for a GPU.
-  Transport transport;
+  // The number of replicas, and of ranks that share each layer's work. The pipeline takes the rest of the world size.
+  int data = 1;
+  int tensor = 1;
+  // How much gradient the replicas sum at a time. It does not change the result.
+  int64_t bucket_bytes = int64_t{25} << 20;
+  GroupOptions communication;
 };
 
 struct RankStatistics {
@@ -58,16 +62,22 @@ class Pipeline {
   virtual bool needs_inputs() const = 0;
   virtual bool needs_targets() const = 0;
   virtual const ParameterTable& parameters() const = 0;
+  // Its rank in the data group says which share of the data this rank takes.
+  virtual const MeshGroups& groups() const = 0;
 
-  // Adds the batch's loss and gradients to those since the last Step(). The number of microbatches must be the same on
-  // all ranks, and may change from call to call.
-  virtual absl::Status ForwardBackward(const Batch& batch) = 0;
+  // Adds the loss and gradients of this replica's batch to those since the last Step(). The number of microbatches must
+  // be the same on all ranks, and may change from call to call.
+  //
+  // The replicas sum their gradients during the last backward passes, unless `more_before_step` says that another call
+  // will come first. A wrong flag, or a FetchGradient() between calls, costs time and changes only the rounding.
+  virtual absl::Status ForwardBackward(const Batch& batch, bool more_before_step) = 0;
+  absl::Status ForwardBackward(const Batch& batch) { return ForwardBackward(batch, /*more_before_step=*/false); }
 
-  // Steps on the gradient of the mean loss since the last Step().
+  // Steps on the gradient of the mean loss, over all replicas, since the last Step().
   virtual absl::StatusOr<StepResult> Step() = 0;
 
-  // On rank 0, a CPU copy of a parameter, or of the gradient that Step() would use, before clipping. Elsewhere, and for
-  // the gradient of a frozen parameter, an undefined tensor.
+  // On rank 0, a CPU copy of a whole parameter, or of the gradient that Step() would use, before clipping. Elsewhere,
+  // and for the gradient of a frozen parameter, an undefined tensor.
   virtual absl::StatusOr<at::Tensor> FetchParameter(std::string_view name) = 0;
   virtual absl::StatusOr<at::Tensor> FetchGradient(std::string_view name) = 0;
 

@@ -35,19 +35,23 @@ void RunBackward(const std::vector<at::Tensor>& roots, const std::vector<at::Ten
 
 }  // namespace
 
-Stage::Stage(std::vector<NamedLayer> layers, Loss loss, at::Device device)
-    : layers_(std::move(layers)), loss_(std::move(loss)), device_(device) {}
+Stage::Stage(std::vector<NamedLayer> layers, Loss loss, at::Device device, Group* tensor_group)
+    : layers_(std::move(layers)), loss_(std::move(loss)), device_(device), tensor_group_(tensor_group) {}
 
 absl::StatusOr<Value> Stage::RunLayers(Flight& flight, const Value& input) const {
   // Also for a pass whose graph is dropped: without it, some operations choose other kernels.
   const c10::AutoGradMode record(true);
   RandomScope random(device_);
-  LayerContext context{flight.weight_gradients};
-  Value value = CrossBoundary(input);
+  LayerContext context{flight.weight_gradients, tensor_group_};
+  Value value = CrossBoundary(input, [] {});
   for (const NamedLayer& named : layers_) {
-    random.Seed(HashText(flight.work.random_key, named.name));
+    context.random_key = HashText(flight.work.random_key, named.name);
+    random.Seed(context.random_key);
     const absl::Status status = CatchExceptions([&] {
-      value = CrossBoundary(named.layer(value, context));
+      value =
+          CrossBoundary(named.layer(value, context), [&flight, next = named.index + 1, end = layers_.back().index + 1] {
+            if (next < end) flight.Reach(next);
+          });
       return absl::OkStatus();
     });
     if (!status.ok()) return WithContext(status, "layer " + named.name);
@@ -56,7 +60,7 @@ absl::StatusOr<Value> Stage::RunLayers(Flight& flight, const Value& input) const
     flight.roots = TensorsOf(value);
     return AsLeaves(value);
   }
-  const LossTerms terms = loss_(value, flight.work.target);
+  const LossTerms terms = loss_(value, flight.work.target, context);
   for (const at::Tensor& term : {terms.sum, terms.weight}) {
     if (!term.defined() || term.numel() != 1)
       return absl::FailedPreconditionError("the loss's sum and weight must be scalar tensors");
@@ -81,8 +85,10 @@ absl::StatusOr<Value> Stage::Forward(int microbatch, Work work) {
   return output;
 }
 
-absl::StatusOr<Value> Stage::Backward(int microbatch, const Value& gradient, bool defer_weights) {
+absl::StatusOr<Value> Stage::Backward(int microbatch, const Value& gradient, bool defer_weights,
+                                      LayerListener listener) {
   Flight& flight = flights_.at(microbatch);
+  flight.listener = std::move(listener);
   if (flight.work.recompute) SLUICE_RETURN_IF_ERROR(RunLayers(flight, flight.work.input).status());
 
   std::vector<at::Tensor> roots;
@@ -96,6 +102,7 @@ absl::StatusOr<Value> Stage::Backward(int microbatch, const Value& gradient, boo
   if (defer_weights) flight.weight_gradients.Hold();
   // One call over all outputs, so that gradients meet in the order that they would without the cut.
   if (!roots.empty()) RunBackward(roots, gradients);
+  flight.Reach(layers_[0].index);
 
   std::vector<Value> results;
   for (const at::Tensor& input : TensorsOf(flight.work.input))

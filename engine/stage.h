@@ -19,6 +19,8 @@ class Stage {
   struct NamedLayer {
     std::string name;
     Layer layer;
+    // In the model.
+    int index = 0;
   };
 
   struct Work {
@@ -32,13 +34,17 @@ class Stage {
     bool recompute = false;
   };
 
-  // Only the last stage has a `loss`.
-  Stage(std::vector<NamedLayer> layers, Loss loss, at::Device device);
+  // Told that a layer, and those after it in the stage, have added a microbatch's gradients to their parameters.
+  using LayerListener = std::function<void(int layer)>;
+
+  // Only the last stage has a `loss`. `tensor_group` is as in LayerContext.
+  Stage(std::vector<NamedLayer> layers, Loss loss, at::Device device, Group* tensor_group);
 
   // F. Returns the output, or on the last stage a tensor of two doubles: the loss sum and its weight.
   absl::StatusOr<Value> Forward(int microbatch, Work work);
   // B, or with `defer_weights` I. Returns the input's gradient. The last stage ignores `gradient`.
-  absl::StatusOr<Value> Backward(int microbatch, const Value& gradient, bool defer_weights);
+  // `listener`, if there is one, is told during B or W, and last of the stage's first layer.
+  absl::StatusOr<Value> Backward(int microbatch, const Value& gradient, bool defer_weights, LayerListener listener);
   // W.
   void WeightGradients(int microbatch);
 
@@ -48,6 +54,11 @@ class Stage {
     // Where its graph ends.
     std::vector<at::Tensor> roots;
     WeightGradientQueue weight_gradients;
+    LayerListener listener;
+
+    void Reach(int layer) {
+      if (listener) weight_gradients.Submit([this, layer] { listener(layer); });
+    }
   };
 
   absl::StatusOr<Value> RunLayers(Flight& flight, const Value& input) const;
@@ -55,6 +66,7 @@ class Stage {
   const std::vector<NamedLayer> layers_;
   const Loss loss_;
   const at::Device device_;
+  Group* const tensor_group_;
   std::map<int, Flight> flights_;
 };
 

@@ -10,7 +10,7 @@
 #include "ATen/ops/scaled_dot_product_attention.h"
 #include "ATen/ops/silu.h"
 #include "absl/strings/str_cat.h"
-#include "sluice/nn/ops.h"
+#include "sluice/nn/tensor_parallel.h"
 
 namespace sluice {
 namespace {
@@ -32,17 +32,24 @@ class Norm {
   double epsilon_;
 };
 
+// Under tensor parallelism, the first projection of a layer is cut by output and the second by input.
 class Projection {
  public:
-  Projection(LayerBuilder& builder, const std::string& name, int64_t in, int64_t out, double deviation)
-      : weight_(builder.Declare({name + ".weight", {in, out}, Normal(deviation)})),
-        bias_(builder.Declare({name + ".bias", {out}})) {}
+  Projection(LayerBuilder& builder, const std::string& name, int64_t in, int64_t out, double deviation, Partition cut)
+      : by_output_(cut.dim == 1),
+        weight_(builder.Declare(
+            {.name = name + ".weight", .shape = {in, out}, .initializer = Normal(deviation), .partition = cut})),
+        bias_(builder.Declare(
+            {.name = name + ".bias",
+             .shape = {out},
+             .partition = by_output_ ? std::optional(Partition{0, cut.sections, cut.unit}) : std::nullopt})) {}
 
   at::Tensor operator()(LayerContext& context, const at::Tensor& x) const {
-    return Linear(context, x, weight_, &bias_, WeightLayout::kInOut);
+    return (by_output_ ? ColumnParallelLinear : RowParallelLinear)(context, x, weight_, &bias_, WeightLayout::kInOut);
   }
 
  private:
+  bool by_output_;
   const Parameter& weight_;
   const Parameter& bias_;
 };
@@ -59,7 +66,10 @@ at::Tensor Activate(const at::Tensor& x, const std::string& name) {
 }
 
 ParameterSpec TokenTable(const Gpt2Config& config, std::string name = "transformer.wte.weight") {
-  return {std::move(name), {config.vocabulary_size, config.width}, Normal(config.initializer_range)};
+  return {.name = std::move(name),
+          .shape = {config.vocabulary_size, config.width},
+          .initializer = Normal(config.initializer_range),
+          .partition = Partition{.dim = 0}};
 }
 
 Layer BuildEmbedding(const Gpt2Config& config, LayerBuilder& builder) {
@@ -70,7 +80,7 @@ Layer BuildEmbedding(const Gpt2Config& config, LayerBuilder& builder) {
     const at::Tensor& ids = input.toTensor();
     TORCH_CHECK(ids.size(-1) <= config.positions, "a sequence of ", ids.size(-1), " tokens is longer than the model's ",
                 config.positions);
-    const at::Tensor words = Embedding(context, ids, tokens);
+    const at::Tensor words = VocabularyParallelEmbedding(context, ids, tokens);
     return Dropout(words.add(Embedding(context, at::arange(ids.size(-1), ids.options()), positions)),
                    config.embedding_dropout);
   };
@@ -79,18 +89,23 @@ Layer BuildEmbedding(const Gpt2Config& config, LayerBuilder& builder) {
 Layer BuildAttention(const Gpt2Config& config, int block, LayerBuilder& builder) {
   const std::string prefix = absl::StrCat("transformer.h.", block);
   const Norm norm(builder, prefix + ".ln_1", config);
-  const Projection in(builder, prefix + ".attn.c_attn", config.width, 3 * config.width, config.initializer_range);
-  const Projection out(builder, prefix + ".attn.c_proj", config.width, config.width, ResidualDeviation(config));
   const int64_t head_width = config.width / config.heads;
+  const Projection in(builder, prefix + ".attn.c_attn", config.width, 3 * config.width, config.initializer_range,
+                      {.dim = 1, .sections = 3, .unit = head_width});
+  const Projection out(builder, prefix + ".attn.c_proj", config.width, config.width, ResidualDeviation(config),
+                       {.dim = 0, .unit = head_width});
   const double scale =
       (config.scale_by_head_width ? 1 / std::sqrt(head_width) : 1) / (config.scale_by_depth ? block + 1 : 1);
   return [=](const Value& input, LayerContext& context) -> Value {
     const at::Tensor& x = input.toTensor();
-    // Each [batch, length, heads, head width].
-    const std::vector<at::Tensor> qkv = in(context, norm(x)).unflatten(-1, {3, config.heads, head_width}).unbind(2);
-    const at::Tensor mixed =
-        at::scaled_dot_product_attention(qkv[0].transpose(1, 2), qkv[1].transpose(1, 2), qkv[2].transpose(1, 2), {},
-                                         config.attention_dropout, /*is_causal=*/true, scale);
+    // Each [batch, length, this rank's heads, head width].
+    const std::vector<at::Tensor> qkv = in(context, norm(x)).unflatten(-1, {3, -1, head_width}).unbind(2);
+    at::Tensor mixed;
+    {
+      const ShardedRandomScope own_masks(context, x.device());
+      mixed = at::scaled_dot_product_attention(qkv[0].transpose(1, 2), qkv[1].transpose(1, 2), qkv[2].transpose(1, 2),
+                                               {}, config.attention_dropout, /*is_causal=*/true, scale);
+    }
     return x.add(Dropout(out(context, mixed.transpose(1, 2).flatten(2)), config.residual_dropout));
   };
 }
@@ -98,8 +113,10 @@ Layer BuildAttention(const Gpt2Config& config, int block, LayerBuilder& builder)
 Layer BuildMlp(const Gpt2Config& config, int block, LayerBuilder& builder) {
   const std::string prefix = absl::StrCat("transformer.h.", block);
   const Norm norm(builder, prefix + ".ln_2", config);
-  const Projection in(builder, prefix + ".mlp.c_fc", config.width, config.inner_width, config.initializer_range);
-  const Projection out(builder, prefix + ".mlp.c_proj", config.inner_width, config.width, ResidualDeviation(config));
+  const Projection in(builder, prefix + ".mlp.c_fc", config.width, config.inner_width, config.initializer_range,
+                      {.dim = 1});
+  const Projection out(builder, prefix + ".mlp.c_proj", config.inner_width, config.width, ResidualDeviation(config),
+                       {.dim = 0});
   return [=](const Value& input, LayerContext& context) -> Value {
     const at::Tensor& x = input.toTensor();
     return x.add(Dropout(out(context, Activate(in(context, norm(x)), config.activation)), config.residual_dropout));
@@ -110,7 +127,7 @@ Layer BuildHead(const Gpt2Config& config, LayerBuilder& builder) {
   const Norm norm(builder, "transformer.ln_f", config);
   const Parameter& table = builder.Declare(config.tied ? TokenTable(config) : TokenTable(config, "lm_head.weight"));
   return [norm, &table](const Value& input, LayerContext& context) -> Value {
-    return Linear(context, norm(input.toTensor()), table, nullptr);
+    return ColumnParallelLinear(context, norm(input.toTensor()), table, nullptr);
   };
 }
 
@@ -119,21 +136,23 @@ Model MakeModel(const Gpt2Config& config, int64_t sequence_length) {
   const auto width = static_cast<double>(config.width);
   const auto inner = static_cast<double>(config.inner_width);
   const auto vocabulary = static_cast<double>(config.vocabulary_size);
-  Model model{.loss = NextTokenLoss};
-  // All three are per token. Writing a number costs about as much as this many multiply-adds inside a matrix product.
+  Model model{.loss = NextTokenLoss(config.vocabulary_size)};
+  // All four are per token. Writing a number costs about as much as this many multiply-adds inside a matrix product.
   constexpr double kElementCost = 16;
-  const auto add = [&](std::string name, auto build, double multiply_adds, double kept_numbers, double output_numbers) {
+  const auto add = [&](std::string name, auto build, double multiply_adds, double kept_numbers, double output_numbers,
+                       double sharded_numbers) {
     model.layers.push_back({std::move(name), std::move(build), multiply_adds + kElementCost * kept_numbers,
-                            kept_numbers * length * sizeof(float), output_numbers * length * sizeof(float)});
+                            kept_numbers * length * sizeof(float), output_numbers * length * sizeof(float),
+                            sharded_numbers * length * sizeof(float)});
   };
-  add("embedding", std::bind_front(BuildEmbedding, config), 0, width, width);
+  add("embedding", std::bind_front(BuildEmbedding, config), 0, width, width, 0);
   for (int block = 0; block < config.blocks; ++block) {
     add(absl::StrCat("h.", block, ".attn"), std::bind_front(BuildAttention, config, block),
-        (4 * width + 2 * length) * width, 6 * width, width);
+        (4 * width + 2 * length) * width, 6 * width, width, 4 * width);
     add(absl::StrCat("h.", block, ".mlp"), std::bind_front(BuildMlp, config, block), 2 * width * inner,
-        2 * (width + inner), width);
+        2 * (width + inner), width, 2 * inner);
   }
-  add("head", std::bind_front(BuildHead, config), width * vocabulary, 2 * width + vocabulary, vocabulary);
+  add("head", std::bind_front(BuildHead, config), width * vocabulary, 2 * width + vocabulary, vocabulary, vocabulary);
   return model;
 }
 

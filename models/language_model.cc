@@ -1,15 +1,17 @@
 #include "sluice/models/language_model.h"
 
 #include "ATen/core/Reduction.h"
-#include "ATen/ops/cross_entropy_loss.h"
+#include "sluice/nn/tensor_parallel.h"
 
 namespace sluice {
 
-LossTerms NextTokenLoss(const Value& logits, const Value& targets) {
-  constexpr int64_t kIgnored = -100;
-  const at::Tensor flat = targets.toTensor().flatten();
-  return {at::cross_entropy_loss(logits.toTensor().flatten(0, -2), flat, {}, at::Reduction::Sum, kIgnored),
-          flat.ne(kIgnored).sum()};
+Loss NextTokenLoss(int64_t vocabulary_size) {
+  return [vocabulary_size](const Value& logits, const Value& targets, LayerContext& context) -> LossTerms {
+    const at::Tensor flat = targets.toTensor().flatten();
+    return {VocabularyParallelCrossEntropy(context, logits.toTensor().flatten(0, -2), flat, vocabulary_size,
+                                           kIgnoredTarget),
+            flat.ne(kIgnoredTarget).sum()};
+  };
 }
 
 }  // namespace sluice

@@ -24,8 +24,12 @@ struct LanguageModel {
   std::function<bool(std::string_view name)> is_redundant;
 };
 
-// Cross-entropy over int64 targets [batch, length], weighted by their count. A target of -100 is left out.
-LossTerms NextTokenLoss(const Value& logits, const Value& targets);
+// A target that is left out.
+inline constexpr int64_t kIgnoredTarget = -100;
+
+// Cross-entropy over int64 targets [batch, length], weighted by their count. Under tensor parallelism, each rank's
+// logits are for its part of the vocabulary.
+Loss NextTokenLoss(int64_t vocabulary_size);
 
 }  // namespace sluice
 

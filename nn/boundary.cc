@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "c10/util/strides.h"
-#include "sluice/nn/gradient_rule.h"
+#include "sluice/comm/gradient_rule.h"
 
 namespace sluice {
 namespace {
@@ -20,12 +20,14 @@ at::Tensor AsIfTransferred(const at::Tensor& tensor) {
 
 }  // namespace
 
-Value CrossBoundary(const Value& value) {
-  return MapTensors(value, [](const at::Tensor& tensor) {
+Value CrossBoundary(const Value& value, const std::function<void()>& on_gradient) {
+  return MapTensors(value, [&](const at::Tensor& tensor) {
     if (!tensor.requires_grad()) return AsIfTransferred(tensor);
-    return WithGradientRule(
-        tensor, [&] { return AsIfTransferred(tensor); },
-        {.backward = [](const at::Tensor& gradient, const at::Tensor&) { return AsIfTransferred(gradient); }});
+    return WithGradientRule(tensor, [&] { return AsIfTransferred(tensor); },
+                            {.backward = [on_gradient](const at::Tensor& gradient, const at::Tensor&) {
+                              on_gradient();
+                              return AsIfTransferred(gradient);
+                            }});
   });
 }
 

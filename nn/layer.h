@@ -17,6 +17,10 @@ namespace sluice {
 // What a layer has while it runs on one microbatch.
 struct LayerContext {
   WeightGradientQueue& weight_gradients;
+  // The ranks that share each layer's work. Null without tensor parallelism.
+  Group* tensor_group = nullptr;
+  // What the default generators were seeded with.
+  uint64_t random_key = 0;
 };
 
 // Any differentiable LibTorch code, which may throw. While it runs, the default generators are keyed by the seed, the
@@ -49,6 +53,8 @@ struct LayerSpec {
   // Estimates per sample, for `sluice plan`: what the forward pass keeps for the backward pass, and what it returns.
   double activation_bytes = 0;
   double output_bytes = 0;
+  // The part of `activation_bytes` that tensor parallelism divides.
+  double sharded_activation_bytes = 0;
 };
 
 // Two scalar tensors. The step's loss is the total of the sums over the total of the weights, so it does not depend on
@@ -58,7 +64,8 @@ struct LossTerms {
   at::Tensor weight;
 };
 
-using Loss = std::function<LossTerms(const Value& output, const Value& target)>;
+// All ranks of a tensor group must return the same.
+using Loss = std::function<LossTerms(const Value& output, const Value& target, LayerContext& context)>;
 
 struct Model {
   std::vector<double> LayerCosts() const {

@@ -3,7 +3,7 @@
 #include "ATen/ops/_unsafe_view.h"
 #include "ATen/ops/addmm.h"
 #include "ATen/ops/embedding.h"
-#include "sluice/nn/gradient_rule.h"
+#include "sluice/comm/gradient_rule.h"
 #include "sluice/nn/matmul.h"
 
 namespace sluice {

@@ -3,11 +3,13 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "ATen/core/Generator.h"
 #include "ATen/core/Tensor.h"
+#include "sluice/nn/partition.h"
 
 namespace sluice {
 
@@ -25,6 +27,8 @@ struct ParameterSpec {
   Initializer initializer = Constant(0);
   at::ScalarType dtype = at::kFloat;
   bool trainable = true;
+  // How tensor parallelism spreads it. Unset: each rank of the group has the whole, and must give it the same gradient.
+  std::optional<Partition> partition;
 };
 
 // One layer's use of a parameter. The engine sets the tensors after all layers are built.
@@ -32,13 +36,13 @@ struct Parameter {
   ParameterSpec spec;
   // The index of that layer in the model.
   int layer = 0;
-  // An autograd leaf. Tied uses on one rank share its memory.
+  // This rank's part, as an autograd leaf. Tied uses on one rank share its memory.
   at::Tensor value;
   // Where this use alone accumulates, and also value.grad(). Undefined unless trainable.
   at::Tensor gradient;
 };
 
-// The parameter's initial value, on the CPU. It depends on nothing but the arguments.
+// The whole parameter's initial value, on the CPU. It depends on nothing but the arguments.
 at::Tensor InitialValue(const ParameterSpec& spec, uint64_t seed);
 
 }  // namespace sluice

@@ -11,6 +11,8 @@ namespace sluice {
 
 int64_t ParameterInfo::numel() const { return c10::multiply_integers(shape); }
 
+int64_t ParameterInfo::local_numel() const { return c10::multiply_integers(local_shape); }
+
 Parameter* ParameterInfo::FirstLocal() const {
   const auto use = std::ranges::find_if(uses, &Use::local);
   return use == uses.end() ? nullptr : use->local;
@@ -25,12 +27,17 @@ std::string ParameterTable::Declare(const std::deque<Parameter>& local) {
     item.mutable_shape()->Assign(parameter.spec.shape.begin(), parameter.spec.shape.end());
     item.set_dtype(static_cast<int>(parameter.spec.dtype));
     item.set_trainable(parameter.spec.trainable);
+    if (const std::optional<Partition>& partition = parameter.spec.partition) {
+      item.mutable_partition()->set_dim(partition->dim);
+      item.mutable_partition()->set_sections(partition->sections);
+      item.mutable_partition()->set_unit(partition->unit);
+    }
   }
   return declarations.SerializeAsString();
 }
 
 absl::StatusOr<ParameterTable> ParameterTable::Merge(const std::vector<std::string>& declarations, int rank,
-                                                     std::deque<Parameter>& local) {
+                                                     std::deque<Parameter>& local, int tensor_rank, int tensor_size) {
   // Each with a single use.
   std::vector<ParameterInfo> all;
   for (int holder = 0; holder < std::ssize(declarations); ++holder) {
@@ -43,6 +50,13 @@ absl::StatusOr<ParameterTable> ParameterTable::Merge(const std::vector<std::stri
                      static_cast<c10::ScalarType>(item.dtype()),
                      item.trainable(),
                      {{item.layer(), holder, holder == rank ? &local[i] : nullptr}}});
+      ParameterInfo& info = all.back();
+      info.local_shape = info.shape;
+      if (!item.has_partition()) continue;
+      const Partition& partition =
+          info.partition.emplace(item.partition().dim(), item.partition().sections(), item.partition().unit());
+      SLUICE_RETURN_IF_ERROR(WithContext(partition.Check(info.shape, tensor_size), info.name));
+      info.local_shape = partition.LocalShape(info.shape, tensor_rank, tensor_size);
     }
   }
   std::ranges::stable_sort(all, {}, [](const ParameterInfo& info) { return info.uses[0].layer; });
@@ -57,9 +71,10 @@ absl::StatusOr<ParameterTable> ParameterTable::Merge(const std::vector<std::stri
       continue;
     }
     ParameterInfo& first = table.entries_[position->second];
-    if (first.shape != info.shape || first.dtype != info.dtype || first.trainable != info.trainable) {
+    if (first.shape != info.shape || first.dtype != info.dtype || first.trainable != info.trainable ||
+        first.partition != info.partition) {
       return BadInput("layers ", first.uses[0].layer, " and ", info.uses[0].layer, " share the parameter ", info.name,
-                      " but differ on its shape, dtype or trainability");
+                      " but differ on its shape, dtype, trainability or partition");
     }
     first.uses.push_back(info.uses[0]);
   }

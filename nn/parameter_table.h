@@ -1,16 +1,18 @@
-// Every parameter of the model, wherever it lives. All ranks hold the same table.
+// Every parameter of the model, wherever it lives in a pipeline. Ranks here are places in that pipeline.
 #ifndef SLUICE_NN_PARAMETER_TABLE_H_
 #define SLUICE_NN_PARAMETER_TABLE_H_
 
 #include <cstdint>
 #include <deque>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "c10/core/ScalarType.h"
+#include "sluice/nn/partition.h"
 
 namespace sluice {
 
@@ -25,6 +27,7 @@ struct ParameterInfo {
   };
 
   int64_t numel() const;
+  int64_t local_numel() const;
   // This rank's first use, or null.
   Parameter* FirstLocal() const;
   // The rank that speaks for the parameter, so that a tied one counts once.
@@ -36,6 +39,9 @@ struct ParameterInfo {
   bool trainable = true;
   // In layer order. More than one makes it tied.
   std::vector<Use> uses;
+  std::optional<Partition> partition;
+  // Of the part that this pipeline holds.
+  std::vector<int64_t> local_shape;
 };
 
 class ParameterTable {
@@ -43,9 +49,9 @@ class ParameterTable {
   // What a rank tells the others about its own uses, which are in layer order.
   static std::string Declare(const std::deque<Parameter>& local);
   // From every rank's declarations. `local`, those of `rank`, must outlive the table. Tied uses that differ in shape,
-  // dtype or trainability are bad input.
+  // dtype, trainability or partition are bad input, and so is a partition that does not fit the tensor group.
   static absl::StatusOr<ParameterTable> Merge(const std::vector<std::string>& declarations, int rank,
-                                              std::deque<Parameter>& local);
+                                              std::deque<Parameter>& local, int tensor_rank, int tensor_size);
 
   // In the global order: by first use, whatever the layout.
   const std::vector<ParameterInfo>& entries() const { return entries_; }

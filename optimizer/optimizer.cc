@@ -7,9 +7,11 @@
 
 namespace sluice {
 
-Optimizer::Optimizer(const ParameterTable& table, at::Device device, const OptimizerOptions& options)
-    : device_(device), options_(options), buffers_(AllocateParameters(table, device)) {
-  for (const FlatBuffer& buffer : buffers_) rules_.push_back(MakeUpdateRule(buffer, options));
+Optimizer::Optimizer(const std::vector<Bucket>& buckets, at::Device device, const OptimizerOptions& options)
+    : device_(device), options_(options), buckets_(buckets) {
+  for (const Bucket& bucket : buckets_) {
+    if (bucket.values.defined()) rules_.push_back(MakeUpdateRule(bucket, options));
+  }
 }
 
 StepResult Optimizer::Step(const StepTotals& totals) {
@@ -24,7 +26,7 @@ StepResult Optimizer::Step(const StepTotals& totals) {
     const at::Tensor divisor = at::full({}, totals.weight * excess, at::device(device_).dtype(at::kFloat));
     for (const UpdateRule& rule : rules_) rule(result.lr, divisor);
   }
-  for (const FlatBuffer& buffer : buffers_) buffer.gradients.zero_();
+  for (const Bucket& bucket : buckets_) bucket.gradients.zero_();
   ++steps_;
   return result;
 }

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "sluice/nn/parameter_table.h"
-#include "sluice/optimizer/flat_buffers.h"
+#include "sluice/optimizer/buckets.h"
 #include "sluice/optimizer/options.h"
 #include "sluice/optimizer/step_result.h"
 #include "sluice/optimizer/totals.h"
@@ -16,8 +16,8 @@ namespace sluice {
 
 class Optimizer {
  public:
-  // Allocates the parameters of `table` that are on this rank, with their gradients and state.
-  Optimizer(const ParameterTable& table, at::Device device, const OptimizerOptions& options);
+  // Allocates the state for the `stepped` ranges of `buckets`, which must outlive it.
+  Optimizer(const std::vector<Bucket>& buckets, at::Device device, const OptimizerOptions& options);
 
   // Divides the gradients by the total weight, clips them, steps and zeroes them. A parameter that the batch did not
   // reach has a gradient of zero, so it still decays and keeps its momentum.
@@ -29,7 +29,7 @@ class Optimizer {
  private:
   const at::Device device_;
   const OptimizerOptions options_;
-  const std::vector<FlatBuffer> buffers_;
+  const std::vector<Bucket>& buckets_;
   std::vector<UpdateRule> rules_;
   int64_t steps_ = 0;
 };

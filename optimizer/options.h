@@ -34,6 +34,8 @@ struct OptimizerOptions {
   // These two are for decay.
   int64_t total_steps = 0;
   double min_lr = 0;
+  // ZeRO-1: each replica keeps the state of, and steps, only its share of the parameters.
+  bool shard = false;
 };
 
 }  // namespace sluice

@@ -1,5 +1,6 @@
 #include "sluice/optimizer/ties.h"
 
+#include <algorithm>
 #include <set>
 
 #include "sluice/base/status.h"
@@ -8,23 +9,30 @@
 
 namespace sluice {
 
+namespace {
+
+// The ranks that use a parameter, ascending.
 std::vector<int> HoldersOf(const ParameterInfo& info) {
   std::set<int> ranks;
   for (const ParameterInfo::Use& use : info.uses) ranks.insert(use.rank);
   return {ranks.begin(), ranks.end()};
 }
 
-absl::StatusOr<std::vector<at::Tensor>> CollectGradientParts(Communicator& communicator, const ParameterInfo& info,
-                                                             const std::vector<int>& receivers) {
+}  // namespace
+
+absl::StatusOr<std::vector<at::Tensor>> CollectGradientParts(
+    Communicator& communicator, const ParameterInfo& info, const std::vector<int>& receivers,
+    const std::function<at::Tensor(const Parameter&)>& gradient_of) {
   // All ranks walk the transfers in one order, so this ends even if every call blocks.
   std::vector<PendingValue> pending;
   for (const ParameterInfo::Use& use : info.uses) {
     const std::string label = absl::StrCat("gradient of ", info.name, " in layer ", use.layer);
     for (const int receiver : receivers) {
       if (receiver != communicator.rank()) {
-        if (use.local != nullptr) SLUICE_RETURN_IF_ERROR(SendValue(communicator, receiver, label, use.local->gradient));
+        if (use.local != nullptr)
+          SLUICE_RETURN_IF_ERROR(SendValue(communicator, receiver, label, gradient_of(*use.local)));
       } else if (use.local != nullptr) {
-        pending.emplace_back([&use] { return Value(use.local->gradient); });
+        pending.emplace_back([&] { return Value(gradient_of(*use.local)); });
       } else {
         SLUICE_ASSIGN_OR_RETURN(pending.emplace_back(), PostReceiveValue(communicator, use.rank, label));
       }
@@ -38,18 +46,22 @@ absl::StatusOr<std::vector<at::Tensor>> CollectGradientParts(Communicator& commu
   return parts;
 }
 
-absl::Status SumTiedGradients(Communicator& communicator, const ParameterTable& table) {
+absl::Status SumTiedGradients(Communicator& communicator, const ParameterTable& table,
+                              const std::vector<Bucket>& buckets) {
+  const auto stepped = [&](const Parameter& use) {
+    const Bucket& bucket = *std::ranges::find(buckets, &use, [](const Bucket& each) { return each.members[0].use; });
+    return Within(bucket.gradients, bucket.stepped);
+  };
   for (const ParameterInfo& info : table.entries()) {
     const Parameter* first = info.FirstLocal();
     if (!info.trainable || info.uses.size() == 1 || first == nullptr) continue;
     SLUICE_ASSIGN_OR_RETURN(const std::vector<at::Tensor> parts,
-                            CollectGradientParts(communicator, info, HoldersOf(info)));
+                            CollectGradientParts(communicator, info, HoldersOf(info), stepped));
     SLUICE_RETURN_IF_ERROR(communicator.Flush());
     // The running sum moves into the first local part on reaching it, which is exact, since addition commutes.
     at::Tensor sum = parts[0];
     for (size_t i = 1; i < parts.size(); ++i) {
       sum = info.uses[i].local == first ? parts[i].add_(sum) : sum.add_(parts[i]);
-      if (info.uses[i].local != nullptr && info.uses[i].local != first) parts[i].zero_();
     }
   }
   return absl::OkStatus();

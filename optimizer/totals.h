@@ -1,10 +1,14 @@
-// The sums over the whole model that a step needs.
+// The sums over the whole job that a step needs.
+
 #ifndef SLUICE_OPTIMIZER_TOTALS_H_
 #define SLUICE_OPTIMIZER_TOTALS_H_
 
+#include <vector>
+
+#include "ATen/core/Tensor.h"
 #include "absl/status/statusor.h"
-#include "sluice/comm/communicator.h"
-#include "sluice/nn/parameter_table.h"
+#include "sluice/comm/mesh_groups.h"
+#include "sluice/optimizer/buckets.h"
 
 namespace sluice {
 
@@ -15,14 +19,14 @@ struct StepTotals {
   double squared_norm = 0;
 };
 
-// This rank's share of the squared norm, left on its device: the norm of each fixed block of each gradient that it
-// owns. Tied gradients must have been summed.
-at::Tensor BlockNorms(const ParameterTable& table, int rank, at::Device device);
+// The norms of the blocks of gradient that this rank speaks for, left on its device. Each block counts on one rank,
+// however many hold it. The gradients must have been summed over replicas and ties.
+at::Tensor BlockNorms(const std::vector<Bucket>& buckets, const MeshGroups& groups);
 
-// Collective, and the same bits on every rank and layout: the blocks are summed in the table's order. `loss` holds two
-// doubles, this rank's loss sum and weight. This is where the host waits for the device.
-absl::StatusOr<StepTotals> ReduceTotals(Communicator& communicator, const ParameterTable& table,
-                                        const at::Tensor& block_norms, const at::Tensor& loss);
+// Collective, and the same bits on every rank and layout, because the blocks' squares are summed as integers. `loss`
+// holds two doubles, this rank's loss sum and weight. This is where the host waits for the device.
+absl::StatusOr<StepTotals> ReduceTotals(const MeshGroups& groups, const at::Tensor& block_norms,
+                                        const at::Tensor& loss);
 
 }  // namespace sluice
 

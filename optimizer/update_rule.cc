@@ -9,21 +9,23 @@
 
 namespace sluice {
 
-UpdateRule MakeUpdateRule(const FlatBuffer& buffer, const OptimizerOptions& options) {
-  const double decay = buffer.decays ? options.weight_decay : 0;
+UpdateRule MakeUpdateRule(const Bucket& bucket, const OptimizerOptions& options) {
+  const at::Tensor values = Within(bucket.values, bucket.stepped);
+  const at::Tensor gradients = Within(bucket.gradients, bucket.stepped);
+  const double decay = bucket.decays ? options.weight_decay : 0;
   if (options.kind == OptimizerOptions::Kind::kSgd) {
     std::vector<at::Tensor> velocity;
-    if (options.momentum != 0) velocity.push_back(at::zeros_like(buffer.values));
+    if (options.momentum != 0) velocity.push_back(at::zeros_like(values));
     // From zero velocity and without dampening, the first step needs no special case.
     return [=](double lr, const at::Tensor& divisor) {
-      at::_fused_sgd_(buffer.values, buffer.gradients, velocity, decay, options.momentum, lr, /*dampening=*/0,
+      at::_fused_sgd_(values, gradients, velocity, decay, options.momentum, lr, /*dampening=*/0,
                       /*nesterov=*/false, /*maximize=*/false, /*is_first_step=*/false, divisor);
     };
   }
-  return [=, mean = at::zeros_like(buffer.values), square = at::zeros_like(buffer.values),
-          steps = at::zeros({}, buffer.values.options().dtype(at::kFloat))](double lr, const at::Tensor& divisor) {
-    at::_fused_adamw_(buffer.values, buffer.gradients, mean, square, {}, steps.add_(1), lr, options.beta1,
-                      options.beta2, decay, options.eps, /*amsgrad=*/false, /*maximize=*/false, divisor);
+  return [=, mean = at::zeros_like(values), square = at::zeros_like(values),
+          steps = at::zeros({}, values.options().dtype(at::kFloat))](double lr, const at::Tensor& divisor) {
+    at::_fused_adamw_(values, gradients, mean, square, {}, steps.add_(1), lr, options.beta1, options.beta2, decay,
+                      options.eps, /*amsgrad=*/false, /*maximize=*/false, divisor);
   };
 }
 

@@ -30,7 +30,11 @@ Model MakeModel(double dropout, bool plain) {
   const auto square = [](std::string name, bool trainable = true) {
     return ParameterSpec{std::move(name), {kWidth, kWidth}, Normal(0.3), at::kFloat, trainable};
   };
-  Model model{.loss = NextTokenLoss};
+  Model model{.loss = [](const Value& logits, const Value& targets, LayerContext& context) {
+    // Nothing here is partitioned, so the ranks of a tensor group all do the whole work.
+    LayerContext alone{context.weight_gradients};
+    return NextTokenLoss(kVocabulary)(logits, targets, alone);
+  }};
   const auto add = [&](std::string name, std::function<Layer(LayerBuilder&)> build) {
     model.layers.push_back({std::move(name), std::move(build)});
   };
@@ -137,7 +141,7 @@ Reference PlainAutograd(const std::vector<Batch>& batches, uint64_t seed) {
     for (const Microbatch& data : batch) {
       Value value = data.input;
       for (const Layer& layer : layers) value = layer(value, context);
-      const LossTerms terms = model.loss(value, data.target);
+      const LossTerms terms = model.loss(value, data.target, context);
       sum = sum.defined() ? sum.add(terms.sum) : terms.sum;
       weight += terms.weight.item<double>();
     }

@@ -6,6 +6,7 @@ import json
 import os
 import pathlib
 import random
+import socket
 import struct
 import subprocess
 import time
@@ -82,13 +83,19 @@ def workers(command, ranks, port=0, variables_of=lambda rank: {}):
     with contextlib.ExitStack() as stack:
         variables = {"WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         yield [
-            stack.enter_context(started(command, RANK=rank, **variables | variables_of(rank))) for rank in range(ranks)
+            stack.enter_context(started(command, **variables | {"RANK": rank} | variables_of(rank)))
+            for rank in range(ranks)
         ]
 
 
 def finish(process):
     error = process.communicate(timeout=TIMEOUT)[1]
     return process.returncode, error
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def wait_until(condition):

@@ -5,7 +5,6 @@ import os
 import pathlib
 import re
 import signal
-import socket
 import time
 
 import pytest
@@ -18,11 +17,6 @@ ENDLESS = ["train.steps=1000000000", "optimizer.lr=0", "failure.heartbeat_timeou
 @pytest.fixture
 def job(tmp_path):
     return harness.write_job(tmp_path)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def worker(job, rank, port, *overrides, **variables):
@@ -55,7 +49,7 @@ def running(job):
 
 @pytest.mark.parametrize("first", [0, 1])
 def test_workers_start_in_any_order(job, tmp_path, first):
-    port = free_port()
+    port = harness.free_port()
     # Proxies must not divert the ranks' own traffic.
     proxies = dict.fromkeys(["http_proxy", "https_proxy", "grpc_proxy"], f"http://127.0.0.1:{port}")
     with worker(job, first, port, **proxies) as early:
@@ -67,7 +61,7 @@ def test_workers_start_in_any_order(job, tmp_path, first):
 
 
 def test_with_a_token_no_folder_is_shared_and_a_wrong_one_is_refused(job, tmp_path):
-    port = free_port()
+    port = harness.free_port()
     with worker(job, 0, port, SLUICE_TOKEN="right") as first:
         with worker(job, 1, port, SLUICE_TOKEN="wrong") as stranger:
             assert harness.finish(stranger) == (
@@ -80,7 +74,7 @@ def test_with_a_token_no_folder_is_shared_and_a_wrong_one_is_refused(job, tmp_pa
 
 
 def test_ranks_that_disagree_are_all_told_why(job, tmp_path):
-    port = free_port()
+    port = harness.free_port()
     with worker(job, 0, port) as first, worker(job, 1, port, "optimizer.lr=0.5") as second:
         for code, error in map(harness.finish, (first, second)):
             assert code == 2
@@ -111,7 +105,7 @@ def test_a_lost_rank_ends_the_run_with_one_message(job, victim, fate, cause):
 
 
 def test_separate_workers_all_name_the_killed_one(job):
-    with harness.workers([harness.SLUICE, "worker", job, *ENDLESS], 3, free_port()) as processes:
+    with harness.workers([harness.SLUICE, "worker", job, *ENDLESS], 3, harness.free_port()) as processes:
         wait_for_training(job)
         processes.pop(1).kill()
         for code, error in map(harness.finish, processes):

@@ -1,7 +1,16 @@
-"""The same training in `transformers`, on one process and on whole batches."""
+"""The same training in `transformers`, on one process and on whole batches, and the checks against it."""
 
+import pytest
+import safetensors.torch
 import torch
 import transformers
+
+from tests import harness
+
+TOKENS = harness.random_tokens(1000)
+SHAPE = {"batch_size": 7, "length": 16}
+NO_DROPOUT = "model.dropout=0"
+ADAMW = ["optimizer.lr=1e-3", "optimizer.weight_decay=0.1", "optimizer.clip_norm=0.5"]
 
 torch.set_num_threads(1)
 
@@ -37,3 +46,41 @@ def train(model, tokens, rates, batch_size, length, kind=torch.optim.AdamW, weig
             group["lr"] = rate
         optimizer.step()
     return losses, norms
+
+
+def train_with_adamw(job):
+    """As under the settings of ADAMW."""
+    losses, norms = train(load(job.parent / "gpt"), TOKENS, [1e-3] * 10, **SHAPE, weight_decay=0.1, clip=0.5)
+    assert min(norms) > 0.5, "clipping must be active"
+    return losses, norms
+
+
+def make_job(folder, dtype=torch.float32, shard_size="1GB", **settings):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(**harness.MODEL, bos_token_id=0, eos_token_id=0, **settings)
+    )
+    # Biases of zero and gains of one would hide mistakes.
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder / "gpt", max_shard_size=shard_size)
+    return harness.write_job(folder, init="pretrained", tokens=TOKENS)
+
+
+def check_gradients(job, output, ranks, settings):
+    command = ["tests/gradient_worker", job, f"output={output}", NO_DROPOUT, *settings]
+    with harness.workers(command, ranks) as processes:
+        assert [harness.finish(process) for process in processes] == [(0, "")] * ranks
+    model = load(job.parent / "gpt")
+    loss_of(model, TOKENS, 0, **SHAPE).backward()
+    torch.testing.assert_close(
+        safetensors.torch.load_file(output / "gradients.safetensors"),
+        {name: parameter.grad for name, parameter in model.named_parameters()},
+        rtol=1e-4,
+        atol=1e-6,
+    )
+
+
+def check_metrics(metrics, losses, norms):
+    assert [line["loss"] for line in metrics] == pytest.approx(losses, abs=1e-5, rel=0)
+    assert [line["grad_norm"] for line in metrics] == pytest.approx(norms, rel=1e-4)

@@ -8,14 +8,13 @@
 #include "sluice/engine/pipeline.h"
 #include "sluice/engine/schedule/testing.h"
 #include "sluice/tests/awkward_model.h"
+#include "sluice/tests/with_pipeline.h"
 
 namespace sluice {
 namespace {
 
 using testing::ContainsRegex;
 using testing::HasSubstr;
-
-using Weights = std::map<std::string, at::Tensor>;
 
 // Every schedule, with and without a cap, recompute and split backward, and cuts at every layer between them.
 std::map<std::string, PipelineOptions> Layouts(int ranks) {
@@ -36,24 +35,6 @@ std::map<std::string, PipelineOptions> Layouts(int ranks) {
   lopsided.back() = 10 - ranks;
   layouts["lopsided"] = {.layout = {.split = lopsided}};
   return layouts;
-}
-
-void WithPipeline(Session& session, const Model& model, PipelineOptions options,
-                  const std::function<void(Pipeline&)>& body) {
-  options.device = TestDevice(session);
-  ASSERT_OK_AND_ASSIGN(const auto pipeline, Pipeline::Create(session, model, options));
-  body(*pipeline);
-  // No rank closes its connections while another still uses them.
-  if (!testing::Test::HasFailure() && session.status().ok()) {
-    EXPECT_OK(session.AllGather(""));
-  }
-}
-
-Weights FetchWeights(Pipeline& pipeline) {
-  Weights weights;
-  for (const ParameterInfo& info : pipeline.parameters().entries())
-    weights[info.name] = pipeline.FetchParameter(info.name).value();
-  return weights;
 }
 
 // Runs `hook` before the layer "frozen".

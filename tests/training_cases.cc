@@ -17,7 +17,7 @@ absl::StatusOr<Job> MakeJob(const std::string& name, int ranks, const std::vecto
   WriteTestFile(name + "/corpus.txt", text);
   WriteTestFile(
       name + "/config.json",
-      R"({"model_type": "gpt2", "vocab_size": 64, "n_positions": 16, "n_embd": 32, "n_layer": 3, "n_head": 2})");
+      R"({"model_type": "gpt2", "vocab_size": 63, "n_positions": 16, "n_embd": 24, "n_layer": 3, "n_head": 3})");
   const std::filesystem::path file = WriteTestFile(name + "/job.yaml",
                                                    "model: {path: ., init: random, dropout: 0}\n"
                                                    "data: {path: corpus.txt, tokenizer: bytes}\n"
@@ -44,12 +44,12 @@ at::Tensor Exported(const Job& job, const ParameterSpec& spec) {
   return tensor;
 }
 
-class TrainingTest : public testing::TestWithParam<std::string> {};
+// The number of ranks, and the settings.
+class TrainingTest : public testing::TestWithParam<std::pair<int, std::vector<std::string>>> {};
 
 TEST_P(TrainingTest, Gpt2FollowsOneCpuProcess) {
-  OnRanks(GetParam() == "1f1b" ? 4 : 2, [&](Session& session) {
-    ASSERT_OK_AND_ASSIGN(
-        Job job, MakeJob(std::to_string(session.rank()), session.world_size(), {"schedule.kind=" + GetParam()}));
+  OnRanks(GetParam().first, [&](Session& session) {
+    ASSERT_OK_AND_ASSIGN(Job job, MakeJob(std::to_string(session.rank()), session.world_size(), GetParam().second));
     job.device_type = TestDevice(session).type();
     ASSERT_OK(Train(job, session));
     if (session.rank() != 0) return;
@@ -66,7 +66,15 @@ TEST_P(TrainingTest, Gpt2FollowsOneCpuProcess) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Schedules, TrainingTest, testing::Values("gpipe", "1f1b", "interleaved"));
+INSTANTIATE_TEST_SUITE_P(
+    Layouts, TrainingTest,
+    testing::ValuesIn(std::vector<TrainingTest::ParamType>{
+        {2, {"schedule.kind=gpipe"}},
+        {4, {"schedule.kind=1f1b"}},
+        {2, {"schedule.kind=interleaved"}},
+        {3, {"parallel.data=3", "parallel.bucket_size=8KiB"}},
+        {4, {"parallel.tensor=2", "schedule.recompute=true"}},
+        {8, {"parallel.data=2", "parallel.tensor=2", "optimizer.shard=true", "schedule.kind=interleaved"}}}));
 
 }  // namespace
 }  // namespace sluice

@@ -4,52 +4,16 @@ import json
 import math
 
 import pytest
-import safetensors.torch
 import torch
-import transformers
 
 from tests import harness, oracle
+from tests.oracle import ADAMW, NO_DROPOUT, SHAPE, TOKENS, check_gradients, check_metrics, make_job
 
-TOKENS = harness.random_tokens(1000)
-SHAPE = {"batch_size": 7, "length": 16}
 LAYOUTS = [(ranks, kind) for ranks in (1, 2, 4) for kind in ("gpipe", "1f1b", "interleaved")]
-NO_DROPOUT = "model.dropout=0"
-ADAMW = ["optimizer.lr=1e-3", "optimizer.weight_decay=0.1", "optimizer.clip_norm=0.5"]
-
-
-def make_job(folder, dtype=torch.float32, shard_size="1GB", **settings):
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(**harness.MODEL, bos_token_id=0, eos_token_id=0, **settings)
-    )
-    # Biases of zero and gains of one would hide mistakes.
-    for parameter in model.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    model.to(dtype).save_pretrained(folder / "gpt", max_shard_size=shard_size)
-    return harness.write_job(folder, init="pretrained", tokens=TOKENS)
 
 
 def layout(ranks, kind):
     return [f"parallel.pipeline={ranks}", f"schedule.kind={kind}"]
-
-
-def check_gradients(job, output, ranks, kind):
-    command = ["tests/gradient_worker", job, f"output={output}", NO_DROPOUT, *layout(ranks, kind)]
-    with harness.workers(command, ranks) as processes:
-        assert [harness.finish(process) for process in processes] == [(0, "")] * ranks
-    model = oracle.load(job.parent / "gpt")
-    oracle.loss_of(model, TOKENS, 0, **SHAPE).backward()
-    torch.testing.assert_close(
-        safetensors.torch.load_file(output / "gradients.safetensors"),
-        {name: parameter.grad for name, parameter in model.named_parameters()},
-        rtol=1e-4,
-        atol=1e-6,
-    )
-
-
-def check_metrics(metrics, losses, norms):
-    assert [line["loss"] for line in metrics] == pytest.approx(losses, abs=1e-5, rel=0)
-    assert [line["grad_norm"] for line in metrics] == pytest.approx(norms, rel=1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -59,11 +23,7 @@ def job(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def expected(job):
-    losses, norms = oracle.train(
-        oracle.load(job.parent / "gpt"), TOKENS, [1e-3] * 10, **SHAPE, weight_decay=0.1, clip=0.5
-    )
-    assert min(norms) > 0.5, "clipping must be active"
-    return losses, norms
+    return oracle.train_with_adamw(job)
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +38,7 @@ def one_process(job):
 
 @pytest.mark.parametrize(("ranks", "kind"), LAYOUTS)
 def test_every_gradient_matches(job, tmp_path, ranks, kind):
-    check_gradients(job, tmp_path, ranks, kind)
+    check_gradients(job, tmp_path, ranks, layout(ranks, kind))
 
 
 @pytest.mark.parametrize(("ranks", "kind"), LAYOUTS)
@@ -111,7 +71,7 @@ def test_weights_are_bit_identical_with_dropout(job, one_process, tmp_path, over
     ],
 )
 def test_other_models_match(tmp_path, settings):
-    check_gradients(make_job(tmp_path, **settings), tmp_path / "out", 2, "1f1b")
+    check_gradients(make_job(tmp_path, **settings), tmp_path / "out", 2, layout(2, "1f1b"))
 
 
 @pytest.mark.parametrize(("decay", "momentum"), [("linear", 0.0), ("cosine", 0.9)])

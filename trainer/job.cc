@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <utility>
 
-#include "ATen/ops/empty.h"
+#include "ATen/ops/zeros.h"
 #include "sluice/base/hash.h"
 #include "sluice/base/status.h"
+#include "sluice/base/text.h"
 #include "sluice/comm/device.h"
 #include "sluice/rpc/address.h"
 #include "sluice/trainer/settings.h"
@@ -55,7 +56,14 @@ absl::StatusOr<Job> Job::Resolve(LoadedConfig loaded, std::optional<int> world_s
   if (config.data().shuffle()) job.sampler.shuffle_seed = HashText(config.train().seed(), "shuffle");
 
   job.model = job.folder.model().make(config.data().sequence_length());
-  SLUICE_RETURN_IF_ERROR(ResolveRanks(loaded, world_size, DeviceCount(job.device_type)));
+  SLUICE_ASSIGN_OR_RETURN(job.mesh, ResolveRanks(loaded, world_size, DeviceCount(job.device_type)));
+  for (const Parameter& parameter : job.model.DeclaredParameters()) {
+    const ParameterSpec& spec = parameter.spec;
+    const absl::Status fits =
+        spec.partition ? spec.partition->Check(spec.shape, config.parallel().tensor()) : absl::OkStatus();
+    if (!fits.ok())
+      return loaded.Refuse("parallel.tensor", absl::StrCat("is too large for ", spec.name, ": ", fits.message()));
+  }
   absl::StatusOr<Layout> layout =
       Layout::Make(job.model.LayerCosts(), config.parallel().pipeline(), LayoutOptionsOf(config));
   if (!layout.ok()) {
@@ -90,12 +98,18 @@ SessionOptions Job::MakeSessionOptions(const Launch& launch) const {
   return options;
 }
 
-absl::StatusOr<std::unique_ptr<Pipeline>> Job::MakePipeline(Session& session) const {
-  PipelineOptions options{.layout = LayoutOptionsOf(config),
-                          .optimizer = OptimizerOptionsOf(config),
-                          .recompute = config.schedule().recompute(),
-                          .seed = static_cast<uint64_t>(config.train().seed()),
-                          .device = DeviceOfRank(device_type, session.local_rank())};
+absl::StatusOr<std::unique_ptr<Pipeline>> Job::MakePipeline(Session& session, CommProfile* profile) const {
+  PipelineOptions options{
+      .layout = LayoutOptionsOf(config),
+      .optimizer = OptimizerOptionsOf(config),
+      .recompute = config.schedule().recompute(),
+      .seed = static_cast<uint64_t>(config.train().seed()),
+      .device = DeviceOfRank(device_type, session.local_rank()),
+      .data = config.parallel().data(),
+      .tensor = config.parallel().tensor(),
+      .bucket_bytes = ParseBytes(config.parallel().bucket_size()).value_or(0),
+      .communication = {
+          .deterministic = config.train().deterministic(), .check = config.network().check(), .profile = profile}};
   if (const std::shared_ptr<const HfWeights> weights = folder.weights()) {
     options.load = [weights](const ParameterInfo& info, const at::Tensor& destination) {
       return weights->CopyTo(info.name, destination);
@@ -106,16 +120,23 @@ absl::StatusOr<std::unique_ptr<Pipeline>> Job::MakePipeline(Session& session) co
 
 absl::StatusOr<Batch> Job::ReadBatch(const Pipeline& pipeline, int64_t step) const {
   const std::vector<int64_t> samples = sampler.Step(step);
-  const int microbatches = config.schedule().microbatches();
-  if (!pipeline.needs_inputs() && !pipeline.needs_targets())
-    return SplitBatch({}, {}, std::ssize(samples), microbatches);
+  const Group& replicas = *pipeline.groups().data;
+  Batch batch(MicrobatchesFor(std::ssize(samples), replicas.size(), config.schedule().microbatches()));
+  if (!pipeline.needs_inputs() && !pipeline.needs_targets()) return batch;
   const int64_t length = config.data().sequence_length();
-  const at::Tensor rows = at::empty({std::ssize(samples), length + 1}, at::kLong);
-  for (int64_t row = 0; row < std::ssize(samples); ++row) {
-    SLUICE_RETURN_IF_ERROR(tokens.Read(samples[row] * length,
-                                       std::span(rows.mutable_data_ptr<int64_t>() + row * (length + 1), length + 1)));
+  for (int64_t i = 0, count = std::ssize(batch); i < count; ++i) {
+    // The whole batch is cut into all replicas' microbatches, so they are those of one replica that has as many.
+    const Range part = EvenPart(std::ssize(samples), count * replicas.size(), count * replicas.rank() + i);
+    // All replicas need the same number, so one that is left without a sample gets a row with no targets.
+    const at::Tensor rows = at::zeros({std::max<int64_t>(1, part.size()), length + 1}, at::kLong);
+    for (int64_t row = 0; row < part.size(); ++row) {
+      SLUICE_RETURN_IF_ERROR(tokens.Read(samples[part.start + row] * length,
+                                         std::span(rows.mutable_data_ptr<int64_t>() + row * (length + 1), length + 1)));
+    }
+    const at::Tensor targets = rows.narrow(1, 1, length);
+    batch[i] = {rows.narrow(1, 0, length), part.size() > 0 ? targets : targets.add(kIgnoredTarget)};
   }
-  return SplitBatch(rows.narrow(1, 0, length), rows.narrow(1, 1, length), std::ssize(samples), microbatches);
+  return batch;
 }
 
 }  // namespace sluice

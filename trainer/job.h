@@ -23,16 +23,16 @@ struct Job {
     kPlan,
   };
 
-  // Finds all the bad input that can be known before training, and writes nothing. Without a `world_size`, it is that
-  // of parallel.pipeline or parallel.split, or else one rank for each GPU, or else 1.
+  // Finds all the bad input that can be known before training, and writes nothing. Without a `world_size`, the pipeline
+  // is as deep as parallel.pipeline or parallel.split says, or else takes the GPUs that are left, or else is 1.
   static absl::StatusOr<Job> Resolve(LoadedConfig config, std::optional<int> world_size,
                                      Purpose purpose = Purpose::kTrain);
 
-  int world_size() const { return config.parallel().pipeline(); }
+  int world_size() const { return mesh.world_size(); }
   SessionOptions MakeSessionOptions(const Launch& launch) const;
-  // Collective.
-  absl::StatusOr<std::unique_ptr<Pipeline>> MakePipeline(Session& session) const;
-  // The batch of `step`, from 0. A rank that needs no data reads none.
+  // Collective. `profile` is as in GroupOptions.
+  absl::StatusOr<std::unique_ptr<Pipeline>> MakePipeline(Session& session, CommProfile* profile = nullptr) const;
+  // This replica's share of the batch of `step`, from 0. A rank that needs no data reads none.
   absl::StatusOr<Batch> ReadBatch(const Pipeline& pipeline, int64_t step) const;
 
   // Only train.threads is left for each rank to fill in.
@@ -41,6 +41,7 @@ struct Job {
   Model model;
   Tokens tokens;
   Sampler sampler;
+  Mesh mesh;
   Layout layout;
   at::DeviceType device_type = at::kCPU;
 };

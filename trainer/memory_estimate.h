@@ -16,7 +16,7 @@ struct MemoryEstimate {
   double activations = 0;
 };
 
-// By rank.
+// By place in the pipeline, for the first rank of its tensor group, which has the most.
 std::vector<MemoryEstimate> EstimateMemory(const Job& job, const Schedule& schedule);
 
 }  // namespace sluice

@@ -11,7 +11,9 @@ namespace sluice {
 namespace {
 
 constexpr int64_t kDefaultMaxSequenceLength = 1024;
+constexpr int kMaxRanks = 1 << 20;
 constexpr int kDefaultBatchSize = 8;
+constexpr int64_t kMaxBatchSize = 1'000'000;
 // Not derived from the number of ranks, so that the same file gives the same weights on any.
 constexpr int kDefaultMicrobatches = 8;
 
@@ -20,8 +22,6 @@ absl::Status CheckImplemented(const LoadedConfig& config) {
   const auto refuse = [&](std::string_view key, std::string_view allowed, std::string_view feature) {
     return config.Refuse(key, absl::StrCat("must be ", allowed, ": Sluice does not have ", feature, " yet"));
   };
-  if (values.parallel().data() != 1) return refuse("parallel.data", "1", "data parallelism");
-  if (values.parallel().tensor() != 1) return refuse("parallel.tensor", "1", "tensor parallelism");
   if (values.train().precision().ends_with("16")) return refuse("train.precision", "auto or fp32", "mixed precision");
   if (values.checkpoint().every() != 0) return refuse("checkpoint.every", "0", "checkpoints");
   if (values.failure().max_restarts() != 0) return refuse("failure.max_restarts", "0", "restarts");
@@ -69,6 +69,10 @@ absl::Status CheckSettings(LoadedConfig& config) {
   return absl::OkStatus();
 }
 
+int MicrobatchesFor(int64_t samples, int64_t replicas, int wanted) {
+  return static_cast<int>(std::min<int64_t>(wanted, (samples + replicas - 1) / replicas));
+}
+
 absl::Status ResolveSizes(LoadedConfig& config, int64_t max_sequence_length, int64_t tokens) {
   proto::DataConfig& data = *config.values.mutable_data();
   if (!data.has_sequence_length()) {
@@ -88,16 +92,18 @@ absl::Status ResolveSizes(LoadedConfig& config, int64_t max_sequence_length, int
 
   proto::TrainConfig& train = *config.values.mutable_train();
   proto::ScheduleConfig& schedule = *config.values.mutable_schedule();
-  if (!train.has_batch_size())
-    train.set_batch_size(
-        static_cast<int>(std::min<int64_t>(samples, std::max(kDefaultBatchSize, schedule.microbatches()))));
-  schedule.set_microbatches(
-      std::min(train.batch_size(), schedule.has_microbatches() ? schedule.microbatches() : kDefaultMicrobatches));
+  const int64_t replicas = config.values.parallel().data();
+  if (!train.has_batch_size()) {
+    const int64_t wanted = std::max<int64_t>(kDefaultBatchSize, replicas * std::max(1, schedule.microbatches()));
+    train.set_batch_size(static_cast<int>(std::min({samples, wanted, kMaxBatchSize})));
+  }
+  schedule.set_microbatches(MicrobatchesFor(
+      train.batch_size(), replicas, schedule.has_microbatches() ? schedule.microbatches() : kDefaultMicrobatches));
   if (!train.has_steps()) train.set_steps((samples + train.batch_size() - 1) / train.batch_size());
   return absl::OkStatus();
 }
 
-absl::Status ResolveRanks(LoadedConfig& config, std::optional<int> world_size, int devices) {
+absl::StatusOr<Mesh> ResolveRanks(LoadedConfig& config, std::optional<int> world_size, int devices) {
   proto::ScheduleConfig& schedule = *config.values.mutable_schedule();
   schedule.set_kind(std::string(ResolveScheduleKind(schedule.kind())));
   if (schedule.kind() != "interleaved") {
@@ -108,14 +114,27 @@ absl::Status ResolveRanks(LoadedConfig& config, std::optional<int> world_size, i
   const int chunks = std::max(1, schedule.chunks());
 
   proto::ParallelConfig& parallel = *config.values.mutable_parallel();
-  if (world_size && parallel.has_pipeline() && parallel.pipeline() != *world_size) {
-    return config.Refuse("parallel.pipeline",
-                         absl::StrCat("is ", parallel.pipeline(), ", but the world size is ", *world_size));
+  const int slice = parallel.data() * parallel.tensor();
+  const int own_depth = parallel.has_pipeline()
+                            ? parallel.pipeline()
+                            : std::max(1, parallel.split().empty() ? devices / slice : parallel.split_size() / chunks);
+  if (!world_size && int64_t{own_depth} * slice > kMaxRanks)
+    return config.Refuse("parallel.data", absl::StrCat("makes more than ", kMaxRanks, " ranks"));
+  absl::StatusOr<Mesh> mesh =
+      Mesh::Make(world_size ? *world_size : own_depth * slice, parallel.data(), parallel.tensor());
+  if (!mesh.ok())
+    return config.Refuse(parallel.data() > 1 ? "parallel.data" : "parallel.tensor",
+                         absl::StrCat("does not fit: ", mesh.status().message()));
+  if (parallel.has_pipeline() && parallel.pipeline() != mesh->size(Axis::kPipeline)) {
+    return config.Refuse(
+        "parallel.pipeline",
+        absl::StrCat("is ", parallel.pipeline(), ", but the world size is ", mesh->world_size(),
+                     slice == 1 ? ""
+                                : absl::StrCat(", which with data ", parallel.data(), " and tensor ", parallel.tensor(),
+                                               " leaves ", mesh->size(Axis::kPipeline))));
   }
-  if (!parallel.has_pipeline())
-    parallel.set_pipeline(
-        world_size.value_or(parallel.split().empty() ? devices : std::max(1, parallel.split_size() / chunks)));
-  return absl::OkStatus();
+  parallel.set_pipeline(mesh->size(Axis::kPipeline));
+  return mesh;
 }
 
 LayoutOptions LayoutOptionsOf(const proto::Config& config) {
@@ -142,7 +161,8 @@ OptimizerOptions OptimizerOptionsOf(const proto::Config& config) {
                    : optimizer.lr_schedule() == "cosine" ? kCosine
                                                          : kConstant,
           .total_steps = config.train().steps(),
-          .min_lr = optimizer.min_lr()};
+          .min_lr = optimizer.min_lr(),
+          .shard = optimizer.shard()};
 }
 
 }  // namespace sluice

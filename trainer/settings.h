@@ -7,6 +7,7 @@
 
 #include "absl/status/status.h"
 #include "sluice/base/config.h"
+#include "sluice/comm/mesh.h"
 #include "sluice/engine/schedule/layout.h"
 #include "sluice/optimizer/options.h"
 
@@ -15,11 +16,14 @@ namespace sluice {
 // What needs no other file: required keys, settings that are not implemented, and contradictions. Sets `output`.
 absl::Status CheckSettings(LoadedConfig& config);
 
+// For each replica: as many as are wanted, but no more than there are samples for.
+int MicrobatchesFor(int64_t samples, int64_t replicas, int wanted);
+
 // Sets the sequence length, batch size, microbatches and steps.
 absl::Status ResolveSizes(LoadedConfig& config, int64_t max_sequence_length, int64_t tokens);
 
 // Sets the schedule's kind and chunks, and parallel.pipeline.
-absl::Status ResolveRanks(LoadedConfig& config, std::optional<int> world_size, int devices);
+absl::StatusOr<Mesh> ResolveRanks(LoadedConfig& config, std::optional<int> world_size, int devices);
 
 // Of a resolved config.
 LayoutOptions LayoutOptionsOf(const proto::Config& config);

@@ -8,11 +8,12 @@
 
 #include "ATen/Parallel.h"
 #include "sluice/base/clock.h"
-#include "sluice/base/host.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
+#include "sluice/comm/cores.h"
 #include "sluice/comm/device.h"
 #include "sluice/comm/exceptions.h"
+#include "sluice/comm/profile.h"
 #include "sluice/trainer/output.h"
 #include "sluice/trainer/progress.h"
 
@@ -26,11 +27,16 @@ void Announce(const Job& job, const Pipeline& pipeline) {
   int64_t parameters = 0;
   for (const ParameterInfo& info : pipeline.parameters().entries()) parameters += info.numel();
   const proto::Config& config = job.config;
+  const proto::ParallelConfig& parallel = config.parallel();
+  const std::string degrees = parallel.pipeline() == job.world_size()
+                                  ? ""
+                                  : absl::StrCat(" (pipeline ", parallel.pipeline(), ", data ", parallel.data(),
+                                                 ", tensor ", parallel.tensor(), ")");
   std::cout << "Training " << parameters << " parameters on "
-            << Count(job.world_size(), config.train().device() + " rank") << " with " << config.schedule().kind()
-            << ": " << Count(config.train().steps(), "step") << " of " << config.train().batch_size() << " x "
-            << config.data().sequence_length() << " tokens in " << Count(config.schedule().microbatches(), "microbatch")
-            << "\n";
+            << Count(job.world_size(), config.train().device() + " rank") << degrees << " with "
+            << config.schedule().kind() << ": " << Count(config.train().steps(), "step") << " of "
+            << config.train().batch_size() << " x " << config.data().sequence_length() << " tokens in "
+            << Count(int64_t{config.schedule().microbatches()} * parallel.data(), "microbatch") << "\n";
   if (const std::vector<std::string>& unused = job.folder.unused_weights(); !unused.empty()) {
     std::cerr << "sluice: warning: config.json has no place for " << Count(std::ssize(unused), "tensor") << " in "
               << config.model().path() << ", such as " << unused[0] << "; they are neither trained nor exported\n";
@@ -110,13 +116,17 @@ absl::Status Loop(const Job& job, Session& session, Pipeline& pipeline) {
 }  // namespace
 
 absl::Status Train(const Job& job, Session& session) {
-  const int threads = job.config.train().has_threads() ? job.config.train().threads() : CoreShare(session.local_size());
-  // On a GPU, NCCL places its own threads.
-  if (job.device_type == at::kCPU) PinToOwnCores(session.local_rank(), session.local_size(), threads);
-  at::set_num_threads(threads);
-  if (job.config.train().deterministic()) UseDeterministicKernels(job.device_type);
-  SLUICE_ASSIGN_OR_RETURN(const std::unique_ptr<Pipeline> pipeline, job.MakePipeline(session));
+  const proto::TrainConfig& train = job.config.train();
+  SLUICE_RETURN_IF_ERROR(
+      TakeCores(session, job.device_type, train.has_threads() ? std::optional(train.threads()) : std::nullopt));
+  if (train.deterministic()) UseDeterministicKernels(job.device_type);
+  CommProfile profile;
+  const bool profiles = job.config.network().profile() && session.rank() == 0;
+  SLUICE_ASSIGN_OR_RETURN(const std::unique_ptr<Pipeline> pipeline,
+                          job.MakePipeline(session, profiles ? &profile : nullptr));
   const absl::Status status = CatchExceptions([&] { return Loop(job, session, *pipeline); });
+  if (status.ok() && profiles)
+    std::cout << "\nThe collectives of rank 0:\n" << FormatProfile(profile.Rows()) << std::flush;
   return status.ok() ? session.Leave() : session.Fail(status);
 }
 

@@ -27,9 +27,15 @@ absl::StatusOr<Layout> Layout::Make(std::span<const double> layer_costs, int ran
 
 int Layout::FirstLayer(int stage) const { return std::accumulate(split_.begin(), split_.begin() + stage, 0); }
 
+std::vector<int> Layout::LayerStages() const {
+  std::vector<int> result;
+  for (int stage = 0; stage < stages(); ++stage) result.insert(result.end(), split_[stage], stage);
+  return result;
+}
+
 std::vector<int> Layout::LayerRanks() const {
-  std::vector<int> ranks;
-  for (int stage = 0; stage < stages(); ++stage) ranks.insert(ranks.end(), split_[stage], RankOfStage(stage));
+  std::vector<int> ranks = LayerStages();
+  for (int& entry : ranks) entry = RankOfStage(entry);
   return ranks;
 }
 

@@ -38,6 +38,7 @@ class Layout {
   // A stage's layers run from its first to just before the next stage's. `stage` may be stages().
   int FirstLayer(int stage) const;
   // By layer.
+  std::vector<int> LayerStages() const;
   std::vector<int> LayerRanks() const;
 
   absl::StatusOr<CompiledSchedule> Compile(int microbatches) const;

@@ -17,9 +17,10 @@ LAYOUTS = {
     "gpipe": (2, ["schedule.kind=gpipe", "schedule.recompute=true"]),
     "1f1b": (4, ["schedule.kind=1f1b"]),
     "interleaved": (2, ["schedule.kind=interleaved"]),
+    "data 2 with ZeRO, tensor 2": (4, ["parallel.data=2", "parallel.tensor=2", "optimizer.shard=true"]),
 }
 # The most that a case of device_test starts.
-CASE_RANKS = 4
+CASE_RANKS = 8
 
 
 def libraries(machine, _):
@@ -65,8 +66,14 @@ def kill(victim, machine, folder):
         return f"the others ended after {time.monotonic() - start:.1f} s"
 
 
+def bench(machine, folder):
+    """`sluice bench comm` checks its own values."""
+    command = [BUNDLE / "cli/sluice", "bench", "comm", "--sizes=1KiB,4MiB", f"--folder={folder}"]
+    machine.run_job(command, 2, device_flag="--device")
+
+
 def checks(machine):
-    found = {"libraries": libraries}
+    found = {"libraries": libraries, "bench comm": bench}
     for line in machine.run([BUNDLE / "tests/device_test", "--gtest_list_tests"], 120).splitlines():
         if not line.startswith(" "):
             suite = line.split()[0]

@@ -35,17 +35,17 @@ class Machine:
         return result.stdout
 
     @contextlib.contextmanager
-    def workers(self, command, ranks):
+    def workers(self, command, ranks, device_flag="train.device"):
         """Starts a job. Ranks that have to share a GPU pose as separate hosts."""
 
         def variables(rank):
             apart = {"NCCL_HOSTID": f"rank{rank}", "NCCL_NET": "Socket"}
             return self.variables | (apart if self.shares_gpus(ranks) else {})
 
-        with harness.workers([*command, f"train.device={self.device}"], ranks, variables_of=variables) as processes:
+        with harness.workers([*command, f"{device_flag}={self.device}"], ranks, variables_of=variables) as processes:
             yield processes
 
-    def run_job(self, command, ranks):
-        with self.workers(command, ranks) as processes:
+    def run_job(self, command, ranks, **options):
+        with self.workers(command, ranks, **options) as processes:
             for code, error in map(harness.finish, processes):
                 assert code == 0, error

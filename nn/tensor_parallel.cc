@@ -1,0 +1,106 @@
+#include "sluice/nn/tensor_parallel.h"
+
+#include "ATen/ops/cross_entropy_loss.h"
+#include "ATen/ops/stack.h"
+#include "sluice/base/hash.h"
+#include "sluice/comm/exceptions.h"
+#include "sluice/comm/gradient_rule.h"
+#include "sluice/comm/sharded_tensor.h"
+
+namespace sluice {
+namespace {
+
+at::Tensor SumOver(Group& group, const at::Tensor& term) {
+  at::Tensor sum = term.new_empty(term.sizes());
+  ThrowIfError(group.Run(AllReduce(term, sum)));
+  return sum;
+}
+
+// For a replicated tensor that each rank uses in its own way: its gradient is the sum of theirs.
+at::Tensor EnterShards(Group& group, const at::Tensor& input) {
+  return WithGradientRule(
+      input, [&] { return input.detach(); },
+      {.backward = [&group](const at::Tensor& gradient, const at::Tensor&) { return SumOver(group, gradient); }});
+}
+
+// From each rank's term to their replicated sum.
+at::Tensor LeaveShards(Group& group, const at::Tensor& term) {
+  return WithGradientRule(term, [&] { return SumOver(group, term); },
+                          {.backward = [](const at::Tensor& gradient, const at::Tensor&) { return gradient; }});
+}
+
+void CheckCut(const Parameter* parameter, std::optional<int> dim) {
+  if (parameter == nullptr) return;
+  const std::optional<Partition>& partition = parameter->spec.partition;
+  TORCH_CHECK((partition ? std::optional(partition->dim) : std::nullopt) == dim, parameter->spec.name,
+              dim ? " must be partitioned along dimension " + std::to_string(*dim) : " must not be partitioned",
+              " here");
+}
+
+// Places in a rank's part of the vocabulary.
+struct LocalIndices {
+  // Those that belong to other ranks become 0. One outside the whole vocabulary stays outside on the first or the last
+  // rank, so that it is an error and not a row of zeros.
+  at::Tensor indices;
+  at::Tensor elsewhere;
+};
+
+LocalIndices Localise(const at::Tensor& indices, Range range, int64_t size) {
+  const at::Tensor owned = indices.clamp(0, size - 1);
+  const at::Tensor elsewhere = owned.lt(range.start).logical_or(owned.ge(range.end));
+  return {indices.sub(range.start).masked_fill(elsewhere, 0), elsewhere};
+}
+
+}  // namespace
+
+at::Tensor ColumnParallelLinear(LayerContext& context, const at::Tensor& input, const Parameter& weight,
+                                const Parameter* bias, WeightLayout layout) {
+  CheckCut(&weight, layout == WeightLayout::kOutIn ? 0 : 1);
+  CheckCut(bias, 0);
+  return Linear(context, context.tensor_group == nullptr ? input : EnterShards(*context.tensor_group, input), weight,
+                bias, layout);
+}
+
+at::Tensor RowParallelLinear(LayerContext& context, const at::Tensor& input, const Parameter& weight,
+                             const Parameter* bias, WeightLayout layout) {
+  CheckCut(&weight, layout == WeightLayout::kOutIn ? 1 : 0);
+  CheckCut(bias, std::nullopt);
+  if (context.tensor_group == nullptr) return Linear(context, input, weight, bias, layout);
+  const at::Tensor sum = LeaveShards(*context.tensor_group, Linear(context, input, weight, nullptr, layout));
+  return bias == nullptr ? sum : sum.add(bias->value);
+}
+
+at::Tensor VocabularyParallelEmbedding(LayerContext& context, const at::Tensor& indices, const Parameter& table) {
+  CheckCut(&table, 0);
+  if (context.tensor_group == nullptr) return Embedding(context, indices, table);
+  Group& group = *context.tensor_group;
+  const Range rows = table.spec.partition.value_or(Partition()).RangeOf(table.spec.shape, group.rank(), group.size());
+  const LocalIndices local = Localise(indices, rows, table.spec.shape[0]);
+  return LeaveShards(group, Embedding(context, local.indices, table).masked_fill(local.elsewhere.unsqueeze(-1), 0));
+}
+
+at::Tensor VocabularyParallelCrossEntropy(LayerContext& context, const at::Tensor& logits, const at::Tensor& targets,
+                                          int64_t vocabulary_size, int64_t ignored) {
+  if (context.tensor_group == nullptr) return at::cross_entropy_loss(logits, targets, {}, at::Reduction::Sum, ignored);
+  Group& group = *context.tensor_group;
+  const Range columns = EvenPart(vocabulary_size, group.size(), group.rank());
+  TORCH_CHECK(logits.dim() == 2 && logits.size(1) == columns.size(), "this rank's logits must be [N, ", columns.size(),
+              "], not ", logits.sizes());
+  const at::Tensor left_out = targets.eq(ignored);
+  const LocalIndices local = Localise(targets.masked_fill(left_out, 0), columns, vocabulary_size);
+  const at::Tensor chosen = logits.gather(1, local.indices.unsqueeze(1)).squeeze(1).masked_fill(local.elsewhere, 0);
+  const absl::StatusOr<at::Tensor> all = Gather(
+      group,
+      {at::stack({logits.logsumexp(1), chosen}).unsqueeze(0), {group.size(), 2, logits.size(0)}, ShardSpec::Along(0)});
+  ThrowIfError(all.status());
+  return all->select(1, 0).logsumexp(0).sub(all->select(1, 1).sum(0)).masked_fill(left_out, 0).sum();
+}
+
+ShardedRandomScope::ShardedRandomScope(LayerContext& context, at::Device device) {
+  if (context.tensor_group == nullptr) return;
+  // The next scope of this layer gets other numbers.
+  context.random_key = HashText(context.random_key, "shard");
+  scope_.emplace(device).Seed(HashNumber(context.random_key, context.tensor_group->rank()));
+}
+
+}  // namespace sluice

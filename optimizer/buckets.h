@@ -1,0 +1,61 @@
+// The memory of a rank's parameters and gradients.
+
+#ifndef SLUICE_OPTIMIZER_BUCKETS_H_
+#define SLUICE_OPTIMIZER_BUCKETS_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "ATen/core/Tensor.h"
+#include "sluice/comm/shard_spec.h"
+#include "sluice/nn/parameter_table.h"
+
+namespace sluice {
+
+// In elements. Every parameter and every shard starts on a block and is padded to one with zeros. So a kernel treats
+// each element alike on every layout (its vector body and its scalar tail round differently), and the gradient's norm
+// is taken over the same blocks. Changing it changes the bits of every clipped run.
+inline constexpr int64_t kBlock = 256;
+
+// Trainable parameters of one stage, dtype and decay setting, end to end. Each use of a tied one is alone in a bucket.
+struct Bucket {
+  struct Member {
+    const ParameterInfo* info;
+    Parameter* use;
+    // With its padding.
+    Range range;
+  };
+
+  // Undefined for a use whose values another bucket of this rank holds.
+  at::Tensor values;
+  at::Tensor gradients;
+  std::vector<Member> members;
+  // Whether they have two or more dimensions.
+  bool decays = false;
+  // The first layer that adds to its gradients, which in a backward pass is the last.
+  int first_layer = 0;
+  // This replica's equal share.
+  Range shard;
+  // What this replica steps: its shard under ZeRO, and otherwise everything.
+  Range stepped;
+};
+
+struct BucketOptions {
+  // By layer.
+  std::vector<int> stages;
+  int replica = 0;
+  int replicas = 1;
+  bool zero = false;
+  // With several replicas, a bucket is closed once it has this many.
+  int64_t bytes = 0;
+};
+
+// Allocates this rank's parameters, as zeros, and sets the tensors of all their uses. The buckets are the same on all
+// replicas, and come in the order in which a backward pass completes them.
+std::vector<Bucket> AllocateParameters(const ParameterTable& table, at::Device device, const BucketOptions& options);
+
+inline at::Tensor Within(const at::Tensor& flat, Range range) { return flat.slice(0, range.start, range.end); }
+
+}  // namespace sluice
+
+#endif  // SLUICE_OPTIMIZER_BUCKETS_H_

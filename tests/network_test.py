@@ -1,0 +1,85 @@
+"""A job on two hosts, which are network namespaces that this test makes, joined by two links."""
+
+import contextlib
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from tests import harness
+
+# Its own host name and shared memory too, so that nothing but the links joins the two.
+HOST = ["unshare", "--net", "--ipc", "--uts", "--mount"]
+IP = shutil.which("ip", path="/usr/sbin:/sbin:/usr/bin:/bin")
+LINKS = {"slow0": "10.201.1", "fast0": "10.201.2"}
+
+
+def enter(pid):
+    return [
+        "nsenter",
+        f"--target={pid}",
+        "--user",
+        "--preserve-credentials",
+        "--net",
+        "--ipc",
+        "--uts",
+        "--mount",
+        "--wd",
+    ]
+
+
+@contextlib.contextmanager
+def host(command):
+    """Yields the id of a process that holds new namespaces."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*command, "sh", "-c", "mount -t sysfs none /sys && echo && read _"], **pipes) as holder:
+        if not holder.stdout.readline():
+            pytest.skip("this machine does not allow new namespaces")
+        yield holder.pid
+
+
+def run_in(pid, *command):
+    return subprocess.run([*enter(pid), *map(str, command)], check=True, capture_output=True, text=True).stdout
+
+
+@pytest.fixture
+def hosts():
+    if IP is None:
+        pytest.skip("it needs iproute2")
+    with host([*HOST, "--user", "--map-root-user"]) as first, host([*enter(first), *HOST]) as second:
+        for link in LINKS:
+            run_in(first, IP, "link", "add", link, "type", "veth", "peer", "name", link, "netns", second)
+        for number, pid in enumerate((first, second), start=1):
+            run_in(pid, "hostname", f"{LINKS['slow0']}.{number}")
+            run_in(pid, IP, "link", "set", "lo", "up")
+            for link, network in LINKS.items():
+                run_in(pid, IP, "address", "add", f"{network}.{number}/24", "dev", link)
+                run_in(pid, IP, "link", "set", link, "up")
+        yield first, second
+
+
+def received(pid):
+    return {link["ifname"]: link["stats64"]["rx"]["bytes"] for link in json.loads(run_in(pid, IP, "-j", "-s", "link"))}
+
+
+@pytest.mark.parametrize("interface", ["fast0", None])
+def test_two_hosts_give_the_bits_of_one(hosts, tmp_path, interface):
+    job = harness.write_job(tmp_path)
+    mesh = ["parallel.data=2", "optimizer.shard=true"]
+    harness.train(job, tmp_path / "one", "parallel.pipeline=2", *mesh)
+
+    with contextlib.ExitStack() as stack:
+        workers = []
+        # Both the pipeline and the replicas cross between the hosts. As under mpirun, nobody is told rank 0's address.
+        for rank, pid in enumerate([*hosts, *reversed(hosts)]):
+            command = [*enter(pid), harness.SLUICE, "worker", job, *mesh, f"network.interface={interface or 'null'}"]
+            workers.append(stack.enter_context(harness.started(command, PMI_RANK=rank, PMI_SIZE=4)))
+        assert [harness.finish(each) for each in workers] == [(0, "")] * 4
+    assert harness.weights(tmp_path / "out") == harness.weights(tmp_path / "one")
+
+    # In each of 10 steps, half of the model's gradients and half of its values arrive on each host.
+    traffic = received(hosts[1])
+    assert sum(traffic[link] for link in LINKS) > 10 * len(harness.weights(tmp_path / "one"))
+    if interface:
+        assert traffic["slow0"] < 10_000
