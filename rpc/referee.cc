@@ -13,6 +13,8 @@ namespace {
 
 constexpr size_t kMaxListed = 8;
 
+std::pair<int64_t, int64_t> PositionOf(const proto::Activity& activity) { return {activity.step(), activity.serial()}; }
+
 std::string JoinSome(std::vector<std::string> items, std::string_view separator) {
   if (const size_t total = items.size(); total > kMaxListed) {
     items.resize(kMaxListed);
@@ -63,7 +65,7 @@ void Referee::OnReport(int rank, const proto::Report& report) {
   Rank& sender = ranks_[rank];
   sender.silent_for = absl::ZeroDuration();
   if (report.has_heartbeat()) {
-    if (report.heartbeat().serial() != sender.activity.serial()) sender.unchanged_for = absl::ZeroDuration();
+    if (PositionOf(report.heartbeat()) != PositionOf(sender.activity)) sender.unchanged_for = absl::ZeroDuration();
     sender.activity = report.heartbeat();
   } else if (report.has_failure()) {
     Abort(FromProto(report.failure()));
@@ -161,9 +163,14 @@ absl::Status Referee::CheckProgress() const {
                                                     Whereabouts(rank.activity), ": no progress for ",
                                                     absl::FormatDuration(timeouts_.action)));
   };
+  // On a GPU, a rank that has issued a collective goes on until its host blocks behind it, in the midst of later work.
+  // So of the ranks that stand still in their work, the one that is furthest behind holds up the others.
+  const Rank* hindmost = nullptr;
   for (const Rank& rank : ranks_) {
-    if (overdue(rank) && rank.activity.state() == proto::Activity::WORKING) return stuck(rank);
+    if (rank.activity.state() != proto::Activity::WORKING || rank.unchanged_for < timeouts_.action / 2) continue;
+    if (hindmost == nullptr || PositionOf(rank.activity) < PositionOf(hindmost->activity)) hindmost = &rank;
   }
+  if (hindmost != nullptr && overdue(*hindmost)) return stuck(*hindmost);
   // A wait may be long while others work. It is too long once nobody has moved for the whole timeout.
   if (!std::ranges::all_of(ranks_, overdue) || std::ranges::none_of(ranks_, in_state(proto::Activity::WAITING))) {
     return absl::OkStatus();

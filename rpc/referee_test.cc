@@ -35,7 +35,7 @@ class RefereeTest : public testing::Test {
         activity.set_state(states[rank]);
         activity.set_step(41);
         activity.set_description(states[rank] == Activity::IDLE ? "" : "X");
-        activity.set_serial(std::ranges::count(moving, rank) > 0 ? ++serial_ : 0);
+        activity.set_serial(std::ranges::count(moving, rank) > 0 ? ++serial_ : standing_[rank]);
         referee_.OnReport(rank, report);
       }
       referee_.Tick();
@@ -43,6 +43,8 @@ class RefereeTest : public testing::Test {
   }
 
   int64_t serial_ = 0;
+  // Where each rank is when it does not move.
+  std::vector<int64_t> standing_ = {0, 0, 0};
   // The abort that rank 0 has heard.
   std::string verdict_;
   Referee referee_{3, Timeouts(), [this](int rank, const proto::Notice& notice) {
@@ -97,6 +99,13 @@ TEST_F(RefereeTest, AStuckActionIsNamedAndNotThoseWhoWaitForIt) {
   JoinAll();
   Pass(absl::Minutes(11), {Activity::WAITING, Activity::WORKING, Activity::WORKING}, {2});
   EXPECT_EQ(verdict_, "rank 1 (host n1) is stuck at step 41 during X: no progress for 10m");
+}
+
+TEST_F(RefereeTest, OfRanksThatStandStillInTheirWorkTheHindmostIsNamed) {
+  JoinAll();
+  standing_ = {9, 9, 7};
+  Pass(absl::Minutes(11), {Activity::WORKING, Activity::WORKING, Activity::WORKING});
+  EXPECT_THAT(verdict_, testing::StartsWith("rank 2 (host n2) is stuck"));
 }
 
 TEST_F(RefereeTest, LongWaitsAreFineWhileAnyRankMovesOrAllAreIdle) {

@@ -69,6 +69,7 @@ class GrpcSession final : public Session {
 
   void SetStep(int64_t step) override {
     const absl::MutexLock lock(mutex_);
+    if (step != activity_.step()) activity_.set_serial(0);
     activity_.set_step(step);
   }
   void Work(std::string_view what) override { SetActivity(proto::Activity::WORKING, what); }

@@ -1,6 +1,7 @@
 // Shows that the double catches mistakes, and that the real NCCL communicator and the engine survive NCCL's failures.
 #include "ATen/ops/ones.h"
 #include "sluice/base/testing.h"
+#include "sluice/comm/device.h"
 #include "sluice/comm/testing.h"
 #include "sluice/comm/transports.h"
 #include "sluice/engine/pipeline.h"
@@ -173,7 +174,7 @@ TEST(OutOfMemoryTest, InAPassItNamesTheStageAndTheRemedies) {
   OnRanks(2, [](Session& session) {
     ASSERT_OK_AND_ASSIGN(const auto pipeline, Create(session));
     const at::Tensor tokens = at::ones({64, 64}, at::kLong);
-    if (session.rank() == 0) controls().memory_limit = 200'000;
+    if (session.rank() == 0) controls().memory_limit = PeakMemoryBytes(TestDevice(session)) + 200'000;
     const absl::Status failure = pipeline->ForwardBackward({{tokens, tokens}});
     EXPECT_TRUE(absl::IsResourceExhausted(failure));
     EXPECT_THAT(FailureOf(failure), ContainsRegex("^rank 0 .* forward of microbatch 0 on stage 0: layer embed: Fake "
