@@ -1,4 +1,4 @@
-"""Times Sluice's transfers and all-reduce and Gloo's in alternation, on two cores. docs/performance.md gives the method."""
+"""Times Sluice's transfers and all-reduce and Gloo's in alternation. docs/performance.md gives the method."""
 
 import argparse
 import contextlib

@@ -55,7 +55,7 @@ absl::Status AllToAll(Communicator& communicator, const Parts& out, const Parts&
 }
 
 // `result` may be one of the terms.
-void Reduce(const Parts& terms, Reduction reduction, at::Tensor result) {
+void Reduce(const Parts& terms, Reduction reduction, const at::Tensor& result) {
   const at::ScalarType dtype = result.scalar_type();
   const bool integer_mean = reduction == Reduction::kMean && at::isIntegralType(dtype, /*includeBool=*/false);
   const at::ScalarType wide = integer_mean ? at::kLong : at::isReducedFloatingType(dtype) ? at::kFloat : dtype;

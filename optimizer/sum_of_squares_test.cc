@@ -11,14 +11,14 @@ namespace {
 TEST(SumOfSquaresTest, IsAccurateAndTheSameInAnyOrderAndGrouping) {
   std::mt19937 random(3);
   std::vector<float> terms(10'000);
-  long double exact = 0;
+  double exact = 0;
   SumOfSquares whole;
   for (float& term : terms) {
     term = std::ldexp(std::normal_distribution<float>()(random), static_cast<int>(random() % 40) - 20);
-    exact += static_cast<long double>(term) * term;
+    exact += static_cast<double>(term) * term;
     whole.Add(term);
   }
-  EXPECT_NEAR(static_cast<double>(whole.Total() / exact), 1, 1e-9);
+  EXPECT_NEAR(whole.Total() / exact, 1, 1e-9);
 
   std::ranges::shuffle(terms, random);
   std::vector<SumOfSquares> parts(7);
