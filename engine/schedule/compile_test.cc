@@ -3,6 +3,7 @@
 #include <sstream>
 
 #include "sluice/base/testing.h"
+#include "sluice/engine/schedule/csv.h"
 #include "sluice/engine/schedule/draw.h"
 #include "sluice/engine/schedule/generators.h"
 #include "sluice/engine/schedule/validator.h"
@@ -73,7 +74,7 @@ TEST(CompileTest, ATransferDelaysItsEdgeAndOccupiesNoRank) {
 }
 
 TEST(CompileTest, DrawsAndWritesCsv) {
-  ASSERT_OK_AND_ASSIGN(const ScheduleFamily family, NamedSchedule("auto", 2, 2));
+  ASSERT_OK_AND_ASSIGN(const ScheduleFamily family, NamedSchedule("1f1b", 2, 2));
   ASSERT_OK_AND_ASSIGN(const auto compiled, Compile(family.Make(2), Costs::Unit(2)));
   EXPECT_EQ(ToCsv(compiled.schedule), "0F0,0F1,0B0,0B1\n1F0,1B0,1F1,1B1\n");
   EXPECT_EQ(DrawTimeline(compiled.schedule, compiled.timeline, 80, false),

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 
 namespace sluice {
 namespace {
@@ -72,6 +73,47 @@ std::string DrawTimeline(const Schedule& schedule, const Timeline& timeline, int
     }
   }
   return picture;
+}
+
+std::string DrawSvg(const Schedule& schedule, const Timeline& timeline, std::string_view title) {
+  constexpr int kLeft = 56;
+  constexpr int kTop = 30;
+  constexpr int kRow = 26;
+  constexpr int kWidth = 1000;
+  // By ActionKind, on a rank's odd and even stages.
+  constexpr std::array<std::array<const char*, 2>, 4> kFills = {
+      {{"#a8cdf0", "#5f9fdc"}, {"#b5e0a8", "#6fba5c"}, {"#a5e3dd", "#4fb8ae"}, {"#fbe09a", "#efb93f"}}};
+  constexpr std::array kNames = {"forward", "backward", "input gradient", "weight gradient"};
+  const int bottom = kTop + kRow * schedule.ranks();
+  std::string svg = absl::StrFormat(
+      "<svg xmlns=\"http://www.w3.org/2000/svg\" viewBox=\"0 0 %d %d\" font-family=\"sans-serif\" font-size=\"12\">\n"
+      "<rect width=\"100%%\" height=\"100%%\" fill=\"white\"/>\n<text x=\"%d\" y=\"19\" "
+      "font-weight=\"bold\">%s</text>\n",
+      kLeft + kWidth + 8, bottom + 32, kLeft, absl::StrReplaceAll(title, {{"&", "&amp;"}, {"<", "&lt;"}}));
+  for (int rank = 0; rank < schedule.ranks(); ++rank)
+    absl::StrAppendFormat(&svg, "<text x=\"6\" y=\"%d\">rank %d</text>\n", kTop + kRow * rank + 16, rank);
+  const double scale = timeline.makespan > 0 ? kWidth / timeline.makespan : 0;
+  for (const auto& [action, rank, start, end] : timeline.entries) {
+    const double width = (end - start) * scale;
+    absl::StrAppendFormat(&svg,
+                          "<rect x=\"%.2f\" y=\"%d\" width=\"%.2f\" height=\"%d\" fill=\"%s\"><title>%s</title></rect>",
+                          kLeft + start * scale, kTop + kRow * rank, width - std::min(1.0, width / 8), kRow - 3,
+                          kFills[static_cast<int>(action.kind)][action.stage / schedule.ranks() % 2], action.Code());
+    if (const std::string number = absl::StrCat(action.microbatch);
+        width > 7.0 * static_cast<double>(number.size()) + 1) {
+      absl::StrAppendFormat(&svg, "<text x=\"%.1f\" y=\"%d\" text-anchor=\"middle\">%s</text>",
+                            kLeft + start * scale + width / 2, kTop + kRow * rank + 16, number);
+    }
+    svg += "\n";
+  }
+  for (int kind = 0; kind < std::ssize(kNames); ++kind) {
+    absl::StrAppendFormat(
+        &svg, "<rect x=\"%d\" y=\"%d\" width=\"14\" height=\"14\" fill=\"%s\"/><text x=\"%d\" y=\"%d\">%s</text>\n",
+        kLeft + 130 * kind, bottom + 8, kFills[kind][0], kLeft + 130 * kind + 19, bottom + 19, kNames[kind]);
+  }
+  return absl::StrCat(
+      svg, absl::StrFormat("<text x=\"%d\" y=\"%d\">Numbers are microbatches.%s</text>\n</svg>\n", kLeft + 540,
+                           bottom + 19, schedule.stages() > schedule.ranks() ? " Darker: a rank's second stage." : ""));
 }
 
 }  // namespace sluice

@@ -12,6 +12,9 @@ namespace sluice {
 // after its stage where a rank has several, and dots are idle time. A long step is squeezed until only letters remain.
 std::string DrawTimeline(const Schedule& schedule, const Timeline& timeline, int width, bool colour);
 
+// The same as an SVG picture.
+std::string DrawSvg(const Schedule& schedule, const Timeline& timeline, std::string_view title);
+
 }  // namespace sluice
 
 #endif  // SLUICE_ENGINE_SCHEDULE_DRAW_H_

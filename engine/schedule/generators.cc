@@ -4,12 +4,13 @@
 
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
+#include "sluice/engine/schedule/zero_bubble.h"
 
 namespace sluice {
 namespace {
 
-// All three schedules have one shape. A rank holds stages rank, rank + ranks, ..., and takes the microbatches through
-// them in rounds. After some forwards of warm-up, it alternates one forward with one backward.
+// GPipe, 1F1B and interleaved 1F1B have one shape. A rank holds stages rank, rank + ranks, ..., and takes the
+// microbatches through them in rounds. After some forwards of warm-up, it alternates one forward with one backward.
 struct Shape {
   int ranks;
   int chunks;
@@ -53,8 +54,7 @@ std::vector<Action> RankOrder(const Shape& shape, int rank, int warm_up) {
 }
 
 ScheduleFamily Looped(int ranks, int chunks, WarmUp warm_up) {
-  ScheduleFamily family;
-  for (int stage = 0; stage < ranks * chunks; ++stage) family.stage_ranks.push_back(stage % ranks);
+  ScheduleFamily family{LoopedPlacement(ranks, chunks)};
   family.order = [=](int microbatches) {
     const Shape shape{ranks, chunks, microbatches};
     std::vector<std::vector<Action>> lists(ranks);
@@ -66,23 +66,20 @@ ScheduleFamily Looped(int ranks, int chunks, WarmUp warm_up) {
 
 }  // namespace
 
-absl::Status ScheduleFamily::CheckSize(int microbatches) const {
-  constexpr int64_t kLimit = int64_t{1} << 22;
-  if (std::ssize(stage_ranks) * microbatches <= kLimit) return absl::OkStatus();
-  return BadInput(Count(microbatches, "microbatch"), " on ", Count(std::ssize(stage_ranks), "stage"),
-                  " are too many; their product may be at most ", kLimit);
+std::vector<std::string> ScheduleNames() {
+  return {"1f1b", "gpipe", "interleaved", "zero_bubble", "zbv", "v_half", "dualpipev"};
 }
-
-std::string_view ResolveScheduleKind(std::string_view kind) { return kind == "auto" ? "1f1b" : kind; }
 
 absl::StatusOr<ScheduleFamily> NamedSchedule(std::string_view kind, int ranks, int chunks) {
   if (ranks < 1 || chunks < 1) return BadInput("a schedule needs at least one rank and one chunk");
-  kind = ResolveScheduleKind(kind);
   if (kind == "gpipe") return Looped(ranks, 1, GpipeWarmUp);
   if (kind == "1f1b") return Looped(ranks, 1, OneFOneBWarmUp);
   if (kind == "interleaved") return Looped(ranks, chunks, InterleavedWarmUp);
-  return BadInput("the schedule \"", kind, "\" is not available; ",
-                  Suggest(kind, {"auto", "gpipe", "1f1b", "interleaved"}));
+  if (kind == "zero_bubble") return ZeroBubbleH1(ranks);
+  if (kind == "zbv") return ZeroBubbleV(ranks);
+  if (kind == "v_half") return VHalf(ranks);
+  if (kind == "dualpipev") return DualPipeV(ranks);
+  return BadInput("the schedule \"", kind, "\" is not available; ", Suggest(kind, ScheduleNames()));
 }
 
 }  // namespace sluice

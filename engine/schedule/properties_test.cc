@@ -8,6 +8,7 @@
 #include "sluice/base/testing.h"
 #include "sluice/engine/schedule/compile.h"
 #include "sluice/engine/schedule/generators.h"
+#include "sluice/engine/schedule/greedy.h"
 #include "sluice/engine/schedule/testing.h"
 
 namespace sluice {
@@ -82,7 +83,7 @@ TEST_P(PropertiesTest, EverySmallCaseEndsUnderItsCap) {
         for (int cap = 1; cap <= microbatches; ++cap) {
           SCOPED_TRACE(absl::StrCat("p=", ranks, " v=", chunks, " m=", microbatches, " cap=", cap));
           ASSERT_OK_AND_ASSIGN(const auto compiled,
-                               Compile(family.Make(microbatches), Costs::Unit(ranks * chunks), cap));
+                               Compile(family.Make(microbatches), Costs::Unit(std::ssize(family.stage_ranks)), cap));
           RunUnbuffered(compiled, cap);
         }
       }
@@ -106,7 +107,33 @@ TEST_P(PropertiesTest, RandomCasesEndUnderTheirCap) {
   }
 }
 
-TEST_P(PropertiesTest, BubbleAndPeakMatchTheClosedForms) {
+TEST_P(PropertiesTest, PlannedOrdersEndUnderTheirCapAndMemory) {
+  for (int trial = 0; trial < 100; ++trial) {
+    SCOPED_TRACE(trial);
+    ASSERT_OK_AND_ASSIGN(const ScheduleFamily family, NamedSchedule(GetParam(), Draw(1, 6), Draw(1, 3)));
+    const int stages = static_cast<int>(family.stage_ranks.size());
+    const int ranks = std::ranges::max(family.stage_ranks) + 1;
+    GreedyProblem problem{family.stage_ranks,
+                          RandomCosts(stages),
+                          {.fixed = std::vector(ranks, 5.0)},
+                          std::vector(ranks, 5.0 + Draw(0, 30)),
+                          Draw(1, 9)};
+    for (const int rank : family.stage_ranks) {
+      problem.memory.stages.push_back({1.0 * Draw(0, 4), 1.0 * Draw(0, 4), 1.0 * Draw(0, 4)});
+      problem.limits[rank] += 8;
+    }
+    const GreedyResult result =
+        ScheduleGreedily(problem, GreedyPolicy::Seeds()[trial % 4].Near(random_).Near(random_), Draw(1, 30));
+    ASSERT_OK_AND_ASSIGN(const auto compiled, Compile(result.schedule, problem.costs));
+    RunUnbuffered(compiled, problem.max_outstanding.value_or(0));
+    EXPECT_LE(compiled.timeline.makespan, result.makespan);
+    EXPECT_THAT(PeakMemory(result.schedule, problem.memory), testing::Pointwise(testing::Le(), problem.limits));
+  }
+}
+
+class WholeBackwardTest : public PropertiesTest {};
+
+TEST_P(WholeBackwardTest, BubbleAndPeakMatchTheClosedForms) {
   for (int trial = 0; trial < 200; ++trial) {
     const bool interleaved = GetParam() == "interleaved";
     const int p = Draw(1, 8);
@@ -125,7 +152,7 @@ TEST_P(PropertiesTest, BubbleAndPeakMatchTheClosedForms) {
   }
 }
 
-TEST_P(PropertiesTest, ACapThatIsMetChangesNothingAndACapOfOneRunsInSeries) {
+TEST_P(WholeBackwardTest, ACapThatIsMetChangesNothingAndACapOfOneRunsInSeries) {
   ASSERT_OK_AND_ASSIGN(const ScheduleFamily family, NamedSchedule(GetParam(), 4, 2));
   const Schedule schedule = family.Make(9);
   const Costs costs = Costs::Unit(schedule.stages());
@@ -135,7 +162,38 @@ TEST_P(PropertiesTest, ACapThatIsMetChangesNothingAndACapOfOneRunsInSeries) {
   EXPECT_EQ(serial.timeline.makespan, 9 * 3 * schedule.stages());
 }
 
-INSTANTIATE_TEST_SUITE_P(Kinds, PropertiesTest, testing::Values("gpipe", "1f1b", "interleaved"));
+INSTANTIATE_TEST_SUITE_P(Kinds, PropertiesTest, testing::ValuesIn(ScheduleNames()));
+INSTANTIATE_TEST_SUITE_P(Kinds, WholeBackwardTest, testing::Values("gpipe", "1f1b", "interleaved"));
+
+struct Figures {
+  double bubble;
+  // In whole-rank microbatches.
+  double peak;
+};
+
+Figures FiguresOf(const std::string& kind, int p, int m, double f, double i, double w) {
+  const ScheduleFamily family = NamedSchedule(kind, p, 1).value();
+  const double v = static_cast<double>(family.stage_ranks.size()) / p;
+  const CompiledSchedule compiled =
+      Compile(family.Make(m), {std::vector(family.stage_ranks.size(), Costs::Stage{f / v, i / v, w / v})}).value();
+  return {compiled.timeline.makespan - m * (f + i + w), std::ranges::max(PeakOutstandingByRank(compiled.schedule)) / v};
+}
+
+TEST(SplitBackwardTest, BubbleAndPeakMatchTheClosedForms) {
+  for (int p = 2; p <= 12; ++p) {
+    for (const int m : {2 * p, 3 * p + 1}) {
+      SCOPED_TRACE(absl::StrCat("p=", p, " m=", m));
+      EXPECT_THAT(FiguresOf("zero_bubble", p, m, 5, 6, 4), testing::FieldsAre((p - 1) * (5 + 6 - 4), p));
+      // The last rank never idles once it has started.
+      EXPECT_THAT(FiguresOf("zbv", p, m, 2, 2, 2), testing::FieldsAre(p - 1, p));
+      // Half of the closed form for pairs that overlap, since each half of a pair here sends its result at once.
+      EXPECT_THAT(FiguresOf("dualpipev", p, m, 2, 2, 2), testing::FieldsAre(p - 1, p + 0.5));
+      const Figures half = FiguresOf("v_half", p, m, 2, 2, 2);
+      EXPECT_NEAR(half.bubble, p * 6 / 2.0, 6);
+      EXPECT_NEAR(half.peak, p / 2.0 + 1, 1);
+    }
+  }
+}
 
 TEST(InterleavedTest, BubbleNeedsNoDivisibility) {
   for (int p = 2; p <= 6; ++p) {

@@ -4,7 +4,6 @@
 #include <array>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 
 namespace sluice {
 namespace {
@@ -70,15 +69,6 @@ std::vector<int> PeakOutstandingByStage(const Schedule& schedule) {
 std::vector<int> PeakOutstandingByRank(const Schedule& schedule) {
   return PeakOutstanding(schedule, schedule.ranks(),
                          [&](const Action& action) { return schedule.stage_ranks[action.stage]; });
-}
-
-std::string ToCsv(const Schedule& schedule) {
-  std::string csv;
-  for (const std::vector<Action>& list : schedule.actions) {
-    absl::StrAppend(
-        &csv, absl::StrJoin(list, ",", [](std::string* out, const Action& action) { *out += action.Code(); }), "\n");
-  }
-  return csv;
 }
 
 }  // namespace sluice

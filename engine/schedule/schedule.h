@@ -63,9 +63,6 @@ struct Schedule {
 std::vector<int> PeakOutstandingByStage(const Schedule& schedule);
 std::vector<int> PeakOutstandingByRank(const Schedule& schedule);
 
-// PyTorch's compute-only CSV: a row per rank.
-std::string ToCsv(const Schedule& schedule);
-
 }  // namespace sluice
 
 #endif  // SLUICE_ENGINE_SCHEDULE_SCHEDULE_H_

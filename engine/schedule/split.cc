@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <map>
 #include <numeric>
 
 #include "sluice/base/status.h"
@@ -47,40 +48,73 @@ Solution Minimise(std::span<const double> costs, int stages, Extend extend) {
 
 }  // namespace
 
-absl::StatusOr<std::vector<int>> ChooseSplit(std::span<const double> layer_costs, int stages,
-                                             std::span<const int> requested) {
-  const int64_t layers = std::ssize(layer_costs);
-  if (stages < 1) return BadInput("a model needs at least one stage");
-  if (stages > layers)
-    return BadInput("more stages than layers: ", Count(stages, "stage"), " for ", Count(layers, "layer"));
-  if (!std::ranges::all_of(layer_costs, [](double cost) { return cost >= 0 && std::isfinite(cost); })) {
-    return BadInput("a layer's cost must be finite and not negative");
-  }
-  if (!requested.empty()) {
-    if (std::ssize(requested) != stages) {
-      return BadInput("the split lists ", Count(std::ssize(requested), "stage"), ", but the schedule has ", stages);
-    }
-    if (std::ranges::min(requested) < 1) return BadInput("the split leaves a stage without a layer");
-    if (const int64_t sum = std::accumulate(requested.begin(), requested.end(), int64_t{0}); sum != layers) {
-      return BadInput("the split covers ", Count(sum, "layer"), ", but the model has ", layers);
-    }
-    return std::vector(requested.begin(), requested.end());
-  }
-  const double limit =
-      Minimise(layer_costs, stages, [](double worst, double cost) { return std::max(worst, cost); }).score;
-  return Minimise(layer_costs, stages,
-                  [&](double sum, double cost) { return cost > limit ? kNever : sum + cost * cost; })
+std::vector<int> BalancedSplit(std::span<const double> costs, int stages) {
+  const double limit = Minimise(costs, stages, [](double worst, double cost) { return std::max(worst, cost); }).score;
+  return Minimise(costs, stages, [&](double sum, double cost) { return cost > limit ? kNever : sum + cost * cost; })
       .split;
 }
 
-Costs CostsOfSplit(std::span<const double> layer_costs, std::span<const int> split) {
-  Costs costs;
-  for (const int count : split) {
-    const double cost = std::accumulate(layer_costs.begin(), layer_costs.begin() + count, 0.0);
-    costs.stages.push_back({cost, cost, cost});
-    layer_costs = layer_costs.subspan(count);
+absl::Status CheckSplit(int layers, int stages, std::span<const int> split) {
+  if (stages < 1) return BadInput("a model needs at least one stage");
+  if (stages > layers)
+    return BadInput("more stages than layers: ", Count(stages, "stage"), " for ", Count(layers, "layer"));
+  if (split.empty()) return absl::OkStatus();
+  if (std::ssize(split) != stages)
+    return BadInput("the split lists ", Count(std::ssize(split), "stage"), ", but the schedule has ", stages);
+  if (std::ranges::min(split) < 1) return BadInput("the split leaves a stage without a layer");
+  if (const int64_t sum = std::accumulate(split.begin(), split.end(), int64_t{0}); sum != layers) {
+    return BadInput("the split covers ", Count(sum, "layer"), ", but the model has ", layers);
   }
-  return costs;
+  return absl::OkStatus();
+}
+
+std::vector<std::vector<int>> PromisingSplits(std::span<const double> layer_costs, int stages,
+                                              absl::FunctionRef<double(std::span<const int>)> bound) {
+  constexpr double kEffort = 2e6;
+  constexpr size_t kKept = 3000;
+  const int layers = static_cast<int>(layer_costs.size());
+  // Working out a bound takes time in proportion to the stages.
+  const double affordable = std::min(kEffort / 100, kEffort / stages);
+  std::map<std::vector<int>, double> seen;
+  const auto visit = [&](const std::vector<int>& split) {
+    const auto [entry, fresh] = seen.emplace(split, 0);
+    return fresh ? entry->second = bound(split) : entry->second;
+  };
+
+  double count = 1;
+  for (int i = 1; i < stages; ++i) count = count * (layers - i) / i;
+  if (count <= affordable) {
+    std::vector<bool> cuts(layers - 1);
+    std::fill_n(cuts.begin(), stages - 1, true);
+    do {
+      std::vector<int> split = {1};
+      for (const bool cut : cuts) cut ? split.push_back(1) : void(++split.back());
+      visit(split);
+    } while (std::prev_permutation(cuts.begin(), cuts.end()));
+  } else {
+    for (std::vector<int> split :
+         {BalancedSplit(layer_costs, stages), BalancedSplit(std::vector(layers, 1.0), stages)}) {
+      for (double best = visit(split), before = kNever; best < before;) {
+        before = best;
+        for (int move = 0; move < stages * stages && static_cast<double>(seen.size()) < affordable; ++move) {
+          // Neighbours first.
+          std::vector<int> moved = split;
+          ++moved[(move + 1 + move / stages) % stages];
+          if (--moved[move % stages] == 0 || visit(moved) >= best) continue;
+          split = moved;
+          best = visit(split);
+        }
+      }
+    }
+  }
+
+  std::vector<std::pair<double, const std::vector<int>*>> ranked;
+  ranked.reserve(seen.size());
+  for (const auto& [split, value] : seen) ranked.emplace_back(value, &split);
+  std::ranges::stable_sort(ranked, {}, [](const auto& entry) { return entry.first; });
+  std::vector<std::vector<int>> splits(std::min(kKept, ranked.size()));
+  for (size_t i = 0; i < splits.size(); ++i) splits[i] = *ranked[i].second;
+  return splits;
 }
 
 }  // namespace sluice

@@ -5,18 +5,21 @@
 #include <span>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "sluice/engine/schedule/costs.h"
 
 namespace sluice {
 
-// Returns `requested` if it is a split of these layers into `stages`, and refuses it otherwise. If it is empty, returns
-// the split whose costliest stage is cheapest, and of those the most even.
-absl::StatusOr<std::vector<int>> ChooseSplit(std::span<const double> layer_costs, int stages,
-                                             std::span<const int> requested = {});
+// Refuses more stages than layers, and a `split` that is neither empty nor one of these layers into these stages.
+absl::Status CheckSplit(int layers, int stages, std::span<const int> split);
 
-// Estimates each stage's F, I and W as the sum of its layers' forward costs.
-Costs CostsOfSplit(std::span<const double> layer_costs, std::span<const int> split);
+// The split whose costliest stage is cheapest, and of those the most even. There must be a layer for each stage.
+std::vector<int> BalancedSplit(std::span<const double> layer_costs, int stages);
+
+// Splits that are worth a closer look, by rising `bound`: all, where there are few, and otherwise the best of those met
+// on the way down from the balanced ones, moving one layer at a time.
+std::vector<std::vector<int>> PromisingSplits(std::span<const double> layer_costs, int stages,
+                                              absl::FunctionRef<double(std::span<const int> split)> bound);
 
 }  // namespace sluice
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 #include <random>
 
 #include "sluice/base/testing.h"
@@ -13,8 +14,7 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 
 TEST(SplitTest, TheStageWithAHeavyHeadGetsFewerLayers) {
-  ASSERT_OK_AND_ASSIGN(const auto split, ChooseSplit(std::vector<double>{0, 1, 1, 1, 1, 1, 1, 4}, 2));
-  EXPECT_THAT(split, ElementsAre(6, 2));
+  EXPECT_THAT(BalancedSplit(std::vector<double>{0, 1, 1, 1, 1, 1, 1, 4}, 2), ElementsAre(6, 2));
 }
 
 TEST(SplitTest, MatchesBruteForce) {
@@ -33,18 +33,22 @@ TEST(SplitTest, MatchesBruteForce) {
       }
       best = std::min(best, worst);
     }
-    ASSERT_OK_AND_ASSIGN(const auto split, ChooseSplit(costs, stages));
-    ASSERT_OK(ChooseSplit(costs, stages, split));
-    EXPECT_EQ(std::ranges::max(CostsOfSplit(costs, split).stages, {}, &Costs::Stage::forward).forward, best);
+    const std::vector<int> split = BalancedSplit(costs, stages);
+    ASSERT_OK(CheckSplit(std::ssize(costs), stages, split));
+    double worst = 0;
+    for (auto first = costs.begin(); const int count : split) {
+      worst = std::max(worst, std::accumulate(first, first + count, 0.0));
+      first += count;
+    }
+    EXPECT_EQ(worst, best);
   }
 }
 
 TEST(SplitTest, RefusesWhatDoesNotFit) {
-  const std::vector<double> costs = {1, 1, 1};
-  EXPECT_EQ(RefusalOf(ChooseSplit(costs, 4)), "more stages than layers: 4 stages for 3 layers");
-  EXPECT_THAT(RefusalOf(ChooseSplit(costs, 2, std::vector{3})), HasSubstr("lists 1 stage, but the schedule has 2"));
-  EXPECT_THAT(RefusalOf(ChooseSplit(costs, 2, std::vector{2, 2})), HasSubstr("covers 4 layers, but the model has 3"));
-  EXPECT_THAT(RefusalOf(ChooseSplit(costs, 2, std::vector{3, 0})), HasSubstr("without a layer"));
+  EXPECT_EQ(RefusalOf(CheckSplit(3, 4, {})), "more stages than layers: 4 stages for 3 layers");
+  EXPECT_THAT(RefusalOf(CheckSplit(3, 2, std::vector{3})), HasSubstr("lists 1 stage, but the schedule has 2"));
+  EXPECT_THAT(RefusalOf(CheckSplit(3, 2, std::vector{2, 2})), HasSubstr("covers 4 layers, but the model has 3"));
+  EXPECT_THAT(RefusalOf(CheckSplit(3, 2, std::vector{3, 0})), HasSubstr("without a layer"));
 }
 
 }  // namespace

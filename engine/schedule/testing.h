@@ -18,6 +18,7 @@ inline ScheduleFamily WithSplitBackward(ScheduleFamily family, int lag) {
     for (std::vector<Action>& list : lists) {
       std::map<int, int> next_weight;
       for (const Action& action : std::exchange(list, {})) {
+        if (action.kind == ActionKind::kWeightGrad) continue;
         const bool forward = action.kind == ActionKind::kForward;
         list.push_back({forward ? ActionKind::kForward : ActionKind::kInputGrad, action.stage, action.microbatch});
         const int through = action.microbatch + 1 == microbatches ? action.microbatch : action.microbatch - lag;
