@@ -1,6 +1,7 @@
 #include "sluice/base/host.h"
 
 #include <sched.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -8,9 +9,22 @@
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <memory>
 #include <string_view>
 
 namespace sluice {
+
+namespace {
+
+int64_t StatusBytes(std::string_view field) {
+  std::ifstream status("/proc/self/status");
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with(field)) return std::strtoll(line.c_str() + field.size(), nullptr, 10) * 1024;
+  }
+  return 0;
+}
+
+}  // namespace
 
 std::string HostName() {
   std::array<char, 256> name = {};
@@ -53,13 +67,15 @@ void PinToOwnCores(int index, int processes, int threads) {
   sched_setaffinity(0, sizeof(cores), &cores);
 }
 
-int64_t PeakResidentBytes() {
-  // getrusage() would include the memory that the parent process had before exec.
-  std::ifstream status("/proc/self/status");
-  for (std::string line; std::getline(status, line);) {
-    if (line.starts_with("VmHWM:")) return std::strtoll(line.c_str() + 6, nullptr, 10) * 1024;
-  }
-  return 0;
+// getrusage() would include the memory that the parent process had before exec.
+int64_t PeakResidentBytes() { return StatusBytes("VmHWM:"); }
+
+int64_t ResidentBytes() { return StatusBytes("VmRSS:"); }
+
+void AskForHugePages(void* data, size_t bytes) {
+  constexpr size_t kHugePage = 2 << 20;
+  if (std::align(kHugePage, kHugePage, data, bytes) != nullptr)
+    madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
 }
 
 bool HostHasGpu() {

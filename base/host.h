@@ -27,6 +27,11 @@ void PinToOwnCores(int index, int processes, int threads);
 // The high-water mark of this process's resident memory.
 int64_t PeakResidentBytes();
 
+int64_t ResidentBytes();
+
+// A hint, for memory that has not been touched yet.
+void AskForHugePages(void* data, size_t bytes);
+
 // Whether an NVIDIA GPU is present and not hidden by CUDA_VISIBLE_DEVICES. Needs no CUDA library.
 bool HostHasGpu();
 

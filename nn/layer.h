@@ -21,6 +21,8 @@ struct LayerContext {
   Group* tensor_group = nullptr;
   // What the default generators were seeded with.
   uint64_t random_key = 0;
+  // In the last stage, the microbatch's target, for a layer that works out part of the loss itself. Otherwise null.
+  const Value* target = nullptr;
 };
 
 // Any differentiable LibTorch code, which may throw. While it runs, the default generators are keyed by the seed, the
@@ -48,13 +50,11 @@ struct LayerSpec {
   std::string name;
   // Called only on the rank that holds the layer.
   std::function<Layer(LayerBuilder&)> build;
-  // The forward pass's estimated time, in a unit that all layers share. It decides the split.
+  // The forward pass's estimated time, in a unit that all layers share. It decides the split where layers are not
+  // timed.
   double cost = 1;
-  // Estimates per sample, for `sluice plan`: what the forward pass keeps for the backward pass, and what it returns.
-  double activation_bytes = 0;
-  double output_bytes = 0;
-  // The part of `activation_bytes` that tensor parallelism divides.
-  double sharded_activation_bytes = 0;
+  // Layers of one kind, unless it is empty, cost the same and return the same shapes, so only the first is timed.
+  std::string kind;
 };
 
 // Two scalar tensors. The step's loss is the total of the sums over the total of the weights, so it does not depend on
@@ -68,13 +68,6 @@ struct LossTerms {
 using Loss = std::function<LossTerms(const Value& output, const Value& target, LayerContext& context)>;
 
 struct Model {
-  std::vector<double> LayerCosts() const {
-    std::vector<double> costs;
-    costs.reserve(layers.size());
-    for (const LayerSpec& layer : layers) costs.push_back(layer.cost);
-    return costs;
-  }
-
   // Builds every layer for the sake of its declarations, which have no memory.
   std::deque<Parameter> DeclaredParameters() const {
     std::deque<Parameter> parameters;

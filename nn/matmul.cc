@@ -2,61 +2,64 @@
 
 #include <optional>
 
-#ifdef SLUICE_WITH_ONEDNN
-#include "oneapi/dnnl/dnnl.h"
-#endif
+#include "ATen/ops/addmm.h"
+#include "sluice/nn/kernels/gemm.h"
+#include "sluice/nn/parallel.h"
 
 namespace sluice {
 namespace {
 
-#ifdef SLUICE_WITH_ONEDNN
-// Below this many multiply-adds, oneDNN's set-up outweighs its faster kernel.
-constexpr int64_t kSmallestProduct = int64_t{1} << 22;
+// Below this many multiply-adds, a second thread does not pay.
+constexpr int64_t kSmallProduct = int64_t{1} << 20;
 
-struct Operand {
-  const float* data;
-  char transposed;
-  int64_t stride;
-};
-
-std::optional<Operand> AsOperand(const at::Tensor& matrix) {
-  if (!matrix.is_cpu() || matrix.scalar_type() != at::kFloat || matrix.is_neg()) return std::nullopt;
-  if (matrix.stride(1) == 1 && matrix.stride(0) >= matrix.size(1))
-    return Operand{matrix.const_data_ptr<float>(), 'N', matrix.stride(0)};
-  if (matrix.stride(0) == 1 && matrix.stride(1) >= matrix.size(0))
-    return Operand{matrix.const_data_ptr<float>(), 'T', matrix.stride(1)};
+std::optional<kernels::Operand> AsOperand(const at::Tensor& matrix) {
+  if (!SuitsKernels(matrix) || matrix.dim() != 2) return std::nullopt;
+  if (matrix.stride(1) == 1) return kernels::Operand{matrix.const_data_ptr<float>(), matrix.stride(0)};
+  if (matrix.stride(0) == 1)
+    return kernels::Operand{matrix.const_data_ptr<float>(), matrix.stride(1), /*transposed=*/true};
   return std::nullopt;
 }
 
 // Returns false, having done nothing, for operands that it does not take. ATen then also reports any mismatch.
-bool MatmulWithOneDnn(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, bool accumulate) {
+bool OwnMatmul(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, const at::Tensor& base) {
+  const std::optional<kernels::Operand> left = AsOperand(a);
+  const std::optional<kernels::Operand> right = AsOperand(b);
+  if (!left || !right || !SuitsKernels(out) || !out.is_contiguous()) return false;
   const int64_t rows = a.size(0);
   const int64_t inner = a.size(1);
   const int64_t columns = b.size(1);
-  if (rows * inner * columns < kSmallestProduct || b.size(0) != inner || out.sizes() != at::IntArrayRef{rows, columns})
+  const bool biased = base.defined() && !base.is_same(out);
+  if (b.size(0) != inner || out.sizes() != at::IntArrayRef{rows, columns}) return false;
+  if (biased && (!SuitsKernels(base) || !base.is_contiguous() || base.sizes() != at::IntArrayRef{columns}))
     return false;
-  const std::optional<Operand> left = AsOperand(a);
-  const std::optional<Operand> right = AsOperand(b);
-  if (!left || !right || !AsOperand(out) || !out.is_contiguous()) return false;
-  const dnnl_status_t status =
-      dnnl_sgemm(left->transposed, right->transposed, rows, columns, inner, 1, left->data, left->stride, right->data,
-                 right->stride, accumulate ? 1 : 0, out.mutable_data_ptr<float>(), columns);
-  TORCH_CHECK(status == dnnl_success, "oneDNN's matrix product failed with status ", status);
+
+  float* const result = out.mutable_data_ptr<float>();
+  const float* const bias = biased ? base.const_data_ptr<float>() : nullptr;
+  const auto part = [&](int64_t top, int64_t bottom, int64_t first, int64_t end) {
+    kernels::Gemm({bottom - top, end - first, inner, left->From(top, 0), right->From(0, first),
+                   result + top * columns + first, columns, base.is_same(out), biased ? bias + first : nullptr});
+  };
+  const int64_t grain = rows * inner * columns < kSmallProduct ? rows + columns : 64;
+  if (rows > columns) {
+    ParallelFor(rows, grain, [&](int64_t start, int64_t end) { part(start, end, 0, columns); });
+  } else {
+    ParallelFor(columns, grain, [&](int64_t start, int64_t end) { part(0, rows, start, end); });
+  }
   return true;
 }
-#else
-bool MatmulWithOneDnn(const at::Tensor&, const at::Tensor&, const at::Tensor&, bool) { return false; }
-#endif
 
 }  // namespace
 
 MatmulLibrary PreferredMatmulLibrary() {
-  return __builtin_cpu_is("intel") ? MatmulLibrary::kAten : MatmulLibrary::kOneDnn;
+  return __builtin_cpu_is("intel") ? MatmulLibrary::kAten : MatmulLibrary::kOwn;
 }
 
-void Matmul(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, bool accumulate, MatmulLibrary library) {
-  if (library == MatmulLibrary::kOneDnn && MatmulWithOneDnn(out, a, b, accumulate)) return;
-  out.addmm_(a, b, /*beta=*/accumulate ? 1 : 0);
+void Matmul(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, const at::Tensor& base,
+            MatmulLibrary library) {
+  if (library == MatmulLibrary::kOwn && OwnMatmul(out, a, b, base)) return;
+  at::Tensor result = out;
+  // On a GPU, this adds a bias inside the product's kernel.
+  at::addmm_out(result, base.defined() ? base : out, a, b, /*beta=*/base.defined() ? 1 : 0);
 }
 
 }  // namespace sluice

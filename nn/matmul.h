@@ -1,4 +1,5 @@
 // The matrix product behind the linear layers.
+
 #ifndef SLUICE_NN_MATMUL_H_
 #define SLUICE_NN_MATMUL_H_
 
@@ -10,15 +11,21 @@ namespace sluice {
 
 enum class MatmulLibrary : uint8_t {
   kAten,
-  // For float32 on the CPU, in a build that has it. Anything else falls back to ATen.
-  kOneDnn,
+  // Our kernel, for float32 on the CPU. Anything else falls back to ATen.
+  kOwn,
 };
 
-// oneDNN, except on Intel processors, for which ATen's MKL is tuned.
+// Our own, except on Intel processors, for which ATen's MKL is tuned.
 MatmulLibrary PreferredMatmulLibrary();
 
-// Sets the contiguous matrix `out` to `a` times `b`, or with `accumulate` adds that to it. Without autograd.
-void Matmul(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, bool accumulate,
+// Whether the kernels of nn/kernels can read it.
+inline bool SuitsKernels(const at::Tensor& tensor) {
+  return tensor.is_cpu() && tensor.scalar_type() == at::kFloat && !tensor.is_neg();
+}
+
+// Sets the contiguous matrix `out` to `a` times `b`, plus `base` if that is defined: either `out` itself, or a bias to
+// add to each row. Without autograd.
+void Matmul(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, const at::Tensor& base = {},
             MatmulLibrary library = PreferredMatmulLibrary());
 
 }  // namespace sluice

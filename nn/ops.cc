@@ -1,13 +1,18 @@
 #include "sluice/nn/ops.h"
 
-#include "ATen/ops/_unsafe_view.h"
-#include "ATen/ops/addmm.h"
+#include "ATen/core/LegacyTypeDispatch.h"
 #include "ATen/ops/embedding.h"
 #include "sluice/comm/gradient_rule.h"
+#include "sluice/nn/kernels/rows.h"
 #include "sluice/nn/matmul.h"
+#include "sluice/nn/parallel.h"
 
 namespace sluice {
 namespace {
+
+// Inside a gradient rule autograd has nothing to learn, and on small tensors its bookkeeping for views costs more than
+// the arithmetic.
+using Untracked = at::AutoDispatchBelowADInplaceOrView;
 
 // Flattens all dimensions but the last. A size of -1 would be ambiguous for an empty tensor.
 at::Tensor Rows(const at::Tensor& tensor) { return tensor.dim() == 1 ? tensor.unsqueeze(0) : tensor.flatten(0, -2); }
@@ -17,11 +22,8 @@ at::Tensor Rows(const at::Tensor& tensor) { return tensor.dim() == 1 ? tensor.un
 at::Tensor Product(const at::Tensor& input, const at::Tensor& matrix, const at::Tensor& bias = {}) {
   std::vector<int64_t> shape = input.sizes().vec();
   shape.back() = matrix.size(1);
-  // On a GPU, ATen adds the bias inside the product's kernel.
-  if (bias.defined() && !input.is_cpu()) return at::_unsafe_view(at::addmm(bias, Rows(input), matrix), shape);
   at::Tensor result = input.new_empty(shape);
-  if (bias.defined()) result.copy_(bias);
-  Matmul(Rows(result), Rows(input), matrix, /*accumulate=*/bias.defined());
+  Matmul(Rows(result), Rows(input), matrix, bias);
   return result;
 }
 
@@ -31,20 +33,40 @@ at::Tensor Linear(LayerContext& context, const at::Tensor& input, const Paramete
                   WeightLayout layout) {
   const bool in_out = layout == WeightLayout::kInOut;
   const at::Tensor bias_value = bias == nullptr ? at::Tensor() : bias->value;
-  const auto forward = [&] { return Product(input, in_out ? weight.value : weight.value.t(), bias_value); };
+  const auto forward = [&] {
+    const Untracked untracked;
+    return Product(input, in_out ? weight.value : weight.value.t(), bias_value);
+  };
   const auto backward = [&queue = context.weight_gradients, &weight, bias, in_out, needed = input.requires_grad()](
                             const at::Tensor& gradient, const at::Tensor& kept) {
+    const Untracked untracked;
     const at::Tensor rows = Rows(gradient).contiguous();
     at::Tensor result = needed ? Product(gradient, in_out ? weight.value.t() : weight.value) : at::Tensor();
     if (weight.spec.trainable) {
       queue.Submit([&weight, in_out, rows, x = Rows(kept.detach())] {
-        Matmul(weight.gradient, (in_out ? x : rows).t(), in_out ? rows : x, /*accumulate=*/true);
+        const Untracked still;
+        Matmul(weight.gradient, (in_out ? x : rows).t(), in_out ? rows : x, weight.gradient);
       });
     }
-    if (bias != nullptr && bias->spec.trainable) queue.Submit([bias, rows] { bias->gradient.add_(rows.sum(0)); });
+    if (bias != nullptr) AddBiasGradient(*bias, rows);
     return result;
   };
   return WithGradientRule(input, forward, {backward, weight.spec.trainable, weight.value, bias_value});
+}
+
+void AddBiasGradient(const Parameter& bias, const at::Tensor& gradient) {
+  if (!bias.spec.trainable) return;
+  const int64_t width = gradient.size(-1);
+  if (!SuitsKernels(gradient) || !SuitsKernels(bias.gradient) || !gradient.is_contiguous() ||
+      bias.gradient.numel() != width || width == 0) {
+    bias.gradient.add_(Rows(gradient).sum(0));
+    return;
+  }
+  const int64_t rows = gradient.numel() / width;
+  ParallelFor(width, 16 * RowGrain(16 * rows), [&](int64_t start, int64_t end) {
+    kernels::AddColumnSums(gradient.const_data_ptr<float>() + start, width, rows, end - start,
+                           bias.gradient.mutable_data_ptr<float>() + start);
+  });
 }
 
 at::Tensor Embedding(LayerContext& context, const at::Tensor& indices, const Parameter& table) {

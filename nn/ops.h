@@ -21,7 +21,10 @@ enum class WeightLayout : uint8_t {
 at::Tensor Linear(LayerContext& context, const at::Tensor& input, const Parameter& weight, const Parameter* bias,
                   WeightLayout layout = WeightLayout::kOutIn);
 
-// The rows of `table` at `indices`.
+// Adds the sum of `gradient` over all its dimensions but the last to the gradient of `bias`, if that is trainable.
+void AddBiasGradient(const Parameter& bias, const at::Tensor& gradient);
+
+// The rows of `table` at `indices`. Their gradients are added in place, without a dense temporary.
 at::Tensor Embedding(LayerContext& context, const at::Tensor& indices, const Parameter& table);
 
 }  // namespace sluice

@@ -5,7 +5,9 @@
 #include <ranges>
 #include <tuple>
 
+#include "ATen/ops/empty.h"
 #include "ATen/ops/zeros.h"
+#include "sluice/base/host.h"
 #include "sluice/nn/parameter.h"
 
 namespace sluice {
@@ -53,6 +55,12 @@ std::vector<Bucket> PlanBuckets(const ParameterTable& table, const BucketOptions
 
 }  // namespace
 
+at::Tensor FlatZeros(int64_t size, const at::TensorOptions& options) {
+  const at::Tensor flat = at::empty({size}, options);
+  if (flat.is_cpu()) AskForHugePages(flat.mutable_data_ptr(), flat.nbytes());
+  return flat.zero_();
+}
+
 std::vector<Bucket> AllocateParameters(const ParameterTable& table, at::Device device, const BucketOptions& options) {
   for (const ParameterInfo& info : table.entries()) {
     if (!info.trainable && info.FirstLocal() != nullptr)
@@ -64,9 +72,9 @@ std::vector<Bucket> AllocateParameters(const ParameterTable& table, at::Device d
     const int64_t size = RoundUp(last.range.end, options.replicas * kFewestBlocks * kBlock);
     bucket.shard = EvenPart(size, options.replicas, options.replica);
     bucket.stepped = options.zero ? bucket.shard : Range{0, size};
-    bucket.gradients = at::zeros({size}, at::device(device).dtype(last.info->dtype));
+    bucket.gradients = FlatZeros(size, at::device(device).dtype(last.info->dtype));
     if (last.use != last.info->FirstLocal()) continue;
-    bucket.values = at::zeros({size}, bucket.gradients.options());
+    bucket.values = FlatZeros(size, bucket.gradients.options());
     for (const Bucket::Member& member : bucket.members) SetValue(*member.info, Part(bucket.values, member));
   }
   for (const Bucket& bucket : buckets) {

@@ -54,6 +54,9 @@ struct BucketOptions {
 // replicas, and come in the order in which a backward pass completes them.
 std::vector<Bucket> AllocateParameters(const ParameterTable& table, at::Device device, const BucketOptions& options);
 
+// On the CPU, in huge pages where the kernel offers them, since weights are read from end to end many times a step.
+at::Tensor FlatZeros(int64_t size, const at::TensorOptions& options);
+
 inline at::Tensor Within(const at::Tensor& flat, Range range) { return flat.slice(0, range.start, range.end); }
 
 }  // namespace sluice

@@ -3,12 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ATen/ops/full.h"
-
 namespace sluice {
 
-Optimizer::Optimizer(const std::vector<Bucket>& buckets, at::Device device, const OptimizerOptions& options)
-    : device_(device), options_(options), buckets_(buckets) {
+Optimizer::Optimizer(const std::vector<Bucket>& buckets, const OptimizerOptions& options)
+    : options_(options), buckets_(buckets) {
   for (const Bucket& bucket : buckets_) {
     if (bucket.values.defined()) rules_.push_back(MakeUpdateRule(bucket, options));
   }
@@ -23,10 +21,15 @@ StepResult Optimizer::Step(const StepTotals& totals) {
   if (!result.skipped) {
     // The margin is that of PyTorch's clip_grad_norm_.
     const double excess = options_.clip_norm == 0 ? 1 : std::max(1.0, (result.grad_norm + 1e-6) / options_.clip_norm);
-    const at::Tensor divisor = at::full({}, totals.weight * excess, at::device(device_).dtype(at::kFloat));
-    for (const UpdateRule& rule : rules_) rule(result.lr, divisor);
+    for (const UpdateRule& rule : rules_) rule(result.lr, static_cast<float>(totals.weight * excess));
   }
-  for (const Bucket& bucket : buckets_) bucket.gradients.zero_();
+  for (const Bucket& bucket : buckets_) {
+    // A rule has zeroed what it stepped.
+    const Range done = result.skipped || !bucket.values.defined() ? Range() : bucket.stepped;
+    for (const Range rest : {Range{0, done.start}, Range{done.end, bucket.gradients.numel()}}) {
+      if (rest.size() > 0) Within(bucket.gradients, rest).zero_();
+    }
+  }
   ++steps_;
   return result;
 }

@@ -17,7 +17,7 @@ namespace sluice {
 class Optimizer {
  public:
   // Allocates the state for the `stepped` ranges of `buckets`, which must outlive it.
-  Optimizer(const std::vector<Bucket>& buckets, at::Device device, const OptimizerOptions& options);
+  Optimizer(const std::vector<Bucket>& buckets, const OptimizerOptions& options);
 
   // Divides the gradients by the total weight, clips them, steps and zeroes them. A parameter that the batch did not
   // reach has a gradient of zero, so it still decays and keeps its momentum.
@@ -27,7 +27,6 @@ class Optimizer {
   int64_t steps() const { return steps_; }
 
  private:
-  const at::Device device_;
   const OptimizerOptions options_;
   const std::vector<Bucket>& buckets_;
   std::vector<UpdateRule> rules_;

@@ -1,32 +1,66 @@
 #include "sluice/optimizer/update_rule.h"
 
-#include <vector>
-
 #include "ATen/ops/_fused_adamw.h"
 #include "ATen/ops/_fused_sgd.h"
-#include "ATen/ops/zeros.h"
-#include "ATen/ops/zeros_like.h"
+#include "sluice/nn/kernels/update.h"
+#include "sluice/nn/matmul.h"
+#include "sluice/nn/parallel.h"
 
 namespace sluice {
+namespace {
 
-UpdateRule MakeUpdateRule(const Bucket& bucket, const OptimizerOptions& options) {
-  const at::Tensor values = Within(bucket.values, bucket.stepped);
-  const at::Tensor gradients = Within(bucket.gradients, bucket.stepped);
-  const double decay = bucket.decays ? options.weight_decay : 0;
-  if (options.kind == OptimizerOptions::Kind::kSgd) {
-    std::vector<at::Tensor> velocity;
-    if (options.momentum != 0) velocity.push_back(at::zeros_like(values));
-    // From zero velocity and without dampening, the first step needs no special case.
-    return [=](double lr, const at::Tensor& divisor) {
-      at::_fused_sgd_(values, gradients, velocity, decay, options.momentum, lr, /*dampening=*/0,
-                      /*nesterov=*/false, /*maximize=*/false, /*is_first_step=*/false, divisor);
-    };
+class Rule {
+ public:
+  Rule(const Bucket& bucket, const OptimizerOptions& options)
+      : options_(options),
+        decay_(bucket.decays ? options.weight_decay : 0),
+        values_(Within(bucket.values, bucket.stepped)),
+        gradients_(Within(bucket.gradients, bucket.stepped)) {
+    const int tensors = options.kind == OptimizerOptions::Kind::kAdamW ? 2 : options.momentum != 0 ? 1 : 0;
+    for (int i = 0; i < tensors; ++i) state_.push_back(FlatZeros(values_.numel(), values_.options()));
   }
-  return [=, mean = at::zeros_like(values), square = at::zeros_like(values),
-          steps = at::zeros({}, values.options().dtype(at::kFloat))](double lr, const at::Tensor& divisor) {
-    at::_fused_adamw_(values, gradients, mean, square, {}, steps.add_(1), lr, options.beta1, options.beta2, decay,
-                      options.eps, /*amsgrad=*/false, /*maximize=*/false, divisor);
-  };
-}
+
+  void operator()(double lr, float divisor) {
+    ++steps_;
+    SuitsKernels(values_) ? StepInOnePass(lr, divisor) : StepWithAten(lr, divisor);
+  }
+
+ private:
+  void StepInOnePass(double lr, float divisor) const {
+    ParallelFor(values_.numel(), 64 * kBlock, [&](int64_t start, int64_t end) {
+      const auto from = [&](const at::Tensor& tensor) { return tensor.mutable_data_ptr<float>() + start; };
+      const kernels::Update update{from(values_), from(gradients_), end - start, divisor, lr, decay_};
+      if (options_.kind == OptimizerOptions::Kind::kSgd)
+        return kernels::Sgd(update, state_.empty() ? nullptr : from(state_[0]), options_.momentum);
+      kernels::AdamW(update, from(state_[0]), from(state_[1]), options_.beta1, options_.beta2, options_.eps, steps_);
+    });
+  }
+
+  void StepWithAten(double lr, float divisor) const {
+    const auto scalar = [&](double value) { return values_.new_full({}, value, values_.options().dtype(at::kFloat)); };
+    if (options_.kind == OptimizerOptions::Kind::kSgd) {
+      // From zero velocity and without dampening, the first step needs no special case.
+      at::_fused_sgd_(values_, gradients_, state_, decay_, options_.momentum, lr, /*dampening=*/0, /*nesterov=*/false,
+                      /*maximize=*/false, /*is_first_step=*/false, scalar(divisor));
+    } else {
+      at::_fused_adamw_(values_, gradients_, state_[0], state_[1], {}, scalar(static_cast<double>(steps_)), lr,
+                        options_.beta1, options_.beta2, decay_, options_.eps, /*amsgrad=*/false,
+                        /*maximize=*/false, scalar(divisor));
+    }
+    gradients_.zero_();
+  }
+
+  OptimizerOptions options_;
+  double decay_;
+  at::Tensor values_;
+  at::Tensor gradients_;
+  // AdamW's mean and square, or SGD's velocity.
+  std::vector<at::Tensor> state_;
+  int64_t steps_ = 0;
+};
+
+}  // namespace
+
+UpdateRule MakeUpdateRule(const Bucket& bucket, const OptimizerOptions& options) { return Rule(bucket, options); }
 
 }  // namespace sluice

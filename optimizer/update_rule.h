@@ -9,8 +9,8 @@
 
 namespace sluice {
 
-// Takes one step with the gradients divided by `divisor`, a float scalar on the bucket's device. It owns its state.
-using UpdateRule = std::function<void(double lr, const at::Tensor& divisor)>;
+// Takes one step with the gradients divided by `divisor`, and zeroes them. It owns its state.
+using UpdateRule = std::function<void(double lr, float divisor)>;
 
 UpdateRule MakeUpdateRule(const Bucket& bucket, const OptimizerOptions& options);
 

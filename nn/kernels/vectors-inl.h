@@ -1,0 +1,58 @@
+// What the kernels share. Highway includes it once for each target, so its guard toggles.
+#if defined(SLUICE_NN_KERNELS_VECTORS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef SLUICE_NN_KERNELS_VECTORS_INL_H_
+#undef SLUICE_NN_KERNELS_VECTORS_INL_H_
+#else
+#define SLUICE_NN_KERNELS_VECTORS_INL_H_
+#endif
+
+#include <cstdint>
+
+#include "hwy/highway.h"
+
+// Arrays of vectors stay in registers only if the loops over them are unrolled.
+#define SLUICE_UNROLL _Pragma("GCC unroll 16")
+
+HWY_BEFORE_NAMESPACE();
+namespace sluice::kernels::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+inline constexpr hn::ScalableTag<float> kTag;
+inline constexpr int64_t kLanes = hn::MaxLanes(kTag);
+using Vector = hn::Vec<hn::ScalableTag<float>>;
+
+HWY_INLINE Vector Splat(float value) { return hn::Set(kTag, value); }
+
+// These touch only the first `count` floats, if that is less than a vector. Lanes beyond them read as zero.
+HWY_INLINE Vector Load(const float* from, int64_t count) {
+  return count >= kLanes ? hn::LoadU(kTag, from) : hn::LoadN(kTag, from, count);
+}
+
+HWY_INLINE void Store(Vector vector, float* to, int64_t count) {
+  if (count >= kLanes) return hn::StoreU(vector, kTag, to);
+  hn::StoreN(vector, kTag, to, count);
+}
+
+HWY_INLINE Vector First(Vector vector, int64_t count) {
+  return count >= kLanes ? vector : hn::IfThenElseZero(hn::FirstN(kTag, count), vector);
+}
+
+// e^x for x <= 0, to about one unit in the last place, and 0 below -87, so never a slow subnormal. NaN stays NaN.
+HWY_INLINE Vector ExpOfNegative(Vector x) {
+  const Vector twos = hn::Round(x * Splat(1.44269504F));
+  // ln 2 in two parts, the first of which multiplies exactly.
+  const Vector rest = hn::MulAdd(twos, Splat(2.12194440e-4F), hn::MulAdd(twos, Splat(-0.693359375F), x));
+  Vector series = Splat(1.0F / 5040);
+  for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F})
+    series = hn::MulAdd(series, rest, Splat(term));
+  const hn::RebindToSigned<hn::ScalableTag<float>> integers;
+  const Vector scale =
+      hn::BitCast(kTag, hn::ShiftLeft<23>(hn::ConvertInRangeTo(integers, twos) + hn::Set(integers, 127)));
+  return hn::IfThenZeroElse(x < Splat(-87), series * scale);
+}
+
+}  // namespace sluice::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
