@@ -32,6 +32,10 @@ class Workload:
     def steps(self) -> int:
         return self.warm_up_steps + self.timed_steps
 
+    @property
+    def brief_steps(self) -> int:
+        return self.warm_up_steps + self.timed_steps // 2
+
 
 WORKLOADS = {
     "tiny": Workload(torch_gpt2.Shape(4, 64, 4, 256, 32), 32, 1, warm_up_steps=5, timed_steps=30),

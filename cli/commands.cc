@@ -9,6 +9,7 @@
 #include "CLI/CLI.hpp"
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
+#include "absl/strings/str_join.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
 #include "sluice/base/version.h"
@@ -17,6 +18,7 @@
 #include "sluice/cli/plan.h"
 #include "sluice/cli/run.h"
 #include "sluice/cli/worker.h"
+#include "sluice/engine/schedule/generators.h"
 
 namespace sluice {
 namespace {
@@ -27,7 +29,7 @@ struct Arguments {
   LaunchFlags launch;
   PlanFlags plan;
   BenchFlags bench;
-  bool csv = false;
+  PlanOutput plan_output;
 };
 
 CLI::Option* AddConfig(CLI::App& command, Arguments& arguments) {
@@ -73,25 +75,31 @@ void AddCommands(CLI::App& app, Arguments& arguments) {
   app.add_option("--local-rank,--local_rank", arguments.launch.local_rank)->group("");
   AddBench(app, arguments);
 
-  CLI::App& plan = *app.add_subcommand("plan", "Show a job's split, timeline, bubble and memory, or a schedule alone");
+  CLI::App& plan =
+      *app.add_subcommand("plan", "Compare a job's candidate schedules and show the choice, or a schedule alone");
   CLI::Option* config = AddConfig(plan, arguments);
   PlanFlags& flags = arguments.plan;
   for (CLI::Option* option : {
-           plan.add_option("--kind", flags.kind, "auto, gpipe, 1f1b or interleaved"),
+           plan.add_option("--kind", flags.kind, "auto, " + absl::StrJoin(ScheduleNames(), ", ")),
            plan.add_option("--ranks", flags.ranks, "The number of ranks")->check(CLI::Range(1, 4096)),
            plan.add_option("--microbatches", flags.microbatches, "The number of microbatches")
                ->check(CLI::Range(1, 65536)),
-           plan.add_option("--chunks", flags.chunks, "Stages per rank, for interleaved (default: 2)")
+           plan.add_option("--chunks", flags.chunks,
+                           "Stages per rank for interleaved, and the most for auto (default: 2)")
                ->check(CLI::Range(1, 1024)),
            plan.add_option("--costs", flags.costs, "F,I,W,COMM per rank and microbatch (default: 1,1,1,0)")
                ->delimiter(','),
            plan.add_option("--max-outstanding", flags.max_outstanding, "The most microbatches that a stage may hold"),
            plan.add_option("--memory", flags.memory, "The most microbatches' activations that a rank may hold")
                ->check(CLI::PositiveNumber),
+           plan.add_option("--held-until-w", flags.held_until_w,
+                           "The share of an activation held from I to W (default: 1)")
+               ->check(CLI::Range(0.0, 100.0)),
        }) {
     option->excludes(config)->group("Without a config");
   }
-  plan.add_flag("--csv", arguments.csv, "Print only the schedule, in PyTorch's compute-only CSV");
+  plan.add_option("--svg", arguments.plan_output.svg, "Also write the timeline to this file, as a picture");
+  plan.add_flag("--csv", arguments.plan_output.csv, "Print only the schedule, in PyTorch's compute-only CSV");
 }
 
 absl::Status Dispatch(const std::string& command, const Arguments& arguments) {
@@ -100,10 +108,11 @@ absl::Status Dispatch(const std::string& command, const Arguments& arguments) {
   if (command == "plan" && arguments.config.empty()) {
     if (arguments.plan.ranks == 0 || arguments.plan.microbatches == 0)
       return BadInput("plan needs a config file, or --ranks and --microbatches");
-    return PlanSchedule(arguments.plan, arguments.csv);
+    return PlanSchedule(arguments.plan, arguments.plan_output);
   }
   SLUICE_ASSIGN_OR_RETURN(LoadedConfig config, LoadConfig(arguments.config, arguments.overrides));
-  return command == "plan" ? PlanJob(std::move(config), arguments.csv) : RunWorker(std::move(config), arguments.launch);
+  return command == "plan" ? PlanJob(std::move(config), arguments.plan_output)
+                           : RunWorker(std::move(config), arguments.launch);
 }
 
 // `bazel run` starts a program inside its output tree, but the user's paths start where they typed the command.

@@ -6,110 +6,121 @@
 #include <algorithm>
 #include <cstdlib>
 #include <iostream>
-#include <numeric>
-#include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "sluice/base/file.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
+#include "sluice/comm/tensor_arena.h"
+#include "sluice/engine/schedule/csv.h"
 #include "sluice/engine/schedule/draw.h"
+#include "sluice/engine/schedule/planner.h"
 #include "sluice/trainer/job.h"
-#include "sluice/trainer/memory_estimate.h"
 
 namespace sluice {
 namespace {
 
-void PrintHeading(std::string_view kind, const Schedule& schedule) {
-  std::cout << kind << ": " << Count(schedule.ranks(), "rank") << ", " << Count(schedule.stages(), "stage") << ", "
-            << Count(schedule.microbatches, "microbatch") << "\n\n";
+// How a plan's figures are shown.
+struct Units {
+  std::function<std::string(double)> time;
+  std::function<std::string(double)> memory;
+};
+
+std::string Heading(const Layout& layout, const Schedule& schedule) {
+  return absl::StrCat(layout.name, ": ", Count(schedule.ranks(), "rank"), ", ", Count(schedule.stages(), "stage"), ", ",
+                      Count(schedule.microbatches, "microbatch"));
 }
 
-void PrintTimeline(const CompiledSchedule& compiled) {
+void PrintCandidates(const std::vector<Plan>& plans, const Units& units) {
+  std::cout << absl::StrFormat("\n  %-26s %10s %7s  %s\n", "schedule", "step time", "bubble", "peak memory by rank");
+  for (const Plan& plan : plans) {
+    std::vector<std::string> peaks;
+    // Where there are many ranks, the ends and the largest say enough.
+    if (plan.peak_memory.size() > 6) {
+      peaks = {units.memory(plan.peak_memory.front()), "...",
+               absl::StrCat(units.memory(plan.peak_memory.back()), "; at most ",
+                            units.memory(std::ranges::max(plan.peak_memory)))};
+    } else {
+      std::ranges::transform(plan.peak_memory, std::back_inserter(peaks), units.memory);
+    }
+    std::cout << absl::StrFormat("%c %-26s %10s %6.1f%%  %s%s\n", &plan == &plans.front() ? '*' : ' ', plan.layout.name,
+                                 units.time(plan.step_time), 100 * plan.bubble, absl::StrJoin(peaks, ", "),
+                                 plan.fits ? "" : " (does not fit)");
+  }
+}
+
+void PrintStages(const Layout& layout, const Schedule& schedule, const Model& model) {
+  const std::vector<int> peaks = PeakOutstandingByStage(schedule);
+  std::cout << "stage  rank  forward  outstanding  recompute  layers\n";
+  for (int stage = 0; stage < layout.stages(); ++stage) {
+    const int first = layout.FirstLayer(stage);
+    const int count = layout.split[stage];
+    std::cout << absl::StrFormat("%5d  %4d  %7.3g  %11d  %9s  %d: %s%s\n", stage, layout.RankOfStage(stage),
+                                 layout.costs.times.stages[stage].forward, peaks[stage],
+                                 layout.recompute[stage] ? "yes" : "no", count, model.layers[first].name,
+                                 count == 1 ? "" : " to " + model.layers[first + count - 1].name);
+  }
+  std::cout << "\n";
+}
+
+// `job` may be null.
+absl::Status Show(const std::vector<Plan>& plans, int microbatches, const Job* job, const Units& units,
+                  const PlanOutput& output) {
+  const Layout& layout = plans[0].layout;
+  SLUICE_ASSIGN_OR_RETURN(const CompiledSchedule compiled, layout.Compile(microbatches));
+  const std::string heading = Heading(layout, compiled.schedule);
+  if (!output.svg.empty()) {
+    const absl::Status written =
+        WriteFileAtomically(output.svg, DrawSvg(compiled.schedule, compiled.timeline, heading));
+    if (!written.ok()) return BadInput(written.message());
+  }
+  if (output.csv) {
+    std::cout << ToCsv(compiled.schedule);
+    return absl::OkStatus();
+  }
+  std::cout << heading << "\n\n";
+  if (job != nullptr && job->world_size() > compiled.schedule.ranks())
+    std::cout << job->mesh.Describe() << "\nBelow, a rank is a place in each pipeline group.\n\n";
+  if (job != nullptr) PrintStages(layout, compiled.schedule, job->model);
   winsize window = {};
   const bool terminal = ioctl(STDOUT_FILENO, TIOCGWINSZ, &window) == 0;
   std::cout << DrawTimeline(compiled.schedule, compiled.timeline, terminal && window.ws_col > 0 ? window.ws_col : 120,
                             terminal && std::getenv("NO_COLOR") == nullptr)
-            << absl::StrFormat("\nF forward, B backward, . idle. Bubble: %.1f%% of the step.\n",
-                               100 * compiled.timeline.BubbleFraction());
-}
-
-// In whole-rank microbatch activations.
-double PeakMemory(const Schedule& schedule) {
-  return 1.0 * std::ranges::max(PeakOutstandingByRank(schedule)) * schedule.ranks() / schedule.stages();
-}
-
-absl::StatusOr<CompiledSchedule> CompileFlags(const PlanFlags& flags, std::string_view kind) {
-  if (flags.costs.size() != 4 ||
-      !std::ranges::all_of(flags.costs, [](double cost) { return cost >= 0 && cost < 1e100; }) ||
-      flags.costs[0] + flags.costs[1] + flags.costs[2] == 0) {
-    return BadInput("--costs takes four numbers, F,I,W,COMM, none negative and not all of the first three zero");
-  }
-  SLUICE_ASSIGN_OR_RETURN(const ScheduleFamily family, NamedSchedule(kind, flags.ranks, flags.chunks));
-  SLUICE_RETURN_IF_ERROR(family.CheckSize(flags.microbatches));
-  const Schedule schedule = family.Make(flags.microbatches);
-  const double share = 1.0 * schedule.ranks() / schedule.stages();
-  const Costs costs{std::vector(schedule.stages(),
-                                Costs::Stage{flags.costs[0] * share, flags.costs[1] * share, flags.costs[2] * share}),
-                    flags.costs[3]};
-  std::optional<int> cap = flags.max_outstanding;
-  while (true) {
-    SLUICE_ASSIGN_OR_RETURN(CompiledSchedule compiled, Compile(schedule, costs, cap));
-    if (!flags.memory || PeakMemory(compiled.schedule) <= *flags.memory) return compiled;
-    // A cap of N per stage never needs more than N, so this ends.
-    const int peak = std::ranges::max(PeakOutstandingByStage(compiled.schedule));
-    if (peak == 1) return BadInput("--memory must be at least 1");
-    cap = static_cast<int>(std::clamp(*flags.memory / share, 1.0, peak - 1.0));
-  }
+            << "\nF forward, B backward, I input gradient, W weight gradient, . idle\n";
+  PrintCandidates(plans, units);
+  return absl::OkStatus();
 }
 
 }  // namespace
 
-absl::Status PlanSchedule(const PlanFlags& flags, bool csv) {
-  const std::string kind = absl::AsciiStrToLower(flags.kind);
-  SLUICE_ASSIGN_OR_RETURN(const CompiledSchedule compiled, CompileFlags(flags, kind));
-  if (csv) {
-    std::cout << ToCsv(compiled.schedule);
-    return absl::OkStatus();
+absl::Status PlanSchedule(const PlanFlags& flags, const PlanOutput& output) {
+  const std::vector<double>& costs = flags.costs;
+  if (costs.size() != 4 || !std::ranges::all_of(costs, [](double cost) { return cost >= 0 && cost < 1e100; }) ||
+      costs[0] + costs[1] + costs[2] == 0) {
+    return BadInput("--costs takes four numbers, F,I,W,COMM, none negative and not all of the first three zero");
   }
-  PrintHeading(ResolveScheduleKind(kind), compiled.schedule);
-  PrintTimeline(compiled);
-  std::cout << absl::StrFormat("Step time: %g. Peak memory: %g microbatches' activations.\n",
-                               compiled.timeline.makespan, PeakMemory(compiled.schedule));
-  return absl::OkStatus();
+  const LayoutOptions options{.schedule = absl::AsciiStrToLower(flags.kind),
+                              .chunks = flags.chunks,
+                              .max_outstanding = flags.max_outstanding,
+                              .recompute = false,
+                              .memory_limit = flags.memory};
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<Plan> plans,
+                          MakeUniformPlans({costs[0], costs[1], costs[2], 1, flags.held_until_w}, costs[3], flags.ranks,
+                                           flags.microbatches, options));
+  const auto plain = [](double value) { return absl::StrFormat("%.6g", value); };
+  return Show(plans, flags.microbatches, nullptr, {plain, [](double value) { return absl::StrFormat("%.3g", value); }},
+              output);
 }
 
-absl::Status PlanJob(LoadedConfig config, bool csv) {
+absl::Status PlanJob(LoadedConfig config, const PlanOutput& output) {
+  // As a worker does, so that the times are a worker's.
+  UseTensorArena();
   SLUICE_ASSIGN_OR_RETURN(const Job job, Job::Resolve(std::move(config), std::nullopt, Job::Purpose::kPlan));
-  SLUICE_ASSIGN_OR_RETURN(const CompiledSchedule compiled, job.layout.Compile(job.config.schedule().microbatches()));
-  if (csv) {
-    std::cout << ToCsv(compiled.schedule);
-    return absl::OkStatus();
-  }
-  PrintHeading(job.config.schedule().kind(), compiled.schedule);
-  if (job.world_size() > compiled.schedule.ranks())
-    std::cout << job.mesh.Describe() << "\nBelow, a rank is a place in each pipeline group.\n\n";
-  const std::vector<double> costs = job.model.LayerCosts();
-  const std::vector<int> peaks = PeakOutstandingByStage(compiled.schedule);
-  std::cout << "stage  rank   cost  outstanding  layers\n";
-  for (int stage = 0; stage < job.layout.stages(); ++stage) {
-    const int first = job.layout.FirstLayer(stage);
-    const int count = job.layout.split()[stage];
-    const double share =
-        std::reduce(costs.begin() + first, costs.begin() + first + count) / std::reduce(costs.begin(), costs.end());
-    std::cout << absl::StrFormat("%5d  %4d  %4.1f%%  %11d  %d: %s%s\n", stage, job.layout.RankOfStage(stage),
-                                 100 * share, peaks[stage], count, job.model.layers[first].name,
-                                 count == 1 ? "" : " to " + job.model.layers[first + count - 1].name);
-  }
-  std::cout << "\n";
-  PrintTimeline(compiled);
-  std::cout << "\nrank  weights and optimizer  activations  (estimates)\n";
-  int rank = 0;
-  for (const MemoryEstimate& memory : EstimateMemory(job, compiled.schedule)) {
-    std::cout << absl::StrFormat("%4d  %21s  %11s\n", rank++, FormatBytes(memory.parameters),
-                                 FormatBytes(memory.activations));
-  }
-  return absl::OkStatus();
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<Plan> plans, job.PlanAlone());
+  return Show(plans, job.config.schedule().microbatches(), &job,
+              {[](double time) { return absl::StrFormat("%.1f ms", time); }, FormatBytes}, output);
 }
 
 }  // namespace sluice

@@ -1,4 +1,5 @@
 // `sluice plan`: shows a schedule without training.
+
 #ifndef SLUICE_CLI_PLAN_H_
 #define SLUICE_CLI_PLAN_H_
 
@@ -22,11 +23,19 @@ struct PlanFlags {
   std::optional<int> max_outstanding;
   // The most that a rank may hold, in whole-rank microbatch activations.
   std::optional<double> memory;
+  // The share of an activation that is held from I to W.
+  double held_until_w = 1;
 };
 
-// With `csv`, these print only the schedule, in PyTorch's compute-only CSV.
-absl::Status PlanSchedule(const PlanFlags& flags, bool csv);
-absl::Status PlanJob(LoadedConfig config, bool csv);
+struct PlanOutput {
+  // Print only the schedule, in PyTorch's compute-only CSV.
+  bool csv = false;
+  // Where to write the timeline as a picture, if anywhere.
+  std::string svg;
+};
+
+absl::Status PlanSchedule(const PlanFlags& flags, const PlanOutput& output);
+absl::Status PlanJob(LoadedConfig config, const PlanOutput& output);
 
 }  // namespace sluice
 

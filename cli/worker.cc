@@ -1,9 +1,7 @@
 #include "sluice/cli/worker.h"
 
-#include <malloc.h>
 #include <unistd.h>
 
-#include <limits>
 #include <thread>
 #include <utility>
 
@@ -11,6 +9,7 @@
 #include "sluice/base/status.h"
 #include "sluice/cli/exit.h"
 #include "sluice/comm/join.h"
+#include "sluice/comm/tensor_arena.h"
 #include "sluice/trainer/output.h"
 #include "sluice/trainer/train.h"
 
@@ -45,16 +44,10 @@ class ExitOnFailure {
   std::jthread thread_;
 };
 
-// By default glibc hands every large tensor back to the kernel, and the next microbatch faults the pages in again.
-void KeepFreedMemory() {
-  mallopt(M_MMAP_MAX, 0);
-  mallopt(M_TRIM_THRESHOLD, std::numeric_limits<int>::max());
-}
-
 }  // namespace
 
 absl::Status RunWorker(LoadedConfig config, const LaunchFlags& flags) {
-  KeepFreedMemory();
+  UseTensorArena();
   SLUICE_ASSIGN_OR_RETURN(const Launch launch, DetectLaunch(flags));
   SLUICE_ASSIGN_OR_RETURN(const Job job, Job::Resolve(std::move(config), launch.world_size));
   FolderLock claim;

@@ -1,5 +1,7 @@
 #include "sluice/comm/busy_timer.h"
 
+#include <utility>
+
 #include "sluice/base/clock.h"
 #include "sluice/comm/streams.h"
 
@@ -11,21 +13,20 @@ c10::Event TimedEvent(c10::Device device) { return {device.type(), c10::EventFla
 
 }  // namespace
 
-void BusyTimer::Start() {
+void BusyTimer::Start(std::string name) {
   if (device_.is_cpu()) {
-    started_ = MonotonicNow();
+    running_ = {std::move(name), MonotonicNow()};
     return;
   }
   Collect();
-  unfinished_.emplace_back(TimedEvent(device_), TimedEvent(device_)).first.record(CurrentStream(device_));
+  unfinished_.emplace_back(std::move(name), TimedEvent(device_), TimedEvent(device_))
+      .start.record(CurrentStream(device_));
 }
 
 void BusyTimer::Stop() {
-  if (device_.is_cpu()) {
-    total_ += MonotonicNow() - started_;
-    return;
-  }
-  unfinished_.back().second.record(CurrentStream(device_));
+  if (!device_.is_cpu()) return unfinished_.back().end.record(CurrentStream(device_));
+  running_.end = MonotonicNow();
+  Add(std::exchange(running_, {}));
 }
 
 absl::Duration BusyTimer::Take() {
@@ -33,10 +34,31 @@ absl::Duration BusyTimer::Take() {
   return std::exchange(total_, absl::ZeroDuration());
 }
 
+void BusyTimer::BeginLog() {
+  Collect();
+  log_.emplace();
+  if (!device_.is_cpu()) log_event_.emplace(TimedEvent(device_)).record(CurrentStream(device_));
+  log_time_ = MonotonicNow();
+}
+
+std::vector<BusyTimer::Span> BusyTimer::EndLog() {
+  Collect();
+  log_event_.reset();
+  return std::exchange(log_, std::nullopt).value_or(std::vector<Span>());
+}
+
 void BusyTimer::Collect() {
-  for (; !unfinished_.empty() && unfinished_.front().second.query(); unfinished_.pop_front()) {
-    total_ += absl::Milliseconds(unfinished_.front().first.elapsedTime(unfinished_.front().second));
+  for (; !unfinished_.empty() && unfinished_.front().end.query(); unfinished_.pop_front()) {
+    Interval& interval = unfinished_.front();
+    const absl::Duration start =
+        log_time_ + absl::Milliseconds(log_event_ ? log_event_->elapsedTime(interval.start) : 0);
+    Add({std::move(interval.name), start, start + absl::Milliseconds(interval.start.elapsedTime(interval.end))});
   }
+}
+
+void BusyTimer::Add(Span span) {
+  total_ += span.end - span.start;
+  if (log_) log_->push_back(std::move(span));
 }
 
 }  // namespace sluice

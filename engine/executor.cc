@@ -56,7 +56,7 @@ class Executor {
     }
     rank_.session.Work(action.Describe());
     if (action.kind == ActionKind::kForward) SLUICE_RETURN_IF_ERROR(rank_.limiter.Acquire(action.stage));
-    rank_.timer.Start();
+    rank_.timer.Start(action.Code());
     SLUICE_ASSIGN_OR_RETURN(Value result, Perform(action, std::move(operand)));
     if (schedule_.Destination(action)) {
       results_[schedule_.Slot(action)] = [result = std::move(result)] { return result; };
@@ -86,7 +86,7 @@ class Executor {
     const bool needed_next = next.stage == action.stage && next.microbatch == action.microbatch;
     return stage.Forward(action.microbatch, {std::move(operand), target,
                                              HashNumber(pass_.random_key, pass_.first_position + action.microbatch),
-                                             pass_.recompute && !needed_next});
+                                             pass_.recompute[action.stage] && !needed_next});
   }
 
   absl::StatusOr<Value> TakeResult(const Action& producer) {

@@ -34,7 +34,8 @@ struct Pass {
   uint64_t random_key = 0;
   // The place of this replica's first microbatch among those of the step.
   int64_t first_position = 0;
-  bool recompute = false;
+  // By stage.
+  const std::vector<bool>& recompute;
   // Two doubles, to which the last stage adds each microbatch's loss sum and weight.
   at::Tensor loss;
   // For each stage's last microbatch.

@@ -10,19 +10,9 @@
 namespace sluice {
 namespace {
 
-absl::Status CheckModel(const Model& model) {
-  if (!model.loss) return BadInput("the model has no loss");
-  std::set<std::string> names;
-  for (const LayerSpec& layer : model.layers) {
-    if (!layer.build) return BadInput("layer ", layer.name, " has no factory");
-    if (!names.insert(layer.name).second) return BadInput("two layers are named \"", layer.name, "\"");
-  }
-  return absl::OkStatus();
-}
-
 absl::Status CheckAgreement(Session& session, const Model& model, const Layout& layout) {
-  std::string own = absl::StrCat(absl::StrJoin(layout.split(), ","), ";", absl::StrJoin(layout.LayerRanks(), ","), ";",
-                                 layout.max_outstanding().value_or(0));
+  std::string own = absl::StrCat(absl::StrJoin(layout.split, ","), ";", absl::StrJoin(layout.LayerRanks(), ","), ";",
+                                 layout.max_outstanding.value_or(0), ";", layout.name);
   for (const LayerSpec& layer : model.layers) absl::StrAppend(&own, ";", layer.name, "=", layer.cost);
   SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> all, session.AllGather(own));
   for (size_t rank = 1; rank < all.size(); ++rank) {
@@ -63,12 +53,21 @@ absl::StatusOr<std::vector<std::string>> ShareDeclarations(Session& session, int
 
 }  // namespace
 
+absl::Status CheckModel(const Model& model) {
+  if (!model.loss) return BadInput("the model has no loss");
+  std::set<std::string> names;
+  for (const LayerSpec& layer : model.layers) {
+    if (!layer.build) return BadInput("layer ", layer.name, " has no factory");
+    if (!names.insert(layer.name).second) return BadInput("two layers are named \"", layer.name, "\"");
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<std::unique_ptr<LocalModel>> LocalModel::Build(const MeshGroups& groups, const Model& model,
                                                               const Layout& layout) {
   const Group& pipeline = *groups.pipeline;
   Session& session = pipeline.communicator().session();
   const at::Device device = pipeline.device();
-  SLUICE_RETURN_IF_ERROR(CheckModel(model));
   SLUICE_RETURN_IF_ERROR(CheckAgreement(session, model, layout));
   auto local = std::make_unique<LocalModel>();
   for (int stage = 0; stage < layout.stages(); ++stage) {

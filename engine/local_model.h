@@ -16,6 +16,9 @@
 
 namespace sluice {
 
+// Refuses a model that lacks a part, or has two layers of one name.
+absl::Status CheckModel(const Model& model);
+
 struct LocalModel {
   // Collective. Ranks that differ on the layers' names or on the layout are bad input. The parameters have no memory
   // yet.

@@ -18,7 +18,10 @@
 #include "sluice/comm/value_collectives.h"
 #include "sluice/engine/executor.h"
 #include "sluice/engine/fetch.h"
+#include "sluice/engine/layer_timing.h"
 #include "sluice/engine/local_model.h"
+#include "sluice/engine/schedule/planner.h"
+#include "sluice/engine/trace.h"
 #include "sluice/optimizer/optimizer.h"
 #include "sluice/optimizer/replicas.h"
 #include "sluice/optimizer/ties.h"
@@ -40,9 +43,12 @@ class RankPipeline final : public Pipeline {
       SLUICE_RETURN_IF_ERROR(options_.optimizer.Check());
       SLUICE_RETURN_IF_ERROR(CheckAgreement());
       SLUICE_ASSIGN_OR_RETURN(const Mesh mesh, Mesh::Make(session_.world_size(), options_.data, options_.tensor));
-      SLUICE_ASSIGN_OR_RETURN(layout_, Layout::Make(model.LayerCosts(), mesh.size(Axis::kPipeline), options_.layout));
+      SLUICE_RETURN_IF_ERROR(CheckModel(model));
+      SLUICE_RETURN_IF_ERROR(CheckLayoutOptions(options_.layout, static_cast<int>(model.layers.size()),
+                                                mesh.size(Axis::kPipeline), options_.microbatches));
       session_.Await("its connections");
       SLUICE_ASSIGN_OR_RETURN(groups_, MeshGroups::Open(session_, mesh, options_.device, options_.communication));
+      SLUICE_ASSIGN_OR_RETURN(plan_, ChoosePlan(model));
       SLUICE_ASSIGN_OR_RETURN(local_, LocalModel::Build(groups_, model, layout_));
       session_.Await("its connections");
       SLUICE_RETURN_IF_ERROR(groups_.pipeline->communicator().Connect(local_->peers));
@@ -53,7 +59,7 @@ class RankPipeline final : public Pipeline {
                                     options_.optimizer.shard, options_.bucket_bytes};
       buckets_ = AllocateParameters(local_->table, options_.device, bucketing);
       replicas_ = std::make_unique<Replicas>(*groups_.data, buckets_, bucketing);
-      optimizer_ = std::make_unique<Optimizer>(buckets_, options_.device, options_.optimizer);
+      optimizer_ = std::make_unique<Optimizer>(buckets_, options_.optimizer);
       loss_ = at::zeros({2}, at::device(options_.device).dtype(at::kDouble));
       SLUICE_RETURN_IF_ERROR(FillParameters());
       // So that no rank starts on a step, or touches its output, while another may yet fail to load.
@@ -65,6 +71,7 @@ class RankPipeline final : public Pipeline {
   bool needs_targets() const override { return local_->stages.contains(layout_.stages() - 1); }
   const ParameterTable& parameters() const override { return local_->table; }
 
+  const Plan& plan() const override { return plan_; }
   const MeshGroups& groups() const override { return groups_; }
 
   absl::Status ForwardBackward(const Batch& batch, bool more_before_step) override {
@@ -84,7 +91,7 @@ class RankPipeline final : public Pipeline {
                 feeder_,
                 HashNumber(options_.seed, optimizer_->steps()),
                 microbatches_in_step_ + int64_t{groups_.data->rank()} * count,
-                options_.recompute,
+                layout_.recompute,
                 loss_};
       if (!more_before_step && options_.data > 1)
         pass.listener = [this](int layer) { ThrowIfError(replicas_->StartFrom(layer)); };
@@ -148,7 +155,39 @@ class RankPipeline final : public Pipeline {
     });
   }
 
+  absl::Status BeginTrace() override {
+    return Guarded([&] {
+      session_.Await("its device");
+      SLUICE_RETURN_IF_ERROR(groups_.world->communicator().Synchronize());
+      timer_.BeginLog();
+      return absl::OkStatus();
+    });
+  }
+
+  absl::StatusOr<std::string> EndTrace() override {
+    return Guarded([&]() -> absl::StatusOr<std::string> {
+      session_.Await("the other ranks' traces");
+      SLUICE_RETURN_IF_ERROR(groups_.world->communicator().Synchronize());
+      return MergeTraces(groups_.world->communicator(), timer_.EndLog());
+    });
+  }
+
  private:
+  absl::StatusOr<Plan> ChoosePlan(const Model& model) {
+    const LayoutOptions& layout = options_.layout;
+    if (layout.memory_limit && !options_.sample) return BadInput("a memory limit needs a sample microbatch");
+    ModelProfile profile = EstimateLayers(model);
+    if (options_.sample && (layout.memory_limit ||
+                            (layout.schedule == "auto" && !layout.custom_schedule && groups_.pipeline->size() > 1))) {
+      SLUICE_ASSIGN_OR_RETURN(profile,
+                              MeasureLayers(groups_, model, *options_.sample, options_.optimizer, options_.data));
+    }
+    session_.Work("the planning");
+    SLUICE_ASSIGN_OR_RETURN(std::vector<Plan> plans,
+                            MakePlans(profile, groups_.pipeline->size(), options_.microbatches, layout));
+    return std::move(plans[0]);
+  }
+
   // The frame of every public call: on the rank's device, without autograd, and failing the job if it fails.
   template <typename Body>
   std::invoke_result_t<Body> Guarded(const Body& body) {
@@ -168,19 +207,20 @@ class RankPipeline final : public Pipeline {
     std::string remedies;
     // Until the first pass, all that is held is the parameters and their state.
     if (!schedules_.empty()) {
-      remedies = absl::StrCat("cut the batch into more microbatches, ", options_.recompute ? "" : "turn on recompute, ",
-                              "lower max_outstanding, ");
+      remedies =
+          absl::StrCat("cut the batch into more microbatches, ",
+                       options_.layout.recompute == true ? "" : "turn on recompute, ", "lower max_outstanding, ");
     }
-    return absl::ResourceExhaustedError(absl::StrCat(absl::StripSuffix(failure.message(), "."),
-                                                     ". To need less memory, ", remedies,
-                                                     "give this rank fewer layers in the split, or use more ranks"));
+    return absl::ResourceExhaustedError(
+        absl::StrCat(absl::StripSuffix(failure.message(), "."), ". To need less memory, ", remedies,
+                     "set memory_limit for the planner, give this rank fewer layers in the split, or use more ranks"));
   }
 
   template <typename Body>
   std::invoke_result_t<Body> Timed(const std::string& what, const Body& body) {
     const TraceRange range(what);
     session_.Work(what);
-    timer_.Start();
+    timer_.Start(what);
     auto result = body();
     timer_.Stop();
     return result;
@@ -188,10 +228,11 @@ class RankPipeline final : public Pipeline {
 
   // On what decides which messages are sent.
   absl::Status CheckAgreement() {
-    const std::string own = absl::StrCat("data ", options_.data, ", tensor ", options_.tensor, ", buckets of ",
-                                         options_.bucket_bytes, " bytes", options_.optimizer.shard ? ", shard" : "",
-                                         options_.communication.deterministic ? ", deterministic" : "",
-                                         options_.communication.check ? ", check" : "");
+    const std::string own = absl::StrCat(
+        "data ", options_.data, ", tensor ", options_.tensor, ", buckets of ", options_.bucket_bytes,
+        " bytes, a plan for ", options_.microbatches, " microbatches", options_.sample ? " and a sample" : "",
+        options_.optimizer.shard ? ", shard" : "", options_.communication.deterministic ? ", deterministic" : "",
+        options_.communication.check ? ", check" : "");
     SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> all, session_.AllGather(own));
     for (size_t rank = 1; rank < all.size(); ++rank) {
       if (all[rank] != all[0]) return BadInput("rank ", rank, " has ", all[rank], ", but rank 0 has ", all[0]);
@@ -219,7 +260,8 @@ class RankPipeline final : public Pipeline {
 
   Session& session_;
   const PipelineOptions options_;
-  Layout layout_;
+  Plan plan_;
+  const Layout& layout_ = plan_.layout;
   std::unique_ptr<LocalModel> local_;
   std::vector<Bucket> buckets_;
   std::unique_ptr<Replicas> replicas_;

@@ -12,7 +12,7 @@
 #include "absl/time/time.h"
 #include "sluice/comm/mesh_groups.h"
 #include "sluice/engine/batch.h"
-#include "sluice/engine/schedule/layout.h"
+#include "sluice/engine/schedule/plan.h"
 #include "sluice/nn/layer.h"
 #include "sluice/nn/parameter_table.h"
 #include "sluice/optimizer/options.h"
@@ -24,8 +24,12 @@ namespace sluice {
 struct PipelineOptions {
   LayoutOptions layout;
   OptimizerOptions optimizer;
-  // Keep only each stage's input between forward and backward, and compute the rest again.
-  bool recompute = false;
+  // A typical microbatch, whole on every rank. With it, an auto schedule and a memory limit in bytes go by the layers'
+  // measured costs, which builds and runs them once beforehand. Without it the layers' estimates serve, and there can
+  // be no limit.
+  std::optional<Microbatch> sample;
+  // The count to plan for. Others work too.
+  int microbatches = 8;
   // Keys the initial weights and the layers' random numbers.
   uint64_t seed = 1;
   // Fills a whole parameter, on each rank that holds any of it. Unset: its initializer does.
@@ -62,6 +66,8 @@ class Pipeline {
   virtual bool needs_inputs() const = 0;
   virtual bool needs_targets() const = 0;
   virtual const ParameterTable& parameters() const = 0;
+  // Its figures are in milliseconds and bytes if `measured`.
+  virtual const Plan& plan() const = 0;
   // Its rank in the data group says which share of the data this rank takes.
   virtual const MeshGroups& groups() const = 0;
 
@@ -83,6 +89,10 @@ class Pipeline {
 
   // On rank 0, each rank's figures since the last call. Elsewhere, nothing. It waits for all work so far.
   virtual absl::StatusOr<std::vector<RankStatistics>> FetchStatistics() = 0;
+
+  // The second returns, on rank 0, what all ranks have computed since the first, as JSON for Perfetto.
+  virtual absl::Status BeginTrace() = 0;
+  virtual absl::StatusOr<std::string> EndTrace() = 0;
 };
 
 }  // namespace sluice

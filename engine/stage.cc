@@ -42,7 +42,9 @@ absl::StatusOr<Value> Stage::RunLayers(Flight& flight, const Value& input) const
   // Also for a pass whose graph is dropped: without it, some operations choose other kernels.
   const c10::AutoGradMode record(true);
   RandomScope random(device_);
-  LayerContext context{flight.weight_gradients, tensor_group_};
+  LayerContext context{.weight_gradients = flight.weight_gradients,
+                       .tensor_group = tensor_group_,
+                       .target = loss_ ? &flight.work.target : nullptr};
   Value value = CrossBoundary(input, [] {});
   for (const NamedLayer& named : layers_) {
     context.random_key = HashText(flight.work.random_key, named.name);

@@ -6,10 +6,9 @@
 #include "ATen/ops/arange.h"
 #include "ATen/ops/dropout.h"
 #include "ATen/ops/gelu.h"
-#include "ATen/ops/layer_norm.h"
-#include "ATen/ops/scaled_dot_product_attention.h"
 #include "ATen/ops/silu.h"
 #include "absl/strings/str_cat.h"
+#include "sluice/nn/fused.h"
 #include "sluice/nn/tensor_parallel.h"
 
 namespace sluice {
@@ -22,9 +21,7 @@ class Norm {
         bias_(builder.Declare({name + ".bias", {config.width}})),
         epsilon_(config.norm_epsilon) {}
 
-  at::Tensor operator()(const at::Tensor& x) const {
-    return at::layer_norm(x, x.size(-1), weight_.value, bias_.value, epsilon_);
-  }
+  at::Tensor operator()(const at::Tensor& x) const { return LayerNorm(x, weight_, bias_, epsilon_); }
 
  private:
   const Parameter& weight_;
@@ -62,7 +59,7 @@ at::Tensor Dropout(const at::Tensor& x, double share) { return at::dropout(x, sh
 at::Tensor Activate(const at::Tensor& x, const std::string& name) {
   if (name == "relu") return x.relu();
   if (name == "silu" || name == "swish") return at::silu(x);
-  return at::gelu(x, name == "gelu" ? "none" : "tanh");
+  return name == "gelu" ? at::gelu(x) : Gelu(x, nullptr);
 }
 
 ParameterSpec TokenTable(const Gpt2Config& config, std::string name = "transformer.wte.weight") {
@@ -98,15 +95,13 @@ Layer BuildAttention(const Gpt2Config& config, int block, LayerBuilder& builder)
       (config.scale_by_head_width ? 1 / std::sqrt(head_width) : 1) / (config.scale_by_depth ? block + 1 : 1);
   return [=](const Value& input, LayerContext& context) -> Value {
     const at::Tensor& x = input.toTensor();
-    // Each [batch, length, this rank's heads, head width].
-    const std::vector<at::Tensor> qkv = in(context, norm(x)).unflatten(-1, {3, -1, head_width}).unbind(2);
-    at::Tensor mixed;
+    // Of this rank's heads.
+    at::Tensor mixed = in(context, norm(x)).unflatten(-1, {3, -1, head_width});
     {
       const ShardedRandomScope own_masks(context, x.device());
-      mixed = at::scaled_dot_product_attention(qkv[0].transpose(1, 2), qkv[1].transpose(1, 2), qkv[2].transpose(1, 2),
-                                               {}, config.attention_dropout, /*is_causal=*/true, scale);
+      mixed = CausalAttention(mixed, scale, config.attention_dropout);
     }
-    return x.add(Dropout(out(context, mixed.transpose(1, 2).flatten(2)), config.residual_dropout));
+    return x.add(Dropout(out(context, mixed), config.residual_dropout));
   };
 }
 
@@ -127,7 +122,7 @@ Layer BuildHead(const Gpt2Config& config, LayerBuilder& builder) {
   const Norm norm(builder, "transformer.ln_f", config);
   const Parameter& table = builder.Declare(config.tied ? TokenTable(config) : TokenTable(config, "lm_head.weight"));
   return [norm, &table](const Value& input, LayerContext& context) -> Value {
-    return ColumnParallelLinear(context, norm(input.toTensor()), table, nullptr);
+    return HeadLoss(context, norm(input.toTensor()), table);
   };
 }
 
@@ -136,23 +131,21 @@ Model MakeModel(const Gpt2Config& config, int64_t sequence_length) {
   const auto width = static_cast<double>(config.width);
   const auto inner = static_cast<double>(config.inner_width);
   const auto vocabulary = static_cast<double>(config.vocabulary_size);
-  Model model{.loss = NextTokenLoss(config.vocabulary_size)};
-  // All four are per token. Writing a number costs about as much as this many multiply-adds inside a matrix product.
+  Model model{.loss = NextTokenLoss};
+  // Both are per token. Writing a number costs about as much as this many multiply-adds inside a matrix product.
   constexpr double kElementCost = 16;
-  const auto add = [&](std::string name, auto build, double multiply_adds, double kept_numbers, double output_numbers,
-                       double sharded_numbers) {
-    model.layers.push_back({std::move(name), std::move(build), multiply_adds + kElementCost * kept_numbers,
-                            kept_numbers * length * sizeof(float), output_numbers * length * sizeof(float),
-                            sharded_numbers * length * sizeof(float)});
+  const auto add = [&](std::string name, std::string kind, auto build, double multiply_adds, double numbers) {
+    model.layers.push_back(
+        {std::move(name), std::move(build), multiply_adds + kElementCost * numbers, std::move(kind)});
   };
-  add("embedding", std::bind_front(BuildEmbedding, config), 0, width, width, 0);
+  add("embedding", "", std::bind_front(BuildEmbedding, config), 0, width);
   for (int block = 0; block < config.blocks; ++block) {
-    add(absl::StrCat("h.", block, ".attn"), std::bind_front(BuildAttention, config, block),
-        (4 * width + 2 * length) * width, 6 * width, width, 4 * width);
-    add(absl::StrCat("h.", block, ".mlp"), std::bind_front(BuildMlp, config, block), 2 * width * inner,
-        2 * (width + inner), width, 2 * inner);
+    add(absl::StrCat("h.", block, ".attn"), "attention", std::bind_front(BuildAttention, config, block),
+        (4 * width + 2 * length) * width, 6 * width);
+    add(absl::StrCat("h.", block, ".mlp"), "mlp", std::bind_front(BuildMlp, config, block), 2 * width * inner,
+        2 * (width + inner));
   }
-  add("head", std::bind_front(BuildHead, config), width * vocabulary, 2 * width + vocabulary, vocabulary, vocabulary);
+  add("head", "", std::bind_front(BuildHead, config), width * vocabulary, 2 * width + vocabulary);
   return model;
 }
 

@@ -14,7 +14,7 @@ namespace sluice {
 struct LanguageModel {
   int64_t vocabulary_size = 0;
   int64_t max_sequence_length = 0;
-  // The model maps int64 tokens [batch, length] to logits. Its cost estimates are for `sequence_length`.
+  // The model takes int64 tokens [batch, length]. Its cost estimates are for `sequence_length`.
   std::function<Model(int64_t sequence_length)> make;
   // Its class in `transformers`, whose parameter names it shares.
   std::string architecture;
@@ -27,9 +27,12 @@ struct LanguageModel {
 // A target that is left out.
 inline constexpr int64_t kIgnoredTarget = -100;
 
-// Cross-entropy over int64 targets [batch, length], weighted by their count. Under tensor parallelism, each rank's
-// logits are for its part of the vocabulary.
-Loss NextTokenLoss(int64_t vocabulary_size);
+// The last step of a model's head, from its normalised input to the cross-entropy against the context's int64 targets
+// [batch, length]. The table is partitioned by row.
+at::Tensor HeadLoss(LayerContext& context, const at::Tensor& input, const Parameter& table);
+
+// The sum of what HeadLoss() returned, weighted by the number of targets.
+LossTerms NextTokenLoss(const Value& losses, const Value& targets, LayerContext& context);
 
 }  // namespace sluice
 

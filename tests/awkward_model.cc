@@ -2,11 +2,11 @@
 
 #include "ATen/CPUGeneratorImpl.h"
 #include "ATen/core/jit_type.h"
+#include "ATen/ops/cross_entropy_loss.h"
 #include "ATen/ops/dropout.h"
 #include "ATen/ops/embedding.h"
 #include "ATen/ops/linear.h"
 #include "ATen/ops/randint.h"
-#include "sluice/models/language_model.h"
 #include "sluice/nn/ops.h"
 
 namespace sluice {
@@ -30,10 +30,10 @@ Model MakeModel(double dropout, bool plain) {
   const auto square = [](std::string name, bool trainable = true) {
     return ParameterSpec{std::move(name), {kWidth, kWidth}, Normal(0.3), at::kFloat, trainable};
   };
-  Model model{.loss = [](const Value& logits, const Value& targets, LayerContext& context) {
-    // Nothing here is partitioned, so the ranks of a tensor group all do the whole work.
-    LayerContext alone{context.weight_gradients};
-    return NextTokenLoss(kVocabulary)(logits, targets, alone);
+  Model model{.loss = [](const Value& logits, const Value& targets, LayerContext&) {
+    const at::Tensor flat = targets.toTensor().flatten();
+    return LossTerms{at::cross_entropy_loss(logits.toTensor().flatten(0, -2), flat, {}, at::Reduction::Sum),
+                     flat.ne(-100).sum()};
   }};
   const auto add = [&](std::string name, std::function<Layer(LayerBuilder&)> build) {
     model.layers.push_back({std::move(name), std::move(build)});

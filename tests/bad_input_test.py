@@ -28,6 +28,7 @@ def finished(tmp_path_factory):
 
 
 PRETRAINED = ["model.path=pretrained", "model.init=pretrained"]
+FILE = ["schedule.kind=file", "schedule.file=s.csv"]
 CASES = [
     ({"job.yaml": b"schedule:\n  microbatchs: 2"}, [], 'job.yaml:2: unknown key "microbatchs" in schedule'),
     ({"job.yaml": b""}, [], "job.yaml: model.path is required"),
@@ -39,7 +40,16 @@ CASES = [
     ({}, ["parallel.split=[4,4]"], "the split covers 8 layers, but the model has 10"),
     ({}, ["parallel.tensor=4"], "parallel.tensor is too large for transformer.h.0.attn.c_attn.weight: it has only 3"),
     ({}, ["parallel.bucket_size=big"], "parallel.bucket_size must be a size"),
-    ({}, ["schedule.kind=zbv"], "does not have the schedule zbv"),
+    ({}, ["schedule.kind=file"], "needs schedule.file"),
+    ({"s.csv": b"0F0,0Q0"}, FILE, 's.csv: line 1, cell 2: "0Q0" is not a stage'),
+    ({"s.csv": b"0F0,0F1,0B1,0B0"}, FILE, "s.csv: in the schedule of rank 0, 0B1 is out of order"),
+    ({"s.csv": b"0F0,0B0"}, FILE, "s.csv has cells up to 0F0, so 1"),
+    (
+        {"s.csv": b"0F0,0B0"},
+        [*FILE, "schedule.microbatches=1", "parallel.pipeline=2"],
+        "is for 1 rank, but the pipeline has 2",
+    ),
+    ({}, ["schedule.memory_limit=20MiB"], "no layout fits the memory limit of 20.0 MiB; a limit of "),
     ({}, ["checkpoint.every=5"], "does not have checkpoints"),
     ({}, ["train.precision=bf16"], "does not have mixed precision"),
     ({}, ["train.device=cuda"], "train.device is cuda, but"),
@@ -112,7 +122,7 @@ def test_a_bad_job(finished, tmp_path, monkeypatch, files, overrides, message):
         (["plan"], "needs a config file, or --ranks"),
         (["plan", "--ranks=2", "--microbatches=2", "--kind=2f2b"], "is not available"),
         (["plan", "--ranks=2", "--microbatches=2", "--costs=1,2"], "--costs takes four numbers"),
-        (["plan", "--ranks=2", "--microbatches=2", "--memory=0.5"], "--memory must be at least 1"),
+        (["plan", "--ranks=2", "--microbatches=2", "--memory=0.5"], "a limit of 1 would do"),
         (["plan", "--ranks=4096", "--microbatches=65536"], "too many"),
     ],
 )

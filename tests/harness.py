@@ -39,7 +39,7 @@ def write_job(folder, init="random", tokens=None):
     (folder / "job.yaml").write_text(
         f"model: {{path: gpt, init: {init}}}\n"
         "data: {path: tokens.bin, sequence_length: 16, shuffle: false}\n"
-        "schedule: {microbatches: 5}\n"
+        "schedule: {kind: 1f1b, microbatches: 5}\n"
         "train: {steps: 10, batch_size: 7, threads: 1, device: cpu}\n"
         "output: out\n"
     )

@@ -3,6 +3,7 @@
 
 #include "ATen/Context.h"
 #include "absl/time/clock.h"
+#include "sluice/base/json.h"
 #include "sluice/base/testing.h"
 #include "sluice/comm/testing.h"
 #include "sluice/engine/pipeline.h"
@@ -21,11 +22,14 @@ std::map<std::string, PipelineOptions> Layouts(int ranks) {
   std::map<std::string, PipelineOptions> layouts;
   for (const std::string kind : {"gpipe", "1f1b", "interleaved"}) {
     layouts[kind] = {.layout = {.schedule = kind}};
-    layouts[kind + " capped, recomputed"] = {.layout = {.schedule = kind, .max_outstanding = kind == "1f1b" ? 1 : 2},
-                                             .recompute = true};
-    layouts[kind + " split"] = {.layout = {.custom_schedule = WithSplitBackward(*NamedSchedule(kind, ranks, 2), 2)},
-                                .recompute = kind == "1f1b"};
+    layouts[kind + " capped, recomputed"] = {
+        .layout = {.schedule = kind, .max_outstanding = kind == "1f1b" ? 1 : 2, .recompute = true}};
   }
+  for (const std::string kind : {"zero_bubble", "zbv", "v_half", "dualpipev"})
+    layouts[kind] = {.layout = {.schedule = kind, .recompute = kind == "zbv"}};
+  layouts["zbv capped"] = {.layout = {.schedule = "zbv", .max_outstanding = 2}};
+  layouts["planned from estimates"] = {};
+  layouts["planned from timings"] = {.layout = {.chunks = 3}, .sample = AwkwardBatch(1, 0)[0]};
   std::vector<int> zigzag(9);
   for (int stage = 0; stage < 9; ++stage)
     zigzag[stage] = stage / ranks % 2 == 0 ? ranks - 1 - stage % ranks : stage % ranks;
@@ -33,7 +37,7 @@ std::map<std::string, PipelineOptions> Layouts(int ranks) {
       .layout = {.custom_schedule = WithSplitBackward(BreadthFirst(zigzag), 1), .max_outstanding = 3}};
   std::vector<int> lopsided(ranks, 1);
   lopsided.back() = 10 - ranks;
-  layouts["lopsided"] = {.layout = {.split = lopsided}};
+  layouts["lopsided"] = {.layout = {.schedule = "1f1b", .split = lopsided}};
   return layouts;
 }
 
@@ -120,8 +124,8 @@ TEST(PipelineTest, TheLimiterHoldsTheCapAndRecomputeRunsLayersAgain) {
   OnRanks(2, [](Session& session) {
     for (const int cap : {1, 3, 6}) {
       int runs = 0;
-      const PipelineOptions options{.layout = {.schedule = "gpipe", .max_outstanding = cap, .split = {5, 4}},
-                                    .recompute = true};
+      const PipelineOptions options{
+          .layout = {.schedule = "gpipe", .max_outstanding = cap, .split = {5, 4}, .recompute = true}};
       WithPipeline(session, ModelWith([&](const Value&) { ++runs; }), options, [&](Pipeline& pipeline) {
         ASSERT_OK(pipeline.ForwardBackward(AwkwardBatch(6, 0)));
         ASSERT_OK_AND_ASSIGN(const std::vector<RankStatistics> statistics, pipeline.FetchStatistics());
@@ -134,6 +138,42 @@ TEST(PipelineTest, TheLimiterHoldsTheCapAndRecomputeRunsLayersAgain) {
         EXPECT_EQ(runs, cap == 1 ? 6 : 12);
       });
     }
+  });
+}
+
+TEST(PipelineTest, AMicrobatchIsOutstandingUntilItsWeightGradientIsDone) {
+  OnRanks(1, [](Session& session) {
+    for (const int cap : {2, 6}) {
+      // Left alone, it would put off every W to the end.
+      const PipelineOptions options{.layout = {.custom_schedule = WithSplitBackward(*NamedSchedule("1f1b", 1, 1), 9),
+                                               .max_outstanding = cap,
+                                               .recompute = true}};
+      WithPipeline(session, AwkwardModel(0), options, [&](Pipeline& pipeline) {
+        ASSERT_OK(pipeline.ForwardBackward(AwkwardBatch(6, 0)));
+        ASSERT_OK_AND_ASSIGN(const std::vector<RankStatistics> statistics, pipeline.FetchStatistics());
+        EXPECT_EQ(statistics[0].peak_outstanding, cap);
+      });
+    }
+  });
+}
+
+TEST(PipelineTest, ATraceHasEveryActionOfEveryRankOnOneClock) {
+  OnRanks(2, [](Session& session) {
+    WithPipeline(session, AwkwardModel(0), OneFOneB(), [&](Pipeline& pipeline) {
+      ASSERT_OK(RunStep(pipeline, AwkwardBatch(5, 0)));
+      ASSERT_OK(pipeline.BeginTrace());
+      ASSERT_OK(RunStep(pipeline, AwkwardBatch(2, 0)));
+      ASSERT_OK_AND_ASSIGN(const std::string trace, pipeline.EndTrace());
+      if (session.rank() != 0) return;
+      const Json json = Json::parse(trace);
+      std::map<std::string, double> starts;
+      for (const Json& event : json["traceEvents"]) {
+        if (event["ph"] == "X") starts[event["tid"].dump() + " " + event["name"].get<std::string>()] = event["ts"];
+      }
+      EXPECT_EQ(starts.size(), 2 * (4 + 2));
+      EXPECT_LT(starts.at("0 0F0"), starts.at("1 1B1"));
+      EXPECT_LT(starts.at("1 1F0"), starts.at("0 the optimizer step"));
+    });
   });
 }
 
@@ -164,7 +204,7 @@ TEST(PipelineTest, AnInfinityOnOneStageSkipsTheStepOnAll) {
     const Model model = ModelWith([&](const Value& input) {
       if (poison) TensorsOf(input)[0].register_hook([](const at::Tensor& gradient) { return gradient.mul(INFINITY); });
     });
-    WithPipeline(session, model, {}, [&](Pipeline& pipeline) {
+    WithPipeline(session, model, OneFOneB(), [&](Pipeline& pipeline) {
       const Weights before = FetchWeights(pipeline);
       for (const bool skipped : {true, false}) {
         poison = skipped;
@@ -182,7 +222,7 @@ TEST(PipelineTest, AnExceptionReachesEveryRankWithItsPlace) {
   OnRanks(3, [](Session& session) {
     int runs = 0;
     const Model model = ModelWith([&](const Value&) { TORCH_CHECK(++runs < 3, "out of coal"); });
-    WithPipeline(session, model, {}, [&](Pipeline& pipeline) {
+    WithPipeline(session, model, OneFOneB(), [&](Pipeline& pipeline) {
       EXPECT_THAT(RefusalOf(pipeline.ForwardBackward({})), HasSubstr("at least one microbatch"));
       EXPECT_THAT(FailureOf(pipeline.FetchParameter("nothing")), HasSubstr("no parameter nothing"));
       EXPECT_THAT(FailureOf(pipeline.Step()), HasSubstr("needs a ForwardBackward()"));
@@ -201,7 +241,7 @@ TEST(PipelineTest, AStuckActionIsNamedAtItsDeadline) {
             const Model model = ModelWith([&](const Value&) {
               while (session.status().ok()) absl::SleepFor(absl::Milliseconds(10));
             });
-            WithPipeline(session, model, {}, [&](Pipeline& pipeline) {
+            WithPipeline(session, model, OneFOneB(), [&](Pipeline& pipeline) {
               EXPECT_THAT(
                   FailureOf(RunStep(pipeline, AwkwardBatch(4, 0))),
                   ContainsRegex(
@@ -213,7 +253,7 @@ TEST(PipelineTest, AStuckActionIsNamedAtItsDeadline) {
 
 TEST(PipelineTest, RanksThatDisagreeOnTheMicrobatchCountAreTold) {
   OnRanks(2, [](Session& session) {
-    WithPipeline(session, AwkwardModel(0), {}, [&](Pipeline& pipeline) {
+    WithPipeline(session, AwkwardModel(0), OneFOneB(), [&](Pipeline& pipeline) {
       EXPECT_THAT(FailureOf(RunStep(pipeline, AwkwardBatch(2 + session.rank(), 0))),
                   HasSubstr(R"(expected "0F0 of 3 microbatches" from rank 0, which sent "0F0 of 2 microbatches")"));
     });

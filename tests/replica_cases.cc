@@ -50,12 +50,11 @@ TEST(ReplicaTest, GradientsAreTheGlobalMeanHoweverTheCallsAreFlagged) {
     for (const auto& [name, gradient] : reference.gradients) squared_norm += gradient.square().sum().item<double>();
 
     const std::map<std::string, PipelineOptions> layouts = {
-        {"1f1b", {.data = 2}},
+        {"planned", {.sample = batches[0][0], .data = 2}},
         {"interleaved, ZeRO",
          {.layout = {.schedule = "interleaved"}, .optimizer = {.shard = true}, .data = 2, .bucket_bytes = 1}},
         {"split backward",
-         {.layout = {.custom_schedule = WithSplitBackward(*NamedSchedule("interleaved", 2, 2), 2)},
-          .recompute = true,
+         {.layout = {.custom_schedule = WithSplitBackward(*NamedSchedule("interleaved", 2, 2), 2), .recompute = true},
           .data = 2,
           .bucket_bytes = 1}},
         {"an unpartitioned model in tensor groups", {.optimizer = {.shard = true}, .data = 2, .tensor = 2}}};
@@ -81,7 +80,7 @@ TEST(ReplicaTest, ThreeReplicasGiveTheSameBitsWithAnyScheduleBucketsAndZero) {
     Weights expected;
     for (int turn = 0; turn < 4; ++turn) {
       const PipelineOptions options{
-          .layout = {.schedule = turn % 3 == 0 ? "1f1b" : "interleaved"},
+          .layout = {.schedule = std::array{"1f1b", "interleaved", "zbv", "zero_bubble"}[turn]},
           .optimizer = {.lr = 0.05, .weight_decay = 0.1, .clip_norm = 0.1, .shard = turn >= 2},
           .data = 3,
           .bucket_bytes = turn % 2 == 0 ? 1 : 1 << 20,

@@ -10,6 +10,7 @@ from tests import harness, oracle
 from tests.oracle import ADAMW, NO_DROPOUT, SHAPE, TOKENS, check_gradients, check_metrics, make_job
 
 LAYOUTS = [(ranks, kind) for ranks in (1, 2, 4) for kind in ("gpipe", "1f1b", "interleaved")]
+LAYOUTS += [(2, "zero_bubble"), (4, "zbv"), (3, "v_half"), (2, "dualpipev"), (3, "auto")]
 
 
 def layout(ranks, kind):

@@ -9,6 +9,9 @@
 
 namespace sluice {
 
+// A stage on each rank, for tests that name stages.
+inline PipelineOptions OneFOneB() { return {.layout = {.schedule = "1f1b"}}; }
+
 // Runs `body` on a new pipeline on TestDevice().
 void WithPipeline(Session& session, const Model& model, PipelineOptions options,
                   const std::function<void(Pipeline&)>& body);

@@ -19,6 +19,7 @@ def _clang_tidy_impl(target, ctx):
     flags.add_all(context.defines, format_each = "-D%s")
     flags.add_all(getattr(ctx.rule.attr, "local_defines", []), format_each = "-D%s")
     flags.add_all(context.includes, format_each = "-I%s")
+    flags.add("-iquote", ".")
     flags.add_all(context.system_includes, before_each = "-isystem")
 
     stamps = []

@@ -1,6 +1,9 @@
 """The project's build rules. Targets carry their own flags, since another workspace does not read our .bazelrc."""
 
 _COPTS = ["-std=c++20", "-Wall", "-Wextra", "-Wno-missing-field-initializers", "-Wno-sign-compare"]
+
+# The tests' own code takes much longer to optimise than to run.
+_TEST_COPTS = _COPTS + ["-O0", "-U_FORTIFY_SOURCE"]
 _PYTHON = "@sluice_oracle//:bin/python"
 
 # For target_compatible_with: leaves a target out of //... unless the build has --config=cuda.
@@ -15,7 +18,7 @@ def sluice_library(name, srcs = None, hdrs = None, **kwargs):
         name = name,
         srcs = [name + ".cc"] if srcs == None else srcs,
         hdrs = [name + ".h"] if hdrs == None else hdrs,
-        copts = _COPTS,
+        copts = _TEST_COPTS if kwargs.get("testonly") else _COPTS,
         include_prefix = "sluice/" + native.package_name(),
         strip_include_prefix = "/" + native.package_name(),
         **kwargs
@@ -26,7 +29,7 @@ def sluice_binary(name, srcs = None, **kwargs):
 
 def sluice_test(name, deps, srcs = None, size = "small", main = "//third_party:gtest_main", **kwargs):
     srcs = [name + ".cc"] if srcs == None else srcs
-    native.cc_test(name = name, srcs = srcs, size = size, copts = _COPTS, deps = deps + [main], **kwargs)
+    native.cc_test(name = name, srcs = srcs, size = size, copts = _TEST_COPTS, deps = deps + [main], **kwargs)
 
 def sluice_proto(name, grpc = False, **kwargs):
     """The C++ library for NAME.proto, included as sluice/proto/NAME.pb.h and, with `grpc`, NAME.grpc.pb.h.

@@ -32,6 +32,10 @@ struct Job {
   SessionOptions MakeSessionOptions(const Launch& launch) const;
   // Collective. `profile` is as in GroupOptions.
   absl::StatusOr<std::unique_ptr<Pipeline>> MakePipeline(Session& session, CommProfile* profile = nullptr) const;
+  // Times the layers in this process alone, and returns what MakePlans() makes of that. Transfers count as free, and
+  // tensor parallelism as dividing every layer evenly.
+  absl::StatusOr<std::vector<Plan>> PlanAlone() const;
+
   // This replica's share of the batch of `step`, from 0. A rank that needs no data reads none.
   absl::StatusOr<Batch> ReadBatch(const Pipeline& pipeline, int64_t step) const;
 
@@ -42,7 +46,7 @@ struct Job {
   Tokens tokens;
   Sampler sampler;
   Mesh mesh;
-  Layout layout;
+  LayoutOptions layout;
   at::DeviceType device_type = at::kCPU;
 };
 

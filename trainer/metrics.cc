@@ -1,5 +1,7 @@
 #include "sluice/trainer/metrics.h"
 
+#include <algorithm>
+
 #include "sluice/base/json.h"
 
 namespace sluice {
@@ -16,6 +18,21 @@ std::string StepMetrics::ToJsonLine() const {
                {"peak_memory_bytes", peak_memory_bytes}};
   if (result.skipped) line["skipped"] = true;
   return line.dump() + "\n";
+}
+
+std::string PlanToJson(const Plan& plan) {
+  const Layout& layout = plan.layout;
+  Json json = {{"schedule", layout.name},
+               {"split", layout.split},
+               {"stage_ranks", layout.family.stage_ranks},
+               {"recompute", layout.recompute},
+               {"bubble", plan.bubble}};
+  if (layout.max_outstanding) json["max_outstanding"] = *layout.max_outstanding;
+  if (plan.measured) {
+    json["step_ms"] = plan.step_time;
+    json["peak_memory_bytes"] = static_cast<int64_t>(std::ranges::max(plan.peak_memory));
+  }
+  return json.dump() + "\n";
 }
 
 }  // namespace sluice

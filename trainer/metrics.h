@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "sluice/engine/schedule/plan.h"
 #include "sluice/optimizer/step_result.h"
 
 namespace sluice {
@@ -23,6 +24,9 @@ struct StepMetrics {
   std::vector<int> peak_outstanding;
   std::vector<int64_t> peak_memory_bytes;
 };
+
+// plan.json.
+std::string PlanToJson(const Plan& plan);
 
 }  // namespace sluice
 

@@ -23,7 +23,7 @@ absl::StatusOr<std::optional<std::filesystem::path>> SetEarlierRunAside(const st
   for (int number = 1; archive.empty() || exists(archive, ignored); ++number)
     archive = folder / "earlier" / std::to_string(number);
   std::optional<std::filesystem::path> used;
-  for (const char* name : {"model", "metrics.jsonl", "config.yaml"}) {
+  for (const char* name : {"model", "metrics.jsonl", "config.yaml", "plan.json", "trace.json"}) {
     if (!exists(symlink_status(folder / name, ignored))) continue;
     SLUICE_RETURN_IF_ERROR(CreateFolder(archive));
     SLUICE_RETURN_IF_ERROR(Rename(folder / name, archive / name));

@@ -4,8 +4,11 @@
 #include <filesystem>
 #include <string>
 
+#include "sluice/base/file.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
+#include "sluice/engine/schedule/csv.h"
+#include "sluice/engine/schedule/generators.h"
 
 namespace sluice {
 namespace {
@@ -25,9 +28,6 @@ absl::Status CheckImplemented(const LoadedConfig& config) {
   if (values.train().precision().ends_with("16")) return refuse("train.precision", "auto or fp32", "mixed precision");
   if (values.checkpoint().every() != 0) return refuse("checkpoint.every", "0", "checkpoints");
   if (values.failure().max_restarts() != 0) return refuse("failure.max_restarts", "0", "restarts");
-  if (!NamedSchedule(values.schedule().kind(), 1, 1).ok()) {
-    return refuse("schedule.kind", "auto, gpipe, 1f1b or interleaved", "the schedule " + values.schedule().kind());
-  }
   return absl::OkStatus();
 }
 
@@ -103,20 +103,40 @@ absl::Status ResolveSizes(LoadedConfig& config, int64_t max_sequence_length, int
   return absl::OkStatus();
 }
 
-absl::StatusOr<Mesh> ResolveRanks(LoadedConfig& config, std::optional<int> world_size, int devices) {
+absl::StatusOr<std::optional<ScheduleFamily>> ReadScheduleFile(LoadedConfig& config) {
   proto::ScheduleConfig& schedule = *config.values.mutable_schedule();
-  schedule.set_kind(std::string(ResolveScheduleKind(schedule.kind())));
-  if (schedule.kind() != "interleaved") {
+  if (schedule.has_file() && !schedule.has_kind()) schedule.set_kind("file");
+  if (schedule.kind() != "file") return std::nullopt;
+  if (!schedule.has_file()) return config.Refuse("schedule.kind", "is file, which needs schedule.file");
+  SLUICE_ASSIGN_OR_RETURN(const std::string text, ReadFile(schedule.file(), size_t{64} << 20));
+  const absl::StatusOr<ScheduleFamily> family = ParseCsv(text);
+  if (!family.ok()) return WithContext(family.status(), schedule.file());
+  const int count = family->max_microbatches.value_or(0);
+  if (schedule.has_microbatches() && schedule.microbatches() != count) {
+    return config.Refuse("schedule.microbatches",
+                         absl::StrCat("is ", schedule.microbatches(), ", but ", schedule.file(), " has cells up to 0F",
+                                      count - 1, ", so ", count));
+  }
+  schedule.set_microbatches(count);
+  return *family;
+}
+
+absl::StatusOr<Mesh> ResolveRanks(LoadedConfig& config, std::optional<int> world_size, int devices,
+                                  const std::optional<ScheduleFamily>& file) {
+  proto::ScheduleConfig& schedule = *config.values.mutable_schedule();
+  if (schedule.kind() != "interleaved" && schedule.kind() != "auto") {
     schedule.clear_chunks();
   } else if (!schedule.has_chunks()) {
     schedule.set_chunks(kDefaultChunks);
   }
-  const int chunks = std::max(1, schedule.chunks());
+  const absl::StatusOr<ScheduleFamily> on_one_rank = NamedSchedule(schedule.kind(), 1, std::max(1, schedule.chunks()));
+  const int chunks = on_one_rank.ok() ? static_cast<int>(on_one_rank->stage_ranks.size()) : 1;
 
   proto::ParallelConfig& parallel = *config.values.mutable_parallel();
   const int slice = parallel.data() * parallel.tensor();
-  const int own_depth = parallel.has_pipeline()
-                            ? parallel.pipeline()
+  const int own_depth = parallel.has_pipeline() ? parallel.pipeline()
+                        : file
+                            ? std::ranges::max(file->stage_ranks) + 1
                             : std::max(1, parallel.split().empty() ? devices / slice : parallel.split_size() / chunks);
   if (!world_size && int64_t{own_depth} * slice > kMaxRanks)
     return config.Refuse("parallel.data", absl::StrCat("makes more than ", kMaxRanks, " ranks"));
@@ -142,7 +162,9 @@ LayoutOptions LayoutOptionsOf(const proto::Config& config) {
   return {.schedule = schedule.kind(),
           .chunks = std::max(1, schedule.chunks()),
           .max_outstanding = schedule.has_max_outstanding() ? std::optional(schedule.max_outstanding()) : std::nullopt,
-          .split = {config.parallel().split().begin(), config.parallel().split().end()}};
+          .split = {config.parallel().split().begin(), config.parallel().split().end()},
+          .recompute = schedule.has_recompute() ? std::optional(schedule.recompute()) : std::nullopt,
+          .memory_limit = ParseBytes(schedule.memory_limit())};
 }
 
 OptimizerOptions OptimizerOptionsOf(const proto::Config& config) {

@@ -8,7 +8,7 @@
 #include "absl/status/status.h"
 #include "sluice/base/config.h"
 #include "sluice/comm/mesh.h"
-#include "sluice/engine/schedule/layout.h"
+#include "sluice/engine/schedule/plan.h"
 #include "sluice/optimizer/options.h"
 
 namespace sluice {
@@ -22,8 +22,12 @@ int MicrobatchesFor(int64_t samples, int64_t replicas, int wanted);
 // Sets the sequence length, batch size, microbatches and steps.
 absl::Status ResolveSizes(LoadedConfig& config, int64_t max_sequence_length, int64_t tokens);
 
-// Sets the schedule's kind and chunks, and parallel.pipeline.
-absl::StatusOr<Mesh> ResolveRanks(LoadedConfig& config, std::optional<int> world_size, int devices);
+// That of schedule.file, if the job uses one. Sets the microbatches.
+absl::StatusOr<std::optional<ScheduleFamily>> ReadScheduleFile(LoadedConfig& config);
+
+// Sets the schedule's chunks, and parallel.pipeline.
+absl::StatusOr<Mesh> ResolveRanks(LoadedConfig& config, std::optional<int> world_size, int devices,
+                                  const std::optional<ScheduleFamily>& file);
 
 // Of a resolved config.
 LayoutOptions LayoutOptionsOf(const proto::Config& config);

@@ -34,7 +34,7 @@ void Announce(const Job& job, const Pipeline& pipeline) {
                                                  ", tensor ", parallel.tensor(), ")");
   std::cout << "Training " << parameters << " parameters on "
             << Count(job.world_size(), config.train().device() + " rank") << degrees << " with "
-            << config.schedule().kind() << ": " << Count(config.train().steps(), "step") << " of "
+            << pipeline.plan().layout.name << ": " << Count(config.train().steps(), "step") << " of "
             << config.train().batch_size() << " x " << config.data().sequence_length() << " tokens in "
             << Count(int64_t{config.schedule().microbatches()} * parallel.data(), "microbatch") << "\n";
   if (const std::vector<std::string>& unused = job.folder.unused_weights(); !unused.empty()) {
@@ -44,16 +44,16 @@ void Announce(const Job& job, const Pipeline& pipeline) {
 }
 
 // Returns metrics.jsonl.
-absl::StatusOr<OutputFile> BeginOutput(const Job& job) {
+absl::StatusOr<OutputFile> BeginOutput(const Job& job, const Plan& plan) {
   const std::filesystem::path folder = job.config.output();
   SLUICE_ASSIGN_OR_RETURN(const std::optional<std::filesystem::path> earlier, SetEarlierRunAside(folder));
   if (earlier) std::cout << "Moved the results of an earlier run to " << earlier->string() << "\n";
   proto::Config resolved = job.config;
   resolved.mutable_train()->set_threads(at::get_num_threads());
-  resolved.mutable_parallel()->mutable_split()->Assign(job.layout.split().begin(), job.layout.split().end());
   // With steps given, the last batch would be filled from the next epoch, and so differ.
   if (job.sampler.one_epoch) resolved.mutable_train()->clear_steps();
   SLUICE_RETURN_IF_ERROR(WriteFileAtomically(folder / "config.yaml", ConfigToYaml(resolved)));
+  SLUICE_RETURN_IF_ERROR(WriteFileAtomically(folder / "plan.json", PlanToJson(plan)));
   return OutputFile::Create(folder / "metrics.jsonl");
 }
 
@@ -84,20 +84,34 @@ std::optional<at::ScalarType> ExportDtype(const std::string& setting) {
   return setting == "fp32" ? at::kFloat : setting == "bf16" ? at::kBFloat16 : at::kHalf;
 }
 
+// Called once `done` steps are over. The first is left out where it can be, since it pays for warming up.
+absl::Status Trace(const Job& job, const Session& session, Pipeline& pipeline, int64_t done) {
+  const proto::TrainConfig& train = job.config.train();
+  const int64_t first = train.steps() > 1 ? 1 : 0;
+  if (train.trace_steps() == 0) return absl::OkStatus();
+  if (done == first) return pipeline.BeginTrace();
+  if (done != std::min(train.steps(), first + train.trace_steps())) return absl::OkStatus();
+  SLUICE_ASSIGN_OR_RETURN(const std::string trace, pipeline.EndTrace());
+  return session.rank() == 0 ? WriteFileAtomically(std::filesystem::path(job.config.output()) / "trace.json", trace)
+                             : absl::OkStatus();
+}
+
 absl::Status Loop(const Job& job, Session& session, Pipeline& pipeline) {
   const bool writes = session.rank() == 0;
   OutputFile metrics_file;
   if (writes) {
     Announce(job, pipeline);
-    SLUICE_ASSIGN_OR_RETURN(metrics_file, BeginOutput(job));
+    SLUICE_ASSIGN_OR_RETURN(metrics_file, BeginOutput(job, pipeline.plan()));
     std::cout.flush();
   }
   const int64_t steps = job.config.train().steps();
   Progress progress(std::cout, isatty(STDOUT_FILENO) != 0, steps);
+  SLUICE_RETURN_IF_ERROR(Trace(job, session, pipeline, 0));
   session.Work("the reading of the first batch");
   absl::StatusOr<Batch> batch = job.ReadBatch(pipeline, 0);
   for (int64_t step = 0, skipped = 0; step < steps; ++step) {
     SLUICE_ASSIGN_OR_RETURN(const StepMetrics metrics, TakeStep(job, session, pipeline, step, batch));
+    SLUICE_RETURN_IF_ERROR(Trace(job, session, pipeline, step + 1));
     if (!writes) continue;
     SLUICE_RETURN_IF_ERROR(metrics_file.Append(metrics.ToJsonLine()));
     progress.Show(metrics);

@@ -17,7 +17,7 @@ using testing::HasSubstr;
 const OnRanksOptions kShortTimeout = {.action_timeout = absl::Seconds(4)};
 
 absl::StatusOr<std::unique_ptr<Pipeline>> Create(Session& session) {
-  return Pipeline::Create(session, AwkwardModel(0), {.device = TestDevice(session)});
+  return Pipeline::Create(session, AwkwardModel(0), {.layout = {.schedule = "1f1b"}, .device = TestDevice(session)});
 }
 
 absl::Status TakeStep(Pipeline& pipeline) { return RunStep(pipeline, AwkwardBatch(4, 0)); }

@@ -110,7 +110,10 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   bool initialized() override { return true; }
   void emptyCache(c10::MempoolId_t) override {}
   void resetAccumulatedStats(c10::DeviceIndex) override {}
-  void resetPeakStats(c10::DeviceIndex) override {}
+  void resetPeakStats(c10::DeviceIndex) override {
+    const std::scoped_lock lock(heap().mutex);
+    heap().peak = heap().used;
+  }
 };
 
 class PinnedAllocator final : public c10::Allocator {

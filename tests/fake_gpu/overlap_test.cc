@@ -42,9 +42,8 @@ TEST_P(OverlapTest, Gpt2SynchronisesOnceAStep) {
   OnRanks(layout.ranks, [&](Session& session) {
     const Model model =
         Gpt2({.vocabulary_size = 50, .positions = 8, .width = 8, .blocks = 2, .heads = 2, .inner_width = 16}).make(8);
-    const PipelineOptions options{.layout = {.schedule = layout.schedule},
+    const PipelineOptions options{.layout = {.schedule = layout.schedule, .recompute = layout.schedule == "gpipe"},
                                   .optimizer = {.shard = layout.shard},
-                                  .recompute = layout.schedule == "gpipe",
                                   .device = TestDevice(session),
                                   .data = layout.data,
                                   .tensor = layout.tensor};
@@ -65,8 +64,9 @@ TEST_P(OverlapTest, Gpt2SynchronisesOnceAStep) {
     ASSERT_OK(pipeline->FetchParameter("transformer.ln_f.weight"));
     EXPECT_EQ(controls().handshakes, 0);
 
-    EXPECT_THAT(ranges, testing::IsSupersetOf(
-                            {absl::StrCat(place, "F5"), absl::StrCat(place, "B5"), std::string("the optimizer step")}));
+    EXPECT_THAT(ranges, testing::IsSupersetOf({absl::StrCat(place, "F5"),
+                                               absl::StrCat(place, layout.schedule == "zbv" ? "W5" : "B5"),
+                                               std::string("the optimizer step")}));
     EXPECT_EQ(open_ranges, 0);
     EXPECT_EQ(controls().native_collectives > 0, layout.data * layout.tensor > 1);
     EXPECT_OK(session.Leave());
@@ -74,8 +74,8 @@ TEST_P(OverlapTest, Gpt2SynchronisesOnceAStep) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Schedules, OverlapTest,
-                         testing::Values(Layout{"gpipe"}, Layout{"1f1b"}, Layout{"interleaved"}, Layout{"1f1b", 4, 2},
-                                         Layout{"interleaved", 4, 2, 2, true}));
+                         testing::Values(Layout{"gpipe"}, Layout{"1f1b"}, Layout{"interleaved"}, Layout{"zbv"},
+                                         Layout{"1f1b", 4, 2}, Layout{"interleaved", 4, 2, 2, true}));
 
 // NVTX calls this at its first use, as it would a profiler's library.
 [[maybe_unused]] const bool kAttached = (InitializeInjectionNvtx2_fnptr = AttachProfiler, true);

@@ -15,6 +15,8 @@ WORKLOAD = workloads.Workload(torch_gpt2.Shape(4, 64, 4, 101, 32), 5, 2, warm_up
 LAYOUTS = {
     "one rank": (1, []),
     "gpipe": (2, ["schedule.kind=gpipe", "schedule.recompute=true"]),
+    "planned": (2, []),
+    "zbv": (2, ["schedule.kind=zbv"]),
     "1f1b": (4, ["schedule.kind=1f1b"]),
     "interleaved": (2, ["schedule.kind=interleaved"]),
     "data 2 with ZeRO, tensor 2": (4, ["parallel.data=2", "parallel.tensor=2", "optimizer.shard=true"]),
@@ -27,7 +29,7 @@ def libraries(machine, _):
     """Ours come from the bundle and PyTorch's from this Python, whatever else the machine has."""
     loaded = dict(re.findall(r"(lib[\w+]+)\.so\S* => (.*)", machine.run(["ldd", BUNDLE / "tests/device_test"], 60)))
     assert "not found" not in loaded.values(), loaded
-    for name in ("libgrpc", "libprotobuf", "libstdc++", "libucp"):
+    for name in ("libgrpc", "libhwy", "libprotobuf", "libstdc++", "libucp"):
         assert loaded[name].startswith(str(BUNDLE)), loaded[name]
     for name in ("libnccl", "libtorch_cuda"):
         assert loaded[name].startswith(str(TORCH.parent)), loaded[name]

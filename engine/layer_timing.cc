@@ -1,0 +1,284 @@
+#include "sluice/engine/layer_timing.h"
+
+#include <algorithm>
+#include <array>
+
+#include "ATen/ops/zeros.h"
+#include "c10/util/accumulate.h"
+#include "sluice/base/clock.h"
+#include "sluice/base/status.h"
+#include "sluice/comm/memory_gauge.h"
+#include "sluice/comm/tensor_arena.h"
+#include "sluice/comm/value_codec.h"
+#include "sluice/comm/value_collectives.h"
+#include "sluice/engine/stage.h"
+#include "sluice/optimizer/optimizer.h"
+
+namespace sluice {
+namespace {
+
+// For each kind of layer, unless one pass takes longer.
+constexpr double kBudgetMs = 250;
+constexpr int64_t kMostPasses = 50;
+// More than a processor's share of its caches.
+constexpr double kMostCacheBytes = 48 << 20;
+// Larger parameters stay zero, since drawing their values would take longer than timing them.
+constexpr int64_t kLargestInitialised = 1 << 20;
+
+constexpr std::array kFields = {&LayerProfile::forward, &LayerProfile::input_grad,   &LayerProfile::weight_grad,
+                                &LayerProfile::step,    &LayerProfile::held,         &LayerProfile::held_for_weights,
+                                &LayerProfile::scratch, &LayerProfile::output_bytes, &LayerProfile::state_bytes};
+
+double Median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
+double BytesOf(const Value& value) {
+  double bytes = 0;
+  for (const at::Tensor& tensor : TensorsOf(value)) bytes += static_cast<double>(tensor.nbytes());
+  return bytes;
+}
+
+// Milliseconds from one Lap() to the next, with the device run dry at each.
+class Stopwatch {
+ public:
+  explicit Stopwatch(Communicator& communicator) : communicator_(communicator) { Lap(); }
+
+  double Lap() {
+    // A failure shows at the next call that can return it.
+    communicator_.Synchronize().IgnoreError();
+    const absl::Duration now = MonotonicNow();
+    return absl::ToDoubleMilliseconds(now - std::exchange(last_, now));
+  }
+
+ private:
+  Communicator& communicator_;
+  absl::Duration last_;
+};
+
+// Of F, I and W.
+using Times = std::array<double, 3>;
+
+// One layer, as a stage of its own.
+class Specimen {
+ public:
+  // `others` stands for the rank's other layers, which pass through the caches between two turns of this one.
+  Specimen(const MeshGroups& groups, const at::Tensor& others, Value input, Value target)
+      : groups_(groups),
+        others_(others),
+        device_(groups.world->device()),
+        input_(std::move(input)),
+        target_(std::move(target)) {}
+
+  // Returns its output too.
+  absl::StatusOr<std::pair<LayerProfile, Value>> Measure(const LayerSpec& spec, const Loss& loss,
+                                                         const OptimizerOptions& options, int replicas) {
+    Communicator& world = groups_.world->communicator();
+    LayerProfile profile;
+    std::optional<MemoryGauge> gauge(std::in_place, device_);
+    SLUICE_RETURN_IF_ERROR(Build(spec, loss, options, replicas));
+    profile.state_bytes = static_cast<double>(gauge->now());
+
+    gauge.emplace(device_);
+    Stopwatch first_pass(world);
+    SLUICE_RETURN_IF_ERROR(Pass([&](bool forward, double others) {
+                             (forward ? profile.held : profile.held_for_weights) =
+                                 std::max(0.0, static_cast<double>(gauge->now()) - others);
+                           }).status());
+    profile.scratch = std::max(0.0, static_cast<double>(gauge->peak()) - profile.held);
+    gauge.reset();
+
+    const auto wanted = static_cast<int64_t>(kBudgetMs / (first_pass.Lap() + 1e-3));
+    SLUICE_ASSIGN_OR_RETURN(const Value passes, BroadcastValue(world, "the number of timed passes",
+                                                               std::clamp<int64_t>(wanted, 1, kMostPasses)));
+    std::array<std::vector<double>, 4> times;
+    for (int64_t i = 0; i < passes.toInt(); ++i) {
+      SLUICE_ASSIGN_OR_RETURN(const Times pass, Pass([](bool, double) {}));
+      for (size_t part = 0; part < pass.size(); ++part) times[part].push_back(pass[part]);
+    }
+    for (int i = 0; i < 2; ++i) {
+      others_.add_(1);
+      Stopwatch watch(world);
+      optimizer_->Step({.weight = 1});
+      times[3] = {watch.Lap()};
+    }
+    for (size_t part = 0; part < times.size(); ++part) profile.*kFields[part] = Median(times[part]);
+
+    // The last layer's output goes nowhere.
+    if (loss) return std::pair(profile, Value());
+    SLUICE_ASSIGN_OR_RETURN(const Value output, stage_->Forward(0, {Fresh(), target_}));
+    profile.output_bytes = BytesOf(output);
+    return std::pair(profile, output);
+  }
+
+ private:
+  absl::Status Build(const LayerSpec& spec, const Loss& loss, OptimizerOptions options, int replicas) {
+    Group& tensor = *groups_.tensor;
+    LayerBuilder builder(0, device_, parameters_);
+    stage_.emplace(std::vector<Stage::NamedLayer>{{spec.name, spec.build(builder)}}, loss, device_,
+                   tensor.size() > 1 ? &tensor : nullptr);
+    SLUICE_ASSIGN_OR_RETURN(table_, ParameterTable::Merge({ParameterTable::Declare(parameters_)}, 0, parameters_,
+                                                          tensor.rank(), tensor.size()));
+    buckets_ = AllocateParameters(table_, device_,
+                                  {.stages = {0}, .replicas = replicas, .zero = options.shard, .bytes = INT64_MAX});
+    options.lr = options.min_lr = 0;
+    optimizer_.emplace(buckets_, options);
+    for (const ParameterInfo& info : table_.entries()) {
+      if (info.numel() > kLargestInitialised) continue;
+      const at::Tensor whole = InitialValue(info.FirstLocal()->spec, 0);
+      info.FirstLocal()->value.copy_(info.partition ? info.partition->PartOf(whole, tensor.rank(), tensor.size())
+                                                    : whole);
+    }
+    return absl::OkStatus();
+  }
+
+  // A layer may change its input in place.
+  Value Fresh() const {
+    return MapTensors(input_, [](const at::Tensor& tensor) {
+      return tensor.detach().clone().requires_grad_(tensor.requires_grad());
+    });
+  }
+
+  // `after` is called after F and after I, with the bytes that only this pass's own set-up holds.
+  absl::StatusOr<Times> Pass(const std::function<void(bool forward, double others)>& after) {
+    Times times = {};
+    others_.add_(1);
+    Value input = Fresh();
+    Stopwatch watch(groups_.world->communicator());
+    SLUICE_ASSIGN_OR_RETURN(Value output, stage_->Forward(0, {std::move(input), target_}));
+    times[0] = watch.Lap();
+    after(/*forward=*/true, BytesOf(input_));
+    others_.add_(1);
+    std::vector<Value> gradients;
+    for (const at::Tensor& tensor : TensorsOf(output))
+      gradients.push_back(tensor.requires_grad() ? Value(tensor.new_ones(tensor.sizes())) : Value());
+    output = Value();
+    watch.Lap();
+    SLUICE_RETURN_IF_ERROR(
+        stage_->Backward(0, c10::ivalue::Tuple::create(std::move(gradients)), /*defer_weights=*/true, nullptr)
+            .status());
+    times[1] = watch.Lap();
+    after(/*forward=*/false, 0);
+    stage_->WeightGradients(0);
+    times[2] = watch.Lap();
+    return times;
+  }
+
+  const MeshGroups& groups_;
+  const at::Tensor& others_;
+  const at::Device device_;
+  const Value input_;
+  const Value target_;
+  std::deque<Parameter> parameters_;
+  ParameterTable table_;
+  std::vector<Bucket> buckets_;
+  std::optional<Optimizer> optimizer_;
+  std::optional<Stage> stage_;
+};
+
+// One way, to this rank's neighbours, for a tensor of that size. Pairs that start at even places go first.
+absl::StatusOr<double> TimeLinks(Communicator& pipeline, double bytes) {
+  const at::Tensor tensor = at::zeros({static_cast<int64_t>(bytes)}, at::device(pipeline.device()).dtype(at::kByte));
+  double slowest = 0;
+  for (const int parity : {0, 1}) {
+    const bool leads = pipeline.rank() % 2 == parity;
+    const int peer = pipeline.rank() + (leads ? 1 : -1);
+    if (peer < 0 || peer >= pipeline.size()) continue;
+    const Session::Interruption waiting(pipeline.session(), "the timing of a link");
+    std::vector<double> trips;
+    for (Stopwatch watch(pipeline); trips.size() < 7; trips.push_back(watch.Lap())) {
+      if (leads) SLUICE_RETURN_IF_ERROR(SendValue(pipeline, peer, "probe", tensor));
+      SLUICE_ASSIGN_OR_RETURN(const Value echo, ReceiveValue(pipeline, peer, "probe"));
+      if (!leads) SLUICE_RETURN_IF_ERROR(SendValue(pipeline, peer, "probe", echo));
+    }
+    slowest = std::max(slowest, Median(trips) / 2);
+  }
+  SLUICE_RETURN_IF_ERROR(pipeline.Flush());
+  return slowest;
+}
+
+// Gives every rank the mean of the times, and the most of the sizes.
+absl::Status Agree(Communicator& world, ModelProfile& profile) {
+  std::vector<std::pair<double*, bool>> numbers = {
+      {&profile.transfer, false}, {&profile.overhead, true}, {&profile.base_bytes, false}};
+  for (LayerProfile& layer : profile.layers) {
+    for (size_t i = 0; i < kFields.size(); ++i) numbers.emplace_back(&(layer.*kFields[i]), i < 4);
+  }
+  std::vector<double> own(numbers.size());
+  std::ranges::transform(numbers, own.begin(), [](const auto& number) { return *number.first; });
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<Value> all, GatherValues(world, "the layers' costs", own));
+  std::ranges::fill(own, 0);
+  for (const Value& value : all) {
+    const std::vector<double> theirs = value.toDoubleVector();
+    for (size_t i = 0; i < own.size(); ++i)
+      own[i] = numbers[i].second ? own[i] + theirs.at(i) / world.size() : std::max(own[i], theirs.at(i));
+  }
+  SLUICE_ASSIGN_OR_RETURN(const Value agreed, BroadcastValue(world, "the layers' costs", own));
+  for (size_t i = 0; const double number : agreed.toDoubleVector()) *numbers.at(i++).first = number;
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+ModelProfile EstimateLayers(const Model& model) {
+  ModelProfile profile;
+  for (const LayerSpec& layer : model.layers)
+    profile.layers.push_back({layer.cost, layer.cost, layer.cost, layer.cost, layer.cost});
+  return profile;
+}
+
+absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model& model, const Microbatch& sample,
+                                           const OptimizerOptions& optimizer, int replicas) {
+  Session& session = groups.world->communicator().session();
+  const at::Device device = groups.world->device();
+  const auto upload = [&](const at::Tensor& tensor) { return tensor.detach().to(device); };
+  const Value target = MapTensors(sample.target, upload);
+
+  double own_bytes = 0;
+  for (const Parameter& parameter : model.DeclaredParameters()) {
+    // With its gradient.
+    own_bytes +=
+        2.0 *
+        static_cast<double>(c10::multiply_integers(parameter.spec.shape) * c10::elementSize(parameter.spec.dtype)) /
+        groups.pipeline->size() / groups.tensor->size();
+  }
+  at::Tensor others = at::zeros({device.is_cpu() ? static_cast<int64_t>(std::min(own_bytes, kMostCacheBytes) / 4) : 0});
+
+  // What every action costs, even with nothing to do, is counted once for a stage and not for each of its layers.
+  session.Work("the timing of an empty layer");
+  const LayerSpec nothing{
+      "empty", [](LayerBuilder&) -> Layer { return [](const Value& input, LayerContext&) { return input; }; }};
+  SLUICE_ASSIGN_OR_RETURN(const auto empty,
+                          Specimen(groups, others, at::zeros({1}, at::device(device)).requires_grad_(), {})
+                              .Measure(nothing, nullptr, optimizer, replicas));
+  ModelProfile profile{.overhead = (empty.first.forward + empty.first.input_grad) / 2, .measured = true};
+
+  std::map<std::string, std::pair<LayerProfile, Value>> kinds;
+  std::pair<LayerProfile, Value> last(LayerProfile(), MapTensors(sample.input, upload));
+  for (const LayerSpec& spec : model.layers) {
+    session.Work("the timing of layer " + spec.name);
+    const bool is_last = &spec == &model.layers.back();
+    if (kinds.contains(spec.kind) && !is_last) {
+      last = kinds[spec.kind];
+    } else {
+      SLUICE_ASSIGN_OR_RETURN(last, Specimen(groups, others, last.second, is_last ? target : Value())
+                                        .Measure(spec, is_last ? model.loss : nullptr, optimizer, replicas));
+      last.first.forward = std::max(0.0, last.first.forward - empty.first.forward);
+      last.first.input_grad = std::max(0.0, last.first.input_grad - empty.first.input_grad);
+      if (!spec.kind.empty()) kinds[spec.kind] = last;
+    }
+    profile.layers.push_back(last.first);
+  }
+  kinds.clear();
+  others.reset();
+
+  std::vector<double> outputs(profile.layers.size());
+  std::ranges::transform(profile.layers, outputs.begin(), &LayerProfile::output_bytes);
+  SLUICE_ASSIGN_OR_RETURN(profile.transfer, TimeLinks(groups.pipeline->communicator(), Median(outputs)));
+  if (device.is_cpu()) profile.base_bytes = static_cast<double>(ResidentBytesInUse());
+  SLUICE_RETURN_IF_ERROR(Agree(groups.world->communicator(), profile));
+  return profile;
+}
+
+}  // namespace sluice

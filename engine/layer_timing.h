@@ -1,0 +1,26 @@
+// Finds what a model's layers cost, for the planner.
+
+#ifndef SLUICE_ENGINE_LAYER_TIMING_H_
+#define SLUICE_ENGINE_LAYER_TIMING_H_
+
+#include "absl/status/statusor.h"
+#include "sluice/comm/mesh_groups.h"
+#include "sluice/engine/batch.h"
+#include "sluice/engine/schedule/profile.h"
+#include "sluice/nn/layer.h"
+#include "sluice/optimizer/options.h"
+
+namespace sluice {
+
+// From the layers' own estimates of their cost. It knows nothing of memory, but takes it to go with cost.
+ModelProfile EstimateLayers(const Model& model);
+
+// Collective, and the same on every rank. Each rank takes `sample` through the model, building, timing and dropping one
+// layer at a time, so all are as busy as they will be in training. `replicas` shares the optimizer's state under ZeRO.
+// The links along the pipeline are timed too.
+absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model& model, const Microbatch& sample,
+                                           const OptimizerOptions& optimizer, int replicas);
+
+}  // namespace sluice
+
+#endif  // SLUICE_ENGINE_LAYER_TIMING_H_

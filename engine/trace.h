@@ -1,0 +1,21 @@
+// Puts what all ranks computed on one time line, in the JSON that Perfetto and chrome://tracing open.
+
+#ifndef SLUICE_ENGINE_TRACE_H_
+#define SLUICE_ENGINE_TRACE_H_
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "sluice/comm/busy_timer.h"
+#include "sluice/comm/communicator.h"
+
+namespace sluice {
+
+// Collective. Returns the trace on rank 0, and nothing elsewhere. Each rank's clock is set against rank 0's by the
+// quickest of a few round trips, so it is off by at most half of that one.
+absl::StatusOr<std::string> MergeTraces(Communicator& world, const std::vector<BusyTimer::Span>& own);
+
+}  // namespace sluice
+
+#endif  // SLUICE_ENGINE_TRACE_H_
