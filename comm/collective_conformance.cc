@@ -223,6 +223,16 @@ TEST(GroupTest, AStartedOperationGoesOnWhileItsRankIsElsewhere) {
   });
 }
 
+TEST(GroupTest, ClosingAGroupLosesNothingThatWasIssued) {
+  OnGroup(2, [](Group& world) {
+    ASSERT_OK_AND_ASSIGN(auto group, world.Subgroup({0, 1}));
+    const at::Tensor sum = Pattern({1 << 20}, at::kFloat, world.rank()).to(world.device());
+    ASSERT_OK(group->Start(AllReduce(sum)));
+    group.reset();
+    ExpectSame(sum.cpu(), Reduced({1 << 20}, at::kFloat, 2, Reduction::kSum));
+  });
+}
+
 TEST(GroupTest, NoRankPassesABarrierBeforeTheLastArrives) {
   OnGroup(3, [](Group& group) {
     if (group.rank() == 2) {

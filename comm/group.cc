@@ -33,7 +33,7 @@ Group::Group(std::unique_ptr<Communicator> communicator, GroupOptions options)
 Group::~Group() {
   if (!last_started_) return;
   const Session::Interruption waiting(communicator_->session(), "its last collectives");
-  side_.reset();
+  last_started_().IgnoreError();
 }
 
 absl::StatusOr<std::unique_ptr<Group>> Group::Open(Session& session, at::Device device, GroupOptions options) {

@@ -198,6 +198,22 @@ absl::StatusOr<double> TimeLinks(Communicator& pipeline, double bytes) {
   return slowest;
 }
 
+double LocalBytes(const ParameterSpec& spec, int tensor) {
+  return static_cast<double>(c10::multiply_integers(spec.shape) * c10::elementSize(spec.dtype)) /
+         (spec.partition ? tensor : 1);
+}
+
+// `state` is the optimizer's, in copies of a parameter.
+void NoteTies(const std::deque<Parameter>& parameters, double state, int tensor, ModelProfile& profile) {
+  std::map<std::string, int> first_users;
+  for (const Parameter& parameter : parameters) {
+    const int first = first_users.try_emplace(parameter.spec.name, parameter.layer).first->second;
+    if (first != parameter.layer)
+      profile.ties.push_back(
+          {first, parameter.layer, LocalBytes(parameter.spec, tensor) * (1 + (parameter.spec.trainable ? state : 0))});
+  }
+}
+
 // Gives every rank the mean of the times, and the most of the sizes.
 absl::Status Agree(Communicator& world, ModelProfile& profile) {
   std::vector<std::pair<double*, bool>> numbers = {
@@ -236,13 +252,10 @@ absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model
   const Value target = MapTensors(sample.target, upload);
 
   double own_bytes = 0;
-  for (const Parameter& parameter : model.DeclaredParameters()) {
-    // With its gradient.
-    own_bytes +=
-        2.0 *
-        static_cast<double>(c10::multiply_integers(parameter.spec.shape) * c10::elementSize(parameter.spec.dtype)) /
-        groups.pipeline->size() / groups.tensor->size();
-  }
+  const std::deque<Parameter> parameters = model.DeclaredParameters();
+  // With their gradients.
+  for (const Parameter& parameter : parameters)
+    own_bytes += 2 * LocalBytes(parameter.spec, groups.tensor->size()) / groups.pipeline->size();
   at::Tensor others = at::zeros({device.is_cpu() ? static_cast<int64_t>(std::min(own_bytes, kMostCacheBytes) / 4) : 0});
 
   // What every action costs, even with nothing to do, is counted once for a stage and not for each of its layers.
@@ -273,6 +286,10 @@ absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model
   kinds.clear();
   others.reset();
 
+  NoteTies(parameters, 1.0 * optimizer.StateTensors() / (optimizer.shard ? replicas : 1), groups.tensor->size(),
+           profile);
+  // A probe that came early would count as part of the layer that its receiver is measuring.
+  SLUICE_RETURN_IF_ERROR(session.AllGather("").status());
   std::vector<double> outputs(profile.layers.size());
   std::ranges::transform(profile.layers, outputs.begin(), &LayerProfile::output_bytes);
   SLUICE_ASSIGN_OR_RETURN(profile.transfer, TimeLinks(groups.pipeline->communicator(), Median(outputs)));

@@ -177,8 +177,7 @@ class RankPipeline final : public Pipeline {
     const LayoutOptions& layout = options_.layout;
     if (layout.memory_limit && !options_.sample) return BadInput("a memory limit needs a sample microbatch");
     ModelProfile profile = EstimateLayers(model);
-    if (options_.sample && (layout.memory_limit ||
-                            (layout.schedule == "auto" && !layout.custom_schedule && groups_.pipeline->size() > 1))) {
+    if (options_.sample && WantsTimings(layout, groups_.pipeline->size())) {
       SLUICE_ASSIGN_OR_RETURN(profile,
                               MeasureLayers(groups_, model, *options_.sample, options_.optimizer, options_.data));
     }

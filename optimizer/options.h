@@ -17,6 +17,9 @@ struct OptimizerOptions {
   // falls from `lr` towards `min_lr`, which it would reach on the step after the last.
   double LearningRate(int64_t step) const;
 
+  // How many numbers it keeps for each weight.
+  int StateTensors() const { return kind == Kind::kAdamW ? 2 : momentum != 0 ? 1 : 0; }
+
   Kind kind = Kind::kAdamW;
   double lr = 3e-4;
   double beta1 = 0.9;

@@ -16,8 +16,7 @@ class Rule {
         decay_(bucket.decays ? options.weight_decay : 0),
         values_(Within(bucket.values, bucket.stepped)),
         gradients_(Within(bucket.gradients, bucket.stepped)) {
-    const int tensors = options.kind == OptimizerOptions::Kind::kAdamW ? 2 : options.momentum != 0 ? 1 : 0;
-    for (int i = 0; i < tensors; ++i) state_.push_back(FlatZeros(values_.numel(), values_.options()));
+    for (int i = 0; i < options.StateTensors(); ++i) state_.push_back(FlatZeros(values_.numel(), values_.options()));
   }
 
   void operator()(double lr, float divisor) {

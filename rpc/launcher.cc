@@ -72,10 +72,13 @@ absl::Status FindCoordinator(const Launcher& launcher, Launch& launch) {
   if (host && Variable("TORCHELASTIC_USE_AGENT_STORE") == "True") {
     launch.store = {JoinHostPort(*host, std::exchange(port, "0")),
                     absl::StrCat("sluice/", Variable("TORCHELASTIC_RUN_ID").value_or(""), "/",
-                                 Variable("TORCHELASTIC_RESTART_COUNT").value_or("0"), "/port")};
+                                 Variable("TORCHELASTIC_RESTART_COUNT").value_or("0"), "/address")};
   }
   if (!host && (launch.world_size == 1 || launch.local_size == launch.world_size)) host = "127.0.0.1";
-  if (!host) host = FirstSlurmHost(Variable("SLURM_STEP_NODELIST").value_or(""));
+  // mpirun's own Slurm step leaves out the node that it runs on, where rank 0 is. Only srun's tasks are the ranks.
+  const bool ranks_are_tasks = Variable(kSlurm.rank) == absl::StrCat(launch.rank) &&
+                               Variable(kSlurm.world_size) == absl::StrCat(launch.world_size);
+  if (!host && (!launcher.mpi || ranks_are_tasks)) host = FirstSlurmHost(Variable("SLURM_STEP_NODELIST").value_or(""));
   if (!host && !launcher.mpi) {
     return BadInput(
         "the coordinator's address is missing: give --coordinator HOST:PORT, or MASTER_ADDR and MASTER_PORT");

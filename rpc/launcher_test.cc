@@ -71,13 +71,15 @@ TEST(LauncherTest, ReadsEveryLaunchersVariables) {
                               {"TORCHELASTIC_USE_AGENT_STORE", "True"},
                               {"TORCHELASTIC_RUN_ID", "id"},
                               {"TORCHELASTIC_RESTART_COUNT", "2"}};
-  EXPECT_EQ(Detect(Join(torchrun, srun)), "3/4 1/2 n0:0 via n0:9 sluice/id/2/port");
+  EXPECT_EQ(Detect(Join(torchrun, srun)), "3/4 1/2 n0:0 via n0:9 sluice/id/2/address");
   EXPECT_EQ(Detect(Join({{"TORCHELASTIC_USE_AGENT_STORE", "False"}}, torchrun), {.local_rank = 0}), "3/4 0/2 n0:9");
 
   for (const std::string prefix : {"OMPI_COMM_WORLD_", "MV2_COMM_WORLD_"}) {
     EXPECT_EQ(Detect(Mpi(prefix, "8")), "5/8 1/8 127.0.0.1:0");
     EXPECT_EQ(Detect(Mpi(prefix, "4")), "5/8 1/4 ");
-    EXPECT_EQ(Detect(Join(Mpi(prefix, "4"), srun)), "5/8 1/4 gpu-a03:0");
+    EXPECT_EQ(Detect(Join(Mpi(prefix, "4"), srun)), "5/8 1/4 ");
+    EXPECT_EQ(Detect(Join(Join(Mpi(prefix, "4"), {{"SLURM_PROCID", "5"}, {"SLURM_STEP_NUM_TASKS", "8"}}), srun)),
+              "5/8 1/4 gpu-a03:0");
   }
   EXPECT_EQ(Detect({{"PMI_RANK", "2"},
                     {"PMI_SIZE", "4"},

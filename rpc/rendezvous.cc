@@ -16,20 +16,27 @@ absl::StatusOr<Address> GivenAddress(const Launch& launch) {
   return launch.coordinator.empty() ? Address() : Address::Parse(launch.coordinator);
 }
 
-absl::Status ReadBoard(NoticeBoard& board, Address& address) {
-  SLUICE_ASSIGN_OR_RETURN(const std::string port, board.Read());
-  SLUICE_ASSIGN_OR_RETURN(address, Address::Parse(JoinHostPort(address.host, port)));
+// A name may lead to another network than the interface that rank 0 listens on, so then its own word is taken.
+void Adopt(const Address& published, const std::string& interface, Address& address) {
+  if (address.host.empty() || (address.port == 0 && !interface.empty())) address.host = published.host;
+  if (address.port == 0) address.port = published.port;
+}
+
+absl::Status ReadBoard(const SessionOptions& options, Address& address) {
+  SLUICE_ASSIGN_OR_RETURN(const std::string notice, options.board->Read());
+  SLUICE_ASSIGN_OR_RETURN(const Address posted, Address::Parse(notice));
+  Adopt(posted, options.interface, address);
   return absl::OkStatus();
 }
 
 // Fills in from job.json whichever of the host, the port and the token is missing.
-absl::Status ReadJobFile(const std::filesystem::path& folder, Address& address, std::string& token) {
+absl::Status ReadJobFile(const SessionOptions& options, Address& address, std::string& token) {
+  const std::filesystem::path& folder = options.folder;
   SLUICE_ASSIGN_OR_RETURN(const JobFile file, JobFile::Read(folder));
   if (token.empty()) token = file.token;
   if (token != file.token) return BadInput(JobFile::PathIn(folder).string(), " belongs to another job");
   SLUICE_ASSIGN_OR_RETURN(const Address written, Address::Parse(file.address));
-  if (address.host.empty()) address.host = written.host;
-  if (address.port == 0) address.port = written.port;
+  Adopt(written, options.interface, address);
   return absl::OkStatus();
 }
 
@@ -39,17 +46,19 @@ absl::StatusOr<std::unique_ptr<Coordinator>> HostCoordinator(SessionOptions& opt
   SLUICE_ASSIGN_OR_RETURN(Address address, GivenAddress(options.launch));
   if (address.host.empty()) address.host = HostName();
   Address listen = address;
-  SLUICE_ASSIGN_OR_RETURN(listen.host, ListenHost(address, options.interface));
+  // With a port, the others dial the host that they were given, whichever network that is on.
+  const std::string interface = address.port == 0 ? options.interface : "";
+  SLUICE_ASSIGN_OR_RETURN(listen.host, ListenHost(address, interface));
   if (options.token.empty()) options.token = NewToken();
   SLUICE_ASSIGN_OR_RETURN(auto coordinator,
                           Coordinator::Start(listen, options.launch.world_size, options.token, options.timeouts));
   address.port = listen.port;
   // Rank 0's own name may resolve, for itself, to an address that it does not listen on.
-  if (!options.interface.empty()) address.host = listen.host;
+  if (!interface.empty()) address.host = listen.host;
   options.launch.coordinator = address.ToString();
   if (!options.folder.empty()) SLUICE_RETURN_IF_ERROR(JobFile{address.ToString(), options.token}.Write(options.folder));
   // After the file, so that whoever reads this finds the token there.
-  if (options.board != nullptr) SLUICE_RETURN_IF_ERROR(options.board->Post(absl::StrCat(address.port)));
+  if (options.board != nullptr) SLUICE_RETURN_IF_ERROR(options.board->Post(address.ToString()));
   return coordinator;
 }
 
@@ -65,8 +74,8 @@ absl::Status ReachCoordinator(SessionOptions& options,
   while (true) {
     Address address = given;
     std::string token = options.token;
-    absl::Status status = needs_board ? ReadBoard(*options.board, address) : absl::OkStatus();
-    if (status.ok() && needs_file) status = ReadJobFile(options.folder, address, token);
+    absl::Status status = needs_board ? ReadBoard(options, address) : absl::OkStatus();
+    if (status.ok() && needs_file) status = ReadJobFile(options, address, token);
     if (status.ok()) status = attempt(address, token);
     if (status.ok()) {
       options.launch.coordinator = address.ToString();

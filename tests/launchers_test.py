@@ -126,6 +126,13 @@ def test_bench_comm_alone_and_under_a_launcher(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_the_collectives_example(tmp_path):
+    launcher, *options = LAUNCHERS["mpich"]
+    command = [os.path.abspath(launcher), *map(str, options), os.path.abspath("examples/collectives")]
+    output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=harness.TIMEOUT)
+    assert output == f"[5, 2] sums to {2 * sum(7 * row + column for row in range(5) for column in range(2))}\n"
+
+
 def test_a_busy_port_is_named(job, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as squatter:
         address = f"127.0.0.1:{squatter.getsockname()[1]}"

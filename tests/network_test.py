@@ -63,18 +63,27 @@ def received(pid):
     return {link["ifname"]: link["stats64"]["rx"]["bytes"] for link in json.loads(run_in(pid, IP, "-j", "-s", "link"))}
 
 
-@pytest.mark.parametrize("interface", ["fast0", None])
-def test_two_hosts_give_the_bits_of_one(hosts, tmp_path, interface):
+@pytest.mark.parametrize(
+    ("interface", "told"),
+    [
+        # As under mpirun, nobody is told where rank 0 is.
+        (None, {}),
+        # As under srun, they are told a name that leads to the other link.
+        ("fast0", {"MASTER_ADDR": f"{LINKS['slow0']}.1"}),
+        ("fast0", {"MASTER_ADDR": f"{LINKS['slow0']}.1", "MASTER_PORT": 29500, "SLUICE_TOKEN": "secret"}),
+    ],
+)
+def test_two_hosts_give_the_bits_of_one(hosts, tmp_path, interface, told):
     job = harness.write_job(tmp_path)
     mesh = ["parallel.data=2", "optimizer.shard=true"]
     harness.train(job, tmp_path / "one", "parallel.pipeline=2", *mesh)
 
     with contextlib.ExitStack() as stack:
         workers = []
-        # Both the pipeline and the replicas cross between the hosts. As under mpirun, nobody is told rank 0's address.
+        # Both the pipeline and the replicas cross between the hosts.
         for rank, pid in enumerate([*hosts, *reversed(hosts)]):
             command = [*enter(pid), harness.SLUICE, "worker", job, *mesh, f"network.interface={interface or 'null'}"]
-            workers.append(stack.enter_context(harness.started(command, PMI_RANK=rank, PMI_SIZE=4)))
+            workers.append(stack.enter_context(harness.started(command, PMI_RANK=rank, PMI_SIZE=4, **told)))
         assert [harness.finish(each) for each in workers] == [(0, "")] * 4
     assert harness.weights(tmp_path / "out") == harness.weights(tmp_path / "one")
 
@@ -82,4 +91,4 @@ def test_two_hosts_give_the_bits_of_one(hosts, tmp_path, interface):
     traffic = received(hosts[1])
     assert sum(traffic[link] for link in LINKS) > 10 * len(harness.weights(tmp_path / "one"))
     if interface:
-        assert traffic["slow0"] < 10_000
+        assert traffic["slow0"] < (traffic["fast0"] / 20 if "MASTER_PORT" in told else 10_000)

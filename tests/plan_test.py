@@ -33,6 +33,12 @@ def test_plan_shows_a_job_and_writes_nothing(job, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_plan_shows_the_split_that_a_named_schedule_runs_with(job, tmp_path):
+    shown = re.findall(r"no  (\d+): ", harness.sluice("plan", job, "parallel.pipeline=3").stdout)
+    harness.train(job, tmp_path / "out", "parallel.pipeline=3")
+    assert list(map(int, shown)) == json.loads((tmp_path / "out/plan.json").read_text())["split"]
+
+
 def test_plan_compares_the_candidates_and_draws_the_choice(job, tmp_path):
     result = harness.sluice("plan", job, *AUTO, f"--svg={tmp_path}/plan.svg")
     rows = re.findall(r"^([* ]) (.+?) +([\d.]+) ms +[\d.]+% +[\d.]+ MiB, [\d.]+ MiB$", result.stdout, re.MULTILINE)
@@ -53,7 +59,9 @@ def test_a_planned_run_and_its_schedule_as_a_file_give_the_same_bits(job, tmp_pa
     harness.train(job, tmp_path / "plain")
     harness.train(job, tmp_path / "auto", *AUTO)
     (tmp_path / "plan.csv").write_text(harness.sluice("plan", "--ranks=3", "--microbatches=5", "--csv").stdout)
-    harness.train(job, tmp_path / "file", "schedule.kind=file", f"schedule.file={tmp_path}/plan.csv")
+    harness.train(job, tmp_path / "file", "schedule.kind=auto", f"schedule.file={tmp_path}/plan.csv")
+    harness.train(tmp_path / "file/config.yaml", tmp_path / "small", "train.batch_size=2")
+    harness.train(tmp_path / "small/config.yaml", tmp_path / "again")
     assert (
         harness.weights(tmp_path / "auto") == harness.weights(tmp_path / "file") == harness.weights(tmp_path / "plain")
     )

@@ -175,7 +175,16 @@ absl::StatusOr<std::vector<Plan>> Job::PlanAlone() const {
                           &layer.scratch, &layer.state_bytes, &layer.step})
       *share /= mesh.size(Axis::kTensor);
   }
-  return MakePlans(profile, mesh.size(Axis::kPipeline), config.schedule().microbatches(), layout);
+  for (ModelProfile::Tie& tie : profile.ties) tie.bytes /= mesh.size(Axis::kTensor);
+  const int ranks = mesh.size(Axis::kPipeline);
+  LayoutOptions options = layout;
+  if (!WantsTimings(layout, ranks)) {
+    // The split that a run would take.
+    SLUICE_ASSIGN_OR_RETURN(const std::vector<Plan> estimated,
+                            MakePlans(EstimateLayers(model), ranks, config.schedule().microbatches(), layout));
+    options.split = estimated[0].layout.split;
+  }
+  return MakePlans(profile, ranks, config.schedule().microbatches(), options);
 }
 
 absl::StatusOr<Batch> Job::ReadBatch(const Pipeline& pipeline, int64_t step) const {

@@ -105,7 +105,7 @@ absl::Status ResolveSizes(LoadedConfig& config, int64_t max_sequence_length, int
 
 absl::StatusOr<std::optional<ScheduleFamily>> ReadScheduleFile(LoadedConfig& config) {
   proto::ScheduleConfig& schedule = *config.values.mutable_schedule();
-  if (schedule.has_file() && !schedule.has_kind()) schedule.set_kind("file");
+  if (schedule.has_file() && schedule.kind() == "auto") schedule.set_kind("file");
   if (schedule.kind() != "file") return std::nullopt;
   if (!schedule.has_file()) return config.Refuse("schedule.kind", "is file, which needs schedule.file");
   SLUICE_ASSIGN_OR_RETURN(const std::string text, ReadFile(schedule.file(), size_t{64} << 20));

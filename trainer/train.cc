@@ -50,6 +50,8 @@ absl::StatusOr<OutputFile> BeginOutput(const Job& job, const Plan& plan) {
   if (earlier) std::cout << "Moved the results of an earlier run to " << earlier->string() << "\n";
   proto::Config resolved = job.config;
   resolved.mutable_train()->set_threads(at::get_num_threads());
+  // The file has its own count, which a small batch may have lowered.
+  if (job.layout.custom_schedule) resolved.mutable_schedule()->clear_microbatches();
   // With steps given, the last batch would be filled from the next epoch, and so differ.
   if (job.sampler.one_epoch) resolved.mutable_train()->clear_steps();
   SLUICE_RETURN_IF_ERROR(WriteFileAtomically(folder / "config.yaml", ConfigToYaml(resolved)));

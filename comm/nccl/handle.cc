@@ -43,7 +43,7 @@ absl::StatusOr<std::unique_ptr<NcclHandle>> NcclHandle::Create(Session& session,
 
 NcclHandle::~NcclHandle() {
   watchdog_.reset();
-  // After Session::Leave() nothing is in flight, so this loses nothing, and unlike ncclCommDestroy() it needs no peer.
+  // Its owner has waited for what was in flight, so this loses nothing, and unlike ncclCommDestroy() it needs no peer.
   Abort(absl::CancelledError("the communicator is closed"));
 }
 

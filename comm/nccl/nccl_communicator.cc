@@ -7,6 +7,7 @@
 #include "ATen/ops/empty.h"
 #include "c10/core/DeviceGuard.h"
 #include "cuda_runtime_api.h"
+#include "sluice/base/clock.h"
 #include "sluice/base/status.h"
 #include "sluice/comm/exceptions.h"
 #include "sluice/comm/message_header.h"
@@ -61,6 +62,17 @@ class NcclCommunicator final : public Communicator {
  public:
   NcclCommunicator(Session& session, at::Device device, Membership membership, std::shared_ptr<Mailbox> mailbox)
       : Communicator(session, device, std::move(membership)), mailbox_(std::move(mailbox)) {}
+
+  // The handle's abort would cut short what the host has issued and the GPU has yet to do.
+  ~NcclCommunicator() override {
+    if (nccl_ == nullptr) return;
+    const Session::Interruption waiting(session(), "its last transfers");
+    OnDevice([&] {
+      for (const auto& [peer, stream] : receive_streams_) JoinStreams(Current(), stream);
+      SLUICE_RETURN_IF_ERROR(Flush());
+      return AwaitStream(MonotonicNow() + kClosingTimeout);
+    }).IgnoreError();
+  }
 
   // Each group has an NCCL communicator of its own. Unlike ncclCommSplit(), this needs only its members.
   static absl::StatusOr<std::unique_ptr<Communicator>> Open(Session& session, at::Device device, Membership membership,
@@ -146,17 +158,20 @@ class NcclCommunicator final : public Communicator {
   }
 
   absl::Status Synchronize() override {
-    return OnDevice([&] {
-      return PollWhile([&]() -> absl::StatusOr<bool> {
-        // In this order: a stream also runs dry when an abort cuts its kernels short.
-        const bool dry = Current().query();
-        SLUICE_RETURN_IF_ERROR(session().status());
-        return !dry;
-      });
-    });
+    return OnDevice([&] { return AwaitStream(absl::InfiniteDuration()); });
   }
 
  private:
+  static constexpr absl::Duration kClosingTimeout = absl::Seconds(30);
+
+  absl::Status AwaitStream(absl::Duration deadline) {
+    return PollWhile([&]() -> absl::StatusOr<bool> {
+      // In this order: a stream also runs dry when an abort cuts its kernels short.
+      const bool dry = Current().query();
+      SLUICE_RETURN_IF_ERROR(session().status());
+      return !dry && MonotonicNow() < deadline;
+    });
+  }
   absl::Status Start() {
     SLUICE_ASSIGN_OR_RETURN(const std::string id, rank() == 0 ? NcclHandle::NewId() : Take(0));
     for (int peer = 1; rank() == 0 && peer < size(); ++peer) SLUICE_RETURN_IF_ERROR(Post(peer, id));

@@ -94,12 +94,7 @@ absl::StatusOr<ScheduleFamily> ParseCsv(std::string_view text) {
     return BadInput("no row has stage ", missing - schedule.stage_ranks.begin());
   }
   SLUICE_RETURN_IF_ERROR(Compile(schedule, Costs::Unit(schedule.stages())).status());
-  const auto order = [lists = schedule.actions](int microbatches) {
-    std::vector<std::vector<Action>> kept = lists;
-    for (std::vector<Action>& list : kept)
-      std::erase_if(list, [&](const Action& action) { return action.microbatch >= microbatches; });
-    return kept;
-  };
+  const auto order = [schedule](int microbatches) { return FirstMicrobatches(schedule, microbatches).actions; };
   return ScheduleFamily{schedule.stage_ranks, order, schedule.microbatches};
 }
 

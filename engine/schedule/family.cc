@@ -14,6 +14,13 @@ absl::Status ScheduleFamily::CheckSize(int microbatches) const {
                   " are too many; their product may be at most ", kLimit);
 }
 
+Schedule FirstMicrobatches(Schedule schedule, int microbatches) {
+  schedule.microbatches = microbatches;
+  for (std::vector<Action>& list : schedule.actions)
+    std::erase_if(list, [&](const Action& action) { return action.microbatch >= microbatches; });
+  return schedule;
+}
+
 std::vector<int> LoopedPlacement(int ranks, int chunks) {
   std::vector<int> placement(static_cast<size_t>(ranks) * chunks);
   for (int stage = 0; stage < ranks * chunks; ++stage) placement[stage] = stage % ranks;

@@ -24,6 +24,9 @@ struct ScheduleFamily {
   std::optional<int> max_microbatches;
 };
 
+// The same schedule without its later microbatches, which is sound if the whole is.
+Schedule FirstMicrobatches(Schedule schedule, int microbatches);
+
 // The rank of each stage, with `chunks` on every rank: 0 1 2 0 1 2, and 0 1 2 2 1 0.
 std::vector<int> LoopedPlacement(int ranks, int chunks);
 std::vector<int> ZigzagPlacement(int ranks, int chunks);

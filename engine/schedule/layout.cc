@@ -22,7 +22,10 @@ std::vector<int> Layout::LayerRanks() const {
 
 absl::StatusOr<CompiledSchedule> Layout::Compile(int microbatches) const {
   SLUICE_RETURN_IF_ERROR(family.CheckSize(microbatches));
-  return sluice::Compile(family.Make(microbatches), costs.times, max_outstanding);
+  if (microbatches >= planned_microbatches)
+    return sluice::Compile(family.Make(microbatches), costs.times, max_outstanding);
+  SLUICE_ASSIGN_OR_RETURN(const CompiledSchedule planned, Compile(planned_microbatches));
+  return sluice::Compile(FirstMicrobatches(planned.schedule, microbatches), costs.times);
 }
 
 }  // namespace sluice

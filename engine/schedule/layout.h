@@ -23,6 +23,8 @@ struct Layout {
   std::vector<int> LayerStages() const;
   std::vector<int> LayerRanks() const;
 
+  // For fewer microbatches than were planned for, it drops the later ones. That never needs more memory, as an order
+  // made for the smaller number can.
   absl::StatusOr<CompiledSchedule> Compile(int microbatches) const;
 
   // Such as "zbv", or "planned V" for an order that the planner made.
@@ -34,6 +36,7 @@ struct Layout {
   std::vector<bool> recompute;
   std::optional<int> max_outstanding;
   StageCosts costs;
+  int planned_microbatches = 0;
 };
 
 }  // namespace sluice

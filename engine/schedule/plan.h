@@ -31,6 +31,11 @@ struct LayoutOptions {
   std::optional<double> memory_limit;
 };
 
+// Whether the layers are worth timing, where they can be. If not, their estimates decide the split.
+inline bool WantsTimings(const LayoutOptions& options, int ranks) {
+  return options.memory_limit || (options.schedule == "auto" && !options.custom_schedule && ranks > 1);
+}
+
 struct Plan {
   Layout layout;
   // The simulated pass, and then the longest optimizer step.

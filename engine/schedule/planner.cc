@@ -15,6 +15,8 @@ namespace {
 // In simulated actions, over all placements. A small job gets a number of simulations and not of actions.
 constexpr double kMostEffort = 2e7;
 constexpr double kMostTrials = 900;
+// More gain next to nothing, and each placement takes a few trials whatever the budget.
+constexpr int kMostChunks = 8;
 
 double PeakOf(const Plan& plan) { return std::ranges::max(plan.peak_memory); }
 
@@ -31,7 +33,8 @@ absl::StatusOr<std::vector<Placement>> Placements(const LayoutOptions& options, 
     return {{{family.stage_ranks, {{name, family}}}}};
   }
   std::vector<Placement> placements;
-  const int most = options.split.empty() ? options.chunks : std::max<int>(1, std::ssize(options.split) / ranks);
+  const int most = options.split.empty() ? std::min(options.chunks, kMostChunks)
+                                         : std::max<int>(1, std::ssize(options.split) / ranks);
   for (int chunks = options.split.empty() ? 1 : most; chunks <= most; ++chunks) {
     const size_t first = placements.size();
     placements.push_back({.stage_ranks = LoopedPlacement(ranks, chunks),

@@ -99,6 +99,30 @@ TEST(PlannerTest, WhatIsGivenIsKept) {
   EXPECT_OK(MakePlans(profile, 7, 6, {}));
 }
 
+TEST(PlannerTest, AShortBatchNeedsNoMoreMemory) {
+  ASSERT_OK_AND_ASSIGN(const std::vector<Plan> plans, MakeUniformPlans({1, 1, 1, 1, 1}, 0, 4, 8, {}));
+  for (const Plan& plan : plans) {
+    for (int microbatches = 1; microbatches < 8; ++microbatches) {
+      ASSERT_OK_AND_ASSIGN(const CompiledSchedule compiled, plan.layout.Compile(microbatches));
+      EXPECT_THAT(PeakMemory(compiled.schedule, plan.layout.costs.memory),
+                  testing::Pointwise(testing::Le(), plan.peak_memory))
+          << plan.layout.name;
+    }
+  }
+}
+
+TEST(PlannerTest, ATiedWeightCountsOnceOnARankThatHasBothUses) {
+  const ModelProfile profile{.layers = std::vector(4, LayerProfile{.forward = 1, .state_bytes = 40}),
+                             .ties = {{0, 3, 30}}};
+  EXPECT_THAT(MakePlans(profile, 2, 4, {.schedule = "zbv"}).value()[0].peak_memory, testing::ElementsAre(50, 80));
+  EXPECT_THAT(MakePlans(profile, 2, 4, {.schedule = "1f1b"}).value()[0].peak_memory, testing::ElementsAre(80, 80));
+}
+
+TEST(PlannerTest, VeryManyStagesOrChunksAreStillPlanned) {
+  EXPECT_OK(MakeUniformPlans({1, 1, 1, 1, 1}, 0, 1024, 2, {.schedule = "interleaved", .chunks = 64}));
+  EXPECT_OK(MakeUniformPlans({1, 1, 1, 1, 1}, 0, 2, 2, {.chunks = 1024}));
+}
+
 TEST(PlannerTest, TheRankWithAHeavyHeadGetsLessOfTheRest) {
   ModelProfile profile{std::vector(26, LayerProfile{1, 1, 1})};
   profile.layers.back() = {11, 11, 11};

@@ -24,6 +24,14 @@ StageCosts ModelProfile::CostsOf(std::span<const int> stage_ranks, std::span<con
     time.input_grad += time.forward;
     memory = {input, memory.held_for_weights, memory.scratch + memory.held - input};
   }
+  const auto rank_of = [&](int layer) {
+    size_t stage = 0;
+    while (layer >= split[stage]) layer -= split[stage++];
+    return stage_ranks[stage];
+  };
+  for (const Tie& tie : ties) {
+    if (rank_of(tie.first) == rank_of(tie.second)) costs.memory.fixed[rank_of(tie.first)] -= tie.bytes;
+  }
   return costs;
 }
 

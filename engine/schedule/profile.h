@@ -41,6 +41,13 @@ struct ModelProfile {
   // Of all three passes, by layer.
   std::vector<double> LayerTimes() const;
 
+  // Two layers that both count a parameter's values and state, which a rank that has both holds once.
+  struct Tie {
+    int first = 0;
+    int second = 0;
+    double bytes = 0;
+  };
+
   std::vector<LayerProfile> layers;
   // As in Costs.
   double transfer = 0;
@@ -50,6 +57,7 @@ struct ModelProfile {
   double base_bytes = 0;
   // Whether the times are milliseconds. Otherwise their unit is arbitrary.
   bool measured = false;
+  std::vector<Tie> ties;
 };
 
 }  // namespace sluice

@@ -47,7 +47,10 @@ class Search {
     for (const std::vector<int>& split : splits) {
       if (!best_.empty() && (trials_left_ < for_refining || Bound(split) >= fastest_)) break;
       for (const std::vector<bool>& recompute : RecomputeChoices(split))
-        Try({.split = split, .recompute = recompute, .max_outstanding = options_.max_outstanding});
+        Try({.split = split,
+             .recompute = recompute,
+             .max_outstanding = options_.max_outstanding,
+             .planned_microbatches = microbatches_});
     }
     Refine();
     std::vector<Plan> plans;
@@ -87,8 +90,14 @@ class Search {
       end = (end < 0 ? reached : end) + microbatches_ * (stage.forward + stage.input_grad + stage.weight_grad);
       reached += stage.forward;
     }
-    const double least =
-        Largest(Needs(costs.memory, [&](int stage) { return stage < ranks_ || options_.recompute == false ? 1 : 0; }));
+    double least = limit_ == kUnlimited ? 0 : kUnlimited;
+    for (const bool recompute : {false, true}) {
+      if (least == 0 || options_.recompute == !recompute) continue;
+      // One microbatch at a time, with whole backward passes.
+      MemoryCosts memory = profile_.CostsOf(placement_.stage_ranks, split, std::vector(stages_, recompute)).memory;
+      for (MemoryCosts::Stage& stage : memory.stages) stage.held_for_weights = 0;
+      least = std::min(least, Largest(Needs(memory, [](int) { return 1; })));
+    }
     const double bound =
         Largest(ends) + Largest(costs.steps) +
         1e-6 * std::inner_product(ends.begin(), ends.end(), ends.begin(), 0.0) / (Largest(ends) + 1e-300);

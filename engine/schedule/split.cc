@@ -82,8 +82,8 @@ std::vector<std::vector<int>> PromisingSplits(std::span<const double> layer_cost
   };
 
   double count = 1;
-  for (int i = 1; i < stages; ++i) count = count * (layers - i) / i;
-  if (count <= affordable) {
+  for (int i = 1; i < std::min(stages, layers - stages + 1); ++i) count = count * (layers - i) / i;
+  if (count <= std::max(1.0, affordable)) {
     std::vector<bool> cuts(layers - 1);
     std::fill_n(cuts.begin(), stages - 1, true);
     do {
