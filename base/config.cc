@@ -102,6 +102,14 @@ class Merger {
   LoadedConfig& config_;
 };
 
+// What an editor does not show, and YAML does not take for white space.
+std::string_view HiddenCause(const std::string& text) {
+  if (text.find("\n\t") != std::string::npos) return "; indent with spaces, not tabs";
+  if (text.find("\xC2\xA0") != std::string::npos) return "; the file has a non-breaking space";
+  return text.find('\r') != std::string::npos && text.find('\n') == std::string::npos ? "; its lines end in CR alone"
+                                                                                      : "";
+}
+
 absl::StatusOr<YAML::Node> ParseFile(const std::filesystem::path& file) {
   SLUICE_ASSIGN_OR_RETURN(const std::string text, ReadFile(file, size_t{1} << 20));
   try {
@@ -112,7 +120,7 @@ absl::StatusOr<YAML::Node> ParseFile(const std::filesystem::path& file) {
     }
     return documents.empty() ? YAML::Node() : documents[0];
   } catch (const YAML::Exception& error) {
-    return BadInput(file.string(), ":", error.mark.line + 1, ": not valid YAML: ", error.msg);
+    return BadInput(file.string(), ":", error.mark.line + 1, ": not valid YAML: ", error.msg, HiddenCause(text));
   }
 }
 

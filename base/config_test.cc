@@ -64,6 +64,9 @@ TEST(ConfigTest, RefusalsNameThePlaceAndTheCause) {
       {"train: {seed: 1}\ntrain: {steps: 2}", "job.yaml:2: train is given twice"},
       {"train: {seed: 1}\n---\ntrain: {seed: 2}", "job.yaml:3: a second YAML document"},
       {"train: {seed: 1", "not valid YAML"},
+      {"train:\n\tseed: 1\n\tsteps: 2", "not tabs"},
+      {"train:\r  seed: 1\r  steps: 2", "CR alone"},
+      {"train:\n  seed:\xC2\xA0x\n  steps: 2", "non-breaking space"},
       {std::string(5000, '['), "not valid YAML"},
       {std::string(2 << 20, ' '), "larger than the limit"},
   };

@@ -36,7 +36,8 @@ class Reader {
   template <typename T, typename Valid>
   void Read(const char* name, T& field, std::string_view expected, const Valid& valid) {
     const auto value = json_.find(name);
-    if (value == json_.end() || value->is_null()) return;
+    // Only this one has a meaning for null.
+    if (value == json_.end() || (value->is_null() && std::string_view(name) == "n_inner")) return;
     if (!valid(*value)) return status_.Update(BadInput(name, " must be ", expected, ", not ", value->dump()));
     field = value->get<T>();
   }

@@ -63,6 +63,7 @@ CASES = [
     ({"gpt/config.json": -1}, [], "gpt/config.json: not valid JSON"),
     (model(model_type="bert"), [], 'config.json: the model_type "bert" is not supported'),
     (model(n_head=5), [], "config.json: n_embd (24) is not a multiple of n_head (5)"),
+    (model(vocab_size=None), [], "config.json: vocab_size must be a whole number from 1 to 268435456, not null"),
     (model(n_layer="4"), [], "config.json: n_layer must be a whole number"),
     (model(activation_function="mish"), [], 'activation_function "mish" is not supported'),
     (model(add_cross_attention=True), [], "add_cross_attention is not supported"),
