@@ -20,9 +20,9 @@ constexpr int kTileVectors = kLanes == 16 ? 4 : 2;
 constexpr int64_t kPanelColumns = kTileVectors * kLanes;
 // The depth of a panel of `b`. The sum over each such stretch is rounded on its own, so this decides the bits.
 constexpr int64_t kDepth = 256;
-// A block of `a` stays in the second-level cache.
-constexpr int64_t kBlockDepth = 2 * kDepth;
-constexpr int64_t kBlockFloats = 144 * 1024;
+// A block of `a` stays in the second-level cache, which processors with narrower vectors have less of.
+constexpr int64_t kBlockDepth = kLanes == 16 ? 2 * kDepth : kDepth;
+constexpr int64_t kBlockFloats = (kLanes == 16 ? 144 : 72) * 1024;
 // Between the rows of a copied block, so that they do not all fall into one set of the cache.
 constexpr int64_t kPadding = 16;
 
@@ -100,8 +100,9 @@ struct Tile {
   int64_t base_stride;
 };
 
+// Inlined, it would share 16 registers with its caller's constants, and keep one of its sums in memory.
 template <int kRows, int kVectors>
-void MultiplyTile(const Tile& tile) {
+HWY_NOINLINE void MultiplyTile(const Tile& tile) {
   Vector sums[kRows][kVectors];
   SLUICE_UNROLL for (int i = 0; i < kRows; ++i) {
     SLUICE_UNROLL for (int j = 0; j < kVectors; ++j) {
