@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 
 import torch
+import torch._functorch.config
 import torch.distributed as dist
 from torch.distributed import pipelining
 
@@ -79,6 +80,10 @@ def main() -> None:
     parser.add_argument("--pin", action="store_true", help="keep each rank on a core of its own")
     parser.add_argument("--compile", action="store_true")
     arguments = parser.parse_args()
+    # Under torch.compile, a split backward pass needs its buffers twice.
+    torch._functorch.config.donated_buffer = arguments.schedule == ALONE or arguments.schedule.endswith(
+        ("1F1B", "GPipe")
+    )
     workload = workloads.WORKLOADS[arguments.workload]
     placement = PLACEMENTS[arguments.schedule]
 

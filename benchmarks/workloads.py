@@ -38,7 +38,7 @@ class Workload:
 
 
 WORKLOADS = {
-    "tiny": Workload(torch_gpt2.Shape(4, 64, 4, 256, 32), 32, 1, warm_up_steps=5, timed_steps=30),
+    "tiny": Workload(torch_gpt2.Shape(4, 64, 4, 256, 32), 32, 1, warm_up_steps=5, timed_steps=100),
     "small": Workload(torch_gpt2.Shape(8, 256, 4, 256, 128), 8, 2, warm_up_steps=2, timed_steps=8),
     "gpt2": Workload(torch_gpt2.Shape(12, 768, 12, 50257, 256), 8, 1, warm_up_steps=1, timed_steps=2),
 }
