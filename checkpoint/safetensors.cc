@@ -116,7 +116,8 @@ absl::Status WriteSafetensors(const std::filesystem::path& path, const std::vect
   SLUICE_RETURN_IF_ERROR(file.Append(std::string(reinterpret_cast<const char*>(&size), sizeof(size)) + text));
   for (const TensorInfo& info : tensors) {
     SLUICE_ASSIGN_OR_RETURN(at::Tensor tensor, fetch(info));
-    CHECK(tensor.sizes() == at::IntArrayRef(info.shape)) << info.name;
+    if (tensor.sizes() != at::IntArrayRef(info.shape))
+      return absl::FailedPreconditionError(info.name + " no longer has the shape that it was declared with");
     tensor = tensor.to(at::kCPU, info.dtype).contiguous();
     SLUICE_RETURN_IF_ERROR(file.Append({static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()}));
   }

@@ -4,7 +4,6 @@
 #include <cstdlib>
 #include <iostream>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
 #include "sluice/base/file.h"
 #include "sluice/base/json.h"
@@ -42,11 +41,7 @@ absl::StatusOr<Plan> MakePlan(const BenchFlags& flags) {
   return plan;
 }
 
-absl::Status StartRanks(const BenchFlags& flags, const Plan& plan) {
-  std::error_code ignored;
-  std::string folder = std::filesystem::temp_directory_path(ignored) / "sluice-XXXXXX";
-  if (mkdtemp(folder.data()) == nullptr) return absl::ErrnoToStatus(errno, folder);
-  const absl::Cleanup tidy = [&] { std::filesystem::remove_all(folder, ignored); };
+absl::Status StartRanks(const BenchFlags& flags, const Plan& plan, const std::string& folder) {
   std::vector<std::string> arguments = {"bench",
                                         "comm",
                                         "--folder=" + folder,
@@ -103,7 +98,7 @@ absl::Status RunRank(const BenchFlags& flags, const Plan& plan, const Launch& la
 absl::Status BenchComm(const BenchFlags& flags, const LaunchFlags& launch_flags) {
   SLUICE_ASSIGN_OR_RETURN(const Plan plan, MakePlan(flags));
   SLUICE_ASSIGN_OR_RETURN(const Launch launch, DetectLaunch(launch_flags));
-  if (launch.world_size == 1) return StartRanks(flags, plan);
+  if (launch.world_size == 1) return InScratchFolder(std::bind_front(StartRanks, flags, plan));
   if (flags.ranks)
     return BadInput("--ranks starts workers itself, but this process is already one of ", launch.world_size);
   return RunRank(flags, plan, launch);

@@ -17,6 +17,8 @@
 #include "sluice/cli/exit.h"
 #include "sluice/cli/plan.h"
 #include "sluice/cli/run.h"
+#include "sluice/cli/status.h"
+#include "sluice/cli/verify.h"
 #include "sluice/cli/worker.h"
 #include "sluice/engine/schedule/generators.h"
 
@@ -30,6 +32,9 @@ struct Arguments {
   PlanFlags plan;
   BenchFlags bench;
   PlanOutput plan_output;
+  StatusFlags status;
+  VerifyFlags verify;
+  bool serve = false;
 };
 
 CLI::Option* AddConfig(CLI::App& command, Arguments& arguments) {
@@ -65,12 +70,38 @@ void AddBench(CLI::App& app, Arguments& arguments) {
   AddLaunch(comm, arguments.launch);
 }
 
-void AddCommands(CLI::App& app, Arguments& arguments) {
-  AddConfig(*app.add_subcommand("run", "Train, starting a worker for each rank on this host"), arguments)->required();
+void AddVerify(CLI::App& app, Arguments& arguments) {
+  CLI::App& verify =
+      *app.add_subcommand("verify", "Compare a job's gradients with plain autograd's, here or under a launcher");
+  AddConfig(verify, arguments)->required();
+  verify
+      .add_option("--tolerance", arguments.verify.tolerance, "Relative to a gradient's largest element (default: 1e-4)")
+      ->check(CLI::Range(0.0, 1.0));
+  verify.add_option(
+      "--folder", arguments.verify.folder,
+      "Under a launcher, a folder that all ranks share, for job.json (default: verify in the output folder)");
+  AddLaunch(verify, arguments.launch);
+}
 
+void AddStatus(CLI::App& app, Arguments& arguments) {
+  CLI::App& status = *app.add_subcommand("status", "Show what each rank of a running job is doing");
+  AddConfig(status, arguments)
+      ->description("The job's YAML file, or its output folder (default: the working directory)");
+  status.add_option("--coordinator", arguments.status.coordinator,
+                    "HOST:PORT of rank 0, with the token in $SLUICE_TOKEN");
+  status.add_flag("--json", arguments.status.json, "Print a line of JSON for each rank");
+}
+
+void AddCommands(CLI::App& app, Arguments& arguments) {
+  CLI::App& run = *app.add_subcommand("run", "Train, starting a worker for each rank on this host");
   CLI::App& worker = *app.add_subcommand("worker", "Train as one rank of a job");
-  AddConfig(worker, arguments)->required();
+  for (CLI::App* command : {&run, &worker}) {
+    AddConfig(*command, arguments)->required();
+    command->add_flag("--serve", arguments.serve, "Wait for a driver's calls instead of running the loop");
+  }
   AddLaunch(worker, arguments.launch);
+  AddVerify(app, arguments);
+  AddStatus(app, arguments);
   // Launchers that wrap a script put it straight after the program's name.
   app.add_option("--local-rank,--local_rank", arguments.launch.local_rank)->group("");
   AddBench(app, arguments);
@@ -104,7 +135,11 @@ void AddCommands(CLI::App& app, Arguments& arguments) {
 
 absl::Status Dispatch(const std::string& command, const Arguments& arguments) {
   if (command == "bench") return BenchComm(arguments.bench, arguments.launch);
-  if (command == "run") return RunLocally(arguments.config, arguments.overrides);
+  if (command == "run" && arguments.serve)
+    return RunLocally({"worker", "--serve"}, arguments.config, arguments.overrides, Job::Purpose::kServe);
+  if (command == "run") return RunLocally({"worker"}, arguments.config, arguments.overrides, Job::Purpose::kTrain);
+  if (command == "verify") return VerifyJob(arguments.config, arguments.overrides, arguments.verify, arguments.launch);
+  if (command == "status") return ShowStatus(arguments.config, arguments.overrides, arguments.status);
   if (command == "plan" && arguments.config.empty()) {
     if (arguments.plan.ranks == 0 || arguments.plan.microbatches == 0)
       return BadInput("plan needs a config file, or --ranks and --microbatches");
@@ -112,7 +147,7 @@ absl::Status Dispatch(const std::string& command, const Arguments& arguments) {
   }
   SLUICE_ASSIGN_OR_RETURN(LoadedConfig config, LoadConfig(arguments.config, arguments.overrides));
   return command == "plan" ? PlanJob(std::move(config), arguments.plan_output)
-                           : RunWorker(std::move(config), arguments.launch);
+                           : RunWorker(std::move(config), arguments.launch, arguments.serve);
 }
 
 // `bazel run` starts a program inside its output tree, but the user's paths start where they typed the command.

@@ -83,7 +83,7 @@ absl::Status Show(const std::vector<Plan>& plans, int microbatches, const Job* j
   std::cout << heading << "\n\n";
   if (job != nullptr && job->world_size() > compiled.schedule.ranks())
     std::cout << job->mesh.Describe() << "\nBelow, a rank is a place in each pipeline group.\n\n";
-  if (job != nullptr) PrintStages(layout, compiled.schedule, job->model);
+  if (job != nullptr) PrintStages(layout, compiled.schedule, job->task.model);
   winsize window = {};
   const bool terminal = ioctl(STDOUT_FILENO, TIOCGWINSZ, &window) == 0;
   std::cout << DrawTimeline(compiled.schedule, compiled.timeline, terminal && window.ws_col > 0 ? window.ws_col : 120,

@@ -5,11 +5,13 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "sluice/trainer/job.h"
 
 namespace sluice {
 
-// `sluice run`: checks the job, then runs a worker for each rank on this host.
-absl::Status RunLocally(const std::string& config_file, const std::vector<std::string>& overrides);
+// Checks the job, then runs `command`, such as {"worker", "--serve"}, on it for each of its ranks on this host.
+absl::Status RunLocally(std::vector<std::string> command, const std::string& config_file,
+                        const std::vector<std::string>& overrides, Job::Purpose purpose);
 
 }  // namespace sluice
 

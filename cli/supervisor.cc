@@ -143,6 +143,15 @@ absl::Status FirstFailure(const std::vector<Worker>& failed) {
 
 }  // namespace
 
+absl::Status InScratchFolder(const std::function<absl::Status(const std::string&)>& body) {
+  std::error_code ignored;
+  std::string folder = std::filesystem::temp_directory_path(ignored) / "sluice-XXXXXX";
+  if (mkdtemp(folder.data()) == nullptr) return absl::ErrnoToStatus(errno, folder);
+  absl::Status status = body(folder);
+  std::filesystem::remove_all(folder, ignored);
+  return status;
+}
+
 absl::Status Supervise(const std::vector<std::string>& arguments, int world_size) {
   const char* given = std::getenv(kTokenVariable);
   const std::string token = given != nullptr && *given != '\0' ? given : NewToken();

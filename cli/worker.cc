@@ -46,17 +46,22 @@ class ExitOnFailure {
 
 }  // namespace
 
-absl::Status RunWorker(LoadedConfig config, const LaunchFlags& flags) {
+absl::Status AsRank(const Job& job, const Launch& launch, const std::filesystem::path& folder,
+                    const std::function<absl::Status(Session&)>& body) {
+  if (launch.rank == 0) SLUICE_RETURN_IF_ERROR(PrepareOutput(folder));
+  SessionOptions options = job.MakeSessionOptions(launch);
+  options.folder = folder;
+  SLUICE_ASSIGN_OR_RETURN(const std::unique_ptr<Session> session, JoinJob(std::move(options)));
+  const ExitOnFailure watchdog(*session);
+  return body(*session);
+}
+
+absl::Status RunWorker(LoadedConfig config, const LaunchFlags& flags, bool serve) {
   UseTensorArena();
   SLUICE_ASSIGN_OR_RETURN(const Launch launch, DetectLaunch(flags));
-  SLUICE_ASSIGN_OR_RETURN(const Job job, Job::Resolve(std::move(config), launch.world_size));
-  FolderLock claim;
-  if (launch.rank == 0) {
-    SLUICE_ASSIGN_OR_RETURN(claim, ClaimOutput(job.config.output()));
-  }
-  SLUICE_ASSIGN_OR_RETURN(const std::unique_ptr<Session> session, JoinJob(job.MakeSessionOptions(launch)));
-  const ExitOnFailure watchdog(*session);
-  return Train(job, *session);
+  SLUICE_ASSIGN_OR_RETURN(const Job job, Job::Resolve(std::move(config), launch.world_size,
+                                                      serve ? Job::Purpose::kServe : Job::Purpose::kTrain));
+  return AsRank(job, launch, job.config.output(), [&](Session& session) { return Train(job, session); });
 }
 
 }  // namespace sluice

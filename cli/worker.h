@@ -1,15 +1,23 @@
 #ifndef SLUICE_CLI_WORKER_H_
 #define SLUICE_CLI_WORKER_H_
 
+#include <filesystem>
+#include <functional>
+
 #include "absl/status/status.h"
 #include "sluice/base/config.h"
 #include "sluice/rpc/launcher.h"
+#include "sluice/trainer/job.h"
 
 namespace sluice {
 
-// `sluice worker`: one rank of a job. If the job fails while this rank is deep in a long computation, it reports the
-// failure and ends the process instead of returning.
-absl::Status RunWorker(LoadedConfig config, const LaunchFlags& flags);
+// Joins the job as one rank, with job.json in `folder`, which rank 0 creates, and runs `body`. If the job fails while
+// this rank is deep in a long computation, it reports the failure and ends the process instead of returning.
+absl::Status AsRank(const Job& job, const Launch& launch, const std::filesystem::path& folder,
+                    const std::function<absl::Status(Session&)>& body);
+
+// `sluice worker`.
+absl::Status RunWorker(LoadedConfig config, const LaunchFlags& flags, bool serve);
 
 }  // namespace sluice
 

@@ -51,4 +51,9 @@ absl::StatusOr<std::unique_ptr<Session>> JoinJob(SessionOptions options) {
   return Session::Join(std::move(options));
 }
 
+absl::StatusOr<std::unique_ptr<Session>> JoinJob() {
+  SLUICE_ASSIGN_OR_RETURN(const Launch launch, DetectLaunch());
+  return JoinJob({.launch = launch, .folder = "."});
+}
+
 }  // namespace sluice

@@ -5,46 +5,24 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdio>
 #include <cstdlib>
 
 #include "ATen/Parallel.h"
 #include "absl/strings/str_cat.h"
 #include "sluice/base/testing.h"
 #include "sluice/comm/device.h"
+#include "sluice/comm/exceptions.h"
 
 namespace sluice {
 namespace {
 
-constexpr char kRankVariable[] = "SLUICE_TEST_RANK";
-
-pid_t StartRank(int rank) {
-  const auto* test = testing::UnitTest::GetInstance()->current_test_info();
-  std::string filter = absl::StrCat("--gtest_filter=", test->test_suite_name(), ".", test->name());
-  std::vector<std::string> variables = {absl::StrCat(kRankVariable, "=", rank)};
-  // Lets the ranks share one GPU.
-  if (std::getenv("SLUICE_TEST_SHARE_GPU") != nullptr) variables.push_back(absl::StrCat("NCCL_HOSTID=rank", rank));
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    // The parent alone reports to the test runner.
-    const std::string_view text = *entry;
-    if (!text.starts_with("XML_OUTPUT_FILE=") && !text.starts_with("GTEST_") &&
-        !text.starts_with("TEST_PREMATURE_EXIT_FILE="))
-      variables.emplace_back(text);
-  }
-  std::vector<char*> environment(variables.size() + 1);
-  std::ranges::transform(variables, environment.begin(), [](std::string& text) { return text.data(); });
-  const pid_t pid = fork();
-  if (pid == 0) {
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
-    execle("/proc/self/exe", "rank", filter.c_str(), "--gtest_brief=1", nullptr, environment.data());
-    _exit(127);
-  }
-  return pid;
-}
-
-void RunRank(int rank, int ranks, const std::function<void(Session&)>& body, absl::Duration action_timeout) {
+void RunRank(int rank, int ranks, const std::function<void(Session&)>& body, const OnRanksOptions& given) {
   at::set_num_threads(1);
   SessionOptions options{.launch = {rank, ranks}, .folder = TestFolder(), .interface = "lo"};
-  options.timeouts = {.rendezvous = absl::Seconds(60), .action = action_timeout};
+  options.timeouts = {.rendezvous = absl::Seconds(60), .action = given.action_timeout};
+  options.on_stuck = given.on_stuck;
+  options.service = given.service;
   ASSERT_OK_AND_ASSIGN(const auto session, Session::Join(options));
   UseDeterministicKernels(TestDevice(*session).type());
   SCOPED_TRACE(absl::StrCat("on rank ", rank));
@@ -54,14 +32,30 @@ void RunRank(int rank, int ranks, const std::function<void(Session&)>& body, abs
   }
 }
 
+// Without exec, since loading LibTorch takes longer than most tests do.
+pid_t StartRank(int rank, const std::function<void()>& run) {
+  std::fflush(nullptr);
+  const pid_t pid = fork();
+  if (pid != 0) return pid;
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  setenv("SLUICE_TEST_RANK", absl::StrCat(rank).c_str(), /*overwrite=*/1);
+  // Lets the ranks share one GPU.
+  if (std::getenv("SLUICE_TEST_SHARE_GPU") != nullptr)
+    setenv("NCCL_HOSTID", absl::StrCat("rank", rank).c_str(), /*overwrite=*/1);
+  EXPECT_OK(CatchExceptions([&] {
+    run();
+    return absl::OkStatus();
+  }));
+  std::fflush(nullptr);
+  _exit(testing::Test::HasFailure() ? 1 : 0);
+}
+
 }  // namespace
 
 void OnRanks(int ranks, const std::function<void(Session&)>& body, const OnRanksOptions& options) {
-  if (const char* rank = std::getenv(kRankVariable))
-    return RunRank(std::stoi(rank), ranks, body, options.action_timeout);
   std::filesystem::remove_all(TestFolder());
   std::vector<pid_t> pids(ranks);
-  for (int rank = 0; rank < ranks; ++rank) pids[rank] = StartRank(rank);
+  for (int rank = 0; rank < ranks; ++rank) pids[rank] = StartRank(rank, [&] { RunRank(rank, ranks, body, options); });
   for (int rank = 0; rank < ranks; ++rank) {
     int status = -1;
     ASSERT_EQ(waitpid(pids[rank], &status, 0), pids[rank]);

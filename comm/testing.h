@@ -15,11 +15,14 @@ struct OnRanksOptions {
   // The ranks that are expected to die by SIGKILL.
   std::set<int> doomed;
   absl::Duration action_timeout = absl::Minutes(1);
+  // As in SessionOptions.
+  std::function<void(const absl::Status&)> on_stuck;
+  std::shared_ptr<HostedService> service;
 };
 
-// Starts the running test again in `ranks` processes, in each of which this call joins a session and runs `body`. The
-// test fails if any of them does. A test may call it once. The session is left after the body, so a body that owns a
-// communicator leaves it first.
+// Forks `ranks` processes, each of which joins a session, runs `body` and ends. So the test's own process must not
+// have used gRPC or a GPU. The test fails if any of them does. A test may call it once. The session is left after the
+// body, so a body that owns a communicator leaves it first.
 void OnRanks(int ranks, const std::function<void(Session&)>& body, const OnRanksOptions& options = {});
 
 // The same with the group of all ranks on TestDevice(). The session is left while that group still lives.

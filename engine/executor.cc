@@ -4,7 +4,6 @@
 #include <string>
 #include <utility>
 
-#include "sluice/base/hash.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
 #include "sluice/base/trace.h"
@@ -15,17 +14,31 @@ namespace {
 
 class Executor {
  public:
-  Executor(const RankResources& rank, const Pass& pass) : rank_(rank), pass_(pass), schedule_(pass.compiled.schedule) {}
+  Executor(const RankResources& rank, const Pass& pass)
+      : rank_(rank),
+        pass_(pass),
+        schedule_(pass.compiled.schedule),
+        finished_(rank.stages.contains(schedule_.stages() - 1) ? pass.microbatches : 0) {}
 
-  absl::Status Run() {
+  absl::StatusOr<std::vector<Stage::Result>> Run() {
     for (const Instruction& instruction : pass_.compiled.programs[rank_.communicator.rank()]) {
       SLUICE_RETURN_IF_ERROR(rank_.session.status());
+      const Action& action = instruction.action;
+      const bool computes = instruction.kind == Instruction::Kind::kCompute;
+      if (computes) ++next_action_;
+      // What is left when both sides of a transfer skip it is still in the global order, and so cannot deadlock.
+      if (pass_.forward_only && action.kind != ActionKind::kForward) continue;
+      if (action.microbatch >= pass_.microbatches) {
+        if (const Stage::LayerListener listener = ListenerFor(action); listener && computes && action.Releases())
+          listener(rank_.stages.at(action.stage).first_layer());
+        continue;
+      }
       const TraceRange range(Describe(instruction));
-      SLUICE_RETURN_IF_ERROR(instruction.kind == Instruction::Kind::kCompute ? Compute(instruction.action)
-                                                                             : Transfer(instruction));
+      SLUICE_RETURN_IF_ERROR(computes ? Compute(action) : Transfer(instruction));
     }
     rank_.session.Await("its last sends");
-    return rank_.communicator.Flush();
+    SLUICE_RETURN_IF_ERROR(rank_.communicator.Flush());
+    return std::move(finished_);
   }
 
  private:
@@ -37,8 +50,8 @@ class Executor {
 
   absl::Status Transfer(const Instruction& instruction) {
     rank_.session.Await("the " + Describe(instruction));
-    const std::string label =
-        absl::StrCat(instruction.action.Code(), " of ", Count(schedule_.microbatches, "microbatch"));
+    const std::string label = absl::StrCat(instruction.action.Code(), " of ", Count(pass_.microbatches, "microbatch"),
+                                           pass_.forward_only ? ", forward only" : "");
     if (instruction.kind == Instruction::Kind::kSend) {
       SLUICE_ASSIGN_OR_RETURN(const Value result, TakeResult(instruction.action));
       return SendValue(rank_.communicator, instruction.peer, label, result);
@@ -55,38 +68,48 @@ class Executor {
       SLUICE_ASSIGN_OR_RETURN(operand, TakeResult({action.kind, *source, action.microbatch}));
     }
     rank_.session.Work(action.Describe());
-    if (action.kind == ActionKind::kForward) SLUICE_RETURN_IF_ERROR(rank_.limiter.Acquire(action.stage));
+    if (action.kind == ActionKind::kForward && !pass_.forward_only) {
+      SLUICE_RETURN_IF_ERROR(rank_.limiter.Acquire(action.stage));
+      rank_.session.SetOutstanding(rank_.limiter.total());
+    }
     rank_.timer.Start(action.Code());
     SLUICE_ASSIGN_OR_RETURN(Value result, Perform(action, std::move(operand)));
-    if (schedule_.Destination(action)) {
+    if (schedule_.Destination(action))
       results_[schedule_.Slot(action)] = [result = std::move(result)] { return result; };
-    } else if (action.kind == ActionKind::kForward) {
-      pass_.loss.add_(result.toTensor());
-    }
     rank_.timer.Stop();
-    if (action.Releases()) rank_.limiter.Release(action.stage);
-    ++computed_;
+    if (action.Releases()) {
+      rank_.limiter.Release(action.stage);
+      rank_.session.SetOutstanding(rank_.limiter.total());
+    }
     return absl::OkStatus();
   }
 
   absl::StatusOr<Value> Perform(const Action& action, Value operand) {
     Stage& stage = rank_.stages.at(action.stage);
-    if (action.ComputesInputGrad()) {
-      return stage.Backward(action.microbatch, operand, /*defer_weights=*/!action.Releases(),
-                            action.microbatch + 1 == schedule_.microbatches ? pass_.listener : nullptr);
-    }
+    if (action.ComputesInputGrad())
+      return stage.Backward(action.microbatch, operand, /*defer_weights=*/!action.Releases(), ListenerFor(action));
     if (action.kind == ActionKind::kWeightGrad) {
-      stage.WeightGradients(action.microbatch);
+      SLUICE_RETURN_IF_ERROR(stage.WeightGradients(action.microbatch));
       return Value();
     }
-    if (action.stage == 0) operand = pass_.feeder.Get(action.microbatch).input;
-    const Value target = action.stage + 1 == schedule_.stages() ? pass_.feeder.Get(action.microbatch).target : Value();
+    const bool last = action.stage + 1 == schedule_.stages();
     // Dropping activations saves nothing if the very next action needs them. A forward is never last in its list.
-    const Action& next = schedule_.actions[rank_.communicator.rank()][computed_ + 1];
+    const Action& next = schedule_.actions[rank_.communicator.rank()][next_action_];
     const bool needed_next = next.stage == action.stage && next.microbatch == action.microbatch;
-    return stage.Forward(action.microbatch, {std::move(operand), target,
-                                             HashNumber(pass_.random_key, pass_.first_position + action.microbatch),
-                                             pass_.recompute[action.stage] && !needed_next});
+    if (action.stage == 0) operand = pass_.feeder.Get(action.microbatch).input;
+    Stage::Work work{std::move(operand), last ? pass_.feeder.Get(action.microbatch).target : Value(),
+                     pass_.random_key(action.microbatch), pass_.recompute[action.stage] && !needed_next};
+    SLUICE_ASSIGN_OR_RETURN(Stage::Result result, pass_.forward_only
+                                                      ? stage.Evaluate(std::move(work), pass_.forward_only->loss)
+                                                      : stage.Forward(action.microbatch, std::move(work)));
+    if (!last) return std::move(result.output);
+    if (pass_.forward_only && !pass_.forward_only->outputs) result.output = Value();
+    finished_[action.microbatch] = std::move(result);
+    return Value();
+  }
+
+  Stage::LayerListener ListenerFor(const Action& action) const {
+    return action.microbatch + 1 == schedule_.microbatches ? pass_.listener : nullptr;
   }
 
   absl::StatusOr<Value> TakeResult(const Action& producer) {
@@ -98,11 +121,16 @@ class Executor {
   const Schedule& schedule_;
   // The results that this rank has computed or is receiving, by their producer's slot, until they are used or sent.
   std::map<size_t, PendingValue> results_;
-  size_t computed_ = 0;
+  // The last stage's, by microbatch.
+  std::vector<Stage::Result> finished_;
+  // In this rank's list.
+  size_t next_action_ = 0;
 };
 
 }  // namespace
 
-absl::Status Execute(const RankResources& rank, const Pass& pass) { return Executor(rank, pass).Run(); }
+absl::StatusOr<std::vector<Stage::Result>> Execute(const RankResources& rank, const Pass& pass) {
+  return Executor(rank, pass).Run();
+}
 
 }  // namespace sluice

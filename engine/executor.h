@@ -10,6 +10,7 @@
 #include "sluice/comm/communicator.h"
 #include "sluice/engine/feeder.h"
 #include "sluice/engine/limiter.h"
+#include "sluice/engine/pass_options.h"
 #include "sluice/engine/schedule/compile.h"
 #include "sluice/engine/stage.h"
 
@@ -27,23 +28,25 @@ struct RankResources {
 };
 
 struct Pass {
+  // For the most microbatches that any replica has, so that all replicas sum their gradients in one order.
   const CompiledSchedule& compiled;
+  // How many this replica has. The actions of the rest are skipped.
+  int microbatches = 0;
   // Loaded with the batch.
   Feeder& feeder;
-  // Keys the step's random numbers.
-  uint64_t random_key = 0;
-  // The place of this replica's first microbatch among those of the step.
-  int64_t first_position = 0;
+  // Keys a microbatch's random numbers.
+  std::function<uint64_t(int microbatch)> random_key;
   // By stage.
   const std::vector<bool>& recompute;
-  // Two doubles, to which the last stage adds each microbatch's loss sum and weight.
-  at::Tensor loss;
   // For each stage's last microbatch.
   Stage::LayerListener listener;
+  // Set for a pass that only goes forward.
+  std::optional<ForwardOptions> forward_only;
 };
 
-// Takes a batch forward and backward. On return the rank's sends are flushed.
-absl::Status Execute(const RankResources& rank, const Pass& pass);
+// Takes a batch through the rank's stages, and returns the last stage's results if it has that. On return the rank's
+// sends are flushed.
+absl::StatusOr<std::vector<Stage::Result>> Execute(const RankResources& rank, const Pass& pass);
 
 }  // namespace sluice
 

@@ -21,9 +21,12 @@ void Feeder::Load(const Batch& batch, bool inputs, bool targets) {
 }
 
 at::Tensor Feeder::Upload(const at::Tensor& tensor) const {
-  if (!stream_ || !tensor.is_cpu()) return tensor.detach().to(device_);
+  // Always a copy, since a layer or the loss may change it in place.
+  if (!stream_ || !tensor.is_cpu())
+    return tensor.detach().to(at::device(device_), /*non_blocking=*/false, /*copy=*/true);
   // A copy even of pinned memory, since the caller may reuse its own as soon as the call returns.
-  const at::Tensor pinned = tensor.new_empty(tensor.sizes(), tensor.options().pinned_memory(true)).copy_(tensor);
+  const at::Tensor pinned =
+      tensor.new_empty(tensor.sizes(), tensor.options().pinned_memory(true)).copy_(tensor.detach());
   const c10::StreamGuard on(*stream_);
   return pinned.to(device_, tensor.scalar_type(), /*non_blocking=*/true);
 }

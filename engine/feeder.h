@@ -19,7 +19,7 @@ class Feeder {
 
   // Starts on a batch, leaving out the parts that this rank does not need.
   void Load(const Batch& batch, bool inputs, bool targets);
-  // A microbatch of that batch, without autograd history and ready for the current stream.
+  // A copy of a microbatch of that batch, without autograd history and ready for the current stream.
   const Microbatch& Get(int index);
   void Clear();
 

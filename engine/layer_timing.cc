@@ -11,6 +11,7 @@
 #include "sluice/comm/tensor_arena.h"
 #include "sluice/comm/value_codec.h"
 #include "sluice/comm/value_collectives.h"
+#include "sluice/engine/local_model.h"
 #include "sluice/engine/stage.h"
 #include "sluice/optimizer/optimizer.h"
 
@@ -71,6 +72,13 @@ class Specimen {
         input_(std::move(input)),
         target_(std::move(target)) {}
 
+  Specimen(const Specimen&) = delete;
+  Specimen& operator=(const Specimen&) = delete;
+  // A factory may hand out the same module again.
+  ~Specimen() {
+    for (Parameter& parameter : parameters_) parameter.GiveBack();
+  }
+
   // Returns its output too.
   absl::StatusOr<std::pair<LayerProfile, Value>> Measure(const LayerSpec& spec, const Loss& loss,
                                                          const OptimizerOptions& options, int replicas) {
@@ -100,35 +108,35 @@ class Specimen {
     for (int i = 0; i < 2; ++i) {
       others_.add_(1);
       Stopwatch watch(world);
-      optimizer_->Step({.weight = 1});
+      optimizer_->Step(/*squared_norm=*/0, /*weight=*/1);
       times[3] = {watch.Lap()};
     }
     for (size_t part = 0; part < times.size(); ++part) profile.*kFields[part] = Median(times[part]);
 
     // The last layer's output goes nowhere.
     if (loss) return std::pair(profile, Value());
-    SLUICE_ASSIGN_OR_RETURN(const Value output, stage_->Forward(0, {Fresh(), target_}));
-    profile.output_bytes = BytesOf(output);
-    return std::pair(profile, output);
+    SLUICE_ASSIGN_OR_RETURN(const Stage::Result result, stage_->Forward(0, {Fresh(), target_}));
+    profile.output_bytes = BytesOf(result.output);
+    return std::pair(profile, result.output);
   }
 
  private:
   absl::Status Build(const LayerSpec& spec, const Loss& loss, OptimizerOptions options, int replicas) {
     Group& tensor = *groups_.tensor;
-    LayerBuilder builder(0, device_, parameters_);
-    stage_.emplace(std::vector<Stage::NamedLayer>{{spec.name, spec.build(builder)}}, loss, device_,
-                   tensor.size() > 1 ? &tensor : nullptr);
+    stage_ =
+        std::make_unique<Stage>(std::vector<Stage::NamedLayer>{{spec.name, spec.Build(0, device_, 0, parameters_)}},
+                                loss, Metrics(), device_, tensor.size() > 1 ? &tensor : nullptr);
     SLUICE_ASSIGN_OR_RETURN(table_, ParameterTable::Merge({ParameterTable::Declare(parameters_)}, 0, parameters_,
                                                           tensor.rank(), tensor.size()));
     buckets_ = AllocateParameters(table_, device_,
                                   {.stages = {0}, .replicas = replicas, .zero = options.shard, .bytes = INT64_MAX});
     options.lr = options.min_lr = 0;
-    optimizer_.emplace(buckets_, options);
+    // The user's own optimizer is taken to cost what AdamW does.
+    options.torch = nullptr;
+    optimizer_ = std::make_unique<Optimizer>(buckets_, options);
     for (const ParameterInfo& info : table_.entries()) {
-      if (info.numel() > kLargestInitialised) continue;
-      const at::Tensor whole = InitialValue(info.FirstLocal()->spec, 0);
-      info.FirstLocal()->value.copy_(info.partition ? info.partition->PartOf(whole, tensor.rank(), tensor.size())
-                                                    : whole);
+      if (info.numel() <= kLargestInitialised || info.buffer)
+        SetLocalPart(info, info.FirstLocal()->InitialValue(0), tensor);
     }
     return absl::OkStatus();
   }
@@ -146,21 +154,21 @@ class Specimen {
     others_.add_(1);
     Value input = Fresh();
     Stopwatch watch(groups_.world->communicator());
-    SLUICE_ASSIGN_OR_RETURN(Value output, stage_->Forward(0, {std::move(input), target_}));
+    SLUICE_ASSIGN_OR_RETURN(Stage::Result result, stage_->Forward(0, {std::move(input), target_}));
     times[0] = watch.Lap();
     after(/*forward=*/true, BytesOf(input_));
     others_.add_(1);
     std::vector<Value> gradients;
-    for (const at::Tensor& tensor : TensorsOf(output))
+    for (const at::Tensor& tensor : TensorsOf(result.output))
       gradients.push_back(tensor.requires_grad() ? Value(tensor.new_ones(tensor.sizes())) : Value());
-    output = Value();
+    result = {};
     watch.Lap();
     SLUICE_RETURN_IF_ERROR(
         stage_->Backward(0, c10::ivalue::Tuple::create(std::move(gradients)), /*defer_weights=*/true, nullptr)
             .status());
     times[1] = watch.Lap();
     after(/*forward=*/false, 0);
-    stage_->WeightGradients(0);
+    SLUICE_RETURN_IF_ERROR(stage_->WeightGradients(0));
     times[2] = watch.Lap();
     return times;
   }
@@ -173,8 +181,8 @@ class Specimen {
   std::deque<Parameter> parameters_;
   ParameterTable table_;
   std::vector<Bucket> buckets_;
-  std::optional<Optimizer> optimizer_;
-  std::optional<Stage> stage_;
+  std::unique_ptr<Optimizer> optimizer_;
+  std::unique_ptr<Stage> stage_;
 };
 
 // One way, to this rank's neighbours, for a tensor of that size. Pairs that start at even places go first.

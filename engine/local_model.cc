@@ -4,8 +4,11 @@
 #include <string>
 #include <utility>
 
+#include "ATen/ops/empty.h"
 #include "absl/strings/str_join.h"
 #include "sluice/base/status.h"
+#include "sluice/comm/coalesced.h"
+#include "sluice/optimizer/ties.h"
 
 namespace sluice {
 namespace {
@@ -14,10 +17,11 @@ absl::Status CheckAgreement(Session& session, const Model& model, const Layout& 
   std::string own = absl::StrCat(absl::StrJoin(layout.split, ","), ";", absl::StrJoin(layout.LayerRanks(), ","), ";",
                                  layout.max_outstanding.value_or(0), ";", layout.name);
   for (const LayerSpec& layer : model.layers) absl::StrAppend(&own, ";", layer.name, "=", layer.cost);
+  for (const auto& [name, metric] : model.metrics) absl::StrAppend(&own, ";", name);
   SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> all, session.AllGather(own));
   for (size_t rank = 1; rank < all.size(); ++rank) {
     if (all[rank] != all[0])
-      return BadInput("rank ", rank, " disagrees with rank 0 on the model's layers or their layout");
+      return BadInput("rank ", rank, " disagrees with rank 0 on the model's layers, its metrics or their layout");
   }
   return absl::OkStatus();
 }
@@ -55,6 +59,9 @@ absl::StatusOr<std::vector<std::string>> ShareDeclarations(Session& session, int
 
 absl::Status CheckModel(const Model& model) {
   if (!model.loss) return BadInput("the model has no loss");
+  for (const auto& [name, metric] : model.metrics) {
+    if (!metric) return BadInput("the metric ", name, " has no function");
+  }
   std::set<std::string> names;
   for (const LayerSpec& layer : model.layers) {
     if (!layer.build) return BadInput("layer ", layer.name, " has no factory");
@@ -63,8 +70,14 @@ absl::Status CheckModel(const Model& model) {
   return absl::OkStatus();
 }
 
+void SetLocalPart(const ParameterInfo& info, const at::Tensor& whole, const Group& tensor_group) {
+  const at::Tensor& value = info.FirstLocal()->value;
+  if (whole.is_same(value)) return;
+  value.copy_(info.partition ? info.partition->PartOf(whole, tensor_group.rank(), tensor_group.size()) : whole);
+}
+
 absl::StatusOr<std::unique_ptr<LocalModel>> LocalModel::Build(const MeshGroups& groups, const Model& model,
-                                                              const Layout& layout) {
+                                                              const Layout& layout, uint64_t seed) {
   const Group& pipeline = *groups.pipeline;
   Session& session = pipeline.communicator().session();
   const at::Device device = pipeline.device();
@@ -76,18 +89,65 @@ absl::StatusOr<std::unique_ptr<LocalModel>> LocalModel::Build(const MeshGroups& 
     for (int index = layout.FirstLayer(stage); index < layout.FirstLayer(stage + 1); ++index) {
       const LayerSpec& spec = model.layers[index];
       session.Work("the building of layer " + spec.name);
-      LayerBuilder builder(index, device, local->parameters);
-      layers.push_back({spec.name, spec.build(builder), index});
+      const size_t before = local->parameters.size();
+      Stage::NamedLayer& named =
+          layers.emplace_back(spec.name, spec.Build(index, device, seed, local->parameters), index);
+      for (size_t i = before; i < local->parameters.size(); ++i) {
+        if (local->parameters[i].spec.buffer) named.buffers.push_back(&local->parameters[i]);
+      }
     }
-    local->stages.try_emplace(stage, std::move(layers), stage + 1 == layout.stages() ? model.loss : nullptr, device,
-                              groups.tensor->size() > 1 ? groups.tensor.get() : nullptr);
+    const bool last = stage + 1 == layout.stages();
+    local->stages.try_emplace(stage, std::move(layers), last ? model.loss : nullptr, last ? model.metrics : Metrics(),
+                              device, groups.tensor->size() > 1 ? groups.tensor.get() : nullptr);
   }
   SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> declarations,
                           ShareDeclarations(session, pipeline.size(), local->parameters));
   SLUICE_ASSIGN_OR_RETURN(local->table, ParameterTable::Merge(declarations, pipeline.rank(), local->parameters,
                                                               groups.tensor->rank(), groups.tensor->size()));
+  for (const ParameterInfo& info : local->table.entries()) {
+    if (info.uses.size() > 1 || info.FirstLocal() == nullptr || !info.FirstLocal()->spec.must_be_tied) continue;
+    return BadInput("layer ", model.layers[info.uses[0].layer].name, " ties a parameter to ", info.name,
+                    ", which no other layer has");
+  }
   local->peers = PeersOf(pipeline, layout, *local);
   return local;
+}
+
+absl::Status LocalModel::Fill(const MeshGroups& groups, uint64_t seed, const ParameterLoader& load) {
+  Communicator& pipeline = groups.pipeline->communicator();
+  for (const ParameterInfo& info : table.entries()) {
+    const Parameter* first = info.FirstLocal();
+    if (first == nullptr) continue;
+    pipeline.session().Work("the loading of " + info.name);
+    // A loader may leave a buffer as it is.
+    if (load ? info.buffer : info.owner() == pipeline.rank())
+      SetLocalPart(info, first->InitialValue(seed), *groups.tensor);
+    if (!load) continue;
+    const at::Tensor whole = info.local_shape == info.shape ? first->value : at::empty(info.shape, info.dtype);
+    SLUICE_RETURN_IF_ERROR(load(info, whole));
+    SetLocalPart(info, whole, *groups.tensor);
+  }
+  // A module that was made outside its factory may differ from process to process.
+  std::vector<at::Tensor> adopted;
+  for (Parameter& parameter : parameters) {
+    if (std::exchange(parameter.original, {}).defined() && !parameter.spec.partition)
+      adopted.push_back(parameter.value);
+  }
+  pipeline.session().Await("the first replica's modules");
+  for (Group* copies : {groups.data.get(), groups.tensor.get()}) {
+    if (copies->size() > 1 && !adopted.empty())
+      SLUICE_RETURN_IF_ERROR(BroadcastCoalesced(*copies, adopted, /*root=*/0));
+  }
+  pipeline.session().Await("the values of tied weights");
+  return load ? absl::OkStatus() : ShareTiedValues(pipeline, table);
+}
+
+std::vector<at::Tensor> LocalModel::Buffers() const {
+  std::vector<at::Tensor> buffers;
+  for (const Parameter& parameter : parameters) {
+    if (parameter.spec.buffer) buffers.push_back(parameter.value);
+  }
+  return buffers;
 }
 
 }  // namespace sluice

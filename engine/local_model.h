@@ -19,11 +19,19 @@ namespace sluice {
 // Refuses a model that lacks a part, or has two layers of one name.
 absl::Status CheckModel(const Model& model);
 
+// Sets this rank's part of a parameter that it holds.
+void SetLocalPart(const ParameterInfo& info, const at::Tensor& whole, const Group& tensor_group);
+
 struct LocalModel {
   // Collective. Ranks that differ on the layers' names or on the layout are bad input. The parameters have no memory
   // yet.
   static absl::StatusOr<std::unique_ptr<LocalModel>> Build(const MeshGroups& groups, const Model& model,
-                                                           const Layout& layout);
+                                                           const Layout& layout, uint64_t seed);
+
+  // Collective, once the parameters have memory. Gives them their first values, through `load` if it is set.
+  absl::Status Fill(const MeshGroups& groups, uint64_t seed, const ParameterLoader& load);
+
+  std::vector<at::Tensor> Buffers() const;
 
   std::deque<Parameter> parameters;
   ParameterTable table;

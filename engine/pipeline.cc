@@ -1,9 +1,9 @@
 #include "sluice/engine/pipeline.h"
 
+#include <cmath>
 #include <map>
 #include <utility>
 
-#include "ATen/ops/empty.h"
 #include "ATen/ops/zeros.h"
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
@@ -13,6 +13,7 @@
 #include "sluice/base/hash.h"
 #include "sluice/base/status.h"
 #include "sluice/base/trace.h"
+#include "sluice/comm/coalesced.h"
 #include "sluice/comm/device.h"
 #include "sluice/comm/exceptions.h"
 #include "sluice/comm/value_collectives.h"
@@ -22,9 +23,11 @@
 #include "sluice/engine/local_model.h"
 #include "sluice/engine/schedule/planner.h"
 #include "sluice/engine/trace.h"
+#include "sluice/nn/random.h"
 #include "sluice/optimizer/optimizer.h"
 #include "sluice/optimizer/replicas.h"
 #include "sluice/optimizer/ties.h"
+#include "sluice/optimizer/totals.h"
 
 namespace sluice {
 namespace {
@@ -49,7 +52,8 @@ class RankPipeline final : public Pipeline {
       session_.Await("its connections");
       SLUICE_ASSIGN_OR_RETURN(groups_, MeshGroups::Open(session_, mesh, options_.device, options_.communication));
       SLUICE_ASSIGN_OR_RETURN(plan_, ChoosePlan(model));
-      SLUICE_ASSIGN_OR_RETURN(local_, LocalModel::Build(groups_, model, layout_));
+      SLUICE_ASSIGN_OR_RETURN(local_, LocalModel::Build(groups_, model, layout_, options_.seed));
+      SLUICE_RETURN_IF_ERROR(CheckGroups(options_.optimizer, local_->table));
       session_.Await("its connections");
       SLUICE_RETURN_IF_ERROR(groups_.pipeline->communicator().Connect(local_->peers));
       const auto index = [](std::string* out, const auto& entry) { absl::StrAppend(out, entry.first); };
@@ -59,9 +63,10 @@ class RankPipeline final : public Pipeline {
                                     options_.optimizer.shard, options_.bucket_bytes};
       buckets_ = AllocateParameters(local_->table, options_.device, bucketing);
       replicas_ = std::make_unique<Replicas>(*groups_.data, buckets_, bucketing);
-      optimizer_ = std::make_unique<Optimizer>(buckets_, options_.optimizer);
-      loss_ = at::zeros({2}, at::device(options_.device).dtype(at::kDouble));
-      SLUICE_RETURN_IF_ERROR(FillParameters());
+      for (const auto& [name, metric] : model.metrics) metrics_.push_back(name);
+      terms_ = at::zeros({2 + 2 * std::ssize(metrics_)}, at::device(options_.device).dtype(at::kDouble));
+      SLUICE_RETURN_IF_ERROR(local_->Fill(groups_, options_.seed, options_.load));
+      StartOptimizer(options_.optimizer);
       // So that no rank starts on a step, or touches its output, while another may yet fail to load.
       return session_.AllGather("").status();
     });
@@ -71,32 +76,45 @@ class RankPipeline final : public Pipeline {
   bool needs_targets() const override { return local_->stages.contains(layout_.stages() - 1); }
   const ParameterTable& parameters() const override { return local_->table; }
 
+  const PipelineOptions& options() const override { return options_; }
   const Plan& plan() const override { return plan_; }
   const MeshGroups& groups() const override { return groups_; }
 
-  absl::Status ForwardBackward(const Batch& batch, bool more_before_step) override {
-    if (batch.empty()) return BadInput("a batch needs at least one microbatch");
-    return Guarded([&] {
-      session_.SetStep(optimizer_->steps() + 1);
-      session_.Work("the preparation of a batch");
-      const int count = static_cast<int>(batch.size());
-      if (!schedules_.contains(count)) {
-        SLUICE_ASSIGN_OR_RETURN(CompiledSchedule compiled, layout_.Compile(count));
-        schedules_.emplace(count, std::move(compiled));
-      }
-      feeder_.Load(batch, needs_inputs(), needs_targets());
-      const absl::Cleanup unload = [&] { feeder_.Clear(); };
+  int64_t steps() const override { return steps_; }
+
+  absl::Status ForwardBackward(const Batch& batch, const BackwardOptions& options) override {
+    if (microbatches_in_step_ > 0 && options.reduction != reduction_)
+      return BadInput("the calls of one step must all average the loss, or all sum it");
+    SLUICE_ASSIGN_OR_RETURN(const Share share, Admit(batch));
+    return Guarded([&]() -> absl::Status {
       SLUICE_RETURN_IF_ERROR(replicas_->Reopen());
-      Pass pass{schedules_.at(count),
-                feeder_,
-                HashNumber(options_.seed, optimizer_->steps()),
-                microbatches_in_step_ + int64_t{groups_.data->rank()} * count,
-                layout_.recompute,
-                loss_};
-      if (!more_before_step && options_.data > 1)
+      AttachGradients(buckets_);
+      Pass pass = MakePass(batch, share, options_.seed, microbatches_in_step_);
+      if (!options.more_before_step && options_.data > 1)
         pass.listener = [this](int layer) { ThrowIfError(replicas_->StartFrom(layer)); };
-      microbatches_in_step_ += int64_t{options_.data} * count;
-      return Execute({session_, groups_.pipeline->communicator(), local_->stages, limiter_, timer_}, pass);
+      microbatches_in_step_ += share.total;
+      reduction_ = options.reduction;
+      SLUICE_ASSIGN_OR_RETURN(results_, Run(batch, pass));
+      for (const Stage::Result& result : results_) terms_.add_(result.terms);
+      return absl::OkStatus();
+    });
+  }
+
+  absl::StatusOr<Evaluation> Forward(const Batch& batch, const ForwardOptions& options) override {
+    SLUICE_ASSIGN_OR_RETURN(const Share share, Admit(batch));
+    return Guarded([&]() -> absl::StatusOr<Evaluation> {
+      Pass pass = MakePass(batch, share, HashText(options_.seed, "forward only"), 0);
+      pass.forward_only = options;
+      SLUICE_ASSIGN_OR_RETURN(const std::vector<Stage::Result> results, Run(batch, pass));
+      session_.Await("the results of a forward pass");
+      Evaluation evaluation;
+      if (options.loss) {
+        SLUICE_ASSIGN_OR_RETURN(evaluation.losses, FetchScores(groups_, results, metrics_));
+      }
+      if (options.outputs) {
+        SLUICE_ASSIGN_OR_RETURN(evaluation.outputs, FetchOutputs(groups_, results));
+      }
+      return evaluation;
     });
   }
 
@@ -110,13 +128,69 @@ class RankPipeline final : public Pipeline {
       SLUICE_RETURN_IF_ERROR(SumTiedGradients(groups_.pipeline->communicator(), local_->table, buckets_));
       const at::Tensor norms = Timed("the gradient norm", [&] { return BlockNorms(buckets_, groups_); });
       session_.Await("the other ranks' gradient norms");
-      SLUICE_ASSIGN_OR_RETURN(const StepTotals totals, ReduceTotals(groups_, norms, loss_));
-      loss_.zero_();
+      SLUICE_ASSIGN_OR_RETURN(const StepTotals totals, ReduceTotals(groups_, norms, terms_));
+      terms_.zero_();
       microbatches_in_step_ = 0;
-      const StepResult result = Timed("the optimizer step", [&] { return optimizer_->Step(totals); });
-      session_.Await("the other replicas' parameters");
+      const Scores scores = ScoresOf(totals.terms, metrics_);
+      const double weight = reduction_ == LossReduction::kMean ? scores.loss.weight : 1;
+      StepResult result = Timed("the optimizer step", [&] { return optimizer_->Step(totals.squared_norm, weight); });
+      result.step = ++steps_;
+      result.loss = scores.loss.sum / weight;
+      for (const auto& [name, metric] : scores.metrics) result.metrics[name] = metric.mean();
+      session_.Await("the other ranks' parameters");
+      if (optimizer_->steps_owners_only())
+        SLUICE_RETURN_IF_ERROR(ShareTiedValues(groups_.pipeline->communicator(), local_->table));
       SLUICE_RETURN_IF_ERROR(replicas_->EndStep());
+      if (const std::vector<at::Tensor> buffers = local_->Buffers(); options_.data > 1 && !buffers.empty())
+        SLUICE_RETURN_IF_ERROR(BroadcastCoalesced(*groups_.data, buffers, /*root=*/0));
       return result;
+    });
+  }
+
+  absl::Status ZeroGradients() override {
+    return Guarded([&] {
+      session_.Await("the other replicas' gradients");
+      SLUICE_RETURN_IF_ERROR(replicas_->Reopen());
+      for (const Bucket& bucket : buckets_) bucket.gradients.zero_();
+      terms_.zero_();
+      microbatches_in_step_ = 0;
+      return absl::OkStatus();
+    });
+  }
+
+  absl::Status SetOptimizer(const OptimizerOptions& options) override {
+    SLUICE_RETURN_IF_ERROR(options.Check());
+    SLUICE_RETURN_IF_ERROR(CheckGroups(options, local_->table));
+    if (options.shard != options_.optimizer.shard) return BadInput("shard cannot change once a pipeline is made");
+    return Guarded([&] {
+      StartOptimizer(options);
+      return absl::OkStatus();
+    });
+  }
+
+  absl::Status SetLearningRate(double lr) override {
+    if (!std::isfinite(lr) || lr < 0) return BadInput("the learning rate must be finite and not negative, not ", lr);
+    return Guarded([&] {
+      optimizer_->SetLearningRate(lr);
+      return absl::OkStatus();
+    });
+  }
+
+  absl::Status SetParameter(std::string_view name, const at::Tensor& whole) override {
+    SLUICE_ASSIGN_OR_RETURN(const ParameterInfo* info, local_->table.Find(name));
+    if (whole.defined() ? whole.sizes() != at::IntArrayRef(info->shape) : info->FirstLocal() != nullptr)
+      return BadInput(name, " needs a tensor of shape [", absl::StrJoin(info->shape, ", "), "]");
+    return Guarded([&] {
+      session_.Work("the setting of " + info->name);
+      if (info->FirstLocal() != nullptr) SetLocalPart(*info, whole, *groups_.tensor);
+      return absl::OkStatus();
+    });
+  }
+
+  absl::StatusOr<Losses> FetchLosses() override {
+    return Guarded([&] {
+      session_.Await("the losses");
+      return FetchScores(groups_, results_, metrics_);
     });
   }
 
@@ -134,7 +208,7 @@ class RankPipeline final : public Pipeline {
     return Guarded([&]() -> absl::StatusOr<at::Tensor> {
       session_.Await("the gradient of " + info->name);
       SLUICE_RETURN_IF_ERROR(replicas_->FinishWholeSums());
-      return FetchMeanGradient(groups_, *info, loss_[1]);
+      return FetchMeanGradient(groups_, *info, reduction_ == LossReduction::kMean ? terms_[1] : at::Tensor());
     });
   }
 
@@ -173,6 +247,54 @@ class RankPipeline final : public Pipeline {
   }
 
  private:
+  // This replica's place among the microbatches of one call.
+  struct Share {
+    int64_t first = 0;
+    int64_t total = 0;
+    // The count of the replica that has most.
+    int most = 0;
+  };
+
+  // Finds a schedule for the batch. A refusal is the same on all ranks, and leaves the job running.
+  absl::StatusOr<Share> Admit(const Batch& batch) {
+    SLUICE_ASSIGN_OR_RETURN(const std::vector<Value> counts, Guarded([&] {
+                              session_.SetStep(steps_ + 1);
+                              session_.Await("the other replicas' batches");
+                              return AllGatherValues(groups_.data->communicator(), "batch size", std::ssize(batch));
+                            }));
+    Share share;
+    for (int replica = 0; replica < options_.data; ++replica) {
+      if (replica == groups_.data->rank()) share.first = share.total;
+      share.total += counts[replica].toInt();
+      share.most = std::max(share.most, static_cast<int>(counts[replica].toInt()));
+    }
+    if (share.total == 0) return BadInput("a batch needs at least one microbatch");
+    if (!schedules_.contains(share.most)) {
+      SLUICE_ASSIGN_OR_RETURN(CompiledSchedule compiled, layout_.Compile(share.most));
+      schedules_.emplace(share.most, std::move(compiled));
+    }
+    return share;
+  }
+
+  // `earlier` counts the microbatches of the step's earlier calls.
+  Pass MakePass(const Batch& batch, const Share& share, uint64_t seed, int64_t earlier) {
+    return {schedules_.at(share.most), static_cast<int>(batch.size()), feeder_,
+            [=, this](int microbatch) { return MicrobatchKey(seed, steps_, earlier + share.first + microbatch); },
+            layout_.recompute};
+  }
+
+  absl::StatusOr<std::vector<Stage::Result>> Run(const Batch& batch, const Pass& pass) {
+    session_.Work("the preparation of a batch");
+    feeder_.Load(batch, needs_inputs(), needs_targets());
+    const absl::Cleanup unload = [&] { feeder_.Clear(); };
+    return Execute({session_, groups_.pipeline->communicator(), local_->stages, limiter_, timer_}, pass);
+  }
+
+  void StartOptimizer(const OptimizerOptions& options) {
+    session_.Work("the allocation of the optimizer's state");
+    optimizer_.emplace(buckets_, options);
+  }
+
   absl::StatusOr<Plan> ChoosePlan(const Model& model) {
     const LayoutOptions& layout = options_.layout;
     if (layout.memory_limit && !options_.sample) return BadInput("a memory limit needs a sample microbatch");
@@ -230,29 +352,12 @@ class RankPipeline final : public Pipeline {
     const std::string own = absl::StrCat(
         "data ", options_.data, ", tensor ", options_.tensor, ", buckets of ", options_.bucket_bytes,
         " bytes, a plan for ", options_.microbatches, " microbatches", options_.sample ? " and a sample" : "",
-        options_.optimizer.shard ? ", shard" : "", options_.communication.deterministic ? ", deterministic" : "",
-        options_.communication.check ? ", check" : "");
+        options_.optimizer.shard ? ", shard" : "", options_.optimizer.torch ? ", a torch::optim optimizer" : "",
+        options_.load ? ", a loader" : "", ", seed ", options_.seed,
+        options_.communication.deterministic ? ", deterministic" : "", options_.communication.check ? ", check" : "");
     SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> all, session_.AllGather(own));
     for (size_t rank = 1; rank < all.size(); ++rank) {
       if (all[rank] != all[0]) return BadInput("rank ", rank, " has ", all[rank], ", but rank 0 has ", all[0]);
-    }
-    return absl::OkStatus();
-  }
-
-  absl::Status FillParameters() {
-    for (const ParameterInfo& info : local_->table.entries()) {
-      const Parameter* parameter = info.FirstLocal();
-      if (parameter == nullptr) continue;
-      session_.Work("the loading of " + info.name);
-      at::Tensor whole = parameter->value;
-      if (!options_.load) {
-        whole = InitialValue(parameter->spec, options_.seed);
-      } else {
-        if (info.local_shape != info.shape) whole = at::empty(info.shape, info.dtype);
-        SLUICE_RETURN_IF_ERROR(options_.load(info, whole));
-      }
-      if (info.partition) whole = info.partition->PartOf(whole, groups_.tensor->rank(), groups_.tensor->size());
-      if (whole.const_data_ptr() != parameter->value.const_data_ptr()) parameter->value.copy_(whole);
     }
     return absl::OkStatus();
   }
@@ -264,15 +369,20 @@ class RankPipeline final : public Pipeline {
   std::unique_ptr<LocalModel> local_;
   std::vector<Bucket> buckets_;
   std::unique_ptr<Replicas> replicas_;
-  std::unique_ptr<Optimizer> optimizer_;
+  std::optional<Optimizer> optimizer_;
+  std::vector<std::string> metrics_;
   // By microbatch count.
   std::map<int, CompiledSchedule> schedules_;
   Limiter limiter_;
   BusyTimer timer_;
   Feeder feeder_;
-  // Since the last step: the loss sum and weight, and the number of microbatches on all replicas.
-  at::Tensor loss_;
+  int64_t steps_ = 0;
+  // Since the last step: the sum of this rank's terms, and the number of microbatches on all replicas.
+  at::Tensor terms_;
   int64_t microbatches_in_step_ = 0;
+  LossReduction reduction_ = LossReduction::kMean;
+  // Of the last ForwardBackward().
+  std::vector<Stage::Result> results_;
   // Last, so that their transfers end before the memory above is freed.
   MeshGroups groups_;
 };

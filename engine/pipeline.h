@@ -12,6 +12,8 @@
 #include "absl/time/time.h"
 #include "sluice/comm/mesh_groups.h"
 #include "sluice/engine/batch.h"
+#include "sluice/engine/losses.h"
+#include "sluice/engine/pass_options.h"
 #include "sluice/engine/schedule/plan.h"
 #include "sluice/nn/layer.h"
 #include "sluice/nn/parameter_table.h"
@@ -32,8 +34,8 @@ struct PipelineOptions {
   int microbatches = 8;
   // Keys the initial weights and the layers' random numbers.
   uint64_t seed = 1;
-  // Fills a whole parameter, on each rank that holds any of it. Unset: its initializer does.
-  std::function<absl::Status(const ParameterInfo&, const at::Tensor& destination)> load;
+  // Gives each parameter its first value, on every rank that holds any of it. Unset: its initializer or module does.
+  ParameterLoader load;
   // This rank's. A GPU needs its index.
   at::Device device = at::kCPU;
   // The number of replicas, and of ranks that share each layer's work. The pipeline takes the rest of the world size.
@@ -53,6 +55,13 @@ struct RankStatistics {
   int64_t peak_memory_bytes = 0;
 };
 
+struct Evaluation {
+  // The same on every rank.
+  Losses losses;
+  // On rank 0, the last layer's output for each microbatch of all replicas, in sample order and on the CPU.
+  std::vector<Value> outputs;
+};
+
 // All ranks make the same calls in the same order, each from one thread. Nothing throws. A failure on any rank fails
 // the session, and that call and every later one return the job's first failure on all ranks. Arguments that are
 // refused outright (an empty batch, an unknown name) leave the job running.
@@ -63,27 +72,50 @@ class Pipeline {
                                                           const PipelineOptions& options);
   virtual ~Pipeline() = default;
 
+  Session& session() const { return groups().world->communicator().session(); }
   virtual bool needs_inputs() const = 0;
   virtual bool needs_targets() const = 0;
+  // As it was made.
+  virtual const PipelineOptions& options() const = 0;
   virtual const ParameterTable& parameters() const = 0;
   // Its figures are in milliseconds and bytes if `measured`.
   virtual const Plan& plan() const = 0;
   // Its rank in the data group says which share of the data this rank takes.
   virtual const MeshGroups& groups() const = 0;
 
-  // Adds the loss and gradients of this replica's batch to those since the last Step(). The number of microbatches must
-  // be the same on all ranks, and may change from call to call.
-  //
-  // The replicas sum their gradients during the last backward passes, unless `more_before_step` says that another call
-  // will come first. A wrong flag, or a FetchGradient() between calls, costs time and changes only the rounding.
-  virtual absl::Status ForwardBackward(const Batch& batch, bool more_before_step) = 0;
-  absl::Status ForwardBackward(const Batch& batch) { return ForwardBackward(batch, /*more_before_step=*/false); }
+  // The number of calls of Step() so far.
+  virtual int64_t steps() const = 0;
 
-  // Steps on the gradient of the mean loss, over all replicas, since the last Step().
+  // Adds the loss and gradients of this replica's batch to those since the last Step(). The number of microbatches must
+  // be the same on all ranks of a replica. It may change from call to call, and be none on some replicas.
+  virtual absl::Status ForwardBackward(const Batch& batch, const BackwardOptions& options) = 0;
+  absl::Status ForwardBackward(const Batch& batch) { return ForwardBackward(batch, {}); }
+
+  // Takes such a batch forward only, with modules in eval mode and without dropout. Gradients stay as they are.
+  virtual absl::StatusOr<Evaluation> Forward(const Batch& batch, const ForwardOptions& options) = 0;
+  absl::StatusOr<Evaluation> Forward(const Batch& batch) { return Forward(batch, {}); }
+
+  // Steps on the gradient of the loss over all replicas since the last Step(), and gives all replicas the first one's
+  // buffers.
   virtual absl::StatusOr<StepResult> Step() = 0;
 
-  // On rank 0, a CPU copy of a whole parameter, or of the gradient that Step() would use, before clipping. Elsewhere,
-  // and for the gradient of a frozen parameter, an undefined tensor.
+  // Forgets the loss and gradients since the last Step().
+  virtual absl::Status ZeroGradients() = 0;
+
+  // Starts a new optimizer, with no state and at the start of its schedule. `shard` must stay as it was.
+  virtual absl::Status SetOptimizer(const OptimizerOptions& options) = 0;
+
+  // For all later steps, in place of warm-up and decay. All groups of a torch::optim optimizer get this one rate.
+  virtual absl::Status SetLearningRate(double lr) = 0;
+
+  // Sets a parameter or buffer from the whole of it, which may be undefined on a rank that holds none.
+  virtual absl::Status SetParameter(std::string_view name, const at::Tensor& whole) = 0;
+
+  // On every rank, those of the last ForwardBackward().
+  virtual absl::StatusOr<Losses> FetchLosses() = 0;
+
+  // On rank 0, a CPU copy of a whole parameter or buffer, or of the gradient that Step() would use, before clipping.
+  // Elsewhere, and for the gradient of what is not trained, an undefined tensor.
   virtual absl::StatusOr<at::Tensor> FetchParameter(std::string_view name) = 0;
   virtual absl::StatusOr<at::Tensor> FetchGradient(std::string_view name) = 0;
 

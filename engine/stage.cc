@@ -17,6 +17,9 @@
 namespace sluice {
 namespace {
 
+// In place of a layer's index.
+constexpr int kLoss = -1;
+
 // Cuts a value from its graph, as a transfer does.
 Value AsLeaves(const Value& value) {
   return MapTensors(value,
@@ -35,64 +38,113 @@ void RunBackward(const std::vector<at::Tensor>& roots, const std::vector<at::Ten
 
 }  // namespace
 
-Stage::Stage(std::vector<NamedLayer> layers, Loss loss, at::Device device, Group* tensor_group)
-    : layers_(std::move(layers)), loss_(std::move(loss)), device_(device), tensor_group_(tensor_group) {}
+Stage::Stage(std::vector<NamedLayer> layers, Loss loss, Metrics metrics, at::Device device, Group* tensor_group)
+    : layers_(std::move(layers)),
+      loss_(std::move(loss)),
+      metrics_(std::move(metrics)),
+      device_(device),
+      tensor_group_(tensor_group) {}
 
-absl::StatusOr<Value> Stage::RunLayers(Flight& flight, const Value& input) const {
+absl::StatusOr<Stage::Result> Stage::RunLayers(Flight& flight, const Value& input, Mode mode) const {
+  const bool training = mode == Mode::kTrain || mode == Mode::kRecompute;
   // Also for a pass whose graph is dropped: without it, some operations choose other kernels.
-  const c10::AutoGradMode record(true);
+  const c10::AutoGradMode record(training);
   RandomScope random(device_);
   LayerContext context{.weight_gradients = flight.weight_gradients,
                        .tensor_group = tensor_group_,
-                       .target = loss_ ? &flight.work.target : nullptr};
+                       .target = loss_ ? &flight.work.target : nullptr,
+                       .training = training};
   Value value = CrossBoundary(input, [] {});
   for (const NamedLayer& named : layers_) {
     context.random_key = HashText(flight.work.random_key, named.name);
     random.Seed(context.random_key);
     const absl::Status status = CatchExceptions([&] {
-      value =
-          CrossBoundary(named.layer(value, context), [&flight, next = named.index + 1, end = layers_.back().index + 1] {
-            if (next < end) flight.Reach(next);
-          });
+      value = CrossBoundary(named.layer(value, context), [&flight, index = named.index, last = layers_.back().index] {
+        if (index < last) flight.Reach(index + 1);
+        flight.weight_gradients.set_layer(index);
+      });
       return absl::OkStatus();
     });
     if (!status.ok()) return WithContext(status, "layer " + named.name);
   }
-  if (!loss_) {
+  if (!loss_ || mode == Mode::kOutputOnly) {
     flight.roots = TensorsOf(value);
-    return AsLeaves(value);
+    return Result{AsLeaves(value)};
   }
-  const LossTerms terms = loss_(value, flight.work.target, context);
-  for (const at::Tensor& term : {terms.sum, terms.weight}) {
-    if (!term.defined() || term.numel() != 1)
-      return absl::FailedPreconditionError("the loss's sum and weight must be scalar tensors");
-  }
-  flight.roots = {terms.sum};
-  const auto number = [&](const at::Tensor& term) {
-    return term.detach().reshape({}).to(device_, at::kDouble, /*non_blocking=*/true);
-  };
-  return Value(at::stack({number(terms.sum), number(terms.weight)}));
+  SLUICE_ASSIGN_OR_RETURN(const at::Tensor terms, Score(flight, value, context, mode));
+  return Result{training ? Value() : value, terms};
 }
 
-absl::StatusOr<Value> Stage::Forward(int microbatch, Work work) {
+absl::StatusOr<at::Tensor> Stage::Score(Flight& flight, const Value& output, LayerContext& context, Mode mode) const {
+  std::vector<at::Tensor> numbers;
+  const auto add = [&](const Loss& loss) {
+    return CatchExceptions([&] {
+      const LossTerms terms = loss(output, flight.work.target, context);
+      if (numbers.empty()) flight.roots = {terms.sum};
+      for (const at::Tensor& term : {terms.sum, terms.weight}) {
+        TORCH_CHECK(term.defined() && term.numel() == 1, "its sum and weight must be scalar tensors");
+        numbers.push_back(term.detach().reshape({}).to(device_, at::kDouble, /*non_blocking=*/true));
+      }
+      return absl::OkStatus();
+    });
+  };
+  SLUICE_RETURN_IF_ERROR(WithContext(add(loss_), "the loss"));
+  if (mode == Mode::kRecompute) return at::Tensor();
+  const c10::NoGradGuard no_graph;
+  for (const auto& [name, metric] : metrics_) SLUICE_RETURN_IF_ERROR(WithContext(add(metric), "the metric " + name));
+  return at::stack(numbers);
+}
+
+absl::Status Stage::Blaming(const Flight& flight, absl::FunctionRef<void()> work) const {
+  absl::Status status = CatchExceptions([&] {
+    work();
+    return absl::OkStatus();
+  });
+  if (status.ok()) return status;
+  const int index = flight.weight_gradients.layer();
+  return WithContext(status, index == kLoss ? "the loss" : "layer " + layers_[index - first_layer()].name);
+}
+
+std::vector<at::Tensor> Stage::ExchangeBuffers(const std::vector<at::Tensor>& values) const {
+  std::vector<at::Tensor> copies;
+  for (const NamedLayer& named : layers_) {
+    for (const Parameter* buffer : named.buffers) {
+      // Out of autograd's sight, since other microbatches' graphs may hold it.
+      const at::Tensor data = buffer->value.variable_data();
+      copies.push_back(data.clone());
+      if (!values.empty()) data.copy_(values[copies.size() - 1]);
+    }
+  }
+  return copies;
+}
+
+absl::StatusOr<Stage::Result> Stage::Forward(int microbatch, Work work) {
   Flight& flight = flights_[microbatch];
   flight.work = std::move(work);
-  if (!flight.work.recompute) return RunLayers(flight, flight.work.input);
+  if (!flight.work.recompute) return RunLayers(flight, flight.work.input, Mode::kTrain);
+  flight.buffers = ExchangeBuffers({});
   // A layer may change its input in place.
   const Value copy = MapTensors(flight.work.input, [](const at::Tensor& tensor) {
     return tensor.detach().clone().requires_grad_(tensor.requires_grad());
   });
-  absl::StatusOr<Value> output = RunLayers(flight, copy);
+  absl::StatusOr<Result> result = RunLayers(flight, copy, Mode::kTrain);
   flight.roots.clear();
-  return output;
+  return result;
+}
+
+absl::StatusOr<Stage::Result> Stage::Evaluate(Work work, bool scored) const {
+  Flight flight{std::move(work)};
+  return RunLayers(flight, flight.work.input, scored ? Mode::kEvaluate : Mode::kOutputOnly);
 }
 
 absl::StatusOr<Value> Stage::Backward(int microbatch, const Value& gradient, bool defer_weights,
                                       LayerListener listener) {
   Flight& flight = flights_.at(microbatch);
   flight.listener = std::move(listener);
-  if (flight.work.recompute) SLUICE_RETURN_IF_ERROR(RunLayers(flight, flight.work.input).status());
-
+  if (flight.work.recompute) {
+    flight.buffers = ExchangeBuffers(flight.buffers);
+    SLUICE_RETURN_IF_ERROR(RunLayers(flight, flight.work.input, Mode::kRecompute).status());
+  }
   std::vector<at::Tensor> roots;
   std::vector<at::Tensor> gradients;
   for (size_t i = 0; i < flight.roots.size(); ++i) {
@@ -103,8 +155,10 @@ absl::StatusOr<Value> Stage::Backward(int microbatch, const Value& gradient, boo
   }
   if (defer_weights) flight.weight_gradients.Hold();
   // One call over all outputs, so that gradients meet in the order that they would without the cut.
-  if (!roots.empty()) RunBackward(roots, gradients);
-  flight.Reach(layers_[0].index);
+  flight.weight_gradients.set_layer(loss_ ? kLoss : layers_.back().index);
+  if (!roots.empty()) SLUICE_RETURN_IF_ERROR(Blaming(flight, [&] { RunBackward(roots, gradients); }));
+  flight.Reach(first_layer());
+  if (flight.work.recompute) ExchangeBuffers(std::exchange(flight.buffers, {}));
 
   std::vector<Value> results;
   for (const at::Tensor& input : TensorsOf(flight.work.input))
@@ -115,10 +169,12 @@ absl::StatusOr<Value> Stage::Backward(int microbatch, const Value& gradient, boo
   return Value(c10::ivalue::Tuple::create(std::move(results)));
 }
 
-void Stage::WeightGradients(int microbatch) {
+absl::Status Stage::WeightGradients(int microbatch) {
   const c10::NoGradGuard no_graph;
-  flights_.at(microbatch).weight_gradients.Release();
+  Flight& flight = flights_.at(microbatch);
+  SLUICE_RETURN_IF_ERROR(Blaming(flight, [&] { flight.weight_gradients.Release(); }));
   flights_.erase(microbatch);
+  return absl::OkStatus();
 }
 
 }  // namespace sluice

@@ -13,7 +13,7 @@
 namespace sluice {
 
 // It knows nothing of schedules or ranks. A gradient, in or out, is a tuple with a tensor or None for each tensor of
-// the value that it belongs to. LibTorch's exceptions pass through, but those of a layer's forward pass name the layer.
+// the value that it belongs to. An exception in a layer, the loss or a metric becomes a failure that names it.
 class Stage {
  public:
   struct NamedLayer {
@@ -21,6 +21,7 @@ class Stage {
     Layer layer;
     // In the model.
     int index = 0;
+    std::vector<const Parameter*> buffers;
   };
 
   struct Work {
@@ -34,25 +35,39 @@ class Stage {
     bool recompute = false;
   };
 
+  struct Result {
+    // None from the last stage in training.
+    Value output;
+    // From the last stage, as doubles: the sum and the weight of the loss, and then of each metric.
+    at::Tensor terms;
+  };
+
   // Told that a layer, and those after it in the stage, have added a microbatch's gradients to their parameters.
   using LayerListener = std::function<void(int layer)>;
 
-  // Only the last stage has a `loss`. `tensor_group` is as in LayerContext.
-  Stage(std::vector<NamedLayer> layers, Loss loss, at::Device device, Group* tensor_group);
+  // Only the last stage has a `loss` and `metrics`. `tensor_group` is as in LayerContext.
+  Stage(std::vector<NamedLayer> layers, Loss loss, Metrics metrics, at::Device device, Group* tensor_group);
 
-  // F. Returns the output, or on the last stage a tensor of two doubles: the loss sum and its weight.
-  absl::StatusOr<Value> Forward(int microbatch, Work work);
+  int first_layer() const { return layers_[0].index; }
+
+  // F.
+  absl::StatusOr<Result> Forward(int microbatch, Work work);
+
+  // A forward pass outside training, which keeps nothing. Without `scored` it has no terms.
+  absl::StatusOr<Result> Evaluate(Work work, bool scored) const;
   // B, or with `defer_weights` I. Returns the input's gradient. The last stage ignores `gradient`.
   // `listener`, if there is one, is told during B or W, and last of the stage's first layer.
   absl::StatusOr<Value> Backward(int microbatch, const Value& gradient, bool defer_weights, LayerListener listener);
   // W.
-  void WeightGradients(int microbatch);
+  absl::Status WeightGradients(int microbatch);
 
  private:
   struct Flight {
     Work work;
     // Where its graph ends.
     std::vector<at::Tensor> roots;
+    // For recompute: what the buffers held before the forward pass.
+    std::vector<at::Tensor> buffers;
     WeightGradientQueue weight_gradients;
     LayerListener listener;
 
@@ -61,10 +76,18 @@ class Stage {
     }
   };
 
-  absl::StatusOr<Value> RunLayers(Flight& flight, const Value& input) const;
+  enum class Mode : uint8_t { kTrain, kRecompute, kEvaluate, kOutputOnly };
+
+  absl::StatusOr<Result> RunLayers(Flight& flight, const Value& input, Mode mode) const;
+  absl::StatusOr<at::Tensor> Score(Flight& flight, const Value& output, LayerContext& context, Mode mode) const;
+  // Runs part of a backward pass, and blames a failure on the layer that it had reached.
+  absl::Status Blaming(const Flight& flight, absl::FunctionRef<void()> work) const;
+  // Returns copies of the buffers, after which it sets them to `values` unless there are none.
+  std::vector<at::Tensor> ExchangeBuffers(const std::vector<at::Tensor>& values) const;
 
   const std::vector<NamedLayer> layers_;
   const Loss loss_;
+  const Metrics metrics_;
   const at::Device device_;
   Group* const tensor_group_;
   std::map<int, Flight> flights_;

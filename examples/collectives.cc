@@ -10,9 +10,8 @@
 namespace sluice {
 
 absl::Status Run() {
-  SLUICE_ASSIGN_OR_RETURN(const Launch launch, DetectLaunch());
-  SLUICE_ASSIGN_OR_RETURN(const auto session, JoinJob({.launch = launch, .folder = "."}));
-  SLUICE_ASSIGN_OR_RETURN(const Mesh mesh, Mesh::Make(launch.world_size, /*data=*/2));
+  SLUICE_ASSIGN_OR_RETURN(const auto session, JoinJob());
+  SLUICE_ASSIGN_OR_RETURN(const Mesh mesh, Mesh::Make(session->world_size(), /*data=*/2));
   SLUICE_ASSIGN_OR_RETURN(const MeshGroups groups, MeshGroups::Open(*session, mesh, at::kCPU));
 
   const at::Tensor matrix = at::arange(35).view({5, 7});
@@ -21,7 +20,8 @@ absl::Status Run() {
 
   SLUICE_ASSIGN_OR_RETURN(const ShardedTensor rows, Shard(*groups.world, matrix, ShardSpec::Along(0)));
   SLUICE_ASSIGN_OR_RETURN(const ShardedTensor columns, Reshard(*groups.world, rows, ShardSpec::Along(1)));
-  if (launch.rank == 0) std::cout << columns.local.sizes() << " sums to " << columns.local.sum().item<int>() << "\n";
+  if (session->rank() == 0)
+    std::cout << columns.local.sizes() << " sums to " << columns.local.sum().item<int>() << "\n";
   return session->Leave();
 }
 

@@ -54,7 +54,9 @@ class Projection {
 // A projection that adds to the residual stream starts smaller, by the number of them.
 double ResidualDeviation(const Gpt2Config& config) { return config.initializer_range / std::sqrt(2 * config.blocks); }
 
-at::Tensor Dropout(const at::Tensor& x, double share) { return at::dropout(x, share, /*train=*/true); }
+at::Tensor Dropout(const LayerContext& context, const at::Tensor& x, double share) {
+  return at::dropout(x, share, context.training);
+}
 
 at::Tensor Activate(const at::Tensor& x, const std::string& name) {
   if (name == "relu") return x.relu();
@@ -78,7 +80,7 @@ Layer BuildEmbedding(const Gpt2Config& config, LayerBuilder& builder) {
     TORCH_CHECK(ids.size(-1) <= config.positions, "a sequence of ", ids.size(-1), " tokens is longer than the model's ",
                 config.positions);
     const at::Tensor words = VocabularyParallelEmbedding(context, ids, tokens);
-    return Dropout(words.add(Embedding(context, at::arange(ids.size(-1), ids.options()), positions)),
+    return Dropout(context, words.add(Embedding(context, at::arange(ids.size(-1), ids.options()), positions)),
                    config.embedding_dropout);
   };
 }
@@ -99,9 +101,9 @@ Layer BuildAttention(const Gpt2Config& config, int block, LayerBuilder& builder)
     at::Tensor mixed = in(context, norm(x)).unflatten(-1, {3, -1, head_width});
     {
       const ShardedRandomScope own_masks(context, x.device());
-      mixed = CausalAttention(mixed, scale, config.attention_dropout);
+      mixed = CausalAttention(mixed, scale, context.training ? config.attention_dropout : 0);
     }
-    return x.add(Dropout(out(context, mixed), config.residual_dropout));
+    return x.add(Dropout(context, out(context, mixed), config.residual_dropout));
   };
 }
 
@@ -114,7 +116,8 @@ Layer BuildMlp(const Gpt2Config& config, int block, LayerBuilder& builder) {
                        {.dim = 0});
   return [=](const Value& input, LayerContext& context) -> Value {
     const at::Tensor& x = input.toTensor();
-    return x.add(Dropout(out(context, Activate(in(context, norm(x)), config.activation)), config.residual_dropout));
+    return x.add(
+        Dropout(context, out(context, Activate(in(context, norm(x)), config.activation)), config.residual_dropout));
   };
 }
 
@@ -122,7 +125,7 @@ Layer BuildHead(const Gpt2Config& config, LayerBuilder& builder) {
   const Norm norm(builder, "transformer.ln_f", config);
   const Parameter& table = builder.Declare(config.tied ? TokenTable(config) : TokenTable(config, "lm_head.weight"));
   return [norm, &table](const Value& input, LayerContext& context) -> Value {
-    return HeadLoss(context, norm(input.toTensor()), table);
+    return TargetLogProbabilities(context, norm(input.toTensor()), table);
   };
 }
 

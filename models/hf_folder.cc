@@ -5,6 +5,7 @@
 
 #include "sluice/base/json.h"
 #include "sluice/base/status.h"
+#include "sluice/engine/weights.h"
 #include "sluice/models/gpt2.h"
 
 namespace sluice {
@@ -66,45 +67,23 @@ absl::Status HfFolder::CheckWeights() {
   return absl::OkStatus();
 }
 
-absl::Status HfFolder::Export(Session& session, Pipeline& pipeline, const std::filesystem::path& destination,
+absl::Status HfFolder::Export(Pipeline& pipeline, const std::filesystem::path& destination,
                               std::optional<at::ScalarType> dtype) const {
-  std::vector<TensorInfo> tensors;
+  std::map<std::string, at::ScalarType> dtypes;
   for (const ParameterInfo& info : pipeline.parameters().entries()) {
-    TensorInfo& tensor = tensors.emplace_back(info.name, dtype.value_or(info.dtype), info.shape);
+    dtypes[info.name] = dtype.value_or(info.dtype);
     if (dtype || weights_ == nullptr) continue;
     SLUICE_ASSIGN_OR_RETURN(const HfWeights::Source source, weights_->Find(info.name, info.shape));
-    tensor.dtype = source.entry->info.dtype;
+    dtypes[info.name] = source.entry->info.dtype;
   }
-  if (session.rank() != 0) {
-    for (const TensorInfo& tensor : tensors) SLUICE_RETURN_IF_ERROR(pipeline.FetchParameter(tensor.name).status());
-    return absl::OkStatus();
-  }
-  const std::filesystem::path partial = destination.string() + ".partial";
-  std::error_code ignored;
-  remove_all(partial, ignored);
-  absl::Status status = WriteFolder(session, pipeline, partial, tensors);
-  if (status.ok()) return Rename(partial, destination);
-  remove_all(partial, ignored);
-  return status;
-}
-
-absl::Status HfFolder::WriteFolder(Session& session, Pipeline& pipeline, const std::filesystem::path& folder,
-                                   const std::vector<TensorInfo>& tensors) const {
-  SLUICE_RETURN_IF_ERROR(CreateFolder(folder));
-  SLUICE_RETURN_IF_ERROR(WriteSafetensors(folder / "model.safetensors", tensors, [&](const TensorInfo& tensor) {
-    absl::StatusOr<at::Tensor> fetched = pipeline.FetchParameter(tensor.name);
-    session.Work("the export of " + tensor.name);
-    return fetched;
-  }));
   Json config = Json::parse(config_text_);
   config["architectures"] = Json::array({model_.architecture});
   // The first is transformers 5's name for it, the second version 4's.
-  config["dtype"] = TorchName(tensors.front().dtype);
+  config["dtype"] = TorchName(dtypes.at(pipeline.parameters().entries().front().name));
   if (config.contains("torch_dtype")) config["torch_dtype"] = config["dtype"];
-  SLUICE_RETURN_IF_ERROR(WriteFileAtomically(folder / "config.json", config.dump(2) + "\n"));
-  for (const auto& [name, contents] : companion_files_)
-    SLUICE_RETURN_IF_ERROR(WriteFileAtomically(folder / name, contents));
-  return absl::OkStatus();
+  std::map<std::string, std::string> files = companion_files_;
+  files["config.json"] = config.dump(2) + "\n";
+  return ExportFolder(pipeline, destination, files, [&](const ParameterInfo& info) { return dtypes.at(info.name); });
 }
 
 }  // namespace sluice

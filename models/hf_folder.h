@@ -38,13 +38,11 @@ class HfFolder {
 
   // Collective. Rank 0 writes the pipeline's weights, this folder's config and its tokenizer files to `destination`,
   // which must not exist, and which appears whole or not at all. Without `dtype`, each weight keeps its source's.
-  absl::Status Export(Session& session, Pipeline& pipeline, const std::filesystem::path& destination,
+  absl::Status Export(Pipeline& pipeline, const std::filesystem::path& destination,
                       std::optional<at::ScalarType> dtype) const;
 
  private:
   absl::Status CheckWeights();
-  absl::Status WriteFolder(Session& session, Pipeline& pipeline, const std::filesystem::path& folder,
-                           const std::vector<TensorInfo>& tensors) const;
 
   LanguageModel model_;
   std::string config_text_;

@@ -1,22 +1,67 @@
 #include "sluice/models/language_model.h"
 
-#include "ATen/core/Reduction.h"
+#include "absl/strings/str_join.h"
+#include "sluice/base/status.h"
 #include "sluice/nn/head.h"
 #include "sluice/nn/tensor_parallel.h"
 
 namespace sluice {
+namespace {
 
-at::Tensor HeadLoss(LayerContext& context, const at::Tensor& input, const Parameter& table) {
-  TORCH_CHECK(context.target != nullptr, "the head needs targets");
-  const at::Tensor& targets = context.target->toTensor();
-  if (context.tensor_group == nullptr) return HeadCrossEntropy(context, input, table, targets, kIgnoredTarget);
-  const at::Tensor logits = ColumnParallelLinear(context, input, table, nullptr);
-  return VocabularyParallelCrossEntropy(context, logits.flatten(0, -2), targets.flatten(), table.spec.shape[0],
-                                        kIgnoredTarget);
+// The tokens, and their weights or None.
+std::pair<Value, Value> Unpack(const Value& target) {
+  if (!target.isTuple() || target.toTupleRef().size() != 2) return {target, Value()};
+  return {target.toTupleRef().elements()[0], target.toTupleRef().elements()[1]};
 }
 
-LossTerms NextTokenLoss(const Value& losses, const Value& targets, LayerContext& /*context*/) {
-  return {losses.toTensor().sum(), targets.toTensor().ne(kIgnoredTarget).sum()};
+bool IsTokenMatrix(const Value& value) {
+  return value.isTensor() && value.toTensor().dim() == 2 && value.toTensor().scalar_type() == at::kLong;
+}
+
+}  // namespace
+
+at::Tensor TargetLogProbabilities(LayerContext& context, const at::Tensor& input, const Parameter& table) {
+  TORCH_CHECK(context.target != nullptr && !context.target->isNone(), "the head needs targets");
+  const at::Tensor targets = Unpack(*context.target).first.toTensor();
+  if (context.tensor_group == nullptr) return HeadCrossEntropy(context, input, table, targets, kIgnoredTarget).neg();
+  const at::Tensor logits = ColumnParallelLinear(context, input, table, nullptr);
+  return VocabularyParallelCrossEntropy(context, logits.flatten(0, -2), targets.flatten(), table.spec.shape[0],
+                                        kIgnoredTarget)
+      .view(targets.sizes())
+      .neg();
+}
+
+LossTerms NextTokenLoss(const Value& log_probabilities, const Value& target, LayerContext& /*context*/) {
+  const auto [tokens, weights] = Unpack(target);
+  const at::Tensor counted = tokens.toTensor().ne(kIgnoredTarget);
+  const at::Tensor& terms = log_probabilities.toTensor();
+  if (weights.isNone()) return {terms.sum().neg(), counted.sum()};
+  return {terms.mul(weights.toTensor()).sum().neg(), weights.toTensor().mul(counted).sum(at::kDouble)};
+}
+
+absl::Status CheckTokens(const Value& input, const Value& target, int64_t vocabulary_size,
+                         int64_t max_sequence_length) {
+  if (!IsTokenMatrix(input)) return BadInput("the input must be int64 tokens [batch, length]");
+  const at::Tensor& ids = input.toTensor();
+  if (ids.size(0) < 1) return BadInput("the input needs at least one sample");
+  if (ids.size(1) < 1 || ids.size(1) > max_sequence_length)
+    return BadInput("the input has a length of ", ids.size(1), ", but the model takes 1 to ", max_sequence_length);
+  const std::string shape = absl::StrCat("[", absl::StrJoin(ids.sizes(), ", "), "]");
+  const auto [tokens, weights] = Unpack(target);
+  if (!IsTokenMatrix(tokens) || tokens.toTensor().sizes() != ids.sizes())
+    return BadInput("the target must be int64 tokens in the input's shape, ", shape);
+  if (!weights.isNone() &&
+      (!weights.isTensor() || !weights.toTensor().is_floating_point() || weights.toTensor().sizes() != ids.sizes())) {
+    return BadInput("the weights must be floating-point numbers in the input's shape, ", shape);
+  }
+  const at::Tensor targets = tokens.toTensor().masked_fill(tokens.toTensor().eq(kIgnoredTarget), 0);
+  for (const auto& [name, tensor] : {std::pair("input", ids), std::pair("target", targets)}) {
+    const at::Tensor outside = tensor.masked_select(tensor.lt(0).logical_or(tensor.ge(vocabulary_size)));
+    if (outside.numel() == 0) continue;
+    return BadInput("the ", name, " holds the token ", outside[0].item<int64_t>(),
+                    ", which is outside the vocabulary of ", vocabulary_size);
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace sluice

@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include "absl/status/status.h"
 #include "sluice/nn/layer.h"
 
 namespace sluice {
@@ -27,12 +28,18 @@ struct LanguageModel {
 // A target that is left out.
 inline constexpr int64_t kIgnoredTarget = -100;
 
-// The last step of a model's head, from its normalised input to the cross-entropy against the context's int64 targets
-// [batch, length]. The table is partitioned by row.
-at::Tensor HeadLoss(LayerContext& context, const at::Tensor& input, const Parameter& table);
+// A microbatch's input is int64 tokens [batch, length]. Its target is the int64 token that should follow each, in the
+// same shape, or a tuple of those and a floating-point weight for each.
 
-// The sum of what HeadLoss() returned, weighted by the number of targets.
-LossTerms NextTokenLoss(const Value& losses, const Value& targets, LayerContext& context);
+// The last step of a model's head, from its normalised input to the log-probability of each of the context's targets,
+// or zero for one that is left out. The table is partitioned by row.
+at::Tensor TargetLogProbabilities(LayerContext& context, const at::Tensor& input, const Parameter& table);
+
+// The weighted sum of the targets' cross-entropies, and the sum of their weights.
+LossTerms NextTokenLoss(const Value& log_probabilities, const Value& target, LayerContext& context);
+
+// Bad input unless such a model can take these CPU tensors.
+absl::Status CheckTokens(const Value& input, const Value& target, int64_t vocabulary_size, int64_t max_sequence_length);
 
 }  // namespace sluice
 

@@ -10,6 +10,7 @@
 #include "sluice/nn/matmul.h"
 #include "sluice/nn/ops.h"
 #include "sluice/nn/parallel.h"
+#include "sluice/nn/plain.h"
 
 namespace sluice {
 namespace {
@@ -21,7 +22,7 @@ float* Out(const at::Tensor& tensor) { return tensor.mutable_data_ptr<float>(); 
 
 // Whether the kernels can take this input with these vectors along its rows. If not, ATen does, or says what is wrong.
 bool Suits(const at::Tensor& input, std::initializer_list<const Parameter*> vectors) {
-  return SuitsKernels(input) && input.dim() > 0 && input.numel() > 0 &&
+  return !PlainAutogradScope::active() && SuitsKernels(input) && input.dim() > 0 && input.numel() > 0 &&
          std::ranges::all_of(vectors, [&](const Parameter* vector) {
            return vector == nullptr ||
                   (SuitsKernels(vector->value) && vector->value.sizes() == at::IntArrayRef{input.size(-1)});

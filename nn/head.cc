@@ -5,10 +5,13 @@
 #include <span>
 
 #include "ATen/core/LegacyTypeDispatch.h"
+#include "ATen/core/Reduction.h"
+#include "ATen/ops/cross_entropy_loss.h"
 #include "sluice/comm/gradient_rule.h"
 #include "sluice/nn/kernels/rows.h"
 #include "sluice/nn/matmul.h"
 #include "sluice/nn/parallel.h"
+#include "sluice/nn/plain.h"
 
 namespace sluice {
 namespace {
@@ -101,6 +104,10 @@ at::Tensor HeadCrossEntropy(LayerContext& context, const at::Tensor& input, cons
               targets.sizes(), " do not fit an input of ", input.sizes());
   TORCH_CHECK(targets.device() == input.device(), "the targets are on ", targets.device(), ", but the input is on ",
               input.device());
+  if (PlainAutogradScope::active()) {
+    const at::Tensor logits = input.reshape({targets.numel(), input.size(-1)}).matmul(table.value.t());
+    return at::cross_entropy_loss(logits, targets.flatten(), {}, at::Reduction::None, ignored).view(targets.sizes());
+  }
   const int64_t bytes = chunk_bytes.value_or(input.is_cpu() ? int64_t{64} << 20 : int64_t{1} << 30);
   const int64_t size = std::max<int64_t>(1, bytes / (table.value.size(0) * input.element_size()));
   const int64_t tokens = targets.numel();

@@ -4,6 +4,7 @@
 
 #include <deque>
 #include <functional>
+#include <map>
 #include <string>
 #include <utility>
 #include <vector>
@@ -23,38 +24,53 @@ struct LayerContext {
   uint64_t random_key = 0;
   // In the last stage, the microbatch's target, for a layer that works out part of the loss itself. Otherwise null.
   const Value* target = nullptr;
+  // False in a pass that only goes forward, where dropout is off.
+  bool training = true;
 };
 
 // Any differentiable LibTorch code, which may throw. While it runs, the default generators are keyed by the seed, the
-// layer's name, the step and the microbatch, so dropout is the same on every layout. Under recompute it runs twice.
+// layer's name, the step and the microbatch, so dropout is the same on every layout. Under recompute it runs twice, so
+// whatever it remembers between calls belongs in a buffer.
 using Layer = std::function<Value(const Value& input, LayerContext& context)>;
 
 // What a layer has while it is built.
 class LayerBuilder {
  public:
-  LayerBuilder(int layer, at::Device device, std::deque<Parameter>& parameters)
-      : layer_(layer), device_(device), parameters_(parameters) {}
+  LayerBuilder(int layer, at::Device device, std::deque<Parameter>& parameters, bool frozen = false)
+      : layer_(layer), device_(device), parameters_(parameters), frozen_(frozen) {}
 
+  // The meta device if the layer is built only for the sake of its declarations, and will never run.
   at::Device device() const { return device_; }
   // The result lives as long as the layer. Its tensors are not there until the layer first runs.
-  const Parameter& Declare(ParameterSpec spec) { return parameters_.emplace_back(std::move(spec), layer_); }
+  const Parameter& Declare(ParameterSpec spec);
+  // Declares a leaf that already exists, such as a module's. Its contents are the initial value. Before the layer first
+  // runs it is pointed at the engine's memory, on the device, and stays the same tensor to whoever holds it.
+  // The tensor gives the shape, the dtype and whether it is trained. Replicas all take the first one's contents.
+  const Parameter& Adopt(ParameterSpec spec, const at::Tensor& tensor);
 
  private:
   int layer_;
   at::Device device_;
   std::deque<Parameter>& parameters_;
+  bool frozen_;
 };
 
 struct LayerSpec {
+  // Calls `build`, with the default generators keyed by the seed and the name, and appends what that declares. It
+  // throws if that does.
+  Layer Build(int index, at::Device device, uint64_t seed, std::deque<Parameter>& parameters) const;
+
   // Unique in the model.
   std::string name;
-  // Called only on the rank that holds the layer.
+  // Called on the rank that holds the layer, and beforehand on every rank if the layers are timed.
   std::function<Layer(LayerBuilder&)> build;
   // The forward pass's estimated time, in a unit that all layers share. It decides the split where layers are not
   // timed.
   double cost = 1;
   // Layers of one kind, unless it is empty, cost the same and return the same shapes, so only the first is timed.
   std::string kind;
+  // None of its parameters is trained.
+  bool frozen = false;
 };
 
 // Two scalar tensors. The step's loss is the total of the sums over the total of the weights, so it does not depend on
@@ -67,19 +83,20 @@ struct LossTerms {
 // All ranks of a tensor group must return the same.
 using Loss = std::function<LossTerms(const Value& output, const Value& target, LayerContext& context)>;
 
+// From a function that returns the mean over a microbatch's samples, as most of LibTorch's losses do by default. Each
+// microbatch weighs as much as the first dimension of its output.
+Loss MeanOverSamples(std::function<at::Tensor(const at::Tensor& output, const at::Tensor& target)> mean);
+
+using Metrics = std::map<std::string, Loss>;
+
 struct Model {
   // Builds every layer for the sake of its declarations, which have no memory.
-  std::deque<Parameter> DeclaredParameters() const {
-    std::deque<Parameter> parameters;
-    for (int index = 0; index < std::ssize(layers); ++index) {
-      LayerBuilder builder(index, at::kMeta, parameters);
-      layers[index].build(builder);
-    }
-    return parameters;
-  }
+  std::deque<Parameter> DeclaredParameters() const;
 
   std::vector<LayerSpec> layers;
   Loss loss;
+  // Reported as the loss is, but with no gradient.
+  Metrics metrics;
 };
 
 }  // namespace sluice

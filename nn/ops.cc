@@ -2,10 +2,12 @@
 
 #include "ATen/core/LegacyTypeDispatch.h"
 #include "ATen/ops/embedding.h"
+#include "ATen/ops/linear.h"
 #include "sluice/comm/gradient_rule.h"
 #include "sluice/nn/kernels/rows.h"
 #include "sluice/nn/matmul.h"
 #include "sluice/nn/parallel.h"
+#include "sluice/nn/plain.h"
 
 namespace sluice {
 namespace {
@@ -33,6 +35,7 @@ at::Tensor Linear(LayerContext& context, const at::Tensor& input, const Paramete
                   WeightLayout layout) {
   const bool in_out = layout == WeightLayout::kInOut;
   const at::Tensor bias_value = bias == nullptr ? at::Tensor() : bias->value;
+  if (PlainAutogradScope::active()) return at::linear(input, in_out ? weight.value.t() : weight.value, bias_value);
   const auto forward = [&] {
     const Untracked untracked;
     return Product(input, in_out ? weight.value : weight.value.t(), bias_value);
@@ -71,6 +74,7 @@ void AddBiasGradient(const Parameter& bias, const at::Tensor& gradient) {
 
 at::Tensor Embedding(LayerContext& context, const at::Tensor& indices, const Parameter& table) {
   const auto forward = [&] { return at::embedding(table.value, indices); };
+  if (PlainAutogradScope::active()) return forward();
   const auto backward = [&queue = context.weight_gradients, &table](const at::Tensor& gradient,
                                                                     const at::Tensor& kept) {
     queue.Submit([&table, gradient, kept] { table.gradient.index_add_(0, kept.flatten(), Rows(gradient)); });

@@ -14,7 +14,24 @@ Initializer Normal(double deviation) {
   return [deviation](at::Tensor& tensor, const at::Generator& generator) { tensor.normal_(0, deviation, generator); };
 }
 
-at::Tensor InitialValue(const ParameterSpec& spec, uint64_t seed) {
+void Parameter::Bind(const at::Tensor& memory) {
+  if (value.defined()) {
+    value.mutable_grad().reset();
+    value.set_data(memory);
+  } else {
+    value = memory.variable_data();
+  }
+  value.requires_grad_(spec.trainable);
+}
+
+void Parameter::GiveBack() {
+  if (!original.defined()) return;
+  Bind(original);
+  value.requires_grad_(original.requires_grad());
+}
+
+at::Tensor Parameter::InitialValue(uint64_t seed) const {
+  if (original.defined()) return original.detach();
   at::Tensor tensor = at::empty(spec.shape, spec.dtype);
   spec.initializer(tensor, at::detail::createCPUGenerator(HashText(seed, spec.name)));
   return tensor;

@@ -23,16 +23,28 @@ struct ParameterSpec {
   // Global. Layers that declare the same name share the parameter, wherever they run: that is how weights are tied.
   std::string name;
   std::vector<int64_t> shape;
-  // Tied uses must give the same one.
+  // Of tied uses, the first one's counts.
   Initializer initializer = Constant(0);
   at::ScalarType dtype = at::kFloat;
   bool trainable = true;
   // How tensor parallelism spreads it. Unset: each rank of the group has the whole, and must give it the same gradient.
   std::optional<Partition> partition;
+  // State that the layer itself changes in place, such as running statistics. It is not trained and cannot be tied.
+  // Recompute does not change it twice, and at each step all replicas take the first one's.
+  bool buffer = false;
+  // Refuses a model in which no other layer declares the name.
+  bool must_be_tied = false;
 };
 
 // One layer's use of a parameter. The engine sets the tensors after all layers are built.
 struct Parameter {
+  // Points `value` at `memory`.
+  void Bind(const at::Tensor& memory);
+  // Leaves an adopted tensor as it was found.
+  void GiveBack();
+  // The whole parameter's. It depends on nothing but the declaration and the seed.
+  at::Tensor InitialValue(uint64_t seed) const;
+
   ParameterSpec spec;
   // The index of that layer in the model.
   int layer = 0;
@@ -40,10 +52,9 @@ struct Parameter {
   at::Tensor value;
   // Where this use alone accumulates, and also value.grad(). Undefined unless trainable.
   at::Tensor gradient;
+  // What an adopted tensor held at first, until the initial value has been taken from it.
+  at::Tensor original;
 };
-
-// The whole parameter's initial value, on the CPU. It depends on nothing but the arguments.
-at::Tensor InitialValue(const ParameterSpec& spec, uint64_t seed);
 
 }  // namespace sluice
 

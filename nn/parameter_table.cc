@@ -1,9 +1,12 @@
 #include "sluice/nn/parameter_table.h"
 
 #include <algorithm>
+#include <ranges>
+#include <set>
 
 #include "c10/util/accumulate.h"
 #include "sluice/base/status.h"
+#include "sluice/base/text.h"
 #include "sluice/nn/parameter.h"
 #include "sluice/proto/parameter.pb.h"
 
@@ -18,6 +21,12 @@ Parameter* ParameterInfo::FirstLocal() const {
   return use == uses.end() ? nullptr : use->local;
 }
 
+std::vector<int> ParameterInfo::Holders() const {
+  std::set<int> ranks;
+  for (const Use& use : uses) ranks.insert(use.rank);
+  return {ranks.begin(), ranks.end()};
+}
+
 std::string ParameterTable::Declare(const std::deque<Parameter>& local) {
   proto::Declarations declarations;
   for (const Parameter& parameter : local) {
@@ -27,6 +36,7 @@ std::string ParameterTable::Declare(const std::deque<Parameter>& local) {
     item.mutable_shape()->Assign(parameter.spec.shape.begin(), parameter.spec.shape.end());
     item.set_dtype(static_cast<int>(parameter.spec.dtype));
     item.set_trainable(parameter.spec.trainable);
+    item.set_buffer(parameter.spec.buffer);
     if (const std::optional<Partition>& partition = parameter.spec.partition) {
       item.mutable_partition()->set_dim(partition->dim);
       item.mutable_partition()->set_sections(partition->sections);
@@ -52,7 +62,9 @@ absl::StatusOr<ParameterTable> ParameterTable::Merge(const std::vector<std::stri
                      {{item.layer(), holder, holder == rank ? &local[i] : nullptr}}});
       ParameterInfo& info = all.back();
       info.local_shape = info.shape;
+      info.buffer = item.buffer();
       if (!item.has_partition()) continue;
+      if (info.buffer) return BadInput("the buffer ", info.name, " cannot be partitioned");
       const Partition& partition =
           info.partition.emplace(item.partition().dim(), item.partition().sections(), item.partition().unit());
       SLUICE_RETURN_IF_ERROR(WithContext(partition.Check(info.shape, tensor_size), info.name));
@@ -71,6 +83,9 @@ absl::StatusOr<ParameterTable> ParameterTable::Merge(const std::vector<std::stri
       continue;
     }
     ParameterInfo& first = table.entries_[position->second];
+    if (first.buffer || info.buffer)
+      return BadInput("layers ", first.uses[0].layer, " and ", info.uses[0].layer, " cannot share the buffer ",
+                      info.name);
     if (first.shape != info.shape || first.dtype != info.dtype || first.trainable != info.trainable ||
         first.partition != info.partition) {
       return BadInput("layers ", first.uses[0].layer, " and ", info.uses[0].layer, " share the parameter ", info.name,
@@ -83,8 +98,12 @@ absl::StatusOr<ParameterTable> ParameterTable::Merge(const std::vector<std::stri
 
 absl::StatusOr<const ParameterInfo*> ParameterTable::Find(std::string_view name) const {
   const auto position = index_.find(name);
-  if (position == index_.end()) return absl::NotFoundError(absl::StrCat("the model has no parameter ", name));
-  return &entries_[position->second];
+  if (position != index_.end()) return &entries_[position->second];
+  const auto names = std::views::keys(index_);
+  const std::string advice = Suggest(name, {names.begin(), names.end()});
+  // A large model's list would drown the message.
+  return absl::NotFoundError(
+      absl::StrCat("the model has no parameter ", name, advice.size() < 200 ? "; " + advice : ""));
 }
 
 }  // namespace sluice

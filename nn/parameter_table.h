@@ -1,9 +1,10 @@
-// Every parameter of the model, wherever it lives in a pipeline. Ranks here are places in that pipeline.
+// Every parameter and buffer of the model, wherever it lives in a pipeline. Ranks here are places in that pipeline.
 #ifndef SLUICE_NN_PARAMETER_TABLE_H_
 #define SLUICE_NN_PARAMETER_TABLE_H_
 
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -30,6 +31,8 @@ struct ParameterInfo {
   int64_t local_numel() const;
   // This rank's first use, or null.
   Parameter* FirstLocal() const;
+  // The ranks that use it, ascending.
+  std::vector<int> Holders() const;
   // The rank that speaks for the parameter, so that a tied one counts once.
   int owner() const { return uses.front().rank; }
 
@@ -42,7 +45,11 @@ struct ParameterInfo {
   std::optional<Partition> partition;
   // Of the part that this pipeline holds.
   std::vector<int64_t> local_shape;
+  bool buffer = false;
 };
+
+// Fills a whole parameter or buffer, of its shape and dtype, on any device.
+using ParameterLoader = std::function<absl::Status(const ParameterInfo& info, const at::Tensor& destination)>;
 
 class ParameterTable {
  public:

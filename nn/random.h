@@ -7,8 +7,14 @@
 
 #include "ATen/core/Generator.h"
 #include "ATen/core/Tensor.h"
+#include "sluice/base/hash.h"
 
 namespace sluice {
+
+// Keys the random numbers of the microbatch at `position` among those of `step`, over all replicas. Both are from 0.
+constexpr uint64_t MicrobatchKey(uint64_t seed, int64_t step, int64_t position) {
+  return HashNumber(HashNumber(seed, step), position);
+}
 
 // Borrows the default generators of the CPU and of a device, and puts their state back when it ends.
 class RandomScope {

@@ -81,7 +81,7 @@ at::Tensor VocabularyParallelEmbedding(LayerContext& context, const at::Tensor& 
 
 at::Tensor VocabularyParallelCrossEntropy(LayerContext& context, const at::Tensor& logits, const at::Tensor& targets,
                                           int64_t vocabulary_size, int64_t ignored) {
-  if (context.tensor_group == nullptr) return at::cross_entropy_loss(logits, targets, {}, at::Reduction::Sum, ignored);
+  if (context.tensor_group == nullptr) return at::cross_entropy_loss(logits, targets, {}, at::Reduction::None, ignored);
   Group& group = *context.tensor_group;
   const Range columns = EvenPart(vocabulary_size, group.size(), group.rank());
   TORCH_CHECK(logits.dim() == 2 && logits.size(1) == columns.size(), "this rank's logits must be [N, ", columns.size(),
@@ -93,7 +93,7 @@ at::Tensor VocabularyParallelCrossEntropy(LayerContext& context, const at::Tenso
       group,
       {at::stack({logits.logsumexp(1), chosen}).unsqueeze(0), {group.size(), 2, logits.size(0)}, ShardSpec::Along(0)});
   ThrowIfError(all.status());
-  return all->select(1, 0).logsumexp(0).sub(all->select(1, 1).sum(0)).masked_fill(left_out, 0).sum();
+  return all->select(1, 0).logsumexp(0).sub(all->select(1, 1).sum(0)).masked_fill(left_out, 0);
 }
 
 ShardedRandomScope::ShardedRandomScope(LayerContext& context, at::Device device) {

@@ -26,8 +26,8 @@ at::Tensor RowParallelLinear(LayerContext& context, const at::Tensor& input, con
 // From replicated indices to their replicated rows. The table is partitioned by row.
 at::Tensor VocabularyParallelEmbedding(LayerContext& context, const at::Tensor& indices, const Parameter& table);
 
-// The replicated sum of the cross-entropy of sharded `logits` [N, part of the vocabulary] against `targets` [N],
-// leaving out those equal to `ignored`. Only two numbers for each target cross between the ranks.
+// The replicated cross-entropy [N] of sharded `logits` [N, part of the vocabulary] against `targets` [N]. It is zero
+// for those equal to `ignored`. Only two numbers for each target cross between the ranks.
 at::Tensor VocabularyParallelCrossEntropy(LayerContext& context, const at::Tensor& logits, const at::Tensor& targets,
                                           int64_t vocabulary_size, int64_t ignored);
 

@@ -12,21 +12,29 @@ namespace sluice {
 class WeightGradientQueue {
  public:
   void Submit(std::function<void()> work) {
-    if (holding_) return held_.push_back(std::move(work));
+    if (holding_) return held_.push_back({layer_, std::move(work)});
     work();
   }
 
   void Hold() { holding_ = true; }
 
+  // The layer whose work is being submitted or released, for the message if that throws.
+  int layer() const { return layer_; }
+  void set_layer(int layer) { layer_ = layer; }
+
   void Release() {
     holding_ = false;
     // Each piece frees its tensors as soon as it is done.
-    for (std::function<void()>& work : std::exchange(held_, {})) std::exchange(work, nullptr)();
+    for (auto& [layer, work] : std::exchange(held_, {})) {
+      layer_ = layer;
+      std::exchange(work, nullptr)();
+    }
   }
 
  private:
   bool holding_ = false;
-  std::vector<std::function<void()>> held_;
+  int layer_ = 0;
+  std::vector<std::pair<int, std::function<void()>>> held_;
 };
 
 }  // namespace sluice

@@ -25,7 +25,7 @@ at::Tensor Part(const at::Tensor& flat, const Bucket::Member& member) {
 
 void SetValue(const ParameterInfo& info, const at::Tensor& value) {
   for (const ParameterInfo::Use& use : info.uses) {
-    if (use.local != nullptr) use.local->value = value.variable_data().requires_grad_(info.trainable);
+    if (use.local != nullptr) use.local->Bind(value);
   }
 }
 
@@ -40,7 +40,7 @@ std::vector<Bucket> PlanBuckets(const ParameterTable& table, const BucketOptions
       const bool tied = info.uses.size() > 1;
       const std::tuple key(options.stages[use.layer], info.dtype, info.shape.size() >= 2);
       const size_t index = tied ? buckets.size() : open.try_emplace(key, buckets.size()).first->second;
-      if (index == buckets.size()) buckets.push_back({.decays = std::get<bool>(key)});
+      if (index == buckets.size()) buckets.push_back({.stage = options.stages[use.layer]});
       Bucket& bucket = buckets[index];
       const int64_t start = bucket.members.empty() ? 0 : bucket.members.back().range.end;
       const int64_t end = start + RoundUp(info.local_numel(), kBlock);
@@ -78,12 +78,16 @@ std::vector<Bucket> AllocateParameters(const ParameterTable& table, at::Device d
     for (const Bucket::Member& member : bucket.members) SetValue(*member.info, Part(bucket.values, member));
   }
   for (const Bucket& bucket : buckets) {
-    for (const Bucket::Member& member : bucket.members) {
-      // Autograd adds in place to a gradient that is already there.
-      member.use->value.mutable_grad() = member.use->gradient = Part(bucket.gradients, member);
-    }
+    for (const Bucket::Member& member : bucket.members) member.use->gradient = Part(bucket.gradients, member);
   }
+  AttachGradients(buckets);
   return buckets;
+}
+
+void AttachGradients(const std::vector<Bucket>& buckets) {
+  for (const Bucket& bucket : buckets) {
+    for (const Bucket::Member& member : bucket.members) member.use->value.mutable_grad() = member.use->gradient;
+  }
 }
 
 }  // namespace sluice

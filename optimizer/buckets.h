@@ -30,8 +30,7 @@ struct Bucket {
   at::Tensor values;
   at::Tensor gradients;
   std::vector<Member> members;
-  // Whether they have two or more dimensions.
-  bool decays = false;
+  int stage = 0;
   // The first layer that adds to its gradients, which in a backward pass is the last.
   int first_layer = 0;
   // This replica's equal share.
@@ -53,6 +52,10 @@ struct BucketOptions {
 // Allocates this rank's parameters, as zeros, and sets the tensors of all their uses. The buckets are the same on all
 // replicas, and come in the order in which a backward pass completes them.
 std::vector<Bucket> AllocateParameters(const ParameterTable& table, at::Device device, const BucketOptions& options);
+
+// Makes each use's gradient the grad() of its value, to which autograd then adds in place. A module's zero_grad()
+// undoes that.
+void AttachGradients(const std::vector<Bucket>& buckets);
 
 // On the CPU, in huge pages where the kernel offers them, since weights are read from end to end many times a step.
 at::Tensor FlatZeros(int64_t size, const at::TensorOptions& options);

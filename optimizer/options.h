@@ -2,10 +2,38 @@
 #define SLUICE_OPTIMIZER_OPTIONS_H_
 
 #include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
 
+#include "ATen/core/Tensor.h"
 #include "absl/status/status.h"
 
+namespace torch::optim {
+class Optimizer;
+}  // namespace torch::optim
+
 namespace sluice {
+
+struct ParameterGroup {
+  // Of global names, with the shell's wildcards, as "head.*".
+  std::vector<std::string> patterns;
+  // A factor on the learning rate.
+  double lr_scale = 1;
+  // On all of the group's parameters, whatever their dimensions. Unset: as for the others.
+  std::optional<double> weight_decay;
+};
+
+// The trainable parameters that a stage steps, in the model's order. A tied one belongs to the first stage that uses
+// it.
+struct StageParameters {
+  int stage = 0;
+  std::vector<std::string> names;
+  // Under tensor parallelism, this rank's parts.
+  std::vector<at::Tensor> tensors;
+};
 
 struct OptimizerOptions {
   enum class Kind : uint8_t { kAdamW, kSgd };
@@ -39,6 +67,13 @@ struct OptimizerOptions {
   double min_lr = 0;
   // ZeRO-1: each replica keeps the state of, and steps, only its share of the parameters.
   bool shard = false;
+
+  // A parameter belongs to the first that matches it, if any.
+  std::vector<ParameterGroup> groups;
+
+  // Makes any torch::optim optimizer, in place of the tuned ones. It is called for each of this rank's stages that has
+  // something to step. Of the settings above only clip_norm applies.
+  std::function<std::shared_ptr<torch::optim::Optimizer>(const StageParameters&)> torch;
 };
 
 }  // namespace sluice

@@ -8,8 +8,8 @@ namespace sluice {
 
 absl::Status Replicas::StartFrom(int layer) {
   for (size_t i = 0; i < buckets_.size(); ++i) {
-    const int first = buckets_[i].first_layer;
-    if (first >= layer && options_.stages[first] == options_.stages[layer]) SLUICE_RETURN_IF_ERROR(Start(i));
+    if (buckets_[i].first_layer >= layer && buckets_[i].stage == options_.stages[layer])
+      SLUICE_RETURN_IF_ERROR(Start(i));
   }
   return absl::OkStatus();
 }

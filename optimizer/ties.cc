@@ -1,24 +1,12 @@
 #include "sluice/optimizer/ties.h"
 
 #include <algorithm>
-#include <set>
 
 #include "sluice/base/status.h"
 #include "sluice/comm/value_codec.h"
 #include "sluice/nn/parameter.h"
 
 namespace sluice {
-
-namespace {
-
-// The ranks that use a parameter, ascending.
-std::vector<int> HoldersOf(const ParameterInfo& info) {
-  std::set<int> ranks;
-  for (const ParameterInfo::Use& use : info.uses) ranks.insert(use.rank);
-  return {ranks.begin(), ranks.end()};
-}
-
-}  // namespace
 
 absl::StatusOr<std::vector<at::Tensor>> CollectGradientParts(
     Communicator& communicator, const ParameterInfo& info, const std::vector<int>& receivers,
@@ -56,7 +44,7 @@ absl::Status SumTiedGradients(Communicator& communicator, const ParameterTable& 
     const Parameter* first = info.FirstLocal();
     if (!info.trainable || info.uses.size() == 1 || first == nullptr) continue;
     SLUICE_ASSIGN_OR_RETURN(const std::vector<at::Tensor> parts,
-                            CollectGradientParts(communicator, info, HoldersOf(info), stepped));
+                            CollectGradientParts(communicator, info, info.Holders(), stepped));
     SLUICE_RETURN_IF_ERROR(communicator.Flush());
     // The running sum moves into the first local part on reaching it, which is exact, since addition commutes.
     at::Tensor sum = parts[0];
@@ -65,6 +53,22 @@ absl::Status SumTiedGradients(Communicator& communicator, const ParameterTable& 
     }
   }
   return absl::OkStatus();
+}
+
+absl::Status ShareTiedValues(Communicator& communicator, const ParameterTable& table) {
+  for (const ParameterInfo& info : table.entries()) {
+    const Parameter* first = info.FirstLocal();
+    if (first == nullptr) continue;
+    if (info.owner() != communicator.rank()) {
+      SLUICE_ASSIGN_OR_RETURN(const Value value, ReceiveValue(communicator, info.owner(), info.name));
+      first->value.copy_(value.toTensor());
+      continue;
+    }
+    for (const int holder : info.Holders()) {
+      if (holder != info.owner()) SLUICE_RETURN_IF_ERROR(SendValue(communicator, holder, info.name, first->value));
+    }
+  }
+  return communicator.Flush();
 }
 
 }  // namespace sluice

@@ -1,4 +1,4 @@
-// The gradients of tied parameters.
+// Keeps the copies of tied parameters the same.
 #ifndef SLUICE_OPTIMIZER_TIES_H_
 #define SLUICE_OPTIMIZER_TIES_H_
 
@@ -21,6 +21,9 @@ absl::StatusOr<std::vector<at::Tensor>> CollectGradientParts(
 // use, the same bits on every rank that has one. Every copy then takes the same step.
 absl::Status SumTiedGradients(Communicator& communicator, const ParameterTable& table,
                               const std::vector<Bucket>& buckets);
+
+// Collective over a pipeline. Gives every holder of a tied parameter its owner's value.
+absl::Status ShareTiedValues(Communicator& communicator, const ParameterTable& table);
 
 }  // namespace sluice
 

@@ -30,18 +30,17 @@ std::vector<Range> CountedBlocks(const Bucket& bucket, const MeshGroups& groups)
   return counted;
 }
 
-// Each rank's value holds its loss sum, its weight and its squares.
-std::vector<double> Sum(const std::vector<Value>& by_rank) {
-  double loss_sum = 0;
-  double weight = 0;
+// Each rank's value holds its terms and its squares. The result has the total of the squares last.
+std::vector<double> Sum(const std::vector<Value>& by_rank, size_t terms) {
+  std::vector<double> totals(terms);
   SumOfSquares squares;
   for (const Value& value : by_rank) {
     const auto& items = value.toTupleRef().elements();
-    loss_sum += items[0].toDouble();
-    weight += items[1].toDouble();
-    squares.Merge(items[2].toStringRef());
+    for (size_t i = 0; const double term : items[0].toDoubleVector()) totals.at(i++) += term;
+    squares.Merge(items[1].toStringRef());
   }
-  return {loss_sum, weight, squares.Total()};
+  totals.push_back(squares.Total());
+  return totals;
 }
 
 }  // namespace
@@ -60,23 +59,22 @@ at::Tensor BlockNorms(const std::vector<Bucket>& buckets, const MeshGroups& grou
 }
 
 absl::StatusOr<StepTotals> ReduceTotals(const MeshGroups& groups, const at::Tensor& block_norms,
-                                        const at::Tensor& loss) {
+                                        const at::Tensor& terms) {
   Communicator& world = groups.world->communicator();
-  const at::Tensor on_device = at::cat({loss, block_norms});
+  const at::Tensor on_device = at::cat({terms, block_norms});
   SLUICE_RETURN_IF_ERROR(world.Synchronize());
   const at::Tensor on_host = on_device.cpu();
   const std::span numbers(on_host.const_data_ptr<double>(), on_host.numel());
   SumOfSquares squares;
-  for (const double norm : numbers.subspan(2)) squares.Add(static_cast<float>(norm));
+  for (const double norm : numbers.subspan(terms.numel())) squares.Add(static_cast<float>(norm));
   // The ranks of a tensor group all have the same loss.
-  const bool speaks = groups.tensor->rank() == 0;
-  SLUICE_ASSIGN_OR_RETURN(const std::vector<Value> by_rank,
-                          GatherValues(world, "share of the step's totals",
-                                       c10::ivalue::Tuple::create(speaks ? numbers[0] : 0.0, speaks ? numbers[1] : 0.0,
-                                                                  squares.Serialise())));
-  SLUICE_ASSIGN_OR_RETURN(const Value shared, BroadcastValue(world, "the step's totals", Sum(by_rank)));
+  const std::vector<double> own(numbers.begin(), numbers.begin() + (groups.tensor->rank() == 0 ? terms.numel() : 0));
+  SLUICE_ASSIGN_OR_RETURN(
+      const std::vector<Value> by_rank,
+      GatherValues(world, "share of the step's totals", c10::ivalue::Tuple::create(own, squares.Serialise())));
+  SLUICE_ASSIGN_OR_RETURN(const Value shared, BroadcastValue(world, "the step's totals", Sum(by_rank, terms.numel())));
   const std::vector<double> totals = shared.toDoubleVector();
-  return StepTotals{totals[0], totals[1], totals[2]};
+  return StepTotals{{totals.begin(), totals.end() - 1}, totals.back()};
 }
 
 }  // namespace sluice

@@ -13,9 +13,9 @@
 namespace sluice {
 
 struct StepTotals {
-  double loss_sum = 0;
-  double weight = 0;
-  // Of the gradient of `loss_sum`.
+  // The sum and the weight of the loss, and then of each metric.
+  std::vector<double> terms;
+  // Of the gradient of the loss's sum.
   double squared_norm = 0;
 };
 
@@ -23,10 +23,10 @@ struct StepTotals {
 // however many hold it. The gradients must have been summed over replicas and ties.
 at::Tensor BlockNorms(const std::vector<Bucket>& buckets, const MeshGroups& groups);
 
-// Collective, and the same bits on every rank and layout, because the blocks' squares are summed as integers. `loss`
-// holds two doubles, this rank's loss sum and weight. This is where the host waits for the device.
+// Collective, and the same bits on every rank and layout, because the blocks' squares are summed as integers. `terms`
+// holds this rank's, as doubles. This is where the host waits for the device.
 absl::StatusOr<StepTotals> ReduceTotals(const MeshGroups& groups, const at::Tensor& block_norms,
-                                        const at::Tensor& loss);
+                                        const at::Tensor& terms);
 
 }  // namespace sluice
 

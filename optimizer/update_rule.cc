@@ -5,17 +5,15 @@
 #include "sluice/nn/kernels/update.h"
 #include "sluice/nn/matmul.h"
 #include "sluice/nn/parallel.h"
+#include "sluice/optimizer/buckets.h"
 
 namespace sluice {
 namespace {
 
 class Rule {
  public:
-  Rule(const Bucket& bucket, const OptimizerOptions& options)
-      : options_(options),
-        decay_(bucket.decays ? options.weight_decay : 0),
-        values_(Within(bucket.values, bucket.stepped)),
-        gradients_(Within(bucket.gradients, bucket.stepped)) {
+  Rule(at::Tensor values, at::Tensor gradients, const OptimizerOptions& options, double decay)
+      : options_(options), decay_(decay), values_(std::move(values)), gradients_(std::move(gradients)) {
     for (int i = 0; i < options.StateTensors(); ++i) state_.push_back(FlatZeros(values_.numel(), values_.options()));
   }
 
@@ -60,6 +58,9 @@ class Rule {
 
 }  // namespace
 
-UpdateRule MakeUpdateRule(const Bucket& bucket, const OptimizerOptions& options) { return Rule(bucket, options); }
+UpdateRule MakeUpdateRule(at::Tensor values, at::Tensor gradients, const OptimizerOptions& options,
+                          double weight_decay) {
+  return Rule(std::move(values), std::move(gradients), options, weight_decay);
+}
 
 }  // namespace sluice

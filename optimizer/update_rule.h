@@ -1,10 +1,9 @@
-// AdamW and SGD over the `stepped` range of a bucket, with the arithmetic of PyTorch's fused optimizers.
+// AdamW and SGD over flat tensors, with the arithmetic of PyTorch's fused optimizers.
 #ifndef SLUICE_OPTIMIZER_UPDATE_RULE_H_
 #define SLUICE_OPTIMIZER_UPDATE_RULE_H_
 
 #include <functional>
 
-#include "sluice/optimizer/buckets.h"
 #include "sluice/optimizer/options.h"
 
 namespace sluice {
@@ -12,7 +11,8 @@ namespace sluice {
 // Takes one step with the gradients divided by `divisor`, and zeroes them. It owns its state.
 using UpdateRule = std::function<void(double lr, float divisor)>;
 
-UpdateRule MakeUpdateRule(const Bucket& bucket, const OptimizerOptions& options);
+UpdateRule MakeUpdateRule(at::Tensor values, at::Tensor gradients, const OptimizerOptions& options,
+                          double weight_decay);
 
 }  // namespace sluice
 

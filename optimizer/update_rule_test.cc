@@ -18,10 +18,12 @@ TEST_P(UpdateRuleTest, OnePassMatchesAtenAndZeroesTheGradients) {
   for (const OptimizerOptions& options :
        {OptimizerOptions{.weight_decay = 0.1}, {.kind = kSgd, .weight_decay = 0.1}, {.kind = kSgd, .momentum = 0.9}}) {
     const at::Tensor start = at::randn({50'000}, generator);
-    const Bucket ours{.values = start.clone(), .gradients = start.clone(), .decays = true, .stepped = {0, 50'000}};
-    const Bucket plain{
-        .values = start.to(at::kDouble), .gradients = start.to(at::kDouble), .decays = true, .stepped = ours.stepped};
-    const std::array rules = {MakeUpdateRule(ours, options), MakeUpdateRule(plain, options)};
+    const struct {
+      at::Tensor values;
+      at::Tensor gradients;
+    } ours{start.clone(), start.clone()}, plain{start.to(at::kDouble), start.to(at::kDouble)};
+    const std::array rules = {MakeUpdateRule(ours.values, ours.gradients, options, options.weight_decay),
+                              MakeUpdateRule(plain.values, plain.gradients, options, options.weight_decay)};
     for (int step = 0; step < 5; ++step) {
       plain.gradients.copy_(ours.gradients.copy_(at::randn({50'000}, generator)));
       for (const UpdateRule& rule : rules) rule(0.05, 3);

@@ -11,7 +11,7 @@ std::string NameOf(const proto::Member& member) {
 std::string Whereabouts(const proto::Activity& activity) {
   std::string text = activity.step() > 0 ? absl::StrCat("at step ", activity.step()) : "before step 1";
   if (activity.description().empty()) return text;
-  return absl::StrCat(text, activity.state() == proto::Activity::WAITING ? " waiting for " : " during ",
+  return absl::StrCat(text, activity.state() == proto::Activity::WORKING ? " during " : " waiting for ",
                       activity.description());
 }
 

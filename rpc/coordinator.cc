@@ -31,16 +31,32 @@ class Service final : public Coordinator, public proto::Coordinator::CallbackSer
         }) {}
 
   ~Service() override {
+    if (hosted_ != nullptr) hosted_->Close();
     if (server_ != nullptr) StopServing(*server_);
     server_.reset();
   }
 
-  absl::Status Listen(Address& address) {
-    SLUICE_ASSIGN_OR_RETURN(server_, Serve(*this, address));
+  absl::Status Listen(Address& address, std::shared_ptr<HostedService> hosted) {
+    std::vector<grpc::Service*> services = {this};
+    hosted_ = std::move(hosted);
+    if (hosted_ != nullptr) services.push_back(&hosted_->Open(token_));
+    SLUICE_ASSIGN_OR_RETURN(server_, Serve(services, token_, address));
     return absl::OkStatus();
   }
 
   Reactor* Attach(grpc::CallbackServerContext* context) override { return new Stream(*this, *context); }
+
+  grpc::ServerUnaryReactor* Status(grpc::CallbackServerContext* context, const proto::Empty* /*request*/,
+                                   proto::JobStatus* reply) override {
+    const grpc::Status admitted = CheckToken(*context, token_);
+    if (admitted.ok()) {
+      const absl::MutexLock lock(mutex_);
+      *reply = referee_.Status();
+    }
+    grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
+    reactor->Finish(admitted);
+    return reactor;
+  }
 
  private:
   // One rank's call. All its state is under the service's mutex. gRPC ends its life with OnDone().
@@ -125,6 +141,7 @@ class Service final : public Coordinator, public proto::Coordinator::CallbackSer
   absl::Mutex mutex_;
   std::vector<Stream*> seats_ ABSL_GUARDED_BY(mutex_);
   Referee referee_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<HostedService> hosted_;
   std::unique_ptr<grpc::Server> server_;
   Ticker ticker_;
 };
@@ -132,9 +149,10 @@ class Service final : public Coordinator, public proto::Coordinator::CallbackSer
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(Address& address, int world_size,
-                                                                const std::string& token, const Timeouts& timeouts) {
+                                                                const std::string& token, const Timeouts& timeouts,
+                                                                std::shared_ptr<HostedService> hosted) {
   auto service = std::make_unique<Service>(world_size, token, timeouts);
-  SLUICE_RETURN_IF_ERROR(service->Listen(address));
+  SLUICE_RETURN_IF_ERROR(service->Listen(address, std::move(hosted)));
   return service;
 }
 

@@ -7,15 +7,17 @@
 
 #include "absl/status/statusor.h"
 #include "sluice/rpc/address.h"
+#include "sluice/rpc/hosted_service.h"
 #include "sluice/rpc/timeouts.h"
 
 namespace sluice {
 
 class Coordinator {
  public:
-  // Listens on `address`, whose port is filled in if it is 0.
+  // Listens on `address`, whose port is filled in if it is 0. `hosted` may be null.
   static absl::StatusOr<std::unique_ptr<Coordinator>> Start(Address& address, int world_size, const std::string& token,
-                                                            const Timeouts& timeouts);
+                                                            const Timeouts& timeouts,
+                                                            std::shared_ptr<HostedService> hosted);
   // Gives the last notices a moment to go out.
   virtual ~Coordinator() = default;
 };

@@ -1,8 +1,13 @@
 #include "sluice/rpc/grpc_support.h"
 
+#include <algorithm>
 #include <chrono>
+#include <climits>
 
+#include "absl/cleanup/cleanup.h"
 #include "grpcpp/create_channel.h"
+#include "grpcpp/ext/proto_server_reflection_plugin.h"
+#include "grpcpp/health_check_service_interface.h"
 #include "grpcpp/security/credentials.h"
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server_builder.h"
@@ -12,11 +17,51 @@ namespace sluice {
 namespace {
 
 constexpr char kTokenKey[] = "sluice-token";
+constexpr int kLeastPingIntervalMs = 100;
+
+// gRPC's reflection service has no hook for a check, so a call without the token is cancelled before it runs.
+class ReflectionGuard final : public grpc::experimental::ServerInterceptorFactoryInterface {
+ public:
+  explicit ReflectionGuard(std::string token) : token_(std::move(token)) {}
+
+  grpc::experimental::Interceptor* CreateServerInterceptor(grpc::experimental::ServerRpcInfo* call) override {
+    const bool guarded = call->method() != nullptr && std::string_view(call->method()).starts_with("/grpc.reflection.");
+    return guarded ? new Check(*call->server_context(), token_) : nullptr;
+  }
+
+ private:
+  class Check final : public grpc::experimental::Interceptor {
+   public:
+    Check(grpc::ServerContextBase& context, const std::string& token) : context_(context), token_(token) {}
+
+    void Intercept(grpc::experimental::InterceptorBatchMethods* batch) override {
+      if (batch->QueryInterceptionHookPoint(grpc::experimental::InterceptionHookPoints::POST_RECV_INITIAL_METADATA) &&
+          !CheckToken(context_, token_).ok()) {
+        context_.TryCancel();
+      }
+      batch->Proceed();
+    }
+
+   private:
+    grpc::ServerContextBase& context_;
+    const std::string& token_;
+  };
+
+  const std::string token_;
+};
 
 }  // namespace
 
-std::shared_ptr<grpc::Channel> Dial(const Address& address) {
+std::shared_ptr<grpc::Channel> Dial(const Address& address, std::optional<absl::Duration> keepalive) {
   grpc::ChannelArguments arguments;
+  if (keepalive) {
+    const auto half = static_cast<int>(
+        std::clamp<int64_t>(absl::ToInt64Milliseconds(*keepalive / 2), 5 * kLeastPingIntervalMs, INT_MAX));
+    arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, half);
+    arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, half);
+    arguments.SetInt("grpc.http2.ping_timeout_ms", half);
+    arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  }
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   // A shared connection would bring its reconnect backoff along.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
@@ -24,14 +69,25 @@ std::shared_ptr<grpc::Channel> Dial(const Address& address) {
   return grpc::CreateCustomChannel("dns:///" + address.ToString(), grpc::InsecureChannelCredentials(), arguments);
 }
 
-absl::StatusOr<std::unique_ptr<grpc::Server>> Serve(grpc::Service& service, Address& address) {
+absl::StatusOr<std::unique_ptr<grpc::Server>> Serve(const std::vector<grpc::Service*>& services,
+                                                    const std::string& token, Address& address) {
+  // gRPC has these two only as settings of the whole process.
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  const absl::Cleanup restore = [before = grpc::DefaultHealthCheckServiceEnabled()] {
+    grpc::EnableDefaultHealthCheckService(before);
+  };
+  grpc::EnableDefaultHealthCheckService(true);
   grpc::ServerBuilder builder;
+  std::vector<std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>> guards;
+  guards.push_back(std::make_unique<ReflectionGuard>(token));
+  builder.experimental().SetInterceptorCreators(std::move(guards));
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, kLeastPingIntervalMs);
   // Otherwise two jobs can share a port without noticing.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.SetMaxReceiveMessageSize(kMaxControlMessageBytes);
   int port = 0;
   builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(), &port);
-  builder.RegisterService(&service);
+  for (grpc::Service* service : services) builder.RegisterService(service);
   std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
   if (server == nullptr || port == 0) {
     return absl::FailedPreconditionError(absl::StrCat("cannot listen on ", address.ToString(),

@@ -4,10 +4,13 @@
 
 #include <deque>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "grpcpp/channel.h"
 #include "grpcpp/client_context.h"
 #include "grpcpp/server.h"
@@ -19,10 +22,13 @@ namespace sluice {
 inline constexpr int kMaxControlMessageBytes = 256 << 20;
 
 // A connection of its own, past any HTTP proxy.
-std::shared_ptr<grpc::Channel> Dial(const Address& address);
+// With `keepalive`, its calls end once the server has been silent for that long.
+std::shared_ptr<grpc::Channel> Dial(const Address& address, std::optional<absl::Duration> keepalive = std::nullopt);
 
-// Serves on `address`, whose port is filled in if it is 0. Fails if another server has the port.
-absl::StatusOr<std::unique_ptr<grpc::Server>> Serve(grpc::Service& service, Address& address);
+// Serves on `address`, whose port is filled in if it is 0. Fails if another server has the port. It adds gRPC's health
+// service, and its reflection for callers that have `token`. The other services check that themselves.
+absl::StatusOr<std::unique_ptr<grpc::Server>> Serve(const std::vector<grpc::Service*>& services,
+                                                    const std::string& token, Address& address);
 
 // Cancels the calls that are still open after a short wait.
 void StopServing(grpc::Server& server);

@@ -2,9 +2,11 @@
 
 #include <sys/random.h>
 
+#include <algorithm>
 #include <array>
 
 #include "absl/log/check.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "sluice/base/file.h"
 #include "sluice/base/json.h"
@@ -16,6 +18,11 @@ std::string NewToken() {
   std::array<char, 32> bytes;
   CHECK_EQ(getrandom(bytes.data(), bytes.size(), 0), std::ssize(bytes));
   return absl::BytesToHexString({bytes.data(), bytes.size()});
+}
+
+absl::Status CheckTokenText(const std::string& token) {
+  if (std::ranges::all_of(token, absl::ascii_isgraph)) return absl::OkStatus();
+  return BadInput(kTokenVariable, " may hold only printable ASCII characters, without spaces");
 }
 
 absl::StatusOr<JobFile> JobFile::Read(const std::filesystem::path& folder) {

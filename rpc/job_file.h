@@ -14,6 +14,9 @@ inline constexpr char kTokenVariable[] = "SLUICE_TOKEN";
 // 256 random bits in hexadecimal.
 std::string NewToken();
 
+// Bad input unless gRPC can carry it.
+absl::Status CheckTokenText(const std::string& token);
+
 struct JobFile {
   static std::filesystem::path PathIn(const std::filesystem::path& folder) { return folder / "job.json"; }
   static absl::StatusOr<JobFile> Read(const std::filesystem::path& folder);

@@ -72,7 +72,7 @@ class GrpcMailbox final : public Mailbox {
     SLUICE_ASSIGN_OR_RETURN(Address own, Address::Parse(session_.options().launch.coordinator));
     SLUICE_ASSIGN_OR_RETURN(own.host, ListenHost(own, session_.options().interface));
     own.port = 0;
-    SLUICE_ASSIGN_OR_RETURN(server_, Serve(inbox_, own));
+    SLUICE_ASSIGN_OR_RETURN(server_, Serve({&inbox_}, session_.options().token, own));
     SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> addresses, session_.AllGather(own.ToString()));
     for (int peer = 0; peer < session_.world_size(); ++peer) {
       SLUICE_ASSIGN_OR_RETURN(routes_[peer].address, Address::Parse(addresses[peer]));

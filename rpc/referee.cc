@@ -101,6 +101,18 @@ void Referee::Tick() {
   Broadcast(notice);
 }
 
+proto::JobStatus Referee::Status() const {
+  proto::JobStatus status;
+  for (const Rank& rank : ranks_) {
+    proto::JobStatus::Rank& entry = *status.add_ranks();
+    if (!rank.seated) continue;
+    *entry.mutable_member() = rank.join.member();
+    *entry.mutable_activity() = rank.activity;
+    entry.set_unchanged_seconds(absl::ToDoubleSeconds(rank.unchanged_for));
+  }
+  return status;
+}
+
 void Referee::Broadcast(const proto::Notice& notice) {
   for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
     if (ranks_[rank].seated) send_(rank, notice);
@@ -172,7 +184,8 @@ absl::Status Referee::CheckProgress() const {
   }
   if (hindmost != nullptr && overdue(*hindmost)) return stuck(*hindmost);
   // A wait may be long while others work. It is too long once nobody has moved for the whole timeout.
-  if (!std::ranges::all_of(ranks_, overdue) || std::ranges::none_of(ranks_, in_state(proto::Activity::WAITING))) {
+  if (std::ranges::any_of(ranks_, in_state(proto::Activity::STANDBY)) || !std::ranges::all_of(ranks_, overdue) ||
+      std::ranges::none_of(ranks_, in_state(proto::Activity::WAITING))) {
     return absl::OkStatus();
   }
   if (const auto idle = std::ranges::find_if(ranks_, in_state(proto::Activity::IDLE)); idle != ranks_.end())

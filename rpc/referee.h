@@ -30,6 +30,8 @@ class Referee {
   // Moves time on by one heartbeat interval.
   void Tick();
 
+  proto::JobStatus Status() const;
+
  private:
   struct Rank {
     proto::Join join;

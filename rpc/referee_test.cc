@@ -52,6 +52,14 @@ class RefereeTest : public testing::Test {
                    }};
 };
 
+TEST_F(RefereeTest, NoWaitIsTimedWhileARankIsOnStandby) {
+  JoinAll();
+  Pass(absl::Hours(1), {Activity::STANDBY, Activity::WAITING, Activity::WAITING});
+  EXPECT_EQ(verdict_, "");
+  Pass(absl::Seconds(1), {Activity::STANDBY, Activity::WAITING, Activity::WORKING});
+  EXPECT_THAT(verdict_, testing::StartsWith("rank 2 (host n2) is stuck"));
+}
+
 TEST_F(RefereeTest, NamesTheRanksThatNeverCame) {
   ASSERT_OK(Join(0));
   Pass(absl::Minutes(5), {Activity::IDLE});

@@ -50,8 +50,8 @@ absl::StatusOr<std::unique_ptr<Coordinator>> HostCoordinator(SessionOptions& opt
   const std::string interface = address.port == 0 ? options.interface : "";
   SLUICE_ASSIGN_OR_RETURN(listen.host, ListenHost(address, interface));
   if (options.token.empty()) options.token = NewToken();
-  SLUICE_ASSIGN_OR_RETURN(auto coordinator,
-                          Coordinator::Start(listen, options.launch.world_size, options.token, options.timeouts));
+  SLUICE_ASSIGN_OR_RETURN(auto coordinator, Coordinator::Start(listen, options.launch.world_size, options.token,
+                                                               options.timeouts, options.service));
   address.port = listen.port;
   // Rank 0's own name may resolve, for itself, to an address that it does not listen on.
   if (!interface.empty()) address.host = listen.host;

@@ -7,8 +7,8 @@
 #include <list>
 #include <optional>
 
-#include "absl/strings/ascii.h"
 #include "absl/synchronization/mutex.h"
+#include "sluice/base/file.h"
 #include "sluice/base/host.h"
 #include "sluice/base/status.h"
 #include "sluice/base/version.h"
@@ -43,6 +43,7 @@ class GrpcSession final : public Session {
 
   absl::Status Start() {
     if (rank() == 0) {
+      SLUICE_RETURN_IF_ERROR(ClaimFolder());
       SLUICE_ASSIGN_OR_RETURN(coordinator_, HostCoordinator(options_));
     }
     SLUICE_RETURN_IF_ERROR(ReachCoordinator(options_, std::bind_front(&GrpcSession::Attach, this)));
@@ -75,6 +76,12 @@ class GrpcSession final : public Session {
   void Work(std::string_view what) override { SetActivity(proto::Activity::WORKING, what); }
   void Await(std::string_view what) override { SetActivity(proto::Activity::WAITING, what); }
   void Idle() override { SetActivity(proto::Activity::IDLE, ""); }
+  void Standby(std::string_view what) override { SetActivity(proto::Activity::STANDBY, what); }
+
+  void SetOutstanding(int microbatches) override {
+    const absl::MutexLock lock(mutex_);
+    activity_.set_outstanding(microbatches);
+  }
 
   absl::Status status() const override {
     const absl::MutexLock lock(mutex_);
@@ -119,6 +126,16 @@ class GrpcSession final : public Session {
   }
 
  private:
+  // Two jobs would overwrite each other's job.json, and their results.
+  absl::Status ClaimFolder() {
+    if (options_.folder.empty()) return absl::OkStatus();
+    const absl::StatusOr<FolderLock> lock = FolderLock::Acquire(options_.folder);
+    if (absl::IsAlreadyExists(lock.status()))
+      return BadInput(options_.folder.string(), ": another job is running in this folder");
+    SLUICE_ASSIGN_OR_RETURN(claim_, lock);
+    return absl::OkStatus();
+  }
+
   void BeginWait(std::string_view what) override {
     const absl::MutexLock lock(mutex_);
     const auto& [state, description] = interrupted_.emplace_back(activity_.state(), activity_.description());
@@ -236,6 +253,7 @@ class GrpcSession final : public Session {
   }
 
   SessionOptions options_;
+  FolderLock claim_;
   proto::Member self_;
 
   mutable absl::Mutex mutex_;
@@ -265,9 +283,7 @@ class GrpcSession final : public Session {
 absl::StatusOr<std::unique_ptr<Session>> Session::Join(SessionOptions options) {
   const char* token = std::getenv(kTokenVariable);
   if (options.token.empty() && token != nullptr) options.token = token;
-  if (!std::ranges::all_of(options.token, absl::ascii_isgraph)) {
-    return BadInput(kTokenVariable, " may hold only printable ASCII characters, without spaces");
-  }
+  SLUICE_RETURN_IF_ERROR(CheckTokenText(options.token));
   auto session = std::make_unique<GrpcSession>(std::move(options));
   SLUICE_RETURN_IF_ERROR(session->Start());
   return session;

@@ -62,6 +62,9 @@ class Session {
   virtual void Await(std::string_view what) = 0;
   // Untimed, unless other ranks wait for this one.
   virtual void Idle() = 0;
+  // A wait for something outside the job. It is untimed, and so are the other ranks' waits meanwhile.
+  virtual void Standby(std::string_view what) = 0;
+  virtual void SetOutstanding(int microbatches) = 0;
 
   // OK, or the job's first failure.
   virtual absl::Status status() const = 0;

@@ -2,11 +2,13 @@
 #define SLUICE_RPC_SESSION_OPTIONS_H_
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "sluice/rpc/hosted_service.h"
 #include "sluice/rpc/launcher.h"
 #include "sluice/rpc/timeouts.h"
 
@@ -32,6 +34,11 @@ struct SessionOptions {
   // Names and values on which all ranks must agree, besides Sluice's version.
   std::vector<std::pair<std::string, std::string>> facts;
   Timeouts timeouts;
+  // Called, on any thread, if NCCL does not return from an abort. The rank's GPU may then be blocked for good, with the
+  // caller's thread behind it, and only the end of the process frees it. The library never ends the process itself.
+  std::function<void(const absl::Status& cause)> on_stuck;
+  // From NewDriverService(), to let a driver connect. Only rank 0 uses it.
+  std::shared_ptr<HostedService> service;
   // For `launch.store`. JoinJob() sets it.
   std::shared_ptr<NoticeBoard> board;
 };

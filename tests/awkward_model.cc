@@ -131,7 +131,7 @@ Reference PlainAutograd(const std::vector<Batch>& batches, uint64_t seed) {
   for (Parameter& parameter : parameters) {
     const ParameterSpec& spec = parameter.spec;
     parameter.value =
-        leaves.try_emplace(spec.name, InitialValue(spec, seed).requires_grad_(spec.trainable)).first->second;
+        leaves.try_emplace(spec.name, parameter.InitialValue(seed).requires_grad_(spec.trainable)).first->second;
   }
   WeightGradientQueue unused;
   LayerContext context{unused};

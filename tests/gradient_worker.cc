@@ -1,6 +1,5 @@
 // Usage: gradient_worker CONFIG [OVERRIDE...], once for each rank, with the variables that `sluice worker` takes.
 // Runs the job's first batch and writes its gradients to gradients.safetensors in the output folder.
-#include "ATen/Parallel.h"
 #include "sluice/base/status.h"
 #include "sluice/checkpoint/safetensors.h"
 #include "sluice/cli/exit.h"
@@ -10,14 +9,14 @@ namespace sluice {
 namespace {
 
 absl::Status Run(const std::vector<std::string>& arguments) {
-  at::set_num_threads(1);
   SLUICE_ASSIGN_OR_RETURN(const Launch launch, DetectLaunch());
   SLUICE_ASSIGN_OR_RETURN(const LoadedConfig config,
                           LoadConfig(arguments.at(0), {arguments.begin() + 1, arguments.end()}));
   SLUICE_ASSIGN_OR_RETURN(const Job job, Job::Resolve(config, launch.world_size));
   SLUICE_RETURN_IF_ERROR(CreateFolder(job.config.output()));
   SLUICE_ASSIGN_OR_RETURN(const auto session, Session::Join(job.MakeSessionOptions(launch)));
-  SLUICE_ASSIGN_OR_RETURN(const auto pipeline, job.MakePipeline(*session));
+  SLUICE_ASSIGN_OR_RETURN(const PipelineOptions options, job.Prepare(*session));
+  SLUICE_ASSIGN_OR_RETURN(const auto pipeline, Pipeline::Create(*session, job.task.model, options));
   SLUICE_ASSIGN_OR_RETURN(const Batch batch, job.ReadBatch(*pipeline, 0));
   SLUICE_RETURN_IF_ERROR(pipeline->ForwardBackward(batch));
   std::vector<TensorInfo> tensors;

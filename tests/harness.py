@@ -12,6 +12,8 @@ import subprocess
 import time
 
 SLUICE = str(pathlib.Path("cli/sluice").absolute())
+# The same, with the models of registered_models.cc.
+REGISTERED = str(pathlib.Path("tests/registered_models").absolute())
 VOCABULARY = 101
 MODEL = {"model_type": "gpt2", "vocab_size": VOCABULARY, "n_positions": 32, "n_embd": 24, "n_layer": 4, "n_head": 3}
 TIMEOUT = 120
@@ -46,8 +48,8 @@ def write_job(folder, init="random", tokens=None):
     return folder / "job.yaml"
 
 
-def sluice(*arguments, **options):
-    command = [SLUICE, *map(str, arguments)]
+def sluice(*arguments, program=SLUICE, **options):
+    command = [program, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, check=False, **options)
 
 
@@ -67,10 +69,10 @@ def weights(output):
 
 
 @contextlib.contextmanager
-def started(command, **variables):
+def started(command, cwd=None, stdout=subprocess.DEVNULL, **variables):
     environment = os.environ | {name: str(value) for name, value in variables.items()}
-    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(list(map(str, command)), env=environment, **pipes) as process:
+    pipes = {"stdout": stdout, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(list(map(str, command)), cwd=cwd, env=environment, **pipes) as process:
         try:
             yield process
         finally:
@@ -78,12 +80,12 @@ def started(command, **variables):
 
 
 @contextlib.contextmanager
-def workers(command, ranks, port=0, variables_of=lambda rank: {}):
+def workers(command, ranks, port=0, variables_of=lambda rank: {}, **options):
     """Starts `command` for each rank, with the variables of a launcher."""
     with contextlib.ExitStack() as stack:
         variables = {"WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         yield [
-            stack.enter_context(started(command, **variables | {"RANK": rank} | variables_of(rank)))
+            stack.enter_context(started(command, **options, **variables | {"RANK": rank} | variables_of(rank)))
             for rank in range(ranks)
         ]
 

@@ -127,7 +127,7 @@ def test_a_job_survives_a_second_job_and_being_suspended(job, tmp_path):
         second = harness.sluice("run", job, "parallel.pipeline=2")
         assert (second.returncode, second.stderr) == (
             2,
-            f"sluice: {tmp_path}/out: another job is running in this output folder\n",
+            f"sluice: {tmp_path}/out: another job is running in this folder\n",
         )
         for pid in pids:
             os.kill(pid, signal.SIGSTOP)

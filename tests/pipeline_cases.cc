@@ -70,10 +70,7 @@ TEST_P(LayoutTest, GradientsMatchPlainAutograd) {
             data = {pipeline.needs_inputs() ? data.input : Value(), pipeline.needs_targets() ? data.target : Value()};
           ASSERT_OK(pipeline.ForwardBackward(batch));
         }
-        for (const auto& [name, expected] : reference.gradients) {
-          ASSERT_OK_AND_ASSIGN(const at::Tensor gradient, pipeline.FetchGradient(name));
-          EXPECT_TRUE(session.rank() != 0 || gradient.allclose(expected, 1e-4, 1e-6)) << name;
-        }
+        ExpectGradients(pipeline, reference.gradients);
         ASSERT_OK_AND_ASSIGN(const StepResult result, pipeline.Step());
         EXPECT_NEAR(result.loss, reference.loss, 1e-5);
         EXPECT_NEAR(result.grad_norm, std::sqrt(squared_norm), 1e-5);
@@ -102,11 +99,7 @@ TEST_P(LayoutTest, WeightsAreBitIdenticalToOneProcess) {
     };
     for (const auto kind : {OptimizerOptions::Kind::kAdamW, OptimizerOptions::Kind::kSgd}) {
       Weights expected;
-      if (session.rank() == 0) {
-        ASSERT_OK_AND_ASSIGN(const auto alone, Session::Join({}));
-        expected = train(*alone, {}, kind);
-        ASSERT_OK(alone->Leave());
-      }
+      AloneOnRankZero(session, [&](Session& alone) { expected = train(alone, {}, kind); });
       for (const auto& [label, options] : Layouts(session.world_size())) {
         if (kind == OptimizerOptions::Kind::kSgd && !label.starts_with("interleaved")) continue;
         const Weights weights = train(session, options, kind);
@@ -234,6 +227,55 @@ TEST(PipelineTest, AnExceptionReachesEveryRankWithItsPlace) {
     });
   });
 }
+
+// Where it is thrown, and what every rank is told.
+class LateExceptionTest : public testing::TestWithParam<std::pair<std::string, std::string>> {};
+
+TEST_P(LateExceptionTest, NamesItsSource) {
+  OnRanks(2, [&](Session& session) {
+    const std::string& where = GetParam().first;
+    const auto trip = [&](const std::string& here) {
+      if (here == where) throw std::logic_error("out of coal");
+    };
+    Model model = AwkwardModel(0);
+    model.layers[3].build = [&](LayerBuilder&) -> Layer {
+      trip("factory");
+      return [&](const Value& input, LayerContext& context) {
+        return MapTensors(input, [&](const at::Tensor& tensor) {
+          if (!tensor.requires_grad()) return tensor;
+          at::Tensor copy = tensor.clone();
+          copy.register_hook([&, &queue = context.weight_gradients](const at::Tensor&) {
+            trip("backward");
+            queue.Submit([&] { trip("weights"); });
+          });
+          return copy;
+        });
+      };
+    };
+    const auto tripping = [&, loss = model.loss](const std::string& here) -> Loss {
+      return [&, loss, here](const Value& output, const Value& target, LayerContext& context) {
+        trip(here);
+        return loss(output, target, context);
+      };
+    };
+    model.metrics["coal"] = tripping("metric");
+    model.loss = tripping("loss");
+    const absl::StatusOr<std::unique_ptr<Pipeline>> pipeline = Pipeline::Create(
+        session, model,
+        {.layout = {.custom_schedule = WithSplitBackward(*NamedSchedule("1f1b", 2, 1), 1), .split = {6, 3}},
+         .device = TestDevice(session)});
+    EXPECT_THAT(FailureOf(pipeline.ok() ? RunStep(**pipeline, AwkwardBatch(3, 0)) : pipeline.status()),
+                ContainsRegex(GetParam().second + ": out of coal"));
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Places, LateExceptionTest,
+                         testing::ValuesIn(std::vector<LateExceptionTest::ParamType>{
+                             {"factory", "^rank 0 .* building .*: layer in place"},
+                             {"backward", "^rank 0 .* input gradient of microbatch 0 on stage 0: layer in place"},
+                             {"weights", "^rank 0 .* weight gradient of microbatch 0 on stage 0: layer in place"},
+                             {"loss", "^rank 1 .* microbatch 0 on stage 1: the loss"},
+                             {"metric", "^rank 1 .* microbatch 0 on stage 1: the metric coal"}}));
 
 TEST(PipelineTest, AStuckActionIsNamedAtItsDeadline) {
   OnRanks(3,

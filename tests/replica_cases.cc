@@ -16,15 +16,7 @@ using testing::HasSubstr;
 
 Batch ShareOf(const Batch& batch, const Pipeline& pipeline) {
   const Group& replicas = *pipeline.groups().data;
-  const Range share = EvenPart(std::ssize(batch), replicas.size(), replicas.rank());
-  return {batch.begin() + share.start, batch.begin() + share.end};
-}
-
-void ExpectGradients(Pipeline& pipeline, const Reference& reference) {
-  for (const auto& [name, expected] : reference.gradients) {
-    ASSERT_OK_AND_ASSIGN(const at::Tensor gradient, pipeline.FetchGradient(name));
-    EXPECT_TRUE(pipeline.groups().world->rank() != 0 || gradient.allclose(expected, 1e-4, 1e-6)) << name;
-  }
+  return sluice::ShareOf(batch, replicas.rank(), replicas.size());
 }
 
 // Runs `hook` in the backward pass of a layer.
@@ -63,14 +55,43 @@ TEST(ReplicaTest, GradientsAreTheGlobalMeanHoweverTheCallsAreFlagged) {
       ASSERT_NO_FATAL_FAILURE(WithPipeline(session, AwkwardModel(0), options, [&](Pipeline& pipeline) {
         const bool flagged = !options.optimizer.shard;
         for (const Batch& batch : batches) {
-          ASSERT_OK(pipeline.ForwardBackward(ShareOf(batch, pipeline), flagged && &batch != &batches.back()));
-          if (&batch == &batches.front() && options.bucket_bytes == 1) ExpectGradients(pipeline, first);
+          ASSERT_OK(pipeline.ForwardBackward(ShareOf(batch, pipeline),
+                                             {.more_before_step = flagged && &batch != &batches.back()}));
+          if (&batch == &batches.front() && options.bucket_bytes == 1) ExpectGradients(pipeline, first.gradients);
         }
-        ExpectGradients(pipeline, reference);
+        ExpectGradients(pipeline, reference.gradients);
         ASSERT_OK_AND_ASSIGN(const StepResult result, pipeline.Step());
         EXPECT_NEAR(result.loss, reference.loss, 1e-5);
         EXPECT_NEAR(result.grad_norm, std::sqrt(squared_norm), 1e-5);
       }));
+    }
+  });
+}
+
+TEST(ReplicaTest, ReplicasMayHaveDifferentNumbersOfMicrobatchesOrNone) {
+  OnRanks(4, [](Session& session) {
+    const Batch batch = AwkwardBatch(5, 1);
+    const Reference reference = PlainAutograd({batch}, PipelineOptions().seed);
+    for (const std::string& kind : EverySchedule()) {
+      SCOPED_TRACE(kind);
+      const PipelineOptions options{
+          .layout = {.schedule = kind}, .optimizer = {.shard = kind == "zbv"}, .data = 2, .bucket_bytes = 1};
+      WithPipeline(session, AwkwardModel(0), options, [&](Pipeline& pipeline) {
+        EXPECT_THAT(RefusalOf(pipeline.ForwardBackward({})), HasSubstr("at least one microbatch"));
+        for (const int cut : {0, 1, 5}) {
+          const Batch own = pipeline.groups().data->rank() == 0 ? Batch(batch.begin(), batch.begin() + cut)
+                                                                : Batch(batch.begin() + cut, batch.end());
+          ASSERT_OK(pipeline.ZeroGradients());
+          ASSERT_OK(pipeline.ForwardBackward(own));
+          ASSERT_OK_AND_ASSIGN(const Evaluation evaluation, pipeline.Forward(own));
+          EXPECT_NEAR(evaluation.losses.total.loss.mean(), reference.loss, 1e-5);
+          for (size_t i = 0; session.rank() == 0 && i < batch.size(); ++i)
+            EXPECT_EQ(evaluation.outputs.at(i).toTensor().sizes().slice(0, 2), batch[i].input.toTensor().sizes());
+          ExpectGradients(pipeline, reference.gradients);
+        }
+        ASSERT_OK_AND_ASSIGN(const StepResult result, pipeline.Step());
+        EXPECT_NEAR(result.loss, reference.loss, 1e-5);
+      });
     }
   });
 }
@@ -108,7 +129,7 @@ TEST(ReplicaTest, LateLayersAreSummedWhileEarlyOnesStillRunBackward) {
     });
     WithPipeline(session, model, {.data = 2, .bucket_bytes = 1, .communication = {.profile = &profile}},
                  [&](Pipeline& pipeline) {
-                   ASSERT_OK(pipeline.ForwardBackward(AwkwardBatch(2, 0), /*more_before_step=*/true));
+                   ASSERT_OK(pipeline.ForwardBackward(AwkwardBatch(2, 0), {.more_before_step = true}));
                    ASSERT_OK(RunStep(pipeline, AwkwardBatch(2, 1)));
                    EXPECT_EQ(backwards, 4);
                  });

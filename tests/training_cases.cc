@@ -5,6 +5,7 @@
 #include "sluice/base/json.h"
 #include "sluice/base/testing.h"
 #include "sluice/comm/testing.h"
+#include "sluice/models/hf_weights.h"
 #include "sluice/trainer/train.h"
 
 namespace sluice {
@@ -59,7 +60,7 @@ TEST_P(TrainingTest, Gpt2FollowsOneCpuProcess) {
     ASSERT_OK(Train(reference, *alone));
     ASSERT_EQ(Losses(job).size(), 4);
     EXPECT_THAT(Losses(job), testing::Pointwise(testing::DoubleNear(1e-5), Losses(reference)));
-    for (const Parameter& parameter : job.model.DeclaredParameters()) {
+    for (const Parameter& parameter : job.task.model.DeclaredParameters()) {
       EXPECT_TRUE(Exported(job, parameter.spec).allclose(Exported(reference, parameter.spec), 1e-4, 1e-6))
           << parameter.spec.name;
     }

@@ -3,13 +3,15 @@
 load("@bazel_tools//tools/cpp:toolchain_utils.bzl", "find_cpp_toolchain", "use_cpp_toolchain")
 
 def _clang_tidy_impl(target, ctx):
-    if CcInfo not in target:
+    if CcInfo not in target or not hasattr(ctx.rule.attr, "srcs"):
         return []
     context = target[CcInfo].compilation_context
     toolchain = find_cpp_toolchain(ctx)
 
     flags = ctx.actions.args()
-    flags.add_all(ctx.rule.attr.copts)
+
+    # Without the precompiled header, so that a missing #include shows here.
+    flags.add_all([flag for flag in ctx.rule.attr.copts if not flag.startswith(("-fpch", "-include"))])
 
     # The pinned compiler's standard library, whatever else the machine has.
     prefix = toolchain.compiler_executable.rsplit("/", 2)[0]

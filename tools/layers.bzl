@@ -10,6 +10,7 @@ _ORDER = [
     "optimizer",
     "checkpoint",
     "engine",
+    "driver",
     "models",
     "trainer",
     "cli",
@@ -18,10 +19,20 @@ _ORDER = [
     "tests",
 ]
 
+def _own_place():
+    package = native.package_name()
+    return [i for i, folder in enumerate(_ORDER) if (package + "/").startswith(folder + "/")][0]
+
+def uses_torch():
+    """Returns whether this package is built on LibTorch."""
+    return _own_place() >= _ORDER.index("comm") and native.package_name() != "nn/kernels"
+
 def later_folders():
     """Returns the visibility that opens this package to its own folder and to those after it."""
-    package = native.package_name()
-    own = [i for i, folder in enumerate(_ORDER) if (package + "/").startswith(folder + "/")][0]
+    own = _own_place()
 
     # engine/schedule lies inside engine but comes earlier.
-    return ["//%s:%s" % (folder, "__pkg__" if folder == "engine" else "__subpackages__") for folder in _ORDER[own:]]
+    later = ["//%s:%s" % (folder, "__pkg__" if folder == "engine" else "__subpackages__") for folder in _ORDER[own:]]
+
+    # The root gathers the public headers.
+    return later + ["//:__pkg__"]

@@ -1,9 +1,11 @@
 """The project's build rules. Targets carry their own flags, since another workspace does not read our .bazelrc."""
 
-_COPTS = ["-std=c++20", "-Wall", "-Wextra", "-Wno-missing-field-initializers", "-Wno-sign-compare"]
+load(":layers.bzl", "uses_torch")
+
+COPTS = ["-std=c++20", "-Wall", "-Wextra", "-Wno-missing-field-initializers", "-Wno-sign-compare"]
 
 # The tests' own code takes much longer to optimise than to run.
-_TEST_COPTS = _COPTS + ["-O0", "-U_FORTIFY_SOURCE"]
+TEST_COPTS = COPTS + ["-O0", "-U_FORTIFY_SOURCE"]
 _PYTHON = "@sluice_oracle//:bin/python"
 
 # For target_compatible_with: leaves a target out of //... unless the build has --config=cuda.
@@ -12,24 +14,30 @@ CUDA_ONLY = select({
     "//conditions:default": [Label("//third_party:needs_config_cuda")],
 })
 
+def _compiling(name, srcs, for_tests, kwargs):
+    """The arguments of a rule that compiles NAME.cc, unless told otherwise."""
+    srcs = [name + ".cc"] if srcs == None else srcs
+    copts = TEST_COPTS if for_tests else COPTS
+    if srcs and uses_torch():
+        header = Label("//third_party:test_prelude" if for_tests else "//third_party:prelude")
+        copts = copts + ["-fpch-deps", "-include$(execpath %s)" % header]
+        kwargs = kwargs | {"deps": kwargs.get("deps", []) + [header]}
+    return kwargs | {"copts": copts, "name": name, "srcs": srcs}
+
 def sluice_library(name, srcs = None, hdrs = None, **kwargs):
     """A library of NAME.cc and NAME.h, unless told otherwise. Its headers are included as sluice/PACKAGE/NAME.h."""
     native.cc_library(
-        name = name,
-        srcs = [name + ".cc"] if srcs == None else srcs,
         hdrs = [name + ".h"] if hdrs == None else hdrs,
-        copts = _TEST_COPTS if kwargs.get("testonly") else _COPTS,
         include_prefix = "sluice/" + native.package_name(),
         strip_include_prefix = "/" + native.package_name(),
-        **kwargs
+        **_compiling(name, srcs, kwargs.get("testonly"), kwargs)
     )
 
 def sluice_binary(name, srcs = None, **kwargs):
-    native.cc_binary(name = name, srcs = [name + ".cc"] if srcs == None else srcs, copts = _COPTS, **kwargs)
+    native.cc_binary(**_compiling(name, srcs, False, kwargs))
 
 def sluice_test(name, deps, srcs = None, size = "small", main = "//third_party:gtest_main", **kwargs):
-    srcs = [name + ".cc"] if srcs == None else srcs
-    native.cc_test(name = name, srcs = srcs, size = size, copts = _TEST_COPTS, deps = deps + [main], **kwargs)
+    native.cc_test(size = size, **_compiling(name, srcs, True, kwargs | {"deps": deps + [main]}))
 
 def sluice_proto(name, grpc = False, **kwargs):
     """The C++ library for NAME.proto, included as sluice/proto/NAME.pb.h and, with `grpc`, NAME.grpc.pb.h.

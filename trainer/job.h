@@ -8,17 +8,18 @@
 #include "absl/status/statusor.h"
 #include "sluice/base/config.h"
 #include "sluice/engine/pipeline.h"
-#include "sluice/models/hf_folder.h"
 #include "sluice/rpc/launcher.h"
 #include "sluice/rpc/session_options.h"
+#include "sluice/trainer/job_task.h"
 #include "sluice/trainer/sampler.h"
-#include "sluice/trainer/tokens.h"
 
 namespace sluice {
 
 struct Job {
   enum class Purpose : uint8_t {
     kTrain,
+    // For a driver, so there need be no data.
+    kServe,
     // Perhaps on another machine, so the device and the network go unchecked.
     kPlan,
   };
@@ -30,20 +31,22 @@ struct Job {
 
   int world_size() const { return mesh.world_size(); }
   SessionOptions MakeSessionOptions(const Launch& launch) const;
-  // Collective. `profile` is as in GroupOptions.
-  absl::StatusOr<std::unique_ptr<Pipeline>> MakePipeline(Session& session, CommProfile* profile = nullptr) const;
+  // Collective. Gives this rank its cores and kernels, and returns what its pipeline is to be made with.
+  absl::StatusOr<PipelineOptions> Prepare(Session& session) const;
   // Times the layers in this process alone, and returns what MakePlans() makes of that. Transfers count as free, and
   // tensor parallelism as dividing every layer evenly.
   absl::StatusOr<std::vector<Plan>> PlanAlone() const;
 
-  // This replica's share of the batch of `step`, from 0. A rank that needs no data reads none.
+  // The microbatches of all replicas for `step`, from 0.
+  absl::StatusOr<Batch> ReadWholeBatch(int64_t step) const;
+
+  // This replica's share of those. A rank that needs no data reads none.
   absl::StatusOr<Batch> ReadBatch(const Pipeline& pipeline, int64_t step) const;
 
   // Only train.threads is left for each rank to fill in.
   proto::Config config;
-  HfFolder folder;
-  Model model;
-  Tokens tokens;
+  Purpose purpose = Purpose::kTrain;
+  JobTask task;
   Sampler sampler;
   Mesh mesh;
   LayoutOptions layout;

@@ -16,8 +16,9 @@ std::string StepMetrics::ToJsonLine() const {
                {"idle_fraction", idle_fraction},
                {"peak_outstanding", peak_outstanding},
                {"peak_memory_bytes", peak_memory_bytes}};
+  if (!result.metrics.empty()) line["metrics"] = result.metrics;
   if (result.skipped) line["skipped"] = true;
-  return line.dump() + "\n";
+  return line.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
 std::string PlanToJson(const Plan& plan) {

@@ -16,6 +16,7 @@ struct StepMetrics {
   std::string ToJsonLine() const;
 
   StepResult result;
+  // Samples, for a model that does not take tokens.
   int64_t tokens = 0;
   // The wall time of the whole step, until every rank has stepped.
   double step_ms = 0;

@@ -4,17 +4,21 @@
 
 #include <string>
 
+#include "sluice/base/file.h"
 #include "sluice/base/status.h"
 
 namespace sluice {
 
-absl::StatusOr<FolderLock> ClaimOutput(const std::filesystem::path& folder) {
+std::filesystem::path OutputFolderOf(const LoadedConfig& config) {
+  if (config.values.has_output()) return config.values.output();
+  std::error_code ignored;
+  return absolute("runs" / config.file.stem(), ignored);
+}
+
+absl::Status PrepareOutput(const std::filesystem::path& folder) {
   SLUICE_RETURN_IF_ERROR(CreateFolder(folder));
   if (access(folder.c_str(), W_OK) != 0) return BadInput(folder.string(), ": cannot write to this output folder");
-  absl::StatusOr<FolderLock> lock = FolderLock::Acquire(folder);
-  if (absl::IsAlreadyExists(lock.status()))
-    return BadInput(folder.string(), ": another job is running in this output folder");
-  return lock;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::optional<std::filesystem::path>> SetEarlierRunAside(const std::filesystem::path& folder) {

@@ -6,12 +6,15 @@
 #include <optional>
 
 #include "absl/status/statusor.h"
-#include "sluice/base/file.h"
+#include "sluice/base/config.h"
 
 namespace sluice {
 
-// Creates the folder and keeps other jobs out of it. A folder that is in use, or cannot be written, is bad input.
-absl::StatusOr<FolderLock> ClaimOutput(const std::filesystem::path& folder);
+// The config's, or the default.
+std::filesystem::path OutputFolderOf(const LoadedConfig& config);
+
+// Creates the folder. One that cannot be written is bad input. The job's session keeps other jobs out of it.
+absl::Status PrepareOutput(const std::filesystem::path& folder);
 
 // Moves the results of an earlier run, if there are any, to the first free earlier/N, and returns that.
 absl::StatusOr<std::optional<std::filesystem::path>> SetEarlierRunAside(const std::filesystem::path& folder);

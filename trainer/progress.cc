@@ -22,10 +22,13 @@ void Progress::Show(const StepMetrics& metrics) {
   if (kept) ms_since_kept_ = 0;
   if (!kept && !terminal_) return;
   const absl::Duration left = absl::Ceil(absl::Milliseconds(mean_ms_) * (steps_ - step), absl::Seconds(1));
-  const std::string line = absl::StrFormat(
-      "step %*d/%d  loss %.4f  %.0f tokens/s  %s left%s", std::to_string(steps_).size(), step, steps_,
-      metrics.result.loss, mean_tokens_ * 1000 / mean_ms_, step == steps_ ? "0s" : absl::FormatDuration(left),
-      metrics.result.skipped ? "  (skipped: the gradient is not finite)" : "");
+  std::string others;
+  for (const auto& [name, value] : metrics.result.metrics) absl::StrAppendFormat(&others, "  %s %.4f", name, value);
+  const std::string line =
+      absl::StrFormat("step %*d/%d  loss %.4f%s  %.0f %s/s  %s left%s", std::to_string(steps_).size(), step, steps_,
+                      metrics.result.loss, others, mean_tokens_ * 1000 / mean_ms_, unit_,
+                      step == steps_ ? "0s" : absl::FormatDuration(left),
+                      metrics.result.skipped ? "  (skipped: the gradient is not finite)" : "");
   // The cursor goes back to the start of a line that is not kept, so whatever comes next replaces it.
   out_ << line << (terminal_ ? "\033[K" : "") << (kept ? '\n' : '\r') << std::flush;
 }

@@ -12,7 +12,8 @@ namespace sluice {
 // each half minute. On a terminal, the steps between overwrite one another.
 class Progress {
  public:
-  Progress(std::ostream& out, bool terminal, int64_t steps) : out_(out), terminal_(terminal), steps_(steps) {}
+  Progress(std::ostream& out, bool terminal, int64_t steps, const char* unit = "tokens")
+      : out_(out), terminal_(terminal), steps_(steps), unit_(unit) {}
 
   void Show(const StepMetrics& metrics);
 
@@ -20,6 +21,7 @@ class Progress {
   std::ostream& out_;
   const bool terminal_;
   const int64_t steps_;
+  const char* const unit_;
   // Moving averages per step.
   double mean_ms_ = 0;
   double mean_tokens_ = 0;

@@ -9,11 +9,11 @@
 #include "sluice/base/text.h"
 #include "sluice/engine/schedule/csv.h"
 #include "sluice/engine/schedule/generators.h"
+#include "sluice/trainer/output.h"
 
 namespace sluice {
 namespace {
 
-constexpr int64_t kDefaultMaxSequenceLength = 1024;
 constexpr int kMaxRanks = 1 << 20;
 constexpr int kDefaultBatchSize = 8;
 constexpr int64_t kMaxBatchSize = 1'000'000;
@@ -40,8 +40,6 @@ bool IsWithin(const std::filesystem::path& path, const std::filesystem::path& fo
 
 absl::Status CheckSettings(LoadedConfig& config) {
   proto::Config& values = config.values;
-  if (!values.model().has_path()) return config.Refuse("model.path", "is required: a Hugging Face folder");
-  if (!values.data().has_path()) return config.Refuse("data.path", "is required: a file, a folder or a glob");
   SLUICE_RETURN_IF_ERROR(CheckImplemented(config));
   if (values.optimizer().kind() != "sgd" && values.optimizer().momentum() != 0) {
     return config.Refuse("optimizer.momentum", "is for sgd; adamw takes betas");
@@ -55,15 +53,14 @@ absl::Status CheckSettings(LoadedConfig& config) {
     for (const double beta : {OptimizerOptions().beta1, OptimizerOptions().beta2})
       values.mutable_optimizer()->add_betas(beta);
   }
-  std::error_code ignored;
-  if (!values.has_output()) values.set_output(absolute("runs" / config.file.stem(), ignored));
+  values.set_output(OutputFolderOf(config));
   for (const auto& [key, path] :
        {std::pair("model.path", values.model().path()), std::pair("data.path", values.data().path())}) {
-    if (IsWithin(path, std::filesystem::path(values.output()) / "model")) {
+    if (!path.empty() && IsWithin(path, std::filesystem::path(values.output()) / "model")) {
       return config.Refuse(key, "lies where this run would write its own model; choose another output");
     }
   }
-  if (IsWithin(values.output(), values.data().path())) {
+  if (values.data().has_path() && IsWithin(values.output(), values.data().path())) {
     return config.Refuse("output", "lies inside data.path, so a later run would train on it; choose another");
   }
   return absl::OkStatus();
@@ -73,33 +70,19 @@ int MicrobatchesFor(int64_t samples, int64_t replicas, int wanted) {
   return static_cast<int>(std::min<int64_t>(wanted, (samples + replicas - 1) / replicas));
 }
 
-absl::Status ResolveSizes(LoadedConfig& config, int64_t max_sequence_length, int64_t tokens) {
-  proto::DataConfig& data = *config.values.mutable_data();
-  if (!data.has_sequence_length()) {
-    data.set_sequence_length(
-        static_cast<int>(std::clamp<int64_t>(tokens - 1, 1, std::min(max_sequence_length, kDefaultMaxSequenceLength))));
-  }
-  if (data.sequence_length() > max_sequence_length) {
-    return config.Refuse("data.sequence_length",
-                         absl::StrCat("is ", data.sequence_length(), ", but ", config.values.model().path(),
-                                      "/config.json allows at most ", max_sequence_length));
-  }
-  const int64_t samples = (tokens - 1) / data.sequence_length();
-  if (samples < 1) {
-    return BadInput(data.path(), ": holds ", Count(tokens, "token"), ", but one sequence of length ",
-                    data.sequence_length(), " needs ", data.sequence_length() + 1);
-  }
-
+absl::Status ResolveSizes(LoadedConfig& config, int64_t samples) {
   proto::TrainConfig& train = *config.values.mutable_train();
   proto::ScheduleConfig& schedule = *config.values.mutable_schedule();
   const int64_t replicas = config.values.parallel().data();
   if (!train.has_batch_size()) {
     const int64_t wanted = std::max<int64_t>(kDefaultBatchSize, replicas * std::max(1, schedule.microbatches()));
-    train.set_batch_size(static_cast<int>(std::min({samples, wanted, kMaxBatchSize})));
+    train.set_batch_size(static_cast<int>(std::min({samples > 0 ? samples : wanted, wanted, kMaxBatchSize})));
   }
   schedule.set_microbatches(MicrobatchesFor(
       train.batch_size(), replicas, schedule.has_microbatches() ? schedule.microbatches() : kDefaultMicrobatches));
-  if (!train.has_steps()) train.set_steps((samples + train.batch_size() - 1) / train.batch_size());
+  if (!train.has_steps() && samples > 0) train.set_steps((samples + train.batch_size() - 1) / train.batch_size());
+  if (!train.has_steps() && config.values.optimizer().lr_schedule() != "constant")
+    return config.Refuse("optimizer.lr_schedule", "decays, which needs train.steps");
   return absl::OkStatus();
 }
 

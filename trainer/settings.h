@@ -13,14 +13,14 @@
 
 namespace sluice {
 
-// What needs no other file: required keys, settings that are not implemented, and contradictions. Sets `output`.
+// What needs no other file: settings that are not implemented, and contradictions. Sets `output`.
 absl::Status CheckSettings(LoadedConfig& config);
 
 // For each replica: as many as are wanted, but no more than there are samples for.
 int MicrobatchesFor(int64_t samples, int64_t replicas, int wanted);
 
-// Sets the sequence length, batch size, microbatches and steps.
-absl::Status ResolveSizes(LoadedConfig& config, int64_t max_sequence_length, int64_t tokens);
+// Sets the batch size and microbatches, and the steps if there are `samples`.
+absl::Status ResolveSizes(LoadedConfig& config, int64_t samples);
 
 // That of schedule.file, if the job uses one. Sets the microbatches.
 absl::StatusOr<std::optional<ScheduleFamily>> ReadScheduleFile(LoadedConfig& config);

@@ -6,16 +6,14 @@
 #include <iostream>
 #include <optional>
 
-#include "ATen/Parallel.h"
 #include "sluice/base/clock.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
-#include "sluice/comm/cores.h"
-#include "sluice/comm/device.h"
 #include "sluice/comm/exceptions.h"
 #include "sluice/comm/profile.h"
-#include "sluice/trainer/output.h"
+#include "sluice/driver/serve.h"
 #include "sluice/trainer/progress.h"
+#include "sluice/trainer/run_log.h"
 
 namespace sluice {
 namespace {
@@ -23,67 +21,17 @@ namespace {
 // So many in a row mean that training has diverged.
 constexpr int kMaxSkippedSteps = 10;
 
-void Announce(const Job& job, const Pipeline& pipeline) {
-  int64_t parameters = 0;
-  for (const ParameterInfo& info : pipeline.parameters().entries()) parameters += info.numel();
-  const proto::Config& config = job.config;
-  const proto::ParallelConfig& parallel = config.parallel();
-  const std::string degrees = parallel.pipeline() == job.world_size()
-                                  ? ""
-                                  : absl::StrCat(" (pipeline ", parallel.pipeline(), ", data ", parallel.data(),
-                                                 ", tensor ", parallel.tensor(), ")");
-  std::cout << "Training " << parameters << " parameters on "
-            << Count(job.world_size(), config.train().device() + " rank") << degrees << " with "
-            << pipeline.plan().layout.name << ": " << Count(config.train().steps(), "step") << " of "
-            << config.train().batch_size() << " x " << config.data().sequence_length() << " tokens in "
-            << Count(int64_t{config.schedule().microbatches()} * parallel.data(), "microbatch") << "\n";
-  if (const std::vector<std::string>& unused = job.folder.unused_weights(); !unused.empty()) {
-    std::cerr << "sluice: warning: config.json has no place for " << Count(std::ssize(unused), "tensor") << " in "
-              << config.model().path() << ", such as " << unused[0] << "; they are neither trained nor exported\n";
-  }
-}
-
-// Returns metrics.jsonl.
-absl::StatusOr<OutputFile> BeginOutput(const Job& job, const Plan& plan) {
-  const std::filesystem::path folder = job.config.output();
-  SLUICE_ASSIGN_OR_RETURN(const std::optional<std::filesystem::path> earlier, SetEarlierRunAside(folder));
-  if (earlier) std::cout << "Moved the results of an earlier run to " << earlier->string() << "\n";
-  proto::Config resolved = job.config;
-  resolved.mutable_train()->set_threads(at::get_num_threads());
-  // The file has its own count, which a small batch may have lowered.
-  if (job.layout.custom_schedule) resolved.mutable_schedule()->clear_microbatches();
-  // With steps given, the last batch would be filled from the next epoch, and so differ.
-  if (job.sampler.one_epoch) resolved.mutable_train()->clear_steps();
-  SLUICE_RETURN_IF_ERROR(WriteFileAtomically(folder / "config.yaml", ConfigToYaml(resolved)));
-  SLUICE_RETURN_IF_ERROR(WriteFileAtomically(folder / "plan.json", PlanToJson(plan)));
-  return OutputFile::Create(folder / "metrics.jsonl");
-}
-
 // Takes `step` on `batch`, and leaves the next step's there.
-absl::StatusOr<StepMetrics> TakeStep(const Job& job, Session& session, Pipeline& pipeline, int64_t step,
+absl::StatusOr<StepMetrics> TakeStep(const Job& job, Pipeline& pipeline, RunLog& log, int64_t step,
                                      absl::StatusOr<Batch>& batch) {
   const absl::Duration start = MonotonicNow();
   SLUICE_RETURN_IF_ERROR(batch.status());
   SLUICE_RETURN_IF_ERROR(pipeline.ForwardBackward(*batch));
   // Here a GPU is still working through the pass.
-  session.Work("the reading of the next batch");
+  pipeline.session().Work("the reading of the next batch");
   if (step + 1 < job.config.train().steps()) batch = job.ReadBatch(pipeline, step + 1);
-  StepMetrics metrics{.tokens = std::ssize(job.sampler.Step(step)) * job.config.data().sequence_length()};
-  SLUICE_ASSIGN_OR_RETURN(metrics.result, pipeline.Step());
-  SLUICE_ASSIGN_OR_RETURN(const std::vector<RankStatistics> ranks, pipeline.FetchStatistics());
-  const absl::Duration elapsed = MonotonicNow() - start;
-  metrics.step_ms = absl::ToDoubleMilliseconds(elapsed);
-  for (const RankStatistics& rank : ranks) {
-    metrics.idle_fraction.push_back(std::max(0.0, 1 - absl::FDivDuration(rank.busy, elapsed)));
-    metrics.peak_outstanding.push_back(rank.peak_outstanding);
-    metrics.peak_memory_bytes.push_back(rank.peak_memory_bytes);
-  }
-  return metrics;
-}
-
-std::optional<at::ScalarType> ExportDtype(const std::string& setting) {
-  if (setting == "source") return std::nullopt;
-  return setting == "fp32" ? at::kFloat : setting == "bf16" ? at::kBFloat16 : at::kHalf;
+  SLUICE_ASSIGN_OR_RETURN(const StepResult result, pipeline.Step());
+  return log.Record(result, std::ssize(job.sampler.Step(step)) * std::max<int64_t>(1, job.task.sequence_length), start);
 }
 
 // Called once `done` steps are over. The first is left out where it can be, since it pays for warming up.
@@ -98,24 +46,17 @@ absl::Status Trace(const Job& job, const Session& session, Pipeline& pipeline, i
                              : absl::OkStatus();
 }
 
-absl::Status Loop(const Job& job, Session& session, Pipeline& pipeline) {
-  const bool writes = session.rank() == 0;
-  OutputFile metrics_file;
-  if (writes) {
-    Announce(job, pipeline);
-    SLUICE_ASSIGN_OR_RETURN(metrics_file, BeginOutput(job, pipeline.plan()));
-    std::cout.flush();
-  }
+absl::Status Loop(const Job& job, Pipeline& pipeline, RunLog& log) {
+  Session& session = pipeline.session();
   const int64_t steps = job.config.train().steps();
-  Progress progress(std::cout, isatty(STDOUT_FILENO) != 0, steps);
+  Progress progress(std::cout, isatty(STDOUT_FILENO) != 0, steps, job.task.takes_tokens() ? "tokens" : "samples");
   SLUICE_RETURN_IF_ERROR(Trace(job, session, pipeline, 0));
   session.Work("the reading of the first batch");
   absl::StatusOr<Batch> batch = job.ReadBatch(pipeline, 0);
   for (int64_t step = 0, skipped = 0; step < steps; ++step) {
-    SLUICE_ASSIGN_OR_RETURN(const StepMetrics metrics, TakeStep(job, session, pipeline, step, batch));
+    SLUICE_ASSIGN_OR_RETURN(const StepMetrics metrics, TakeStep(job, pipeline, log, step, batch));
     SLUICE_RETURN_IF_ERROR(Trace(job, session, pipeline, step + 1));
-    if (!writes) continue;
-    SLUICE_RETURN_IF_ERROR(metrics_file.Append(metrics.ToJsonLine()));
+    if (session.rank() != 0) continue;
     progress.Show(metrics);
     skipped = metrics.result.skipped ? skipped + 1 : 0;
     if (skipped == std::min<int64_t>(kMaxSkippedSteps, steps)) {
@@ -123,27 +64,47 @@ absl::Status Loop(const Job& job, Session& session, Pipeline& pipeline) {
                                              " in a row; check the weights, or lower optimizer.lr"));
     }
   }
-  const std::filesystem::path model = std::filesystem::path(job.config.output()) / "model";
-  SLUICE_RETURN_IF_ERROR(job.folder.Export(session, pipeline, model, ExportDtype(job.config.model().export_dtype())));
-  if (writes) std::cout << "Wrote the model to " << model.string() << "\n" << std::flush;
   return absl::OkStatus();
+}
+
+absl::Status AwaitDriver(const Job& job, Pipeline& pipeline, RunLog& log) {
+  int64_t tokens = 0;
+  const auto count = [&](const Batch& batch) {
+    for (const Microbatch& data : batch) {
+      const std::vector<at::Tensor> tensors = TensorsOf(data.input);
+      if (!tensors.empty() && tensors[0].dim() > 0)
+        tokens += job.task.takes_tokens() ? tensors[0].numel() : tensors[0].size(0);
+    }
+  };
+  const auto record = [&](const StepResult& result, absl::Duration spent) {
+    return log.Record(result, std::exchange(tokens, 0), MonotonicNow() - spent).status();
+  };
+  return ServeDriver(pipeline, {job.task.check, count, record, [&] { return log.WriteModel(); }});
 }
 
 }  // namespace
 
 absl::Status Train(const Job& job, Session& session) {
-  const proto::TrainConfig& train = job.config.train();
-  SLUICE_RETURN_IF_ERROR(
-      TakeCores(session, job.device_type, train.has_threads() ? std::optional(train.threads()) : std::nullopt));
-  if (train.deterministic()) UseDeterministicKernels(job.device_type);
+  absl::StatusOr<PipelineOptions> options = job.Prepare(session);
+  if (!options.ok()) return session.Fail(options.status());
   CommProfile profile;
   const bool profiles = job.config.network().profile() && session.rank() == 0;
+  if (profiles) options->communication.profile = &profile;
   SLUICE_ASSIGN_OR_RETURN(const std::unique_ptr<Pipeline> pipeline,
-                          job.MakePipeline(session, profiles ? &profile : nullptr));
-  const absl::Status status = CatchExceptions([&] { return Loop(job, session, *pipeline); });
-  if (status.ok() && profiles)
-    std::cout << "\nThe collectives of rank 0:\n" << FormatProfile(profile.Rows()) << std::flush;
-  return status.ok() ? session.Leave() : session.Fail(status);
+                          Pipeline::Create(session, job.task.model, *options));
+  absl::Status written;
+  const absl::Status status = CatchExceptions([&]() -> absl::Status {
+    SLUICE_ASSIGN_OR_RETURN(RunLog log, RunLog::Begin(job, *pipeline));
+    if (job.purpose == Job::Purpose::kServe) return AwaitDriver(job, *pipeline, log);
+    SLUICE_RETURN_IF_ERROR(Loop(job, *pipeline, log));
+    written = log.WriteModel();
+    return session.status();
+  });
+  // A failure to write reaches all ranks, and is rank 0's to report.
+  if (!status.ok() || (!written.ok() && session.rank() == 0)) return session.Fail(status.ok() ? written : status);
+  if (profiles) std::cout << "\nThe collectives of rank 0:\n" << FormatProfile(profile.Rows()) << std::flush;
+  SLUICE_RETURN_IF_ERROR(session.Leave());
+  return written;
 }
 
 }  // namespace sluice

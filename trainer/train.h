@@ -7,8 +7,8 @@
 
 namespace sluice {
 
-// The built-in loop, for every rank: trains, exports the model and leaves the session. Rank 0, which must have claimed
-// the output folder, writes there and to standard output. Returns the job's first failure.
+// For every rank: runs the built-in loop or serves a driver, as the job's purpose is, then exports the model and leaves
+// the session. Rank 0 writes to the output folder and to standard output. Returns the job's first failure.
 absl::Status Train(const Job& job, Session& session);
 
 }  // namespace sluice

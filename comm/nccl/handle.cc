@@ -95,16 +95,22 @@ void NcclHandle::Watch() {
 }
 
 void NcclHandle::Abort(const absl::Status& cause) {
-  const absl::MutexLock lock(mutex_);
-  failure_.Update(cause);
-  if (communicator_ == nullptr) return;
+  ncclComm_t communicator = nullptr;
+  {
+    const absl::MutexLock lock(mutex_);
+    failure_.Update(cause);
+    communicator = std::exchange(communicator_, nullptr);
+  }
+  if (communicator == nullptr) return;
   // The abort can itself hang, and is then left behind for the end of the process.
   const auto done = std::make_shared<absl::Notification>();
-  std::thread([done, communicator = std::exchange(communicator_, nullptr)] {
+  std::thread([done, communicator] {
     ncclCommAbort(communicator);
     done->Notify();
   }).detach();
-  done->WaitForNotificationWithTimeout(kAbortTimeout);
+  if (done->WaitForNotificationWithTimeout(kAbortTimeout) || !session_.options().on_stuck) return;
+  session_.options().on_stuck(absl::DeadlineExceededError(
+      absl::StrCat("NCCL could not be aborted within ", absl::FormatDuration(kAbortTimeout), ": ", cause.message())));
 }
 
 }  // namespace sluice

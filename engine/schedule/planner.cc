@@ -34,7 +34,7 @@ absl::StatusOr<std::vector<Placement>> Placements(const LayoutOptions& options, 
   }
   std::vector<Placement> placements;
   const int most = options.split.empty() ? std::min(options.chunks, kMostChunks)
-                                         : std::max<int>(1, std::ssize(options.split) / ranks);
+                                         : std::max<int>(1, static_cast<int>(options.split.size()) / ranks);
   for (int chunks = options.split.empty() ? 1 : most; chunks <= most; ++chunks) {
     const size_t first = placements.size();
     placements.push_back({.stage_ranks = LoopedPlacement(ranks, chunks),

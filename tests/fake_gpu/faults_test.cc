@@ -5,6 +5,7 @@
 #include "sluice/comm/testing.h"
 #include "sluice/comm/transports.h"
 #include "sluice/engine/pipeline.h"
+#include "sluice/engine/verify.h"
 #include "sluice/tests/awkward_model.h"
 #include "sluice/tests/fake_gpu/control.h"
 
@@ -144,7 +145,37 @@ TEST(NcclFailureTest, ATransferNeverEnds) {
   ExpectFailure(Fault::kTransferHangs, "at step 2 .*(no progress for 4s|waiting for)");
 }
 
-TEST(NcclFailureTest, AnAbortThatHangsIsLeftBehind) { ExpectFailure(Fault::kAbortHangs, "succeeded"); }
+TEST(NcclFailureTest, AnAbortThatHangsIsLeftBehindAndTheUserIsTold) {
+  absl::Status told;
+  OnRanks(2,
+          [&](Session& session) {
+            ASSERT_OK_AND_ASSIGN(auto pipeline, Create(session));
+            if (session.rank() == 1) controls().fault = Fault::kAbortHangs;
+            ASSERT_OK(TakeStep(*pipeline));
+            ASSERT_OK(session.Leave());
+            pipeline.reset();
+            EXPECT_THAT(FailureOf(told), HasSubstr(session.rank() == 1 ? "could not be aborted" : "succeeded"));
+          },
+          {.on_stuck = [&](const absl::Status& cause) { told = cause; }});
+}
+
+TEST(VerifyTest, AModelThatFitsNoDeviceIsCheckedOnTheCpu) {
+  OnRanks(2, [](Session& session) {
+    Model model = AwkwardModel(0);
+    int builds_on_cpu = 0;
+    model.layers.back().build = [&, build = model.layers.back().build](LayerBuilder& builder) {
+      if (builder.device().is_cpu()) ++builds_on_cpu;
+      // Only the reference has the last layer on this rank.
+      if (session.rank() == 0) controls().memory_limit = 0;
+      return build(builder);
+    };
+    ASSERT_OK_AND_ASSIGN(
+        const VerifyReport report,
+        Verify(session, model, {.layout = {.schedule = "1f1b"}, .device = TestDevice(session)}, AwkwardBatch(3, 0)));
+    EXPECT_TRUE(report.ok()) << report.ToString();
+    EXPECT_EQ(builds_on_cpu, session.rank() == 0 ? 1 : 0);
+  });
+}
 
 TEST(NcclFailureTest, TheStartFails) {
   OnRanks(2, [](Session& session) {

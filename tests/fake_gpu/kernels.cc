@@ -11,6 +11,7 @@
 #include "ATen/ops/as_strided_native.h"
 #include "ATen/ops/empty.h"
 #include "ATen/ops/from_blob.h"
+#include "ATen/ops/unfold_native.h"
 #include "ATen/ops/view_native.h"
 #include "c10/core/DeviceGuard.h"
 #include "sluice/tests/fake_gpu/memory.h"
@@ -173,6 +174,11 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("_copy_from", CopyFrom);
   library.impl("as_strided", at::native::as_strided_tensorimpl);
   library.impl("view", at::native::view);
+  library.impl("unfold", at::native::unfold);
+  // LibTorch lets set_data() move a dense tensor between the CPU and CUDA, but does not know this device.
+  library.impl("_has_compatible_shallow_copy_type", [](const at::Tensor& self, const at::Tensor& from) {
+    return self.layout() == at::kStrided && from.layout() == at::kStrided;
+  });
   library.impl("_reshape_alias", at::native::_reshape_alias);
 }
 

@@ -52,7 +52,7 @@ TEST_P(OverlapTest, Gpt2SynchronisesOnceAStep) {
     controls().host_synchronisations = 0;
     controls().handshakes = 0;
     const at::Tensor rows = at::ones({12, 9}, at::kLong);
-    ASSERT_OK_AND_ASSIGN(const Batch batch, SplitBatch(rows.narrow(1, 0, 8), rows.narrow(1, 1, 8), 12, 6));
+    ASSERT_OK_AND_ASSIGN(const Batch batch, SplitBatch(rows.narrow(1, 0, 8), rows.narrow(1, 1, 8), 6));
     for (int step = 0; step < 2; ++step) {
       ASSERT_OK(pipeline->ForwardBackward(batch));
       EXPECT_EQ(controls().host_synchronisations, step);

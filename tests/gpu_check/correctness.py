@@ -54,6 +54,10 @@ def gradients(ranks, settings, machine, folder):
     torch.testing.assert_close(actual, torch_gpt2.gradients(model), rtol=1e-4, atol=1e-6, check_dtype=False)
 
 
+def verify(machine, folder):
+    machine.run_job([BUNDLE / "cli/sluice", "verify", workloads.write_job(WORKLOAD, folder)], 2)
+
+
 def kill(victim, machine, folder):
     """The others end by themselves, and name the rank that was killed."""
     job = workloads.write_job(WORKLOAD, folder)
@@ -75,7 +79,7 @@ def bench(machine, folder):
 
 
 def checks(machine):
-    found = {"libraries": libraries, "bench comm": bench}
+    found = {"libraries": libraries, "bench comm": bench, "verify": verify}
     for line in machine.run([BUNDLE / "tests/device_test", "--gtest_list_tests"], 120).splitlines():
         if not line.startswith(" "):
             suite = line.split()[0]

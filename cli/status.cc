@@ -1,0 +1,73 @@
+#include "sluice/cli/status.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <iostream>
+
+#include "absl/strings/str_format.h"
+#include "sluice/base/json.h"
+#include "sluice/base/status.h"
+#include "sluice/rpc/job_status.h"
+#include "sluice/trainer/output.h"
+
+namespace sluice {
+namespace {
+
+absl::StatusOr<JobFile> FindJob(const std::string& place, const std::vector<std::string>& overrides,
+                                const std::string& coordinator) {
+  const char* token = std::getenv(kTokenVariable);
+  if (!coordinator.empty() && place.empty()) {
+    if (token == nullptr) return BadInput("--coordinator needs the job's token in ", kTokenVariable);
+    return JobFile{coordinator, token};
+  }
+  std::filesystem::path folder = place.empty() ? "." : place;
+  std::error_code ignored;
+  if (folder.filename() == JobFile::PathIn("")) {
+    folder = absolute(folder, ignored).parent_path();
+  } else if (!is_directory(folder, ignored)) {
+    SLUICE_ASSIGN_OR_RETURN(const LoadedConfig config, LoadConfig(place, overrides));
+    folder = OutputFolderOf(config);
+  }
+  if (!exists(JobFile::PathIn(folder), ignored) && !ignored)
+    return absl::NotFoundError(absl::StrCat("no job is running in ", folder.string(), ": it has no job.json"));
+  SLUICE_ASSIGN_OR_RETURN(JobFile job, JobFile::Read(folder));
+  if (!coordinator.empty()) job.address = coordinator;
+  return job;
+}
+
+std::string Doing(const RankStatus& rank) {
+  if (rank.state == "absent") return "has not joined";
+  if (rank.action.empty()) return "idle";
+  return (rank.state == "working" ? "" : "waiting for ") + rank.action;
+}
+
+}  // namespace
+
+absl::Status ShowStatus(const std::string& place, const std::vector<std::string>& overrides, const StatusFlags& flags) {
+  SLUICE_ASSIGN_OR_RETURN(const JobFile job, FindJob(place, overrides, flags.coordinator));
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<RankStatus> ranks, FetchJobStatus(job));
+  int width = 4;
+  for (const RankStatus& rank : ranks) width = std::max(width, static_cast<int>(rank.host.size()));
+  if (!flags.json)
+    std::cout << absl::StrFormat("rank  %-*s      pid    step  outstanding      for  action\n", width, "host");
+  for (int index = 0; const RankStatus& rank : ranks) {
+    const double seconds = absl::ToDoubleSeconds(rank.unchanged_for);
+    if (flags.json) {
+      std::cout << Json{{"rank", index++},
+                        {"host", rank.host},
+                        {"pid", rank.pid},
+                        {"step", rank.step},
+                        {"state", rank.state},
+                        {"action", rank.action},
+                        {"outstanding", rank.outstanding},
+                        {"seconds", seconds}}
+                << "\n";
+    } else {
+      std::cout << absl::StrFormat("%4d  %-*s  %7d  %6d  %11d  %6.0fs  %s\n", index++, width, rank.host, rank.pid,
+                                   rank.step, rank.outstanding, seconds, Doing(rank));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace sluice

@@ -1,0 +1,23 @@
+// `sluice status`: shows what each rank of a running job is doing.
+
+#ifndef SLUICE_CLI_STATUS_H_
+#define SLUICE_CLI_STATUS_H_
+
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+
+namespace sluice {
+
+struct StatusFlags {
+  std::string coordinator;
+  bool json = false;
+};
+
+// `place` is the job's config, or the folder that holds its job.json, or empty for the working directory.
+absl::Status ShowStatus(const std::string& place, const std::vector<std::string>& overrides, const StatusFlags& flags);
+
+}  // namespace sluice
+
+#endif  // SLUICE_CLI_STATUS_H_

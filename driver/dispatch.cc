@@ -1,0 +1,101 @@
+#include "sluice/driver/dispatch.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "c10/core/DeviceGuard.h"
+#include "sluice/base/status.h"
+#include "sluice/comm/exceptions.h"
+#include "sluice/comm/value_codec.h"
+
+namespace sluice {
+namespace {
+
+constexpr char kLabel[] = "the driver's call";
+constexpr int kMaxMicrobatches = 65536;
+
+absl::Status CheckWeights(const at::Tensor& weights, bool averaged) {
+  if (!weights.is_floating_point() || !weights.isfinite().all().item<bool>())
+    return BadInput("the weights must be finite floating-point numbers");
+  if (averaged && weights.lt(0).any().item<bool>())
+    return BadInput("negative weights need the loss summed, not averaged");
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Batch> CutEntry(const Order& order, const v1::Batch& request, int index, int microbatches,
+                               const MicrobatchCheck& check) {
+  const Microbatch& entry = order.samples[index];
+  const bool trains = order.kind == Order::Kind::kForwardBackward;
+  if (request.samples(index).has_weights()) {
+    SLUICE_RETURN_IF_ERROR(
+        CheckWeights(TensorsOf(entry.target).back(), trains && request.reduction() == v1::Batch::MEAN));
+  }
+  // Whole first, so that a message has the shapes that the driver sent.
+  if (check) SLUICE_RETURN_IF_ERROR(check(entry, trains || !request.skip_loss()));
+  return microbatches == 1 ? Batch{entry} : SplitBatch(entry.input, entry.target, microbatches);
+}
+
+Command CommandOf(const Value& value) {
+  const auto& items = value.toTupleRef().elements();
+  Command command{static_cast<Order::Kind>(items[0].toInt()), items[1].toStringRef()};
+  for (size_t i = 2; i < items.size(); i += 2) command.batch.push_back({items[i], items[i + 1]});
+  return command;
+}
+
+}  // namespace
+
+absl::StatusOr<CutBatch> Cut(const Order& order, const Pipeline& pipeline, const MicrobatchCheck& check) {
+  CutBatch cut;
+  if (order.kind != Order::Kind::kForwardBackward && order.kind != Order::Kind::kForward) return cut;
+  v1::Batch request;
+  if (!request.ParseFromString(order.request) || request.samples().empty()) return BadInput("the batch has no samples");
+  if (!v1::Batch::Reduction_IsValid(request.reduction())) return BadInput("the reduction is unknown");
+  if (request.microbatches() < 0) return BadInput("microbatches must not be negative");
+  const int replicas = pipeline.groups().data->size();
+  const int each = request.microbatches() > 0
+                       ? request.microbatches()
+                       : std::max(1, pipeline.plan().layout.planned_microbatches * replicas / request.samples_size());
+  for (int index = 0; index < request.samples_size(); ++index) {
+    const absl::StatusOr<Batch> parts =
+        CatchExceptions([&] { return CutEntry(order, request, index, std::min(each, kMaxMicrobatches), check); });
+    if (!parts.ok())
+      return BadInput(request.samples_size() == 1 ? "" : absl::StrCat("entry ", index, ": "), parts.status().message());
+    cut.microbatches.insert(cut.microbatches.end(), parts->begin(), parts->end());
+    cut.counts.push_back(parts->size());
+    if (cut.microbatches.size() > kMaxMicrobatches)
+      return BadInput("a call takes at most ", kMaxMicrobatches, " microbatches");
+  }
+  return cut;
+}
+
+absl::StatusOr<Command> SendCommand(const Pipeline& pipeline, const Order& order, const Batch& microbatches) {
+  const MeshGroups& groups = pipeline.groups();
+  Communicator& world = groups.world->communicator();
+  const c10::DeviceGuard on_device(world.device());
+  const Layout& layout = pipeline.plan().layout;
+  const int replicas = groups.data->size();
+  // NCCL carries only device memory.
+  const auto upload = [&](const at::Tensor& tensor) { return tensor.to(world.device()); };
+  world.session().Await("the other ranks to take the driver's call");
+  for (int rank = 1; rank < world.size(); ++rank) {
+    const int place = rank / (replicas * groups.tensor->size());
+    std::vector<Value> items = {static_cast<int64_t>(order.kind), order.request};
+    for (const Microbatch& data : ShareOf(microbatches, rank / groups.tensor->size() % replicas, replicas)) {
+      items.push_back(place == layout.RankOfStage(0) ? MapTensors(data.input, upload) : Value());
+      items.push_back(place == layout.RankOfStage(layout.stages() - 1) ? MapTensors(data.target, upload) : Value());
+    }
+    SLUICE_RETURN_IF_ERROR(SendValue(world, rank, kLabel, c10::ivalue::Tuple::create(std::move(items))));
+  }
+  SLUICE_RETURN_IF_ERROR(world.Flush());
+  return Command{order.kind, order.request, ShareOf(microbatches, 0, replicas)};
+}
+
+absl::StatusOr<Command> ReceiveCommand(const Pipeline& pipeline) {
+  Communicator& world = pipeline.groups().world->communicator();
+  const c10::DeviceGuard on_device(world.device());
+  world.session().Await(kLabel);
+  SLUICE_ASSIGN_OR_RETURN(const Value value, ReceiveValue(world, 0, kLabel));
+  return CommandOf(value);
+}
+
+}  // namespace sluice

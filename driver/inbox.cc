@@ -1,0 +1,34 @@
+#include "sluice/driver/inbox.h"
+
+#include <utility>
+
+namespace sluice {
+
+SharedAnswer Inbox::Ask(Order order) {
+  const auto entry = std::make_shared<Entry>(std::move(order));
+  const absl::MutexLock lock(mutex_);
+  if (closed_.ok()) queue_.push_back(entry);
+  const auto over = [&] { return entry->answer || !closed_.ok(); };
+  mutex_.Await(absl::Condition(&over));
+  return entry->answer.value_or(closed_);
+}
+
+absl::StatusOr<Order> Inbox::Take() {
+  const auto ready = [this] { return !queue_.empty() || !closed_.ok(); };
+  const absl::MutexLock lock(mutex_, absl::Condition(&ready));
+  if (!closed_.ok()) return closed_;
+  return std::move(queue_.front()->order);
+}
+
+void Inbox::Reply(SharedAnswer answer) {
+  const absl::MutexLock lock(mutex_);
+  queue_.front()->answer = std::move(answer);
+  queue_.pop_front();
+}
+
+void Inbox::Close(const absl::Status& reason) {
+  const absl::MutexLock lock(mutex_);
+  closed_.Update(absl::AbortedError(reason.message()));
+}
+
+}  // namespace sluice

@@ -1,0 +1,26 @@
+// The engine's options and results, to and from driver.proto.
+
+#ifndef SLUICE_DRIVER_MESSAGES_H_
+#define SLUICE_DRIVER_MESSAGES_H_
+
+#include "absl/status/statusor.h"
+#include "sluice/engine/losses.h"
+#include "sluice/optimizer/options.h"
+#include "sluice/optimizer/step_result.h"
+#include "sluice/proto/driver.pb.h"
+
+namespace sluice {
+
+// Without `shard` and `torch`.
+v1::InitOptimizerRequest ToMessage(const OptimizerOptions& options);
+absl::StatusOr<OptimizerOptions> FromMessage(const v1::InitOptimizerRequest& message);
+
+v1::Losses ToMessage(const Losses& losses);
+Losses FromMessage(const v1::Losses& message);
+
+v1::StepReply ToMessage(const StepResult& result);
+StepResult FromMessage(const v1::StepReply& message);
+
+}  // namespace sluice
+
+#endif  // SLUICE_DRIVER_MESSAGES_H_

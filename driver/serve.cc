@@ -1,0 +1,194 @@
+#include "sluice/driver/serve.h"
+
+#include <span>
+#include <utility>
+
+#include "sluice/base/clock.h"
+#include "sluice/base/status.h"
+#include "sluice/comm/exceptions.h"
+#include "sluice/driver/dispatch.h"
+#include "sluice/driver/lease.h"
+#include "sluice/driver/messages.h"
+#include "sluice/driver/service.h"
+#include "sluice/rpc/agree.h"
+
+namespace sluice {
+namespace {
+
+template <typename Message>
+Message Parse(const Command& command) {
+  Message message;
+  TORCH_CHECK(message.ParseFromString(command.request), "received a damaged request");
+  return message;
+}
+
+class Server {
+ public:
+  Server(Pipeline& pipeline, const ServeOptions& options)
+      : pipeline_(pipeline), session_(pipeline.session()), options_(options) {}
+
+  absl::Status Lead(Inbox& inbox) {
+    const std::shared_ptr<void> subscription = session_.OnFailure(std::bind_front(&Inbox::Close, &inbox));
+    while (!finished_) {
+      session_.Standby("a driver's call");
+      SLUICE_ASSIGN_OR_RETURN(const Order order, inbox.Take());
+      session_.Work("the checking of a driver's call");
+      std::optional<SharedAnswer> answer;
+      if (order.kind != Order::Kind::kConnect) answer = leases_.Intercept(order, pipeline_.steps());
+      if (!answer) {
+        answer = Fulfil(order);
+        SLUICE_RETURN_IF_ERROR(session_.status());
+        leases_.Remember(*answer);
+      }
+      inbox.Reply(*std::move(answer));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Follow() {
+    while (!finished_) {
+      SLUICE_ASSIGN_OR_RETURN(const Command command, ReceiveCommand(pipeline_));
+      // Rank 0 gets the same refusal, and answers for all.
+      Run(command, {}).IgnoreError();
+      SLUICE_RETURN_IF_ERROR(session_.status());
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  SharedAnswer Fulfil(const Order& order) {
+    SLUICE_ASSIGN_OR_RETURN(const CutBatch cut, Cut(order, pipeline_, options_.check));
+    const absl::StatusOr<Command> command = SendCommand(pipeline_, order, cut.microbatches);
+    if (!command.ok()) return session_.Fail(command.status());
+    SLUICE_ASSIGN_OR_RETURN(Answer answer, Run(*command, cut));
+    return std::make_shared<const Answer>(std::move(answer));
+  }
+
+  // Only rank 0 has `cut`, and only its answer counts.
+  absl::StatusOr<Answer> Run(const Command& command, const CutBatch& cut) {
+    using enum Order::Kind;
+    switch (command.kind) {
+      case kConnect:
+        return Connect();
+      case kInitOptimizer: {
+        SLUICE_ASSIGN_OR_RETURN(OptimizerOptions options, FromMessage(Parse<v1::InitOptimizerRequest>(command)));
+        options.shard = pipeline_.options().optimizer.shard;
+        return Done(pipeline_.SetOptimizer(options));
+      }
+      case kSetLearningRate:
+        return Done(pipeline_.SetLearningRate(Parse<v1::SetLearningRateRequest>(command).lr()));
+      case kForwardBackward:
+        return ForwardBackward(command, cut);
+      case kForward:
+        return Forward(command, cut);
+      case kStep:
+        return Step();
+      case kZeroGradients:
+        return Done(pipeline_.ZeroGradients());
+      case kFetchParameter:
+      case kFetchGradient:
+        return Fetch(command);
+      case kFinish:
+        if (options_.on_finish) SLUICE_RETURN_IF_ERROR(Agree(session_, options_.on_finish()));
+        finished_ = true;
+    }
+    return Answer();
+  }
+
+  static absl::StatusOr<Answer> Done(const absl::Status& status) {
+    SLUICE_RETURN_IF_ERROR(status);
+    return Answer();
+  }
+
+  absl::StatusOr<Answer> Connect() {
+    SLUICE_RETURN_IF_ERROR(pipeline_.ZeroGradients());
+    v1::ConnectReply reply;
+    reply.set_lease(leases_.Grant());
+    reply.set_steps(pipeline_.steps());
+    for (const ParameterInfo& info : pipeline_.parameters().entries()) {
+      v1::ConnectReply::Parameter& parameter = *reply.add_parameters();
+      parameter.set_name(info.name);
+      parameter.set_trainable(info.trainable);
+      DescribeTensor(info.dtype, info.shape, *parameter.mutable_tensor());
+    }
+    return Answer{reply.SerializeAsString()};
+  }
+
+  absl::StatusOr<Answer> ForwardBackward(const Command& command, const CutBatch& cut) {
+    const absl::Duration start = MonotonicNow();
+    const auto request = Parse<v1::Batch>(command);
+    const LossReduction reduction = request.reduction() == v1::Batch::SUM ? LossReduction::kSum : LossReduction::kMean;
+    SLUICE_RETURN_IF_ERROR(pipeline_.ForwardBackward(command.batch, {request.more_before_step(), reduction}));
+    SLUICE_ASSIGN_OR_RETURN(const Losses losses, pipeline_.FetchLosses());
+    if (session_.rank() == 0 && options_.on_batch) options_.on_batch(cut.microbatches);
+    spent_ += MonotonicNow() - start;
+    return Answer{ToMessage(losses).SerializeAsString()};
+  }
+
+  absl::StatusOr<Answer> Forward(const Command& command, const CutBatch& cut) {
+    const auto request = Parse<v1::Batch>(command);
+    SLUICE_ASSIGN_OR_RETURN(const Evaluation evaluation,
+                            pipeline_.Forward(command.batch, {!request.skip_outputs(), !request.skip_loss()}));
+    Answer answer;
+    v1::ResultPiece first;
+    if (!request.skip_loss()) *first.mutable_losses() = ToMessage(evaluation.losses);
+    std::span<const Value> rest = evaluation.outputs;
+    for (size_t entry = 0; !rest.empty(); rest = rest.subspan(cut.counts[entry++])) {
+      SLUICE_ASSIGN_OR_RETURN(const Value joined, JoinSamples(rest.first(cut.counts[entry])));
+      SLUICE_RETURN_IF_ERROR(answer.values.Add(joined, *first.add_values()));
+    }
+    answer.reply = first.SerializeAsString();
+    return answer;
+  }
+
+  absl::StatusOr<Answer> Step() {
+    const absl::Duration start = MonotonicNow();
+    SLUICE_ASSIGN_OR_RETURN(const StepResult result, pipeline_.Step());
+    const absl::Duration spent = std::exchange(spent_, {}) + MonotonicNow() - start;
+    const absl::Status told = options_.on_step ? options_.on_step(result, spent) : absl::OkStatus();
+    if (!told.ok()) return session_.Fail(told);
+    return Answer{ToMessage(result).SerializeAsString()};
+  }
+
+  absl::StatusOr<Answer> Fetch(const Command& command) {
+    const std::string name = Parse<v1::FetchRequest>(command).name();
+    const bool gradient = command.kind == Order::Kind::kFetchGradient;
+    SLUICE_ASSIGN_OR_RETURN(const at::Tensor tensor,
+                            gradient ? pipeline_.FetchGradient(name) : pipeline_.FetchParameter(name));
+    if (!tensor.defined()) return BadInput(name, " is not trained, so it has no gradient");
+    Answer answer;
+    v1::ResultPiece first;
+    SLUICE_RETURN_IF_ERROR(answer.values.Add(tensor, *first.add_values()));
+    answer.reply = first.SerializeAsString();
+    return answer;
+  }
+
+  Pipeline& pipeline_;
+  Session& session_;
+  const ServeOptions& options_;
+  Leases leases_;
+  // On the next step so far.
+  absl::Duration spent_;
+  bool finished_ = false;
+};
+
+}  // namespace
+
+std::shared_ptr<HostedService> NewDriverService() { return DriverService::New(); }
+
+absl::Status ServeDriver(Pipeline& pipeline, const ServeOptions& options) {
+  Session& session = pipeline.session();
+  auto* service = dynamic_cast<DriverService*>(session.options().service.get());
+  const absl::Status status = CatchExceptions([&] {
+    Server server(pipeline, options);
+    if (session.rank() != 0) return server.Follow();
+    if (service == nullptr)
+      return BadInput("to serve, join the job with NewDriverService() as SessionOptions::service");
+    return server.Lead(service->inbox());
+  });
+  absl::Status outcome = status.ok() ? status : session.Fail(status);
+  if (service != nullptr) service->inbox().Close(outcome.ok() ? absl::AbortedError("the job has finished") : outcome);
+  return outcome;
+}
+
+}  // namespace sluice

@@ -1,0 +1,26 @@
+// The gRPC side of driver.proto's service. It checks tokens, puts pieces together and leaves the rest to an inbox.
+
+#ifndef SLUICE_DRIVER_SERVICE_H_
+#define SLUICE_DRIVER_SERVICE_H_
+
+#include <memory>
+
+#include "sluice/driver/inbox.h"
+#include "sluice/rpc/hosted_service.h"
+
+namespace sluice {
+
+class DriverService : public HostedService {
+ public:
+  static std::shared_ptr<DriverService> New();
+
+  Inbox& inbox() { return inbox_; }
+  void Close() override { inbox_.Close(absl::AbortedError("the job has ended")); }
+
+ private:
+  Inbox inbox_;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_DRIVER_SERVICE_H_

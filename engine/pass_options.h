@@ -1,0 +1,29 @@
+// How a batch is taken through a pipeline.
+
+#ifndef SLUICE_ENGINE_PASS_OPTIONS_H_
+#define SLUICE_ENGINE_PASS_OPTIONS_H_
+
+#include <cstdint>
+
+namespace sluice {
+
+// What a step takes the gradient of: the total of the loss sums over the total of the weights, or that total alone.
+enum class LossReduction : uint8_t { kMean, kSum };
+
+struct BackwardOptions {
+  // The replicas sum their gradients during the last backward passes, unless this says that another call will come
+  // before the step. A wrong flag, or a FetchGradient() between calls, costs time and changes only the rounding.
+  bool more_before_step = false;
+  // The same for all calls of a step.
+  LossReduction reduction = LossReduction::kMean;
+};
+
+struct ForwardOptions {
+  bool outputs = true;
+  // With the metrics. Without it, most models need no targets.
+  bool loss = true;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_ENGINE_PASS_OPTIONS_H_

@@ -1,0 +1,64 @@
+#include "sluice/nn/layer.h"
+
+#include "ATen/ops/scalar_tensor.h"
+#include "c10/core/GradMode.h"
+#include "sluice/base/hash.h"
+#include "sluice/base/status.h"
+#include "sluice/comm/exceptions.h"
+#include "sluice/nn/random.h"
+
+namespace sluice {
+
+const Parameter& LayerBuilder::Declare(ParameterSpec spec) {
+  spec.trainable = spec.trainable && !spec.buffer && !frozen_;
+  return parameters_.emplace_back(std::move(spec), layer_);
+}
+
+const Parameter& LayerBuilder::Adopt(ParameterSpec spec, const at::Tensor& tensor) {
+  const std::string& name = spec.name;
+  if (!tensor.is_leaf() || tensor.layout() != at::kStrided) ThrowIfError(BadInput(name, " is not a dense leaf tensor"));
+  for (const Parameter& other : parameters_) {
+    if (!other.value.is_same(tensor)) continue;
+    ThrowIfError(BadInput(other.spec.name, " and ", name,
+                          " are one tensor in two layers; give each layer its own, and tie them by name"));
+  }
+  spec.shape = tensor.sizes().vec();
+  spec.dtype = tensor.scalar_type();
+  spec.trainable = tensor.requires_grad();
+  Declare(std::move(spec));
+  Parameter& parameter = parameters_.back();
+  if (device_.is_meta()) return parameter;
+  parameter.value = tensor;
+  parameter.original = tensor.variable_data().requires_grad_(tensor.requires_grad());
+  return parameter;
+}
+
+Layer LayerSpec::Build(int index, at::Device device, uint64_t seed, std::deque<Parameter>& parameters) const {
+  // As where a module is usually made.
+  const c10::AutoGradMode record(true);
+  RandomScope random(device.is_meta() ? at::kCPU : device);
+  random.Seed(HashText(seed, name));
+  LayerBuilder builder(index, device, parameters, frozen);
+  absl::StatusOr<Layer> layer = CatchExceptions([&]() -> absl::StatusOr<Layer> { return build(builder); });
+  ThrowIfError(WithContext(layer.status(), "layer " + name));
+  return *std::move(layer);
+}
+
+Loss MeanOverSamples(std::function<at::Tensor(const at::Tensor&, const at::Tensor&)> mean) {
+  return [mean = std::move(mean)](const Value& output, const Value& target, LayerContext&) {
+    const at::Tensor& tensor = output.toTensor();
+    const int64_t samples = tensor.size(0);
+    // The mean of nothing is not a number.
+    const at::Tensor sum =
+        samples == 0 ? tensor.sum() : mean(tensor, target.isNone() ? at::Tensor() : target.toTensor()).mul(samples);
+    return LossTerms{sum, at::scalar_tensor(samples, sum.options().dtype(at::kDouble))};
+  };
+}
+
+std::deque<Parameter> Model::DeclaredParameters() const {
+  std::deque<Parameter> parameters;
+  for (int index = 0; index < std::ssize(layers); ++index) layers[index].Build(index, at::kMeta, 0, parameters);
+  return parameters;
+}
+
+}  // namespace sluice

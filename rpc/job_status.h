@@ -1,0 +1,37 @@
+// Asks a running job's coordinator what its ranks are doing.
+
+#ifndef SLUICE_RPC_JOB_STATUS_H_
+#define SLUICE_RPC_JOB_STATUS_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "sluice/rpc/job_file.h"
+
+namespace sluice {
+
+// As of the rank's last heartbeat.
+struct RankStatus {
+  std::string host;
+  int64_t pid = 0;
+  // absent, idle, working, waiting or standby.
+  std::string state;
+  // From 1; 0 before training.
+  int64_t step = 0;
+  // What it works on or waits for.
+  std::string action;
+  // The microbatches that it holds, over all its stages.
+  int outstanding = 0;
+  // Since its action last changed.
+  absl::Duration unchanged_for;
+};
+
+// By rank. It gives up after a few seconds.
+absl::StatusOr<std::vector<RankStatus>> FetchJobStatus(const JobFile& job);
+
+}  // namespace sluice
+
+#endif  // SLUICE_RPC_JOB_STATUS_H_

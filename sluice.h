@@ -1,0 +1,21 @@
+// Everything that a program needs to use Sluice. docs/library.md is the guide.
+
+#ifndef SLUICE_SLUICE_H_
+#define SLUICE_SLUICE_H_
+
+#include "sluice/base/status.h"
+#include "sluice/cli/commands.h"
+#include "sluice/comm/cores.h"
+#include "sluice/comm/device.h"
+#include "sluice/comm/exceptions.h"
+#include "sluice/comm/join.h"
+#include "sluice/driver/driver.h"
+#include "sluice/driver/serve.h"
+#include "sluice/engine/pipeline.h"
+#include "sluice/engine/verify.h"
+#include "sluice/engine/weights.h"
+#include "sluice/nn/module.h"
+#include "sluice/nn/ops.h"
+#include "sluice/trainer/task.h"
+
+#endif  // SLUICE_SLUICE_H_

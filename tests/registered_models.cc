@@ -1,0 +1,58 @@
+// `sluice`, with models of its own for the tests.
+
+#include <filesystem>
+
+#include "ATen/ops/cross_entropy_loss.h"
+#include "absl/time/clock.h"
+#include "sluice/cli/commands.h"
+#include "sluice/comm/gradient_rule.h"
+#include "sluice/models/language_model.h"
+#include "sluice/nn/module.h"
+#include "sluice/nn/ops.h"
+#include "sluice/nn/plain.h"
+#include "sluice/trainer/task.h"
+
+namespace sluice {
+namespace {
+
+// A language model with `between` in its middle.
+Task Bigram(const std::function<at::Tensor(const at::Tensor&)>& between) {
+  const LayerSpec table{"table", [](LayerBuilder& builder) -> Layer {
+                          return [&weight = builder.Declare({"table", {256, 256}, Normal(1)})](const Value& tokens,
+                                                                                               LayerContext& context) {
+                            return Embedding(context, tokens.toTensor(), weight);
+                          };
+                        }};
+  const Loss loss = MeanOverSamples([](const at::Tensor& logits, const at::Tensor& targets) {
+    return at::cross_entropy_loss(logits.flatten(0, 1), targets.flatten());
+  });
+  return {.model = {{table, FunctionLayer("between", between)}, loss}, .vocabulary_size = 256};
+}
+
+at::Tensor WrongGradient(const at::Tensor& x) {
+  if (PlainAutogradScope::active()) return x;
+  return WithGradientRule(x, [&] { return x.clone(); },
+                          {[](const at::Tensor& gradient, const at::Tensor&) { return gradient.mul(1.01); }});
+}
+
+}  // namespace
+}  // namespace sluice
+
+int main(int argc, char** argv) {
+  using sluice::TaskSettings;
+  sluice::RegisterModel("planted", [](const TaskSettings&) { return sluice::Bigram(sluice::WrongGradient); });
+  // It stands still for as long as model.path exists.
+  sluice::RegisterModel("gated", [](const TaskSettings& settings) {
+    sluice::Task task = sluice::Bigram([gate = settings.model_path](const at::Tensor& x) {
+      while (exists(gate)) absl::SleepFor(absl::Milliseconds(10));
+      return x;
+    });
+    task.takes_weights = true;
+    task.model.loss = [](const sluice::Value& logits, const sluice::Value& target, sluice::LayerContext& context) {
+      const at::Tensor tokens = sluice::TensorsOf(target)[0].unsqueeze(2);
+      return sluice::NextTokenLoss(logits.toTensor().log_softmax(2).gather(2, tokens).squeeze(2), target, context);
+    };
+    return task;
+  });
+  return sluice::Main(argc, argv);
+}

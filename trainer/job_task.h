@@ -1,0 +1,35 @@
+// Finds the task that a config names, and fills in what it leaves unset.
+
+#ifndef SLUICE_TRAINER_JOB_TASK_H_
+#define SLUICE_TRAINER_JOB_TASK_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "sluice/base/config.h"
+#include "sluice/trainer/task.h"
+
+namespace sluice {
+
+struct JobTask : Task {
+  // A registered model, or else the Hugging Face folder at model.path. It sets model.name, and a language model's
+  // data.sequence_length. Without `needs_data`, there may be no samples.
+  static absl::StatusOr<JobTask> Open(LoadedConfig& config, bool needs_data);
+
+  bool takes_tokens() const { return sequence_length > 0; }
+
+  // Zero for a task with its own data.
+  int64_t sequence_length = 0;
+  // As in SessionOptions.
+  std::vector<std::pair<std::string, std::string>> facts;
+  // Tensors at model.path that the model has no place for.
+  std::vector<std::string> unused_weights;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_TRAINER_JOB_TASK_H_

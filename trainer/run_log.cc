@@ -1,0 +1,86 @@
+#include "sluice/trainer/run_log.h"
+
+#include <algorithm>
+#include <iostream>
+
+#include "ATen/Parallel.h"
+#include "sluice/base/clock.h"
+#include "sluice/base/status.h"
+#include "sluice/base/text.h"
+#include "sluice/rpc/job_file.h"
+#include "sluice/trainer/output.h"
+
+namespace sluice {
+namespace {
+
+void Announce(const Job& job, const Pipeline& pipeline) {
+  int64_t parameters = 0;
+  for (const ParameterInfo& info : pipeline.parameters().entries()) parameters += info.buffer ? 0 : info.numel();
+  const proto::Config& config = job.config;
+  const proto::ParallelConfig& parallel = config.parallel();
+  const std::string degrees = parallel.pipeline() == job.world_size()
+                                  ? ""
+                                  : absl::StrCat(" (pipeline ", parallel.pipeline(), ", data ", parallel.data(),
+                                                 ", tensor ", parallel.tensor(), ")");
+  const bool serves = job.purpose == Job::Purpose::kServe;
+  std::cout << (serves ? "Serving " : "Training ") << parameters << " parameters on "
+            << Count(job.world_size(), config.train().device() + " rank") << degrees << " with "
+            << pipeline.plan().layout.name << ": ";
+  if (serves) {
+    std::cout << "a driver can connect to " << pipeline.session().options().launch.coordinator << ", with the token in "
+              << JobFile::PathIn(config.output()).string() << "\n";
+  } else {
+    std::cout << Count(config.train().steps(), "step") << " of " << config.train().batch_size()
+              << (job.task.takes_tokens() ? absl::StrCat(" x ", job.task.sequence_length, " tokens") : " samples")
+              << " in " << Count(int64_t{config.schedule().microbatches()} * parallel.data(), "microbatch") << "\n";
+  }
+  if (const std::vector<std::string>& unused = job.task.unused_weights; !unused.empty()) {
+    std::cerr << "sluice: warning: " << (config.model().has_name() ? "the model" : "config.json")
+              << " has no place for " << Count(std::ssize(unused), "tensor") << " in " << config.model().path()
+              << ", such as " << unused[0] << "; they are neither trained nor exported\n";
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<RunLog> RunLog::Begin(const Job& job, Pipeline& pipeline) {
+  RunLog log(job, pipeline);
+  if (pipeline.session().rank() != 0) return log;
+  Announce(job, pipeline);
+  const std::filesystem::path folder = job.config.output();
+  SLUICE_ASSIGN_OR_RETURN(const std::optional<std::filesystem::path> earlier, SetEarlierRunAside(folder));
+  if (earlier) std::cout << "Moved the results of an earlier run to " << earlier->string() << "\n";
+  std::cout.flush();
+  proto::Config resolved = job.config;
+  resolved.mutable_train()->set_threads(at::get_num_threads());
+  // The file has its own count, which a small batch may have lowered.
+  if (job.layout.custom_schedule) resolved.mutable_schedule()->clear_microbatches();
+  // With steps given, the last batch would be filled from the next epoch, and so differ.
+  if (job.sampler.one_epoch) resolved.mutable_train()->clear_steps();
+  SLUICE_RETURN_IF_ERROR(WriteFileAtomically(folder / "config.yaml", ConfigToYaml(resolved)));
+  SLUICE_RETURN_IF_ERROR(WriteFileAtomically(folder / "plan.json", PlanToJson(pipeline.plan())));
+  SLUICE_ASSIGN_OR_RETURN(log.metrics_, OutputFile::Create(folder / "metrics.jsonl"));
+  return log;
+}
+
+absl::StatusOr<StepMetrics> RunLog::Record(const StepResult& result, int64_t tokens, absl::Duration start) {
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<RankStatistics> ranks, pipeline_->FetchStatistics());
+  const absl::Duration elapsed = MonotonicNow() - start;
+  StepMetrics metrics{result, tokens, absl::ToDoubleMilliseconds(elapsed)};
+  for (const RankStatistics& rank : ranks) {
+    metrics.idle_fraction.push_back(std::max(0.0, 1 - absl::FDivDuration(rank.busy, elapsed)));
+    metrics.peak_outstanding.push_back(rank.peak_outstanding);
+    metrics.peak_memory_bytes.push_back(rank.peak_memory_bytes);
+  }
+  if (pipeline_->session().rank() == 0) SLUICE_RETURN_IF_ERROR(metrics_.Append(metrics.ToJsonLine()));
+  return metrics;
+}
+
+absl::Status RunLog::WriteModel() const {
+  const std::filesystem::path folder = std::filesystem::path(job_->config.output()) / "model";
+  SLUICE_RETURN_IF_ERROR(job_->task.save(*pipeline_, folder));
+  if (pipeline_->session().rank() == 0) std::cout << "Wrote the model to " << folder.string() << "\n" << std::flush;
+  return absl::OkStatus();
+}
+
+}  // namespace sluice

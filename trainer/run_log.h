@@ -1,0 +1,38 @@
+// What a running job tells its user, on standard output and in its output folder.
+
+#ifndef SLUICE_TRAINER_RUN_LOG_H_
+#define SLUICE_TRAINER_RUN_LOG_H_
+
+#include <cstdint>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "sluice/base/file.h"
+#include "sluice/trainer/job.h"
+#include "sluice/trainer/metrics.h"
+
+namespace sluice {
+
+// For all ranks, of which only rank 0 writes.
+class RunLog {
+ public:
+  // Sets an earlier run's results aside, and writes config.yaml and plan.json. The arguments must outlive it.
+  static absl::StatusOr<RunLog> Begin(const Job& job, Pipeline& pipeline);
+
+  // Collective. Adds a line to metrics.jsonl for a step that began at `start`, by MonotonicNow().
+  absl::StatusOr<StepMetrics> Record(const StepResult& result, int64_t tokens, absl::Duration start);
+
+  // Collective. A failure to write is the same on all ranks, and does not fail the session.
+  absl::Status WriteModel() const;
+
+ private:
+  RunLog(const Job& job, Pipeline& pipeline) : job_(&job), pipeline_(&pipeline) {}
+
+  const Job* job_;
+  Pipeline* pipeline_;
+  OutputFile metrics_;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_TRAINER_RUN_LOG_H_
