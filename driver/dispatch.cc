@@ -6,6 +6,7 @@
 #include "c10/core/DeviceGuard.h"
 #include "sluice/base/status.h"
 #include "sluice/comm/exceptions.h"
+#include "sluice/comm/mesh.h"
 #include "sluice/comm/value_codec.h"
 
 namespace sluice {
@@ -74,13 +75,14 @@ absl::StatusOr<Command> SendCommand(const Pipeline& pipeline, const Order& order
   const c10::DeviceGuard on_device(world.device());
   const Layout& layout = pipeline.plan().layout;
   const int replicas = groups.data->size();
+  SLUICE_ASSIGN_OR_RETURN(const Mesh mesh, Mesh::Make(world.size(), replicas, groups.tensor->size()));
   // NCCL carries only device memory.
   const auto upload = [&](const at::Tensor& tensor) { return tensor.to(world.device()); };
   world.session().Await("the other ranks to take the driver's call");
   for (int rank = 1; rank < world.size(); ++rank) {
-    const int place = rank / (replicas * groups.tensor->size());
+    const int place = mesh.RankIn(Axis::kPipeline, rank);
     std::vector<Value> items = {static_cast<int64_t>(order.kind), order.request};
-    for (const Microbatch& data : ShareOf(microbatches, rank / groups.tensor->size() % replicas, replicas)) {
+    for (const Microbatch& data : ShareOf(microbatches, mesh.RankIn(Axis::kData, rank), replicas)) {
       items.push_back(place == layout.RankOfStage(0) ? MapTensors(data.input, upload) : Value());
       items.push_back(place == layout.RankOfStage(layout.stages() - 1) ? MapTensors(data.target, upload) : Value());
     }

@@ -22,17 +22,17 @@ class Limiter {
     if (count == cap_)
       return absl::InternalError(absl::StrCat("stage ", stage, " would pass max_outstanding of ", count));
     peak_ = std::max(peak_, ++count);
-    ++total_;
     return absl::OkStatus();
   }
 
-  void Release(int stage) {
-    --outstanding_[stage];
-    --total_;
-  }
+  void Release(int stage) { --outstanding_[stage]; }
 
   // Over all stages.
-  int total() const { return total_; }
+  int total() const {
+    int sum = 0;
+    for (const auto& [stage, count] : outstanding_) sum += count;
+    return sum;
+  }
 
   // The most at any one stage since the last call.
   int TakePeak() { return std::exchange(peak_, 0); }
@@ -40,7 +40,6 @@ class Limiter {
  private:
   const std::optional<int> cap_;
   std::map<int, int> outstanding_;
-  int total_ = 0;
   int peak_ = 0;
 };
 

@@ -141,7 +141,8 @@ class RankPipeline final : public Pipeline {
       if (optimizer_->steps_owners_only())
         SLUICE_RETURN_IF_ERROR(ShareTiedValues(groups_.pipeline->communicator(), local_->table));
       SLUICE_RETURN_IF_ERROR(replicas_->EndStep());
-      if (const std::vector<at::Tensor> buffers = local_->Buffers(); options_.data > 1 && !buffers.empty())
+      if (options_.data == 1) return result;
+      if (const std::vector<at::Tensor> buffers = local_->Buffers(); !buffers.empty())
         SLUICE_RETURN_IF_ERROR(BroadcastCoalesced(*groups_.data, buffers, /*root=*/0));
       return result;
     });
