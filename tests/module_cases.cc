@@ -276,6 +276,28 @@ TEST(ModuleTest, CopiesOfAModuleThatWasMadeBeforehandStartFromTheFirst) {
   });
 }
 
+struct Fork : nn::Module {
+  Value forward(const Value& x) { return c10::ivalue::Tuple::create(x, x.toTensor().mul(scale)); }
+
+  at::Tensor scale = register_parameter("scale", at::full({kWidth}, 2.0));
+};
+
+struct Difference : nn::Module {
+  static at::Tensor forward(const at::Tensor& a, const at::Tensor& b) { return b.sub(a); }
+};
+
+TEST(ModuleTest, ForwardMayTakeAWholeValueOrATuplesTensors) {
+  OnRanks(2, [](Session& session) {
+    const Model model{{ModuleLayer("fork", [] { return std::make_shared<Fork>(); }),
+                       ModuleLayer("difference", [] { return std::make_shared<Difference>(); })},
+                      MeanOverSamples(SquaredError)};
+    WithPipeline(session, model, OneFOneB(), [&](Pipeline& pipeline) {
+      ASSERT_OK_AND_ASSIGN(const Evaluation result, pipeline.Forward(Data(0)));
+      if (session.rank() == 0) ExpectSame(result.outputs.at(0).toTensor(), Data(0)[0].input.toTensor());
+    });
+  });
+}
+
 TEST(ModuleTest, ATieToNothingIsRefused) {
   OnRanks(2, [](Session& session) {
     Model model = Layers();
