@@ -1,55 +1,64 @@
 #include "sluice/comm/gradient_rule.h"
 
-#include <optional>
+#include <memory>
+#include <string>
+#include <type_traits>
 #include <utility>
 
-#include "torch/csrc/autograd/custom_function.h"
+#include "c10/core/GradMode.h"
+#include "torch/csrc/autograd/function.h"
+#include "torch/csrc/autograd/functions/utils.h"
+#include "torch/csrc/autograd/saved_variable.h"
 
 namespace sluice {
 namespace {
 
-using torch::autograd::AutogradContext;
+using torch::autograd::Node;
 using torch::autograd::variable_list;
 
-struct StoredRule : torch::CustomClassHolder {
-  explicit StoredRule(GradientRule given) : rule(std::move(given)) {}
+// A bare node with one edge. A torch::autograd::Function, with an edge to each weight, costs more than a small layer's
+// arithmetic.
+class RuleNode final : public Node {
+ public:
+  RuleNode(const at::Tensor& input, GradientRule rule)
+      : Node(torch::autograd::collect_next_edges(input)),
+        backward_(std::move(rule.backward)),
+        input_(rule.keeps_input ? input : at::Tensor(), /*is_output=*/false) {}
 
-  GradientRule rule;
-};
+  std::string name() const override { return "GradientRule"; }
+  void release_variables() override { input_.reset_data(); }
 
-struct Call {
-  absl::FunctionRef<at::Tensor()> forward;
-  GradientRule& rule;
-};
-
-struct RuleFunction : torch::autograd::Function<RuleFunction> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
-                            const std::optional<at::Tensor>& /*weight*/, const std::optional<at::Tensor>& /*bias*/,
-                            const Call* call) {
-    context->set_materialize_grads(false);
-    context->save_for_backward({call->rule.keeps_input ? input : at::Tensor()});
-    context->saved_data["rule"] = c10::IValue::make_capsule(c10::make_intrusive<StoredRule>(std::move(call->rule)));
-    return call->forward();
+ private:
+  variable_list apply(variable_list&& gradients) override {
+    if (!gradients[0].defined()) return {at::Tensor()};
+    return {backward_(gradients[0], input_.unpack())};
   }
 
-  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    variable_list results(4);
-    if (!gradients[0].defined()) return results;
-    const auto stored = c10::static_intrusive_pointer_cast<StoredRule>(context->saved_data["rule"].toCapsule());
-    results[0] = stored->rule.backward(gradients[0], context->get_saved_variables()[0]);
-    return results;
-  }
+  const decltype(GradientRule::backward) backward_;
+  torch::autograd::SavedVariable input_;
 };
 
-std::optional<at::Tensor> IfDefined(const at::Tensor& tensor) {
-  return tensor.defined() ? std::optional(tensor) : std::nullopt;
+// LibTorch's releases differ on how they own a node.
+template <typename Made>
+auto MakeNode(const at::Tensor& input, GradientRule rule) {
+  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Made>) {
+    return c10::make_intrusive<Made>(input, std::move(rule));
+  } else {
+    return std::make_shared<Made>(input, std::move(rule));
+  }
 }
 
 }  // namespace
 
 at::Tensor WithGradientRule(const at::Tensor& input, absl::FunctionRef<at::Tensor()> forward, GradientRule rule) {
-  const Call call{forward, rule};
-  return RuleFunction::apply(input, IfDefined(rule.weight), IfDefined(rule.bias), &call);
+  const bool recorded = torch::autograd::compute_requires_grad(input, rule.weight, rule.bias);
+  const c10::NoGradGuard no_graph;
+  at::Tensor output = forward();
+  // The history must not land on a tensor that someone else holds, or on a view of one.
+  if (output.use_count() > 1 || output.is_view()) output = output.detach();
+  if (recorded && torch::autograd::isDifferentiableType(output.scalar_type()))
+    torch::autograd::set_history(output, MakeNode<RuleNode>(input, std::move(rule)));
+  return output;
 }
 
 }  // namespace sluice

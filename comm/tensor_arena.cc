@@ -4,24 +4,25 @@
 #include <unistd.h>
 
 #include "c10/core/CPUAllocator.h"
-#include "c10/core/impl/alloc_cpu.h"
 #include "sluice/base/arena.h"
+#include "sluice/base/block_cache.h"
 #include "sluice/base/host.h"
 
 namespace sluice {
 namespace {
 
-// Smaller ones are quicker from malloc, and would break up the arena's gaps.
-constexpr size_t kSmallestInArena = 48 << 10;
-
 // Never destroyed, since tensors may outlive everything else.
 Arena* arena = nullptr;
+// For the small ones, which would break up the arena's gaps, and for what the arena has no room for.
+BlockCache* cache = nullptr;
 
 class ArenaAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
-    void* data = bytes < kSmallestInArena ? nullptr : arena->Allocate(bytes);
-    if (data == nullptr) data = c10::alloc_cpu(bytes);
+    void* data = bytes <= BlockCache::kLargest ? nullptr : arena->Allocate(bytes);
+    if (data == nullptr && bytes > 0) data = cache->Allocate(bytes);
+    TORCH_CHECK_WITH(OutOfMemoryError, data != nullptr || bytes == 0, "out of memory: cannot allocate ", bytes,
+                     " bytes");
     return {data, data, Free, c10::kCPU};
   }
   c10::DeleterFnPtr raw_deleter() const override { return Free; }
@@ -29,7 +30,7 @@ class ArenaAllocator final : public c10::Allocator {
 
  private:
   static void Free(void* data) {
-    if (!arena->Free(data)) c10::free_cpu(data);
+    if (!arena->Free(data)) cache->Free(data);
   }
 };
 
@@ -38,12 +39,16 @@ class ArenaAllocator final : public c10::Allocator {
 void UseTensorArena() {
   if (arena != nullptr) return;
   arena = new Arena(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  cache = new BlockCache;
   c10::SetCPUAllocator(new ArenaAllocator);
 }
 
 int64_t ResidentBytesInUse() {
+  if (arena != nullptr) {
+    arena->Trim();
+    cache->Trim();
+  }
   malloc_trim(0);
-  if (arena != nullptr) arena->Trim();
   return ResidentBytes();
 }
 

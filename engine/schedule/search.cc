@@ -1,6 +1,7 @@
 #include "sluice/engine/schedule/search.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <map>
 #include <numeric>
@@ -21,6 +22,27 @@ double Largest(const std::vector<double>& values) { return std::ranges::max(valu
 bool Beats(const Plan& a, const Plan& b) {
   if (a.fits != b.fits) return a.fits;
   return a.fits ? a.step_time <= b.step_time : Largest(a.peak_memory) < Largest(b.peak_memory);
+}
+
+// Measured costs are a little off, and a plan that is cut exactly to them stalls when they are. This is the mean
+// makespan with errors that cancel in pairs: between forward and backward, between its halves, and along the stages.
+double LikelyMakespan(const Schedule& schedule, const Costs& costs) {
+  constexpr double kError = 0.1;
+  constexpr int kPatterns = 3;
+  double sum = 0;
+  for (int pattern = 0; pattern < kPatterns; ++pattern) {
+    for (const double error : {kError, -kError}) {
+      Costs off = costs;
+      for (int index = 0; Costs::Stage& stage : off.stages) {
+        const double half = 2 * index++ < schedule.stages() ? error / 2 : -error / 2;
+        stage.forward *= 1 + std::array{error, 0.0, half}[pattern];
+        stage.input_grad *= 1 + std::array{-error / 2, error, half}[pattern];
+        stage.weight_grad *= 1 + std::array{-error / 2, -error, half}[pattern];
+      }
+      sum += Simulate(schedule, off).value().makespan;
+    }
+  }
+  return sum / (2 * kPatterns);
 }
 
 class Search {
@@ -174,7 +196,8 @@ class Search {
   }
 
   Plan Record(size_t index, const Layout& layout, const Schedule& schedule, double makespan) {
-    --trials_left_;
+    trials_left_ -= profile_.measured ? 2 : 1;
+    if (profile_.measured) makespan = LikelyMakespan(schedule, layout.costs.times);
     double busy = 0;
     for (const Costs::Stage& stage : layout.costs.times.stages)
       busy += microbatches_ * (stage.forward + stage.input_grad + stage.weight_grad);

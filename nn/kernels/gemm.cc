@@ -153,12 +153,15 @@ void MultiplyBlock(const Product& p, float* panel) {
                       std::min(kPanelColumns, p.columns - next_column), p.rows / kTileRows + 1);
       const bool adds = p.accumulate || k > 0;
       const float* bias = p.bias == nullptr ? nullptr : p.bias + column;
-      for (int64_t row = 0; row < p.rows; row += kTileRows) {
+      for (int64_t row = 0, rows = 0; row < p.rows; row += rows) {
         next.Turn();
+        // A tile of one or two rows has too few sums to keep the multipliers busy.
+        const int64_t left = p.rows - row;
+        rows = left > kTileRows + 2 ? kTileRows : left > kTileRows ? 4 : left;
         float* out = p.out + row * p.out_stride + column;
         MultiplyAnyTile({p.a.At(row, k), p.a.stride, panel, depth, columns, out, p.out_stride, adds ? out : bias,
                          adds ? p.out_stride : 0},
-                        p.rows - row);
+                        rows);
       }
     }
   }
