@@ -8,6 +8,7 @@
 #include "sluice/base/file.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
+#include "yaml-cpp/depthguard.h"
 #include "yaml-cpp/yaml.h"
 
 namespace sluice {
@@ -119,6 +120,8 @@ absl::StatusOr<YAML::Node> ParseFile(const std::filesystem::path& file) {
       return BadInput(file.string(), ":", documents[1].Mark().line + 1, ": a second YAML document starts here");
     }
     return documents.empty() ? YAML::Node() : documents[0];
+  } catch (const YAML::DeepRecursion& error) {
+    return BadInput(file.string(), ":", error.mark.line + 1, ": not valid YAML: nested too deeply");
   } catch (const YAML::Exception& error) {
     return BadInput(file.string(), ":", error.mark.line + 1, ": not valid YAML: ", error.msg, HiddenCause(text));
   }

@@ -36,6 +36,10 @@ absl::Status WriteError(const std::filesystem::path& path) {
   return absl::InternalError(absl::StrCat("cannot write ", path.string(), ": ", LastError()));
 }
 
+absl::Status SyncParent(const std::filesystem::path& path) {
+  return SyncFolder(path.has_parent_path() ? path.parent_path() : ".");
+}
+
 }  // namespace
 
 absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path, size_t max_bytes) {
@@ -83,6 +87,14 @@ absl::StatusOr<OutputFile> OutputFile::Create(const std::filesystem::path& path,
   return file;
 }
 
+absl::StatusOr<OutputFile> OutputFile::Reopen(const std::filesystem::path& path, size_t bytes) {
+  OutputFile file;
+  file.path_ = path;
+  file.fd_ = OpenDescriptor(path, O_WRONLY | O_APPEND);
+  if (file.fd_ == nullptr || ftruncate(*file.fd_, static_cast<off_t>(bytes)) != 0) return WriteError(path);
+  return file;
+}
+
 absl::Status OutputFile::Append(std::string_view bytes) {
   while (!bytes.empty()) {
     const ssize_t count = TEMP_FAILURE_RETRY(write(*fd_, bytes.data(), bytes.size()));
@@ -104,12 +116,48 @@ absl::Status WriteFileAtomically(const std::filesystem::path& path, std::string_
   return status;
 }
 
+absl::Status WriteWhole(const std::filesystem::path& path,
+                        const std::function<absl::Status(const std::filesystem::path&)>& write) {
+  const std::filesystem::path partial = path.string() + ".partial";
+  std::error_code ignored;
+  remove_all(partial, ignored);
+  absl::Status status = write(partial);
+  if (status.ok() && is_directory(partial, ignored)) status = SyncFolder(partial);
+  // One that is whole is kept, even if it cannot have its name.
+  if (status.ok()) return Rename(partial, path);
+  remove_all(partial, ignored);
+  return status;
+}
+
+absl::Status WriteFolder(const std::filesystem::path& folder, const std::map<std::string, std::string>& files) {
+  SLUICE_RETURN_IF_ERROR(CreateFolder(folder));
+  for (const auto& [name, contents] : files) SLUICE_RETURN_IF_ERROR(WriteFileAtomically(folder / name, contents));
+  return absl::OkStatus();
+}
+
+bool IsPlainName(std::string_view name) {
+  return !name.empty() && name != "." && name != ".." &&
+         name.find_first_of(std::string_view("/\0", 2)) == std::string_view::npos;
+}
+
+absl::Status SyncFolder(const std::filesystem::path& folder) {
+  const Descriptor fd = OpenDescriptor(folder, O_RDONLY | O_DIRECTORY);
+  // Some network file systems cannot sync a folder, and say so with EINVAL.
+  return fd == nullptr || (fsync(*fd) != 0 && errno != EINVAL) ? WriteError(folder) : absl::OkStatus();
+}
+
 absl::Status Rename(const std::filesystem::path& from, const std::filesystem::path& to) {
   if (rename(from.c_str(), to.c_str()) != 0) return WriteError(to);
-  const Descriptor folder = OpenDescriptor(to.has_parent_path() ? to.parent_path() : ".", O_RDONLY | O_DIRECTORY);
-  // Some network file systems cannot sync a folder, and say so with EINVAL.
-  if (folder == nullptr || (fsync(*folder) != 0 && errno != EINVAL)) return WriteError(to);
-  return absl::OkStatus();
+  return SyncParent(to);
+}
+
+absl::Status Exchange(const std::filesystem::path& first, const std::filesystem::path& second) {
+  if (renameat2(AT_FDCWD, first.c_str(), AT_FDCWD, second.c_str(), RENAME_EXCHANGE) == 0) return SyncParent(second);
+  const std::filesystem::path aside = second.string() + ".replaced";
+  SLUICE_RETURN_IF_ERROR(Rename(second, aside));
+  const absl::Status status = Rename(first, second);
+  SLUICE_RETURN_IF_ERROR(Rename(aside, status.ok() ? first : second));
+  return status;
 }
 
 absl::Status CreateFolder(const std::filesystem::path& path) {

@@ -5,6 +5,8 @@
 #include <sys/types.h>
 
 #include <filesystem>
+#include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -37,6 +39,9 @@ class OutputFile {
   // Replaces any file at `path`.
   static absl::StatusOr<OutputFile> Create(const std::filesystem::path& path, mode_t mode = 0666);
 
+  // Opens an existing file, keeps its first `bytes`, and goes on from there.
+  static absl::StatusOr<OutputFile> Reopen(const std::filesystem::path& path, size_t bytes);
+
   absl::Status Append(std::string_view bytes);
   // Returns once the contents are on disk.
   absl::Status Sync();
@@ -49,8 +54,25 @@ class OutputFile {
 // After a crash, `path` holds either its old contents or all of `contents`.
 absl::Status WriteFileAtomically(const std::filesystem::path& path, std::string_view contents, mode_t mode = 0666);
 
+// Has `write` make a file or a folder under another name, and gives that the name `path` once it is whole.
+absl::Status WriteWhole(const std::filesystem::path& path,
+                        const std::function<absl::Status(const std::filesystem::path& partial)>& write);
+
+// Creates a folder with these files, by name.
+absl::Status WriteFolder(const std::filesystem::path& folder, const std::map<std::string, std::string>& files);
+
+// Whether it names something in a folder, and cannot reach outside it.
+bool IsPlainName(std::string_view name);
+
+// Returns once the folder's list of files is on disk.
+absl::Status SyncFolder(const std::filesystem::path& folder);
+
 // Renames a file or folder, and returns once the new name is on disk.
 absl::Status Rename(const std::filesystem::path& from, const std::filesystem::path& to);
+
+// Swaps two files or folders, in the same way. Where the file system cannot do that at once, there is a moment in which
+// `second` is missing, and what it held is at SECOND.replaced.
+absl::Status Exchange(const std::filesystem::path& first, const std::filesystem::path& second);
 
 // Creates a folder and its parents. A path that cannot be one is bad input.
 absl::Status CreateFolder(const std::filesystem::path& path);

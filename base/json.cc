@@ -7,13 +7,28 @@
 
 namespace sluice {
 
-absl::StatusOr<Json> ParseJsonObject(std::string_view text) {
+bool NestsTooDeeply(std::string_view json) {
   constexpr int kMaxDepth = 64;
-  try {
-    Json json = Json::parse(text, [](int depth, Json::parse_event_t, Json&) {
-      if (depth > kMaxDepth) throw std::length_error("nested too deeply");
+  bool quoted = false;
+  for (int64_t i = 0, depth = 0; i < std::ssize(json); ++i) {
+    const char c = json[i];
+    quoted ^= c == '"';
+    if (quoted) {
+      i += c == '\\' ? 1 : 0;
+    } else if (c == ']' || c == '}') {
+      --depth;
+    } else if ((c == '[' || c == '{') && ++depth > kMaxDepth) {
       return true;
-    });
+    }
+  }
+  return false;
+}
+
+absl::StatusOr<Json> ParseJsonObject(std::string_view text) {
+  // The parser's own hook for this takes quadratic time on a long list.
+  if (NestsTooDeeply(text)) return BadInput("not valid JSON: nested too deeply");
+  try {
+    Json json = Json::parse(text);
     if (!json.is_object()) return BadInput("expected a JSON object, found ", json.type_name());
     return json;
   } catch (const std::exception& error) {

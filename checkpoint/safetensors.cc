@@ -43,9 +43,9 @@ absl::StatusOr<SafetensorsFile::Entry> ParseEntry(const std::string& name, Json 
     return BadInput("the header's entry for ", name, " is malformed");
   }
   const std::string dtype_name = json["dtype"];
-  const auto* dtype = std::ranges::find(kDtypes, dtype_name, &Dtype::first);
-  if (dtype == kDtypes.end()) return BadInput(name, " has the unsupported dtype ", dtype_name);
-  const TensorInfo info{name, dtype->second, json["shape"].get<std::vector<int64_t>>()};
+  const std::optional<at::ScalarType> dtype = SafetensorsDtype(dtype_name);
+  if (!dtype) return BadInput(name, " has the unsupported dtype ", dtype_name);
+  const TensorInfo info{name, *dtype, json["shape"].get<std::vector<int64_t>>()};
   const uint64_t begin = json["data_offsets"][0];
   const uint64_t end = json["data_offsets"][1];
   uint64_t size = c10::elementSize(info.dtype);
@@ -78,6 +78,17 @@ absl::StatusOr<std::map<std::string, SafetensorsFile::Entry>> ParseFile(std::str
 
 }  // namespace
 
+absl::StatusOr<std::string> SafetensorsName(const TensorInfo& info) {
+  const auto* dtype = std::ranges::find(kDtypes, info.dtype, &Dtype::second);
+  if (dtype == kDtypes.end()) return BadInput(info.name, " has a dtype that safetensors cannot hold");
+  return std::string(dtype->first);
+}
+
+std::optional<at::ScalarType> SafetensorsDtype(std::string_view name) {
+  const auto* dtype = std::ranges::find(kDtypes, name, &Dtype::first);
+  return dtype == kDtypes.end() ? std::nullopt : std::optional(dtype->second);
+}
+
 absl::StatusOr<SafetensorsFile> SafetensorsFile::Open(const std::filesystem::path& path) {
   SafetensorsFile file;
   file.path_ = path;
@@ -94,7 +105,7 @@ void SafetensorsFile::CopyTo(const Entry& entry, const at::Tensor& destination) 
   at::Tensor bytes = at::from_blob(const_cast<char*>(entry.bytes.data()), {std::ssize(entry.bytes)}, at::kByte);
   if (reinterpret_cast<uintptr_t>(entry.bytes.data()) % c10::elementSize(entry.info.dtype) != 0) bytes = bytes.clone();
   destination.copy_(at::from_blob(bytes.mutable_data_ptr(), entry.info.shape, entry.info.dtype));
-  file_.Evict(entry.bytes);
+  Evict(entry);
 }
 
 absl::Status WriteSafetensors(const std::filesystem::path& path, const std::vector<TensorInfo>& tensors,
@@ -102,10 +113,9 @@ absl::Status WriteSafetensors(const std::filesystem::path& path, const std::vect
   Json header = {{"__metadata__", {{"format", "pt"}}}};
   uint64_t offset = 0;
   for (const TensorInfo& info : tensors) {
-    const auto* dtype = std::ranges::find(kDtypes, info.dtype, &Dtype::second);
-    if (dtype == kDtypes.end()) return BadInput(info.name, " has a dtype that safetensors cannot hold");
+    SLUICE_ASSIGN_OR_RETURN(const std::string dtype, SafetensorsName(info));
     const uint64_t end = offset + c10::multiply_integers(info.shape) * c10::elementSize(info.dtype);
-    header[info.name] = {{"dtype", dtype->first}, {"shape", info.shape}, {"data_offsets", {offset, end}}};
+    header[info.name] = {{"dtype", dtype}, {"shape", info.shape}, {"data_offsets", {offset, end}}};
     offset = end;
   }
   std::string text = header.dump();

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,6 +23,10 @@ struct TensorInfo {
   std::vector<int64_t> shape;
 };
 
+// Between a dtype and the format's name for it. One that the format cannot hold is bad input.
+absl::StatusOr<std::string> SafetensorsName(const TensorInfo& info);
+std::optional<at::ScalarType> SafetensorsDtype(std::string_view name);
+
 // The file is mapped, so only the tensors that are asked for are read.
 class SafetensorsFile {
  public:
@@ -37,6 +42,8 @@ class SafetensorsFile {
   const std::map<std::string, Entry>& entries() const { return entries_; }
   // Converts to the destination's dtype and device. The shapes must be equal.
   void CopyTo(const Entry& entry, const at::Tensor& destination) const;
+  // As MappedFile's.
+  void Evict(const Entry& entry) const { file_.Evict(entry.bytes); }
 
  private:
   std::filesystem::path path_;

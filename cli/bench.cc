@@ -57,11 +57,11 @@ void Print(const std::vector<CommProfile::Row>& rows, bool json) {
   if (!json) std::cout << FormatProfile(rows) << "All values were right.\n";
   for (size_t i = 0; json && i < rows.size(); ++i) {
     const CommProfile::Row& row = rows[i];
-    std::cout << Json{{"operation", row.operation},
-                      {"ranks", row.ranks},
-                      {"bytes", row.bytes},
-                      {"calls", row.calls},
-                      {"microseconds", absl::ToDoubleMicroseconds(row.time / row.calls)}}
+    std::cout << OrderedJson{{"operation", row.operation},
+                             {"ranks", row.ranks},
+                             {"bytes", row.bytes},
+                             {"calls", row.calls},
+                             {"microseconds", absl::ToDoubleMicroseconds(row.time / row.calls)}}
               << "\n";
   }
 }

@@ -15,6 +15,7 @@
 #include "sluice/base/version.h"
 #include "sluice/cli/bench.h"
 #include "sluice/cli/exit.h"
+#include "sluice/cli/export.h"
 #include "sluice/cli/plan.h"
 #include "sluice/cli/run.h"
 #include "sluice/cli/status.h"
@@ -33,6 +34,7 @@ struct Arguments {
   BenchFlags bench;
   PlanOutput plan_output;
   StatusFlags status;
+  ExportFlags exporting;
   VerifyFlags verify;
   bool serve = false;
 };
@@ -85,11 +87,23 @@ void AddVerify(CLI::App& app, Arguments& arguments) {
 
 void AddStatus(CLI::App& app, Arguments& arguments) {
   CLI::App& status = *app.add_subcommand("status", "Show what each rank of a running job is doing");
-  AddConfig(status, arguments)
-      ->description("The job's YAML file, or its output folder (default: the working directory)");
-  status.add_option("--coordinator", arguments.status.coordinator,
-                    "HOST:PORT of rank 0, with the token in $SLUICE_TOKEN");
+  CLI::App& stop = *app.add_subcommand("stop", "Make a running job finish its step, save and end");
+  for (CLI::App* command : {&status, &stop}) {
+    AddConfig(*command, arguments)
+        ->description("The job's YAML file, or its output folder (default: the working directory)");
+    command->add_option("--coordinator", arguments.status.coordinator,
+                        "HOST:PORT of rank 0, with the token in $SLUICE_TOKEN");
+  }
   status.add_flag("--json", arguments.status.json, "Print a line of JSON for each rank");
+}
+
+void AddExport(CLI::App& app, ExportFlags& flags) {
+  CLI::App& command = *app.add_subcommand("export", "Turn a checkpoint into a Hugging Face folder");
+  command.add_option("checkpoint", flags.source, "A checkpoint, or a job's YAML file or output folder for its newest")
+      ->required();
+  command.add_option("destination,-o,--output", flags.destination, "A new folder")->required();
+  command.add_option("--dtype", flags.dtype, "Of the weights (default: the job's model.export_dtype)")
+      ->check(CLI::IsMember({"source", "fp32", "bf16", "fp16"}));
 }
 
 void AddCommands(CLI::App& app, Arguments& arguments) {
@@ -102,6 +116,7 @@ void AddCommands(CLI::App& app, Arguments& arguments) {
   AddLaunch(worker, arguments.launch);
   AddVerify(app, arguments);
   AddStatus(app, arguments);
+  AddExport(app, arguments.exporting);
   // Launchers that wrap a script put it straight after the program's name.
   app.add_option("--local-rank,--local_rank", arguments.launch.local_rank)->group("");
   AddBench(app, arguments);
@@ -140,6 +155,8 @@ absl::Status Dispatch(const std::string& command, const Arguments& arguments) {
   if (command == "run") return RunLocally({"worker"}, arguments.config, arguments.overrides, Job::Purpose::kTrain);
   if (command == "verify") return VerifyJob(arguments.config, arguments.overrides, arguments.verify, arguments.launch);
   if (command == "status") return ShowStatus(arguments.config, arguments.overrides, arguments.status);
+  if (command == "stop") return StopJob(arguments.config, arguments.overrides, arguments.status);
+  if (command == "export") return ExportCheckpoint(arguments.exporting);
   if (command == "plan" && arguments.config.empty()) {
     if (arguments.plan.ranks == 0 || arguments.plan.microbatches == 0)
       return BadInput("plan needs a config file, or --ranks and --microbatches");

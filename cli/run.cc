@@ -15,9 +15,12 @@ absl::Status RunLocally(std::vector<std::string> command, const std::string& con
     return BadInput(config_file, ": not a regular file, so the workers cannot each read it");
   }
   SLUICE_ASSIGN_OR_RETURN(const Job job, Job::Resolve(std::move(config), std::nullopt, purpose));
+  std::optional<Recovery> recovery;
+  if (const proto::FailureConfig& failure = job.config.failure(); command[0] == "worker")
+    recovery = {failure.max_restarts(), ConfigDuration(failure.heartbeat_timeout())};
   command.insert(command.end(), {"--", config_file});
   command.insert(command.end(), overrides.begin(), overrides.end());
-  return Supervise(command, job.world_size());
+  return Supervise(command, job.world_size(), recovery);
 }
 
 }  // namespace sluice

@@ -5,6 +5,7 @@
 #include <iostream>
 
 #include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
 #include "sluice/base/json.h"
 #include "sluice/base/status.h"
 #include "sluice/rpc/job_status.h"
@@ -43,6 +44,15 @@ std::string Doing(const RankStatus& rank) {
 
 }  // namespace
 
+absl::Status StopJob(const std::string& place, const std::vector<std::string>& overrides, const StatusFlags& flags) {
+  SLUICE_ASSIGN_OR_RETURN(const JobFile job, FindJob(place, overrides, flags.coordinator));
+  SLUICE_RETURN_IF_ERROR(RequestJobStop(job));
+  std::cout << "The job will finish its step and save.\n" << std::flush;
+  while (FetchJobStatus(job).ok()) absl::SleepFor(absl::Milliseconds(100));
+  std::cout << "It has ended.\n";
+  return absl::OkStatus();
+}
+
 absl::Status ShowStatus(const std::string& place, const std::vector<std::string>& overrides, const StatusFlags& flags) {
   SLUICE_ASSIGN_OR_RETURN(const JobFile job, FindJob(place, overrides, flags.coordinator));
   SLUICE_ASSIGN_OR_RETURN(const std::vector<RankStatus> ranks, FetchJobStatus(job));
@@ -53,14 +63,14 @@ absl::Status ShowStatus(const std::string& place, const std::vector<std::string>
   for (int index = 0; const RankStatus& rank : ranks) {
     const double seconds = absl::ToDoubleSeconds(rank.unchanged_for);
     if (flags.json) {
-      std::cout << Json{{"rank", index++},
-                        {"host", rank.host},
-                        {"pid", rank.pid},
-                        {"step", rank.step},
-                        {"state", rank.state},
-                        {"action", rank.action},
-                        {"outstanding", rank.outstanding},
-                        {"seconds", seconds}}
+      std::cout << OrderedJson{{"rank", index++},
+                               {"host", rank.host},
+                               {"pid", rank.pid},
+                               {"step", rank.step},
+                               {"state", rank.state},
+                               {"action", rank.action},
+                               {"outstanding", rank.outstanding},
+                               {"seconds", seconds}}
                 << "\n";
     } else {
       std::cout << absl::StrFormat("%4d  %-*s  %7d  %6d  %11d  %6.0fs  %s\n", index++, width, rank.host, rank.pid,

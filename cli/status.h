@@ -1,4 +1,4 @@
-// `sluice status`: shows what each rank of a running job is doing.
+// The commands that speak to a running job.
 
 #ifndef SLUICE_CLI_STATUS_H_
 #define SLUICE_CLI_STATUS_H_
@@ -17,6 +17,9 @@ struct StatusFlags {
 
 // `place` is the job's config, or the folder that holds its job.json, or empty for the working directory.
 absl::Status ShowStatus(const std::string& place, const std::vector<std::string>& overrides, const StatusFlags& flags);
+
+// Asks it to save and end, and returns once it has ended.
+absl::Status StopJob(const std::string& place, const std::vector<std::string>& overrides, const StatusFlags& flags);
 
 }  // namespace sluice
 

@@ -5,12 +5,16 @@
 #include <thread>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/synchronization/mutex.h"
 #include "sluice/base/status.h"
 #include "sluice/cli/exit.h"
+#include "sluice/cli/signals.h"
 #include "sluice/comm/join.h"
 #include "sluice/comm/tensor_arena.h"
+#include "sluice/rpc/ticker.h"
 #include "sluice/trainer/output.h"
+#include "sluice/trainer/stopped.h"
 #include "sluice/trainer/train.h"
 
 namespace sluice {
@@ -44,6 +48,42 @@ class ExitOnFailure {
   std::jthread thread_;
 };
 
+// Passes SIGTERM and Ctrl-C on to the job. Before there is one, nothing can be lost, so they end the process.
+class StopOnSignal {
+ public:
+  // The terminal sends Ctrl-C to `sluice run` as well, which speaks for its workers.
+  StopOnSignal() : signals_(/*interrupts=*/std::getenv(kReportPipeVariable) == nullptr) {}
+
+  // Runs `body` with the signals going to `session`. Those that come later are ignored.
+  absl::Status During(Session& session, const std::function<absl::Status()>& body) {
+    Set(&session);
+    const absl::Cleanup done = [this] { Set(nullptr); };
+    return body();
+  }
+
+ private:
+  void Set(Session* session) {
+    const absl::MutexLock lock(mutex_);
+    session_ = session;
+    joined_ = true;
+  }
+
+  void Tick() {
+    const std::optional<std::string> reason = StopSignals::reason();
+    if (!reason) return;
+    if (StopSignals::insistent()) _exit(Conclude(Interrupted()));
+    const absl::MutexLock lock(mutex_);
+    if (!joined_) _exit(Conclude(Stopped(absl::StrCat("stopped by ", *reason, " before the job had begun"))));
+    if (session_ != nullptr) std::exchange(session_, nullptr)->RequestStop(*reason);
+  }
+
+  const StopSignals signals_;
+  absl::Mutex mutex_;
+  Session* session_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  bool joined_ ABSL_GUARDED_BY(mutex_) = false;
+  const Ticker ticker_{absl::Milliseconds(50), [this] { Tick(); }};
+};
+
 }  // namespace
 
 absl::Status AsRank(const Job& job, const Launch& launch, const std::filesystem::path& folder,
@@ -57,11 +97,14 @@ absl::Status AsRank(const Job& job, const Launch& launch, const std::filesystem:
 }
 
 absl::Status RunWorker(LoadedConfig config, const LaunchFlags& flags, bool serve) {
+  StopOnSignal stopper;
   UseTensorArena();
   SLUICE_ASSIGN_OR_RETURN(const Launch launch, DetectLaunch(flags));
-  SLUICE_ASSIGN_OR_RETURN(const Job job, Job::Resolve(std::move(config), launch.world_size,
-                                                      serve ? Job::Purpose::kServe : Job::Purpose::kTrain));
-  return AsRank(job, launch, job.config.output(), [&](Session& session) { return Train(job, session); });
+  SLUICE_ASSIGN_OR_RETURN(
+      Job job, Job::Resolve(std::move(config), launch.world_size, serve ? Job::Purpose::kServe : Job::Purpose::kTrain));
+  job.StartClock(JobStart());
+  return AsRank(job, launch, job.config.output(),
+                [&](Session& session) { return stopper.During(session, [&] { return Train(job, session); }); });
 }
 
 }  // namespace sluice

@@ -13,6 +13,10 @@ namespace sluice {
 // Up to this size, copying a tensor into the header costs less than a transfer of its own.
 constexpr size_t kInlineBytes = 2048;
 
+// With the note, and the tensors that are inside.
+constexpr size_t kMaxHeaderBytes = 256 << 20;
+constexpr int kMaxDimensions = 64;
+
 absl::Status CheckPeer(const Communicator& communicator, int peer) {
   if (peer >= 0 && peer < communicator.size() && peer != communicator.rank()) return absl::OkStatus();
   return absl::FailedPreconditionError(
@@ -24,8 +28,9 @@ absl::StatusOr<std::string> PackMessage(Message& message, at::Device device) {
     proto::MessageHeader header;
     header.set_note(std::move(message.note));
     for (const at::Tensor& given : std::exchange(message.tensors, {})) {
-      if (!given.defined() || given.layout() != at::kStrided || given.is_nested() || given.is_quantized()) {
-        return absl::FailedPreconditionError("only dense tensors can be sent");
+      if (!given.defined() || given.layout() != at::kStrided || given.is_nested() || given.is_quantized() ||
+          given.dim() > kMaxDimensions) {
+        return absl::FailedPreconditionError("only dense tensors can be sent, of at most 64 dimensions");
       }
       if (!given.is_cpu() && given.device() != device) {
         return absl::FailedPreconditionError(
@@ -41,6 +46,8 @@ absl::StatusOr<std::string> PackMessage(Message& message, at::Device device) {
         message.tensors.push_back(std::move(tensor));
       }
     }
+    if (header.ByteSizeLong() > kMaxHeaderBytes)
+      return absl::OutOfRangeError("a message may hold at most 256 MiB besides its tensors on the device");
     return header.SerializeAsString();
   });
 }
@@ -49,11 +56,14 @@ absl::StatusOr<UnpackedMessage> UnpackMessage(std::string_view bytes, at::Device
   return CatchExceptions([&]() -> absl::StatusOr<UnpackedMessage> {
     const auto damaged = [] { return absl::DataLossError("received a damaged message header"); };
     proto::MessageHeader header;
-    if (!header.ParseFromString(bytes)) return damaged();
+    if (bytes.size() > kMaxHeaderBytes || !header.ParseFromString(bytes)) return damaged();
     UnpackedMessage unpacked;
     unpacked.message.note = std::move(*header.mutable_note());
     for (const proto::TensorHeader& entry : header.tensors()) {
-      if (entry.dtype() < 0 || entry.dtype() >= static_cast<int>(at::ScalarType::Undefined)) return damaged();
+      if (entry.dtype() < 0 || entry.dtype() >= static_cast<int>(at::ScalarType::Undefined) ||
+          c10::isQIntType(static_cast<at::ScalarType>(entry.dtype())) || entry.shape_size() > kMaxDimensions) {
+        return damaged();
+      }
       const at::Tensor tensor = at::empty(
           at::IntArrayRef(entry.shape().data(), entry.shape().size()),
           at::device(entry.has_host_data() ? at::kCPU : device).dtype(static_cast<at::ScalarType>(entry.dtype())));

@@ -111,32 +111,38 @@ Value Decode(const proto::Value& in, std::span<at::Tensor>& tensors) {
 
 }  // namespace
 
-absl::Status SendValue(Communicator& communicator, int peer, const std::string& label, const Value& value) {
-  return CatchExceptions([&] {
+absl::StatusOr<Message> EncodeValue(const std::string& label, const Value& value) {
+  return CatchExceptions([&]() -> absl::StatusOr<Message> {
     Message message;
     proto::ValueHeader header;
     header.set_label(label);
     Encode(value, 0, *header.mutable_value(), message.tensors);
     message.note = header.SerializeAsString();
-    return communicator.Send(peer, std::move(message));
+    return message;
   });
+}
+
+absl::StatusOr<Value> DecodeValue(Message message, int peer, const std::string& label) {
+  proto::ValueHeader header;
+  if (!header.ParseFromString(message.note)) return absl::DataLossError("received a damaged value header");
+  if (header.label() != label) {
+    return absl::FailedPreconditionError(absl::StrCat("the ranks are out of step: expected \"", label, "\" from rank ",
+                                                      peer, ", which sent \"", header.label(), "\""));
+  }
+  std::span<at::Tensor> tensors = message.tensors;
+  return CatchExceptions([&]() -> absl::StatusOr<Value> { return Decode(header.value(), tensors); });
+}
+
+absl::Status SendValue(Communicator& communicator, int peer, const std::string& label, const Value& value) {
+  SLUICE_ASSIGN_OR_RETURN(Message message, EncodeValue(label, value));
+  return CatchExceptions([&] { return communicator.Send(peer, std::move(message)); });
 }
 
 absl::StatusOr<PendingValue> PostReceiveValue(Communicator& communicator, int peer, std::string label) {
   SLUICE_ASSIGN_OR_RETURN(PendingMessage pending, communicator.Receive(peer));
-  return [pending = std::move(pending), peer, label = std::move(label)] {
-    return CatchExceptions([&]() -> absl::StatusOr<Value> {
-      SLUICE_ASSIGN_OR_RETURN(Message message, pending());
-      proto::ValueHeader header;
-      if (!header.ParseFromString(message.note)) return absl::DataLossError("received a damaged value header");
-      if (header.label() != label) {
-        return absl::FailedPreconditionError(absl::StrCat("the ranks are out of step: expected \"", label,
-                                                          "\" from rank ", peer, ", which sent \"", header.label(),
-                                                          "\""));
-      }
-      std::span<at::Tensor> tensors = message.tensors;
-      return Decode(header.value(), tensors);
-    });
+  return [pending = std::move(pending), peer, label = std::move(label)]() -> absl::StatusOr<Value> {
+    SLUICE_ASSIGN_OR_RETURN(Message message, CatchExceptions(pending));
+    return DecodeValue(std::move(message), peer, label);
   };
 }
 

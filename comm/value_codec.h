@@ -22,6 +22,10 @@ absl::StatusOr<PendingValue> PostReceiveValue(Communicator& communicator, int pe
 // Posts a receive and waits for it.
 absl::StatusOr<Value> ReceiveValue(Communicator& communicator, int peer, std::string label);
 
+// The halves of those that need no communicator.
+absl::StatusOr<Message> EncodeValue(const std::string& label, const Value& value);
+absl::StatusOr<Value> DecodeValue(Message message, int peer, const std::string& label);
+
 }  // namespace sluice
 
 #endif  // SLUICE_COMM_VALUE_CODEC_H_

@@ -145,6 +145,16 @@ class GrpcDriver final : public Driver {
   absl::StatusOr<at::Tensor> FetchGradient(const std::string& name) override {
     return Fetch(&Stub::FetchGradient, name);
   }
+  absl::Status Save() override { return Unary(&Stub::Save, v1::Request()).status(); }
+
+  absl::Status Load(std::optional<int64_t> step) override {
+    v1::LoadRequest request;
+    if (step) request.set_step(*step);
+    SLUICE_ASSIGN_OR_RETURN(const v1::CheckpointReply reply, Unary(&Stub::Load, request));
+    steps_ = reply.steps();
+    return absl::OkStatus();
+  }
+
   absl::Status Finish() override { return Unary(&Stub::Finish, v1::Request()).status(); }
 
  private:
@@ -177,16 +187,18 @@ class GrpcDriver final : public Driver {
   }
 
   absl::Status Redial() {
-    job_ = {options_.address, options_.token};
+    job_ = {options_.address, options_.token, options_.tls};
     if (!options_.folder.empty()) {
       const absl::StatusOr<JobFile> file = JobFile::Read(options_.folder);
       if (!file.ok()) return absl::UnavailableError(file.status().message());
       if (job_.address.empty()) job_.address = file->address;
       if (job_.token.empty()) job_.token = file->token;
+      if (job_.tls.empty()) job_.tls = file->tls;
     }
+    SLUICE_RETURN_IF_ERROR(CheckTls(job_.tls));
     SLUICE_RETURN_IF_ERROR(CheckTokenText(job_.token));
     SLUICE_ASSIGN_OR_RETURN(const Address address, Address::Parse(job_.address));
-    stub_ = v1::Driver::NewStub(Dial(address, std::min(options_.patience, kLongestSilence)));
+    stub_ = v1::Driver::NewStub(Dial(address, job_.tls, std::min(options_.patience, kLongestSilence)));
     return absl::OkStatus();
   }
 

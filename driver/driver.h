@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,6 +17,7 @@
 #include "sluice/engine/pass_options.h"
 #include "sluice/optimizer/options.h"
 #include "sluice/optimizer/step_result.h"
+#include "sluice/rpc/tls_files.h"
 
 namespace sluice {
 
@@ -28,6 +30,8 @@ struct DriverOptions {
   // How long a call keeps trying to reach a job that has not started, or does not answer. A call that the job is
   // working on may take any time, since the job has its own timeouts.
   absl::Duration patience = absl::Minutes(1);
+  // For a job with mutual TLS, in place of those that job.json names.
+  TlsFiles tls;
 };
 
 // Samples lie along the first dimension of every tensor. For a language model, all three are [samples, length].
@@ -94,6 +98,10 @@ class Driver {
   virtual absl::StatusOr<at::Tensor> FetchParameter(const std::string& name) = 0;
   virtual absl::StatusOr<at::Tensor> FetchGradient(const std::string& name) = 0;
 
+  // To and from the job's output folder. Without `step`, the newest whole checkpoint is loaded.
+  virtual absl::Status Save() = 0;
+  virtual absl::Status Load(std::optional<int64_t> step) = 0;
+  absl::Status Load() { return Load(std::nullopt); }
   // The job writes its model, and ends.
   virtual absl::Status Finish() = 0;
 };

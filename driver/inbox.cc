@@ -13,9 +13,10 @@ SharedAnswer Inbox::Ask(Order order) {
   return entry->answer.value_or(closed_);
 }
 
-absl::StatusOr<Order> Inbox::Take() {
+absl::StatusOr<std::optional<Order>> Inbox::Take(absl::Duration timeout) {
   const auto ready = [this] { return !queue_.empty() || !closed_.ok(); };
-  const absl::MutexLock lock(mutex_, absl::Condition(&ready));
+  const absl::MutexLock lock(mutex_);
+  if (!mutex_.AwaitWithTimeout(absl::Condition(&ready), timeout)) return std::nullopt;
   if (!closed_.ok()) return closed_;
   return std::move(queue_.front()->order);
 }

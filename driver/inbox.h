@@ -31,6 +31,10 @@ struct Order {
     kFetchParameter,
     kFetchGradient,
     kFinish,
+    kSave,
+    kLoad,
+    // From rank 0 itself, with the reason as its request.
+    kStop,
   };
 
   Kind kind = Kind::kConnect;
@@ -57,7 +61,8 @@ class Inbox {
   SharedAnswer Ask(Order order);
 
   // Waits for the next order, which Reply() must answer before another is taken. Fails once closed.
-  absl::StatusOr<Order> Take();
+  // None if `timeout` passes first.
+  absl::StatusOr<std::optional<Order>> Take(absl::Duration timeout);
   void Reply(SharedAnswer answer);
 
   // Ends every wait, now and later, with the first `reason`.

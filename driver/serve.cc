@@ -31,7 +31,11 @@ class Server {
     const std::shared_ptr<void> subscription = session_.OnFailure(std::bind_front(&Inbox::Close, &inbox));
     while (!finished_) {
       session_.Standby("a driver's call");
-      SLUICE_ASSIGN_OR_RETURN(const Order order, inbox.Take());
+      SLUICE_ASSIGN_OR_RETURN(const Order order, Next(inbox));
+      if (order.kind == Order::Kind::kStop) {
+        inbox.Close(absl::AbortedError("the job was stopped by " + order.request));
+        return Fulfil(order).status();
+      }
       session_.Work("the checking of a driver's call");
       std::optional<SharedAnswer> answer;
       if (order.kind != Order::Kind::kConnect) answer = leases_.Intercept(order, pipeline_.steps());
@@ -56,6 +60,15 @@ class Server {
   }
 
  private:
+  absl::StatusOr<Order> Next(Inbox& inbox) const {
+    while (true) {
+      if (const std::optional<std::string> reason = options_.reason_to_stop ? options_.reason_to_stop() : std::nullopt)
+        return Order{Order::Kind::kStop, *reason};
+      SLUICE_ASSIGN_OR_RETURN(std::optional<Order> order, inbox.Take(absl::Milliseconds(50)));
+      if (order) return *std::move(order);
+    }
+  }
+
   SharedAnswer Fulfil(const Order& order) {
     SLUICE_ASSIGN_OR_RETURN(const CutBatch cut, Cut(order, pipeline_, options_.check));
     const absl::StatusOr<Command> command = SendCommand(pipeline_, order, cut.microbatches);
@@ -88,6 +101,13 @@ class Server {
       case kFetchParameter:
       case kFetchGradient:
         return Fetch(command);
+      case kSave:
+      case kLoad:
+        return SaveOrLoad(command);
+      case kStop:
+        if (options_.on_stop) options_.on_stop(command.request);
+        finished_ = true;
+        break;
       case kFinish:
         if (options_.on_finish) SLUICE_RETURN_IF_ERROR(Agree(session_, options_.on_finish()));
         finished_ = true;
@@ -148,6 +168,21 @@ class Server {
     const absl::Status told = options_.on_step ? options_.on_step(result, spent) : absl::OkStatus();
     if (!told.ok()) return session_.Fail(told);
     return Answer{ToMessage(result).SerializeAsString()};
+  }
+
+  absl::StatusOr<Answer> SaveOrLoad(const Command& command) {
+    const bool saves = command.kind == Order::Kind::kSave;
+    if (saves ? !options_.on_save : !options_.on_load)
+      return absl::FailedPreconditionError("this job keeps no checkpoints");
+    const auto request = Parse<v1::LoadRequest>(command);
+    const absl::Status status =
+        Agree(session_, saves ? options_.on_save()
+                              : options_.on_load(request.has_step() ? std::optional(request.step()) : std::nullopt));
+    // To a driver, DATA_LOSS means that the job was restarted.
+    SLUICE_RETURN_IF_ERROR(absl::IsDataLoss(status) ? absl::FailedPreconditionError(status.message()) : status);
+    v1::CheckpointReply reply;
+    reply.set_steps(pipeline_.steps());
+    return Answer{reply.SerializeAsString()};
   }
 
   absl::StatusOr<Answer> Fetch(const Command& command) {

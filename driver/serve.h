@@ -5,6 +5,8 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
+#include <string>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
@@ -27,10 +29,17 @@ struct ServeOptions {
   std::function<absl::Status(const StepResult& result, absl::Duration spent)> on_step;
   // On all ranks, for Finish. A failure on any of them goes to the driver, and leaves the job running.
   std::function<absl::Status()> on_finish;
+  // The same for Save and Load, which are refused without them. `step` is unset for the newest.
+  std::function<absl::Status()> on_save;
+  std::function<absl::Status(std::optional<int64_t> step)> on_load;
+  // On rank 0, between calls and while it waits for one. Once it gives a reason, `on_stop` is called with that on all
+  // ranks, and the serving ends.
+  std::function<std::optional<std::string>()> reason_to_stop;
+  std::function<void(const std::string& reason)> on_stop;
 };
 
-// Collective. Returns when the driver calls Finish, or with the job's first failure. The caller then leaves the
-// session.
+// Collective. Returns when the driver calls Finish or there is a reason to stop, or with the job's first failure. The
+// caller then leaves the session.
 absl::Status ServeDriver(Pipeline& pipeline, const ServeOptions& options = {});
 
 }  // namespace sluice

@@ -81,6 +81,14 @@ class Service final : public DriverService, public v1::Driver::Service {
                              grpc::ServerWriter<v1::ResultPiece>* stream) override {
     return Simple<Pieces>(*context, kFetchGradient, *request, *stream);
   }
+  grpc::Status Save(Context* context, const v1::Request* request, v1::CheckpointReply* reply) override {
+    return Simple(*context, kSave, *request, *reply);
+  }
+
+  grpc::Status Load(Context* context, const v1::LoadRequest* request, v1::CheckpointReply* reply) override {
+    return Simple(*context, kLoad, *request, *reply);
+  }
+
   grpc::Status Finish(Context* context, const v1::Request* request, v1::Done* reply) override {
     return Simple(*context, kFinish, *request, *reply);
   }

@@ -22,12 +22,14 @@
 #include "sluice/engine/layer_timing.h"
 #include "sluice/engine/local_model.h"
 #include "sluice/engine/schedule/planner.h"
+#include "sluice/engine/state.h"
 #include "sluice/engine/trace.h"
 #include "sluice/nn/random.h"
 #include "sluice/optimizer/optimizer.h"
 #include "sluice/optimizer/replicas.h"
 #include "sluice/optimizer/ties.h"
 #include "sluice/optimizer/totals.h"
+#include "sluice/rpc/agree.h"
 
 namespace sluice {
 namespace {
@@ -77,6 +79,7 @@ class RankPipeline final : public Pipeline {
   const ParameterTable& parameters() const override { return local_->table; }
 
   const PipelineOptions& options() const override { return options_; }
+  const OptimizerOptions& optimizer() const override { return optimizer_->options(); }
   const Plan& plan() const override { return plan_; }
   const MeshGroups& groups() const override { return groups_; }
 
@@ -188,6 +191,45 @@ class RankPipeline final : public Pipeline {
     });
   }
 
+  absl::Status Save(const std::filesystem::path& folder, const SaveOptions& options) override {
+    SLUICE_RETURN_IF_ERROR(FinishSave());
+    if (microbatches_in_step_ > 0)
+      return absl::FailedPreconditionError("a checkpoint holds no gradients, so step or zero them first");
+    absl::StatusOr<Snapshot> snapshot = CatchExceptions([&] { return State(options.weights_only).Share(steps_); });
+    SLUICE_RETURN_IF_ERROR(Agree(session_, snapshot.status()));
+    if (session_.rank() == 0) snapshot->files = options.files;
+    SLUICE_RETURN_IF_ERROR(Guarded([&] {
+      session_.Await("its device");
+      SLUICE_RETURN_IF_ERROR(groups_.world->communicator().Synchronize());
+      session_.Work("the copying of its state for a checkpoint");
+      writer_ = std::make_unique<CheckpointWriter>(session_, folder, *std::move(snapshot));
+      return absl::OkStatus();
+    }));
+    return options.background ? absl::OkStatus() : FinishSave();
+  }
+
+  absl::Status FinishSave() override {
+    if (writer_ == nullptr) return session_.status();
+    absl::Status status = writer_->Wait();
+    // After a failure of the job, its thread may be stuck in the disk.
+    if (writer_->done()) writer_.reset();
+    session_.Idle();
+    return status;
+  }
+
+  bool saving() const override { return writer_ != nullptr && !writer_->done(); }
+
+  absl::Status Restore(const Checkpoint& checkpoint, const LoadOptions& options) override {
+    SLUICE_RETURN_IF_ERROR(
+        Agree(session_, CatchExceptions([&] { return State(options.weights_only).Check(checkpoint); })));
+    SLUICE_RETURN_IF_ERROR(ZeroGradients());
+    return Guarded([&] {
+      State(options.weights_only).Restore(checkpoint);
+      if (!options.weights_only) steps_ = checkpoint.manifest().step();
+      return absl::OkStatus();
+    });
+  }
+
   absl::StatusOr<Losses> FetchLosses() override {
     return Guarded([&] {
       session_.Await("the losses");
@@ -291,9 +333,16 @@ class RankPipeline final : public Pipeline {
     return Execute({session_, groups_.pipeline->communicator(), local_->stages, limiter_, timer_}, pass);
   }
 
+  RankState State(bool weights_only) const {
+    return {groups_, local_->table, buckets_, weights_only ? nullptr : optimizer_.get()};
+  }
+
   void StartOptimizer(const OptimizerOptions& options) {
     session_.Work("the allocation of the optimizer's state");
-    optimizer_.emplace(buckets_, options);
+    // The options may be the old one's, and the two need not fit the memory together.
+    const OptimizerOptions kept = options;  // NOLINT(performance-unnecessary-copy-initialization)
+    optimizer_.reset();
+    optimizer_ = std::make_unique<Optimizer>(buckets_, kept);
   }
 
   absl::StatusOr<Plan> ChoosePlan(const Model& model) {
@@ -370,7 +419,8 @@ class RankPipeline final : public Pipeline {
   std::unique_ptr<LocalModel> local_;
   std::vector<Bucket> buckets_;
   std::unique_ptr<Replicas> replicas_;
-  std::optional<Optimizer> optimizer_;
+  std::unique_ptr<Optimizer> optimizer_;
+  std::unique_ptr<CheckpointWriter> writer_;
   std::vector<std::string> metrics_;
   // By microbatch count.
   std::map<int, CompiledSchedule> schedules_;
@@ -389,6 +439,15 @@ class RankPipeline final : public Pipeline {
 };
 
 }  // namespace
+
+absl::StatusOr<Files> Pipeline::Load(const std::filesystem::path& folder, const LoadOptions& options) {
+  SLUICE_RETURN_IF_ERROR(FinishSave());
+  SLUICE_ASSIGN_OR_RETURN(const Checkpoint checkpoint, Checkpoint::OpenVerified(session(), folder));
+  absl::StatusOr<Files> files = checkpoint.ReadFiles();
+  SLUICE_RETURN_IF_ERROR(Agree(session(), files.status()));
+  SLUICE_RETURN_IF_ERROR(Restore(checkpoint, options));
+  return files;
+}
 
 absl::StatusOr<std::unique_ptr<Pipeline>> Pipeline::Create(Session& session, const Model& model,
                                                            const PipelineOptions& options) {

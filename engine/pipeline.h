@@ -3,7 +3,9 @@
 #define SLUICE_ENGINE_PIPELINE_H_
 
 #include <cstdint>
+#include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string_view>
 #include <vector>
@@ -46,6 +48,25 @@ struct PipelineOptions {
   GroupOptions communication;
 };
 
+// By name.
+using Files = std::map<std::string, std::string>;
+
+struct SaveOptions {
+  // Whatever else the program needs to go on, such as its place in the data. Rank 0's are kept.
+  Files files;
+  // Returns once the state has been copied to host memory. FinishSave() must follow before the session is left.
+  bool background = false;
+  // Leaves out the optimizer.
+  bool weights_only = false;
+};
+
+struct LoadOptions {
+  // Takes only parameters and buffers, and leaves the optimizer and the count of steps as they are.
+  bool weights_only = false;
+};
+
+class Checkpoint;
+
 struct RankStatistics {
   // The time that its device spent computing.
   absl::Duration busy;
@@ -77,13 +98,15 @@ class Pipeline {
   virtual bool needs_targets() const = 0;
   // As it was made.
   virtual const PipelineOptions& options() const = 0;
+  // As SetOptimizer() has left them.
+  virtual const OptimizerOptions& optimizer() const = 0;
   virtual const ParameterTable& parameters() const = 0;
   // Its figures are in milliseconds and bytes if `measured`.
   virtual const Plan& plan() const = 0;
   // Its rank in the data group says which share of the data this rank takes.
   virtual const MeshGroups& groups() const = 0;
 
-  // The number of calls of Step() so far.
+  // The number of calls of Step() so far, with those of a checkpoint that was loaded.
   virtual int64_t steps() const = 0;
 
   // Adds the loss and gradients of this replica's batch to those since the last Step(). The number of microbatches must
@@ -110,6 +133,22 @@ class Pipeline {
 
   // Sets a parameter or buffer from the whole of it, which may be undefined on a rank that holds none.
   virtual absl::Status SetParameter(std::string_view name, const at::Tensor& whole) = 0;
+
+  // Writes a checkpoint of the parameters, the buffers, the optimizer's state and the step, between two steps. All
+  // ranks must share `folder`. It appears whole or not at all, in place of any checkpoint there. A failure to write is
+  // the same on all ranks, and leaves the job running. An earlier save is finished first.
+  virtual absl::Status Save(const std::filesystem::path& folder, const SaveOptions& options) = 0;
+  absl::Status Save(const std::filesystem::path& folder) { return Save(folder, {}); }
+  // Waits for a save in the background, if there is one, and returns how that ended.
+  virtual absl::Status FinishSave() = 0;
+  // Whether that would have to wait. Each rank may ask on its own.
+  virtual bool saving() const = 0;
+
+  // Goes back to a checkpoint from any layout, and returns its files. The optimizer keeps its settings. Gradients are
+  // forgotten. One that is damaged (kDataLoss) or of another model is refused on all ranks, and nothing changes.
+  absl::StatusOr<Files> Load(const std::filesystem::path& folder, const LoadOptions& options = {});
+  // The same, for one that has been verified.
+  virtual absl::Status Restore(const Checkpoint& checkpoint, const LoadOptions& options) = 0;
 
   // On every rank, those of the last ForwardBackward().
   virtual absl::StatusOr<Losses> FetchLosses() = 0;

@@ -62,7 +62,7 @@ absl::StatusOr<std::string> MergeTraces(Communicator& world, const std::vector<B
                         {"dur", span[2]}});
     }
   }
-  return Json{{"traceEvents", std::move(events)}}.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
+  return ToText(Json{{"traceEvents", std::move(events)}}) + "\n";
 }
 
 }  // namespace sluice

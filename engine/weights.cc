@@ -47,21 +47,17 @@ absl::Status Export(Pipeline& pipeline, const std::filesystem::path& destination
   size_t fetched = 0;
   absl::Status written;
   if (session.rank() == 0) {
-    const std::filesystem::path partial = destination.string() + ".partial";
-    std::error_code ignored;
-    remove_all(partial, ignored);
-    written = CatchExceptions([&]() -> absl::Status {
-      SLUICE_ASSIGN_OR_RETURN(const std::filesystem::path file, prepare(partial));
-      return WriteSafetensors(file, tensors, [&](const TensorInfo& tensor) {
-        ++fetched;
-        absl::StatusOr<at::Tensor> whole = pipeline.FetchParameter(tensor.name);
-        session.Work("the export of " + tensor.name);
-        return whole;
+    written = WriteWhole(destination, [&](const std::filesystem::path& partial) {
+      return CatchExceptions([&]() -> absl::Status {
+        SLUICE_ASSIGN_OR_RETURN(const std::filesystem::path file, prepare(partial));
+        return WriteSafetensors(file, tensors, [&](const TensorInfo& tensor) {
+          ++fetched;
+          absl::StatusOr<at::Tensor> whole = pipeline.FetchParameter(tensor.name);
+          session.Work("the export of " + tensor.name);
+          return whole;
+        });
       });
     });
-    // One that is whole is kept, even if it cannot have its name.
-    if (!written.ok()) remove_all(partial, ignored);
-    if (written.ok()) written = Rename(partial, destination);
   }
   // Also on rank 0 after a failure to write, since the others are sending.
   for (; fetched < tensors.size(); ++fetched)
@@ -100,9 +96,7 @@ absl::Status ExportFolder(Pipeline& pipeline, const std::filesystem::path& folde
                           const std::function<at::ScalarType(const ParameterInfo&)>& dtype_of) {
   return Export(pipeline, folder, dtype_of,
                 [&](const std::filesystem::path& partial) -> absl::StatusOr<std::filesystem::path> {
-                  SLUICE_RETURN_IF_ERROR(CreateFolder(partial));
-                  for (const auto& [name, contents] : files)
-                    SLUICE_RETURN_IF_ERROR(WriteFileAtomically(partial / name, contents));
+                  SLUICE_RETURN_IF_ERROR(WriteFolder(partial, files));
                   return partial / kWeightsFile;
                 });
 }

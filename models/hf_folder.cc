@@ -5,7 +5,6 @@
 
 #include "sluice/base/json.h"
 #include "sluice/base/status.h"
-#include "sluice/engine/weights.h"
 #include "sluice/models/gpt2.h"
 
 namespace sluice {
@@ -61,29 +60,27 @@ absl::Status HfFolder::CheckWeights() {
   for (const Parameter& parameter : model_.make(1).DeclaredParameters()) {
     SLUICE_ASSIGN_OR_RETURN(const HfWeights::Source source, weights_->Find(parameter.spec.name, parameter.spec.shape));
     unused.erase(source.entry->info.name);
+    source_dtypes_[parameter.spec.name] = source.entry->info.dtype;
   }
   std::erase_if(unused, model_.is_redundant);
   unused_weights_.assign(unused.begin(), unused.end());
   return absl::OkStatus();
 }
 
-absl::Status HfFolder::Export(Pipeline& pipeline, const std::filesystem::path& destination,
-                              std::optional<at::ScalarType> dtype) const {
-  std::map<std::string, at::ScalarType> dtypes;
-  for (const ParameterInfo& info : pipeline.parameters().entries()) {
-    dtypes[info.name] = dtype.value_or(info.dtype);
-    if (dtype || weights_ == nullptr) continue;
-    SLUICE_ASSIGN_OR_RETURN(const HfWeights::Source source, weights_->Find(info.name, info.shape));
-    dtypes[info.name] = source.entry->info.dtype;
-  }
+std::map<std::string, std::string> HfFolder::ExportFiles() const {
   Json config = Json::parse(config_text_);
   config["architectures"] = Json::array({model_.architecture});
-  // The first is transformers 5's name for it, the second version 4's.
-  config["dtype"] = TorchName(dtypes.at(pipeline.parameters().entries().front().name));
-  if (config.contains("torch_dtype")) config["torch_dtype"] = config["dtype"];
   std::map<std::string, std::string> files = companion_files_;
   files["config.json"] = config.dump(2) + "\n";
-  return ExportFolder(pipeline, destination, files, [&](const ParameterInfo& info) { return dtypes.at(info.name); });
+  return files;
+}
+
+absl::StatusOr<std::string> ConfigWithDtype(const std::string& config, at::ScalarType dtype) {
+  SLUICE_ASSIGN_OR_RETURN(Json json, ParseJsonObject(config));
+  // The first is transformers 5's name for it, the second version 4's.
+  json["dtype"] = TorchName(dtype);
+  if (json.contains("torch_dtype")) json["torch_dtype"] = json["dtype"];
+  return json.dump(2) + "\n";
 }
 
 }  // namespace sluice

@@ -1,4 +1,4 @@
-// Hugging Face model folders, in and out.
+// Hugging Face model folders.
 #ifndef SLUICE_MODELS_HF_FOLDER_H_
 #define SLUICE_MODELS_HF_FOLDER_H_
 
@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "sluice/engine/pipeline.h"
 #include "sluice/models/hf_weights.h"
 #include "sluice/models/language_model.h"
 
@@ -36,10 +35,10 @@ class HfFolder {
   // Tensors in the files that the model has no place for, and that an export will lack.
   const std::vector<std::string>& unused_weights() const { return unused_weights_; }
 
-  // Collective. Rank 0 writes the pipeline's weights, this folder's config and its tokenizer files to `destination`,
-  // which must not exist, and which appears whole or not at all. Without `dtype`, each weight keeps its source's.
-  absl::Status Export(Pipeline& pipeline, const std::filesystem::path& destination,
-                      std::optional<at::ScalarType> dtype) const;
+  // What an export has beside its weights: the config, and the tokenizer's files.
+  std::map<std::string, std::string> ExportFiles() const;
+  // By parameter, if pretrained.
+  const std::map<std::string, at::ScalarType>& source_dtypes() const { return source_dtypes_; }
 
  private:
   absl::Status CheckWeights();
@@ -50,7 +49,11 @@ class HfFolder {
   std::map<std::string, std::string> companion_files_;
   std::shared_ptr<const HfWeights> weights_;
   std::vector<std::string> unused_weights_;
+  std::map<std::string, at::ScalarType> source_dtypes_;
 };
+
+// The text of a config.json for weights of that dtype.
+absl::StatusOr<std::string> ConfigWithDtype(const std::string& config, at::ScalarType dtype);
 
 }  // namespace sluice
 

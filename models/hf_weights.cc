@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "sluice/base/hash.h"
 #include "sluice/base/json.h"
 #include "sluice/base/status.h"
 
@@ -15,7 +16,7 @@ absl::StatusOr<std::set<std::string>> ShardNames(const std::filesystem::path& in
   if (!json["weight_map"].is_object()) return BadInput(index.string(), ": has no weight_map");
   std::set<std::string> names;
   for (const Json& name : json["weight_map"]) {
-    if (!name.is_string() || name.get<std::string>().find('/') != std::string::npos) {
+    if (!name.is_string() || !IsPlainName(name.get<std::string>())) {
       return BadInput(index.string(), ": ", name.dump(), " is not the name of a file in its folder");
     }
     names.insert(name);
@@ -72,6 +73,16 @@ absl::Status HfWeights::CopyTo(const std::string& name, const at::Tensor& destin
   SLUICE_ASSIGN_OR_RETURN(const Source source, Find(name, destination.sizes()));
   source.file->CopyTo(*source.entry, destination);
   return absl::OkStatus();
+}
+
+uint64_t HfWeights::Fingerprint() const {
+  // A sum, so that it does not depend on how the tensors fall into files.
+  uint64_t sum = 0;
+  for (const SafetensorsFile& file : files_) {
+    for (const auto& [name, entry] : file.entries())
+      sum += HashText(HashText(0, name), entry.bytes.substr(entry.bytes.size() / 2, 256));
+  }
+  return sum;
 }
 
 std::set<std::string> HfWeights::Names() const {

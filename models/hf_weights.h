@@ -25,6 +25,8 @@ class HfWeights {
   // Bad input unless the folder has this parameter, as floating-point numbers of this shape.
   absl::StatusOr<Source> Find(const std::string& name, at::IntArrayRef shape) const;
   absl::Status CopyTo(const std::string& name, const at::Tensor& destination) const;
+  // Tells models apart by a little of each tensor. Checkpoints keep it, so it must not change.
+  uint64_t Fingerprint() const;
   // As the files spell them.
   std::set<std::string> Names() const;
 

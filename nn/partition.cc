@@ -32,6 +32,13 @@ at::Tensor Partition::PartOf(const at::Tensor& whole, int rank, int ranks) const
   return whole.unflatten(dim, {sections, -1}).slice(dim + 1, range.start, range.end).flatten(dim, dim + 1);
 }
 
+void Partition::Place(const at::Tensor& part, const at::Tensor& whole, int rank, int ranks) const {
+  const Range range = RangeOf(whole.sizes(), rank, ranks);
+  whole.unflatten(dim, {sections, -1})
+      .slice(dim + 1, range.start, range.end)
+      .copy_(part.unflatten(dim, {sections, -1}));
+}
+
 absl::StatusOr<at::Tensor> Partition::Join(Group& group, const at::Tensor& local, at::IntArrayRef shape) const {
   ShardedTensor units{local.unflatten(dim, {sections, -1, unit}), {}, ShardSpec::Along(dim + 1)};
   units.shape = units.local.sizes().vec();

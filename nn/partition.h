@@ -28,6 +28,8 @@ struct Partition {
   std::vector<int64_t> LocalShape(at::IntArrayRef shape, int rank, int ranks) const;
 
   at::Tensor PartOf(const at::Tensor& whole, int rank, int ranks) const;
+  // Copies such a part to its place in the whole.
+  void Place(const at::Tensor& part, const at::Tensor& whole, int rank, int ranks) const;
   // Collective. The whole, on every rank.
   absl::StatusOr<at::Tensor> Join(Group& group, const at::Tensor& local, at::IntArrayRef shape) const;
 

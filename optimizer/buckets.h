@@ -3,6 +3,7 @@
 #ifndef SLUICE_OPTIMIZER_BUCKETS_H_
 #define SLUICE_OPTIMIZER_BUCKETS_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -20,6 +21,11 @@ inline constexpr int64_t kBlock = 256;
 // Trainable parameters of one stage, dtype and decay setting, end to end. Each use of a tied one is alone in a bucket.
 struct Bucket {
   struct Member {
+    // Those of its own that lie in that part of the bucket, without padding. The size may be negative.
+    Range ElementsIn(Range part) const {
+      return {std::max<int64_t>(0, part.start - range.start), std::min(info->local_numel(), part.end - range.start)};
+    }
+
     const ParameterInfo* info;
     Parameter* use;
     // With its padding.

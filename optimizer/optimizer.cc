@@ -52,6 +52,8 @@ Optimizer::Optimizer(const std::vector<Bucket>& buckets, const OptimizerOptions&
 
 // One for each run of members with the same settings.
 void Optimizer::AddRules(const Bucket& bucket) {
+  std::vector<at::Tensor>& state = state_.emplace_back(&bucket, options_.StateTensors()).second;
+  for (at::Tensor& slot : state) slot = FlatZeros(bucket.stepped.size(), bucket.values.options());
   int64_t start = bucket.stepped.start;
   for (size_t i = 0; i < bucket.members.size(); ++i) {
     const std::pair settings = SettingsOf(*bucket.members[i].info, options_);
@@ -59,9 +61,11 @@ void Optimizer::AddRules(const Bucket& bucket) {
     if (!last && SettingsOf(*bucket.members[i + 1].info, options_) == settings) continue;
     const Range range{start, last ? bucket.stepped.end : std::min(bucket.members[i].range.end, bucket.stepped.end)};
     if (range.size() <= 0) continue;
-    rules_.emplace_back(
-        MakeUpdateRule(Within(bucket.values, range), Within(bucket.gradients, range), options_, settings.second),
-        settings.first);
+    std::vector<at::Tensor> parts = state;
+    for (at::Tensor& part : parts) part = part.narrow(0, start - bucket.stepped.start, range.size());
+    rules_.emplace_back(MakeUpdateRule(Within(bucket.values, range), Within(bucket.gradients, range), std::move(parts),
+                                       options_, settings.second),
+                        settings.first);
     start = range.end;
   }
 }
@@ -91,6 +95,81 @@ void Optimizer::SetLearningRate(double lr) {
   }
 }
 
+std::vector<std::string> Optimizer::OwnSlots() const {
+  // PyTorch's names, so that a torch::optim optimizer can take over.
+  if (options_.kind == OptimizerOptions::Kind::kAdamW) return {"exp_avg", "exp_avg_sq"};
+  return std::vector<std::string>(options_.StateTensors(), "momentum_buffer");
+}
+
+std::vector<Optimizer::TorchMember> Optimizer::TorchMembers() const {
+  std::map<const void*, std::pair<const Bucket*, const Bucket::Member*>> places;
+  for (const Bucket& bucket : buckets_) {
+    for (const Bucket::Member& member : bucket.members)
+      places[member.use->value.unsafeGetTensorImpl()] = {&bucket, &member};
+  }
+  std::vector<TorchMember> members;
+  for (const auto& optimizer : torch_) {
+    for (torch::optim::OptimizerParamGroup& group : optimizer->param_groups()) {
+      for (const at::Tensor& tensor : group.params()) {
+        if (const auto place = places.find(tensor.unsafeGetTensorImpl()); place != places.end())
+          members.push_back({place->second.first, place->second.second, {*optimizer, group, tensor}});
+      }
+    }
+  }
+  return members;
+}
+
+Optimizer::Progress Optimizer::progress() const {
+  Progress progress{steps_, updates_, fixed_lr_};
+  for (const TorchMember& each : TorchMembers())
+    progress.rates[each.member->info->name] = each.state.group.options().get_lr();
+  return progress;
+}
+
+absl::StatusOr<std::vector<std::pair<const ParameterInfo*, std::string>>> Optimizer::Slots() const {
+  std::vector<std::pair<const ParameterInfo*, std::string>> slots;
+  for (const TorchMember& each : TorchMembers()) {
+    SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> names, each.state.Slots());
+    for (const std::string& name : names) slots.emplace_back(each.member->info, name);
+  }
+  if (options_.torch) return slots;
+  for (const StatePart& part : State()) slots.emplace_back(part.member->info, part.slot);
+  return slots;
+}
+
+std::vector<Optimizer::StatePart> Optimizer::State() const {
+  std::vector<StatePart> parts;
+  for (const TorchMember& each : TorchMembers()) {
+    for (const auto& [slot, tensor] : each.state.Tensors())
+      parts.push_back({each.bucket, each.member, slot, {0, tensor.numel()}, tensor.view(-1)});
+  }
+  const std::vector<std::string> slots = OwnSlots();
+  for (const auto& [bucket, state] : state_) {
+    for (const Bucket::Member& member : bucket->members) {
+      const Range elements = member.ElementsIn(bucket->stepped);
+      const int64_t offset = member.range.start + elements.start - bucket->stepped.start;
+      for (size_t i = 0; i < state.size() && elements.size() > 0; ++i)
+        parts.push_back({bucket, &member, slots[i], elements, state[i].narrow(0, offset, elements.size())});
+    }
+  }
+  return parts;
+}
+
+void Optimizer::Reset(const Progress& progress) {
+  steps_ = progress.steps;
+  updates_ = progress.updates;
+  fixed_lr_.reset();
+  if (progress.fixed_lr) SetLearningRate(*progress.fixed_lr);
+  for (const auto& [bucket, state] : state_) {
+    for (const at::Tensor& slot : state) slot.zero_();
+  }
+  for (const TorchMember& each : TorchMembers()) {
+    each.state.Reset(updates_);
+    if (const auto rate = progress.rates.find(each.member->info->name); rate != progress.rates.end())
+      each.state.group.options().set_lr(rate->second);
+  }
+}
+
 StepResult Optimizer::Step(double squared_norm, double weight) {
   StepResult result{.grad_norm = std::sqrt(squared_norm) / std::abs(weight),
                     .lr = fixed_lr_.value_or(options_.torch ? NAN : options_.LearningRate(steps_))};
@@ -98,7 +177,8 @@ StepResult Optimizer::Step(double squared_norm, double weight) {
   if (!result.skipped) {
     // The margin is that of PyTorch's clip_grad_norm_.
     const double excess = options_.clip_norm == 0 ? 1 : std::max(1.0, (result.grad_norm + 1e-6) / options_.clip_norm);
-    for (const auto& [rule, scale] : rules_) rule(result.lr * scale, static_cast<float>(weight * excess));
+    ++updates_;
+    for (const auto& [rule, scale] : rules_) rule(result.lr * scale, static_cast<float>(weight * excess), updates_);
     if (options_.torch) {
       AttachGradients(buckets_);
       for (const Bucket& bucket : buckets_) bucket.gradients.div_(weight * excess);

@@ -2,17 +2,20 @@
 #ifndef SLUICE_OPTIMIZER_UPDATE_RULE_H_
 #define SLUICE_OPTIMIZER_UPDATE_RULE_H_
 
+#include <cstdint>
 #include <functional>
+#include <vector>
 
 #include "sluice/optimizer/options.h"
 
 namespace sluice {
 
-// Takes one step with the gradients divided by `divisor`, and zeroes them. It owns its state.
-using UpdateRule = std::function<void(double lr, float divisor)>;
+// Takes its `step`th step, from 1, with the gradients divided by `divisor`, and zeroes them.
+using UpdateRule = std::function<void(double lr, float divisor, int64_t step)>;
 
-UpdateRule MakeUpdateRule(at::Tensor values, at::Tensor gradients, const OptimizerOptions& options,
-                          double weight_decay);
+// `state` is AdamW's mean and square, or SGD's velocity if it has momentum.
+UpdateRule MakeUpdateRule(at::Tensor values, at::Tensor gradients, std::vector<at::Tensor> state,
+                          const OptimizerOptions& options, double weight_decay);
 
 }  // namespace sluice
 

@@ -8,16 +8,28 @@
 namespace sluice {
 
 absl::Status Agree(Session& session, const absl::Status& own) {
-  SLUICE_ASSIGN_OR_RETURN(
-      const std::vector<std::string> all,
-      session.AllGather(own.ok() ? "" : static_cast<char>(own.code()) + std::string(own.message())));
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> all,
+                          session.AllGather(PackResult(own.ok() ? absl::StatusOr<std::string>("") : own)));
   session.Idle();
-  for (size_t rank = 0; rank < all.size(); ++rank) {
-    if (all[rank].empty()) continue;
-    return {static_cast<absl::StatusCode>(all[rank][0]),
-            absl::StrCat(all[rank].substr(1), rank == 0 ? "" : absl::StrCat(", on rank ", rank))};
-  }
+  for (int rank = 0; rank < std::ssize(all); ++rank) SLUICE_RETURN_IF_ERROR(UnpackResult(all[rank], rank).status());
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> FromRankZero(Session& session, const absl::StatusOr<std::string>& own) {
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> all,
+                          session.AllGather(session.rank() == 0 ? PackResult(own) : ""));
+  return UnpackResult(all[0], 0);
+}
+
+std::string PackResult(const absl::StatusOr<std::string>& result) {
+  return static_cast<char>(result.status().code()) + (result.ok() ? *result : std::string(result.status().message()));
+}
+
+absl::StatusOr<std::string> UnpackResult(const std::string& bytes, int sender) {
+  if (bytes.empty()) return absl::FailedPreconditionError("the ranks are out of step");
+  if (bytes[0] == 0) return bytes.substr(1);
+  return absl::Status(static_cast<absl::StatusCode>(bytes[0]),
+                      absl::StrCat(bytes.substr(1), sender == 0 ? "" : absl::StrCat(", on rank ", sender)));
 }
 
 }  // namespace sluice

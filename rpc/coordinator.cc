@@ -1,5 +1,8 @@
 #include "sluice/rpc/coordinator.h"
 
+#include <sys/resource.h>
+
+#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -16,16 +19,26 @@ namespace {
 
 using Reactor = grpc::ServerBidiReactor<proto::Report, proto::Notice>;
 
+// Each rank takes a file descriptor, and a process often starts with a limit of 1,024 that it may raise.
+void MakeRoomFor(int ranks) {
+  rlimit limit = {};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = std::clamp<rlim_t>(4 * rlim_t{static_cast<unsigned>(ranks)} + 256, limit.rlim_cur, limit.rlim_max);
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
 class Service final : public Coordinator, public proto::Coordinator::CallbackService {
  public:
-  Service(int world_size, std::string token, const Timeouts& timeouts)
-      : token_(std::move(token)),
-        seats_(world_size),
-        referee_(world_size, timeouts,
-                 [this](int rank, const proto::Notice& notice) {
-                   if (seats_[rank] != nullptr) seats_[rank]->Send(notice);
-                 }),
-        ticker_(timeouts.HeartbeatInterval(), [this] {
+  explicit Service(const SessionOptions& options)
+      : token_(options.token),
+        seats_(options.launch.world_size),
+        referee_(
+            options.launch.world_size, options.timeouts,
+            [this](int rank, const proto::Notice& notice) {
+              if (seats_[rank] != nullptr) seats_[rank]->Send(notice);
+            },
+            options.launch.attempt),
+        ticker_(options.timeouts.HeartbeatInterval(), [this] {
           const absl::MutexLock lock(mutex_);
           referee_.Tick();
         }) {}
@@ -36,11 +49,11 @@ class Service final : public Coordinator, public proto::Coordinator::CallbackSer
     server_.reset();
   }
 
-  absl::Status Listen(Address& address, std::shared_ptr<HostedService> hosted) {
+  absl::Status Listen(Address& address, const SessionOptions& options) {
     std::vector<grpc::Service*> services = {this};
-    hosted_ = std::move(hosted);
+    hosted_ = options.service;
     if (hosted_ != nullptr) services.push_back(&hosted_->Open(token_));
-    SLUICE_ASSIGN_OR_RETURN(server_, Serve(services, token_, address));
+    SLUICE_ASSIGN_OR_RETURN(server_, Serve(services, token_, options.tls, address));
     return absl::OkStatus();
   }
 
@@ -48,17 +61,27 @@ class Service final : public Coordinator, public proto::Coordinator::CallbackSer
 
   grpc::ServerUnaryReactor* Status(grpc::CallbackServerContext* context, const proto::Empty* /*request*/,
                                    proto::JobStatus* reply) override {
-    const grpc::Status admitted = CheckToken(*context, token_);
+    return Answer(*context, [&] { *reply = referee_.Status(); });
+  }
+
+  grpc::ServerUnaryReactor* Stop(grpc::CallbackServerContext* context, const proto::Empty* /*request*/,
+                                 proto::Empty* /*reply*/) override {
+    return Answer(*context, [&] { referee_.RequestStop("sluice stop"); });
+  }
+
+ private:
+  template <typename Body>
+  grpc::ServerUnaryReactor* Answer(grpc::CallbackServerContext& context, const Body& body) {
+    const grpc::Status admitted = CheckToken(context, token_);
     if (admitted.ok()) {
       const absl::MutexLock lock(mutex_);
-      *reply = referee_.Status();
+      body();
     }
-    grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
+    grpc::ServerUnaryReactor* reactor = context.DefaultReactor();
     reactor->Finish(admitted);
     return reactor;
   }
 
- private:
   // One rank's call. All its state is under the service's mutex. gRPC ends its life with OnDone().
   class Stream final : public Reactor {
    public:
@@ -107,7 +130,13 @@ class Service final : public Coordinator, public proto::Coordinator::CallbackSer
 
    private:
     void Join(proto::Join& join) {
-      if (const absl::Status refusal = service_.referee_.Admit(join); !refusal.ok()) {
+      const absl::Status refusal = service_.referee_.Admit(join);
+      if (absl::IsUnavailable(refusal)) {
+        // Without a word, so that it tries again.
+        closing_ = true;
+        return Finish({grpc::StatusCode::UNAVAILABLE, std::string(refusal.message())});
+      }
+      if (!refusal.ok()) {
         proto::Notice notice;
         *notice.mutable_abort() = ToProto(refusal);
         return Send(notice);
@@ -148,11 +177,10 @@ class Service final : public Coordinator, public proto::Coordinator::CallbackSer
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(Address& address, int world_size,
-                                                                const std::string& token, const Timeouts& timeouts,
-                                                                std::shared_ptr<HostedService> hosted) {
-  auto service = std::make_unique<Service>(world_size, token, timeouts);
-  SLUICE_RETURN_IF_ERROR(service->Listen(address, std::move(hosted)));
+absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(Address& address, const SessionOptions& options) {
+  MakeRoomFor(options.launch.world_size);
+  auto service = std::make_unique<Service>(options);
+  SLUICE_RETURN_IF_ERROR(service->Listen(address, options));
   return service;
 }
 

@@ -7,17 +7,14 @@
 
 #include "absl/status/statusor.h"
 #include "sluice/rpc/address.h"
-#include "sluice/rpc/hosted_service.h"
-#include "sluice/rpc/timeouts.h"
+#include "sluice/rpc/session_options.h"
 
 namespace sluice {
 
 class Coordinator {
  public:
-  // Listens on `address`, whose port is filled in if it is 0. `hosted` may be null.
-  static absl::StatusOr<std::unique_ptr<Coordinator>> Start(Address& address, int world_size, const std::string& token,
-                                                            const Timeouts& timeouts,
-                                                            std::shared_ptr<HostedService> hosted);
+  // Listens on `address`, whose port is filled in if it is 0.  The options must have their token.
+  static absl::StatusOr<std::unique_ptr<Coordinator>> Start(Address& address, const SessionOptions& options);
   // Gives the last notices a moment to go out.
   virtual ~Coordinator() = default;
 };

@@ -18,6 +18,17 @@ namespace {
 
 constexpr char kTokenKey[] = "sluice-token";
 constexpr int kLeastPingIntervalMs = 100;
+// Ranks dial one another by address, so a certificate vouches for a role and not for a host.
+constexpr char kTlsName[] = "sluice";
+
+absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> ServerCredentials(const TlsFiles& tls) {
+  if (tls.empty()) return grpc::InsecureServerCredentials();
+  SLUICE_ASSIGN_OR_RETURN(const TlsTexts own, ReadTls(tls));
+  grpc::SslServerCredentialsOptions options(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  options.pem_root_certs = own.authority;
+  options.pem_key_cert_pairs.push_back({own.key, own.certificate});
+  return grpc::SslServerCredentials(options);
+}
 
 // gRPC's reflection service has no hook for a check, so a call without the token is cancelled before it runs.
 class ReflectionGuard final : public grpc::experimental::ServerInterceptorFactoryInterface {
@@ -52,7 +63,8 @@ class ReflectionGuard final : public grpc::experimental::ServerInterceptorFactor
 
 }  // namespace
 
-std::shared_ptr<grpc::Channel> Dial(const Address& address, std::optional<absl::Duration> keepalive) {
+std::shared_ptr<grpc::Channel> Dial(const Address& address, const TlsFiles& tls,
+                                    std::optional<absl::Duration> keepalive) {
   grpc::ChannelArguments arguments;
   if (keepalive) {
     const auto half = static_cast<int>(
@@ -66,11 +78,19 @@ std::shared_ptr<grpc::Channel> Dial(const Address& address, std::optional<absl::
   // A shared connection would bring its reconnect backoff along.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetMaxReceiveMessageSize(kMaxControlMessageBytes);
-  return grpc::CreateCustomChannel("dns:///" + address.ToString(), grpc::InsecureChannelCredentials(), arguments);
+  std::shared_ptr<grpc::ChannelCredentials> credentials;
+  if (tls.empty()) {
+    credentials = grpc::InsecureChannelCredentials();
+  } else if (const absl::StatusOr<TlsTexts> own = ReadTls(tls); own.ok()) {
+    credentials = grpc::SslCredentials({own->authority, own->key, own->certificate});
+    arguments.SetSslTargetNameOverride(kTlsName);
+  }
+  return grpc::CreateCustomChannel("dns:///" + address.ToString(), credentials, arguments);
 }
 
 absl::StatusOr<std::unique_ptr<grpc::Server>> Serve(const std::vector<grpc::Service*>& services,
-                                                    const std::string& token, Address& address) {
+                                                    const std::string& token, const TlsFiles& tls, Address& address) {
+  SLUICE_ASSIGN_OR_RETURN(const std::shared_ptr<grpc::ServerCredentials> credentials, ServerCredentials(tls));
   // gRPC has these two only as settings of the whole process.
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   const absl::Cleanup restore = [before = grpc::DefaultHealthCheckServiceEnabled()] {
@@ -86,12 +106,13 @@ absl::StatusOr<std::unique_ptr<grpc::Server>> Serve(const std::vector<grpc::Serv
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.SetMaxReceiveMessageSize(kMaxControlMessageBytes);
   int port = 0;
-  builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(), &port);
+  builder.AddListeningPort(address.ToString(), credentials, &port);
   for (grpc::Service* service : services) builder.RegisterService(service);
   std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
   if (server == nullptr || port == 0) {
     return absl::FailedPreconditionError(absl::StrCat("cannot listen on ", address.ToString(),
-                                                      ": the port is taken, or the address is not this host's"));
+                                                      ": the port is taken, or the address is not this host's",
+                                                      tls.empty() ? "" : ", or the key is not the certificate's"));
   }
   address.port = port;
   return server;

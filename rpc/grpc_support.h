@@ -16,19 +16,21 @@
 #include "grpcpp/server.h"
 #include "grpcpp/server_context.h"
 #include "sluice/rpc/address.h"
+#include "sluice/rpc/tls_files.h"
 
 namespace sluice {
 
 inline constexpr int kMaxControlMessageBytes = 256 << 20;
 
-// A connection of its own, past any HTTP proxy.
+// A connection of its own, past any HTTP proxy. If `tls` fails CheckTls(), so does every call.
 // With `keepalive`, its calls end once the server has been silent for that long.
-std::shared_ptr<grpc::Channel> Dial(const Address& address, std::optional<absl::Duration> keepalive = std::nullopt);
+std::shared_ptr<grpc::Channel> Dial(const Address& address, const TlsFiles& tls,
+                                    std::optional<absl::Duration> keepalive = std::nullopt);
 
 // Serves on `address`, whose port is filled in if it is 0. Fails if another server has the port. It adds gRPC's health
 // service, and its reflection for callers that have `token`. The other services check that themselves.
 absl::StatusOr<std::unique_ptr<grpc::Server>> Serve(const std::vector<grpc::Service*>& services,
-                                                    const std::string& token, Address& address);
+                                                    const std::string& token, const TlsFiles& tls, Address& address);
 
 // Cancels the calls that are still open after a short wait.
 void StopServing(grpc::Server& server);

@@ -30,11 +30,18 @@ absl::StatusOr<JobFile> JobFile::Read(const std::filesystem::path& folder) {
   if (!json["address"].is_string() || !json["token"].is_string()) {
     return BadInput(PathIn(folder).string(), ": lacks the address or the token");
   }
-  return JobFile{json["address"], json["token"]};
+  const auto path = [&](const char* key) { return json[key].is_string() ? json[key].get<std::string>() : ""; };
+  return JobFile{json["address"], json["token"], {path("tls_certificate"), path("tls_key"), path("tls_authority")}};
 }
 
 absl::Status JobFile::Write(const std::filesystem::path& folder) const {
-  return WriteFileAtomically(PathIn(folder), Json{{"address", address}, {"token", token}}.dump() + "\n", 0600);
+  Json json = {{"address", address}, {"token", token}};
+  if (std::error_code ignored; !tls.empty()) {
+    json["tls_certificate"] = absolute(tls.certificate, ignored);
+    json["tls_key"] = absolute(tls.key, ignored);
+    json["tls_authority"] = absolute(tls.authority, ignored);
+  }
+  return WriteFileAtomically(PathIn(folder), ToText(json) + "\n", 0600);
 }
 
 }  // namespace sluice

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "sluice/rpc/tls_files.h"
 
 namespace sluice {
 
@@ -26,6 +27,8 @@ struct JobFile {
 
   std::string address;
   std::string token;
+  // Rank 0's, for commands and drivers that its owner runs.
+  TlsFiles tls;
 };
 
 }  // namespace sluice

@@ -9,18 +9,34 @@
 
 namespace sluice {
 
-absl::StatusOr<std::vector<RankStatus>> FetchJobStatus(const JobFile& job) {
+namespace {
+
+using Stub = proto::Coordinator::Stub;
+
+template <typename Reply>
+absl::StatusOr<Reply> Ask(const JobFile& job,
+                          grpc::Status (Stub::*method)(grpc::ClientContext*, const proto::Empty&, Reply*)) {
+  SLUICE_RETURN_IF_ERROR(CheckTls(job.tls));
   SLUICE_RETURN_IF_ERROR(CheckTokenText(job.token));
   SLUICE_ASSIGN_OR_RETURN(const Address address, Address::Parse(job.address));
   grpc::ClientContext context;
   AttachToken(context, job.token);
   context.set_deadline(std::chrono::system_clock::now() + std::chrono::seconds(5));
-  proto::JobStatus reply;
-  const grpc::Status status = proto::Coordinator::NewStub(Dial(address))->Status(&context, {}, &reply);
+  Reply reply;
+  const grpc::Status status = (Stub(Dial(address, job.tls)).*method)(&context, {}, &reply);
   if (status.error_code() == grpc::StatusCode::UNAUTHENTICATED)
     return BadInput("the job at ", job.address, " refused the token");
   if (!status.ok())
     return absl::UnavailableError(absl::StrCat("no job answers at ", job.address, ": ", status.error_message()));
+  return reply;
+}
+
+}  // namespace
+
+absl::Status RequestJobStop(const JobFile& job) { return Ask(job, &Stub::Stop).status(); }
+
+absl::StatusOr<std::vector<RankStatus>> FetchJobStatus(const JobFile& job) {
+  SLUICE_ASSIGN_OR_RETURN(const proto::JobStatus reply, Ask(job, &Stub::Status));
   std::vector<RankStatus> ranks;
   for (const proto::JobStatus::Rank& rank : reply.ranks()) {
     const proto::Activity& activity = rank.activity();

@@ -1,4 +1,4 @@
-// Asks a running job's coordinator what its ranks are doing.
+// Calls to a running job's coordinator from outside. They give up after a few seconds, with kUnavailable.
 
 #ifndef SLUICE_RPC_JOB_STATUS_H_
 #define SLUICE_RPC_JOB_STATUS_H_
@@ -29,8 +29,11 @@ struct RankStatus {
   absl::Duration unchanged_for;
 };
 
-// By rank. It gives up after a few seconds.
+// By rank.
 absl::StatusOr<std::vector<RankStatus>> FetchJobStatus(const JobFile& job);
+
+// As Session::RequestStop().
+absl::Status RequestJobStop(const JobFile& job);
 
 }  // namespace sluice
 

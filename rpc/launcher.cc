@@ -66,6 +66,18 @@ absl::Status FindLocalPlace(const Launcher& launcher, const LaunchFlags& flags, 
   return absl::OkStatus();
 }
 
+absl::Status FindAttempt(const Launcher& launcher, Launch& launch) {
+  std::vector<const char*> names = {kAttemptVariable, "TORCHELASTIC_RESTART_COUNT"};
+  if (launcher.rank == std::string_view(kSlurm.rank))
+    names = {kAttemptVariable, "SLURM_RESTART_COUNT", "SLURM_STEP_ID"};
+  for (const char* name : names) {
+    SLUICE_ASSIGN_OR_RETURN(const std::optional<int> count, Number(std::nullopt, name));
+    launch.attempt.push_back(count.value_or(0));
+  }
+  while (!launch.attempt.empty() && launch.attempt.back() == 0) launch.attempt.pop_back();
+  return absl::OkStatus();
+}
+
 absl::Status FindCoordinator(const Launcher& launcher, Launch& launch) {
   std::optional<std::string> host = Variable("MASTER_ADDR");
   std::string port = Variable("MASTER_PORT").value_or("0");
@@ -74,7 +86,9 @@ absl::Status FindCoordinator(const Launcher& launcher, Launch& launch) {
                     absl::StrCat("sluice/", Variable("TORCHELASTIC_RUN_ID").value_or(""), "/",
                                  Variable("TORCHELASTIC_RESTART_COUNT").value_or("0"), "/address")};
   }
-  if (!host && (launch.world_size == 1 || launch.local_size == launch.world_size)) host = "127.0.0.1";
+  // Launchers name this host by its public name even when all ranks are on it.
+  const bool one_host = launch.world_size == 1 || launch.local_size == launch.world_size;
+  if (one_host && !(host && Address{*host}.IsLoopback())) host = "127.0.0.1";
   // mpirun's own Slurm step leaves out the node that it runs on, where rank 0 is. Only srun's tasks are the ranks.
   const bool ranks_are_tasks = Variable(kSlurm.rank) == absl::StrCat(launch.rank) &&
                                Variable(kSlurm.world_size) == absl::StrCat(launch.world_size);
@@ -102,6 +116,7 @@ absl::StatusOr<Launch> DetectLaunch(const LaunchFlags& flags) {
   }
   // A launcher's local ranks are those of its own numbering.
   SLUICE_RETURN_IF_ERROR(FindLocalPlace(flags.rank ? kGeneric : launcher, flags, launch));
+  SLUICE_RETURN_IF_ERROR(FindAttempt(flags.rank ? kGeneric : launcher, launch));
   if (flags.coordinator) {
     launch.coordinator = *flags.coordinator;
   } else {

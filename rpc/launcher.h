@@ -3,12 +3,17 @@
 #ifndef SLUICE_RPC_LAUNCHER_H_
 #define SLUICE_RPC_LAUNCHER_H_
 
+#include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 
 namespace sluice {
+
+// Counts a job's restarts, for launchers that have no variable of their own for that.
+inline constexpr char kAttemptVariable[] = "SLUICE_ATTEMPT";
 
 struct Launch {
   int rank = 0;
@@ -26,6 +31,8 @@ struct Launch {
     std::string key;
   };
   std::optional<Store> store;
+  // Which start of the job this process belongs to, if the launcher tells. Later ones compare greater.
+  std::vector<int64_t> attempt;
 };
 
 // What the command line gave, which wins over the environment.

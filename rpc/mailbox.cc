@@ -72,7 +72,7 @@ class GrpcMailbox final : public Mailbox {
     SLUICE_ASSIGN_OR_RETURN(Address own, Address::Parse(session_.options().launch.coordinator));
     SLUICE_ASSIGN_OR_RETURN(own.host, ListenHost(own, session_.options().interface));
     own.port = 0;
-    SLUICE_ASSIGN_OR_RETURN(server_, Serve({&inbox_}, session_.options().token, own));
+    SLUICE_ASSIGN_OR_RETURN(server_, Serve({&inbox_}, session_.options().token, session_.options().tls, own));
     SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> addresses, session_.AllGather(own.ToString()));
     for (int peer = 0; peer < session_.world_size(); ++peer) {
       SLUICE_ASSIGN_OR_RETURN(routes_[peer].address, Address::Parse(addresses[peer]));
@@ -91,7 +91,7 @@ class GrpcMailbox final : public Mailbox {
     const absl::MutexLock lock(route.mutex);
     if (route.writer == nullptr) {
       AttachToken(route.context, session_.options().token);
-      route.stub = proto::Mailbox::NewStub(Dial(route.address));
+      route.stub = proto::Mailbox::NewStub(Dial(route.address, session_.options().tls));
       route.writer = route.stub->Post(&route.context, &route.response);
     }
     proto::Letter letter;

@@ -25,10 +25,16 @@ std::string JoinSome(std::vector<std::string> items, std::string_view separator)
 
 }  // namespace
 
-Referee::Referee(int world_size, const Timeouts& timeouts, Sender send)
-    : timeouts_(timeouts), send_(std::move(send)), ranks_(world_size) {}
+Referee::Referee(int world_size, const Timeouts& timeouts, Sender send, std::vector<int64_t> attempt)
+    : timeouts_(timeouts), send_(std::move(send)), attempt_(std::move(attempt)), ranks_(world_size) {}
 
 absl::Status Referee::Admit(const proto::Join& join) {
+  if (std::ranges::lexicographical_compare(join.attempt(), attempt_)) {
+    return absl::FailedPreconditionError(
+        absl::StrCat(NameOf(join.member()), " is left over from an earlier attempt: the job has been restarted"));
+  }
+  if (std::ranges::lexicographical_compare(attempt_, join.attempt()) || (started_ && over_))
+    return absl::UnavailableError("the coordinator there belongs to an earlier attempt");
   if (!failure_.ok()) return failure_;
   const int rank = join.member().rank();
   absl::Status refusal;
@@ -57,6 +63,7 @@ void Referee::Seat(const proto::Join& join) {
   if (const absl::Status status = CheckAgreement(); !status.ok()) return Abort(status);
   for (const Rank& each : ranks_) *notice.mutable_welcome()->add_members() = each.join.member();
   started_ = true;
+  if (stop_) Broadcast(*stop_);
   Broadcast(notice);
 }
 
@@ -72,6 +79,11 @@ void Referee::OnReport(int rank, const proto::Report& report) {
   } else if (report.has_contribution()) {
     sender.contributions.push_back(report.contribution());
     FinishGather();
+  } else if (report.has_statement()) {
+    sender.statements.push_back(report.statement());
+    FinishConference();
+  } else if (report.has_stop()) {
+    RequestStop(report.stop());
   } else if (report.has_leave()) {
     sender.left = true;
     if (!std::ranges::all_of(ranks_, &Rank::left)) return;
@@ -83,6 +95,12 @@ void Referee::OnReport(int rank, const proto::Report& report) {
 }
 
 void Referee::OnDisconnect(int rank) { Abort(Died(ranks_[rank].join.member(), ranks_[rank].activity)); }
+
+void Referee::RequestStop(const std::string& reason) {
+  if (stop_ || over_) return;
+  stop_.emplace().set_stop(reason);
+  if (started_) Broadcast(*stop_);
+}
 
 void Referee::Tick() {
   if (over_) return;
@@ -127,14 +145,32 @@ void Referee::Abort(const absl::Status& failure) {
   Broadcast(notice);
 }
 
-void Referee::FinishGather() {
-  if (std::ranges::any_of(ranks_, [](const Rank& rank) { return rank.contributions.empty(); })) return;
-  proto::Notice notice;
+std::optional<proto::Notice::Gathered> Referee::TakeRound(std::deque<std::string> Rank::* queue) {
+  if (std::ranges::any_of(ranks_, [&](const Rank& rank) { return (rank.*queue).empty(); })) return std::nullopt;
+  proto::Notice::Gathered round;
   for (Rank& rank : ranks_) {
-    notice.mutable_gathered()->add_values(std::move(rank.contributions.front()));
-    rank.contributions.pop_front();
+    round.add_values(std::move((rank.*queue).front()));
+    (rank.*queue).pop_front();
   }
+  return round;
+}
+
+void Referee::FinishGather() {
+  std::optional<proto::Notice::Gathered> round = TakeRound(&Rank::contributions);
+  if (!round) return;
+  proto::Notice notice;
+  *notice.mutable_gathered() = *std::move(round);
   Broadcast(notice);
+}
+
+void Referee::FinishConference() {
+  std::optional<proto::Notice::Gathered> round = TakeRound(&Rank::statements);
+  if (!round) return;
+  proto::Notice notice;
+  *notice.mutable_statements() = *std::move(round);
+  send_(0, notice);
+  notice.mutable_statements()->mutable_values()->DeleteSubrange(1, static_cast<int>(ranks_.size()) - 1);
+  for (int rank = 1; rank < std::ssize(ranks_); ++rank) send_(rank, notice);
 }
 
 absl::Status Referee::CheckAgreement() const {

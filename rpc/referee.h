@@ -4,6 +4,7 @@
 
 #include <deque>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,14 +20,16 @@ class Referee {
  public:
   using Sender = std::function<void(int rank, const proto::Notice& notice)>;
 
-  Referee(int world_size, const Timeouts& timeouts, Sender send);
+  Referee(int world_size, const Timeouts& timeouts, Sender send, std::vector<int64_t> attempt = {});
 
-  // Decides whether `join` may have a seat. A refusal during rendezvous shows a faulty launch, and fails the job too.
+  // Decides whether `join` may have a seat. A refusal during rendezvous shows a faulty launch, and fails the job too,
+  // unless it is of a straggler from an earlier attempt. kUnavailable means that the rank is early for a later attempt.
   absl::Status Admit(const proto::Join& join);
   // Seats an admitted rank, to which notices may be sent from now on.
   void Seat(const proto::Join& join);
   void OnReport(int rank, const proto::Report& report);
   void OnDisconnect(int rank);
+  void RequestStop(const std::string& reason);
   // Moves time on by one heartbeat interval.
   void Tick();
 
@@ -41,18 +44,24 @@ class Referee {
     absl::Duration silent_for;
     absl::Duration unchanged_for;
     std::deque<std::string> contributions;
+    std::deque<std::string> statements;
   };
 
   void Broadcast(const proto::Notice& notice);
   void Abort(const absl::Status& failure);
+  // The first of each rank's queue, if all have one.
+  std::optional<proto::Notice::Gathered> TakeRound(std::deque<std::string> Rank::* queue);
   void FinishGather();
+  void FinishConference();
   absl::Status CheckAgreement() const;
   absl::Status CheckArrivals() const;
   absl::Status CheckProgress() const;
 
   const Timeouts timeouts_;
   const Sender send_;
+  const std::vector<int64_t> attempt_;
   std::vector<Rank> ranks_;
+  std::optional<proto::Notice> stop_;
   absl::Duration age_;
   bool started_ = false;
   bool over_ = false;

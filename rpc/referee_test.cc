@@ -136,5 +136,25 @@ TEST_F(RefereeTest, ADeadlockListsEveryWait) {
                             "every rank has waited for 10m: rank 0 (host n0) is at step 41 waiting for X; rank 1"));
 }
 
+TEST_F(RefereeTest, RanksOfAnotherAttemptAreTurnedAwayWithoutHarm) {
+  std::vector<proto::Notice> notices;
+  Referee referee(1, Timeouts(), [&](int, const proto::Notice& notice) { notices.push_back(notice); }, {0, 2});
+  const auto join = [](const std::vector<int64_t>& attempt) {
+    proto::Join request;
+    request.set_world_size(1);
+    request.mutable_attempt()->Assign(attempt.begin(), attempt.end());
+    return request;
+  };
+  for (const std::vector<int64_t>& earlier : {std::vector<int64_t>(), {0, 1}})
+    EXPECT_THAT(FailureOf(referee.Admit(join(earlier))), testing::HasSubstr("left over from an earlier attempt"));
+  EXPECT_TRUE(absl::IsUnavailable(referee.Admit(join({1}))));
+  ASSERT_OK(referee.Admit(join({0, 2})));
+  referee.Seat(join({0, 2}));
+  EXPECT_TRUE(notices.back().has_welcome());
+  // Its successor, from a launcher that does not count attempts, waits for the next coordinator.
+  referee.OnDisconnect(0);
+  EXPECT_TRUE(absl::IsUnavailable(referee.Admit(join({0, 2}))));
+}
+
 }  // namespace
 }  // namespace sluice

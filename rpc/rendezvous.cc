@@ -50,13 +50,13 @@ absl::StatusOr<std::unique_ptr<Coordinator>> HostCoordinator(SessionOptions& opt
   const std::string interface = address.port == 0 ? options.interface : "";
   SLUICE_ASSIGN_OR_RETURN(listen.host, ListenHost(address, interface));
   if (options.token.empty()) options.token = NewToken();
-  SLUICE_ASSIGN_OR_RETURN(auto coordinator, Coordinator::Start(listen, options.launch.world_size, options.token,
-                                                               options.timeouts, options.service));
+  SLUICE_ASSIGN_OR_RETURN(auto coordinator, Coordinator::Start(listen, options));
   address.port = listen.port;
   // Rank 0's own name may resolve, for itself, to an address that it does not listen on.
   if (!interface.empty()) address.host = listen.host;
   options.launch.coordinator = address.ToString();
-  if (!options.folder.empty()) SLUICE_RETURN_IF_ERROR(JobFile{address.ToString(), options.token}.Write(options.folder));
+  if (!options.folder.empty())
+    SLUICE_RETURN_IF_ERROR(JobFile{address.ToString(), options.token, options.tls}.Write(options.folder));
   // After the file, so that whoever reads this finds the token there.
   if (options.board != nullptr) SLUICE_RETURN_IF_ERROR(options.board->Post(address.ToString()));
   return coordinator;

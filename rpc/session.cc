@@ -68,6 +68,27 @@ class GrpcSession final : public Session {
     return std::exchange(gathered_, {});
   }
 
+  absl::StatusOr<std::vector<std::string>> Confer(std::string value) override {
+    proto::Report report;
+    report.set_statement(std::move(value));
+    uplink_->Send(std::move(report));
+    const absl::MutexLock lock(mutex_);
+    SLUICE_RETURN_IF_ERROR(AwaitOrFail([&] { return !statements_.empty() || dismissed_; }));
+    if (statements_.empty()) return absl::FailedPreconditionError("the job has ended");
+    return std::exchange(statements_, {});
+  }
+
+  void RequestStop(std::string_view reason) override {
+    proto::Report report;
+    report.set_stop(reason);
+    uplink_->Send(std::move(report));
+  }
+
+  std::optional<std::string> stop_request() const override {
+    const absl::MutexLock lock(mutex_);
+    return stop_request_;
+  }
+
   void SetStep(int64_t step) override {
     const absl::MutexLock lock(mutex_);
     if (step != activity_.step()) activity_.set_serial(0);
@@ -156,6 +177,7 @@ class GrpcSession final : public Session {
     proto::Join& join = *report.mutable_join();
     *join.mutable_member() = self_;
     join.set_world_size(world_size());
+    join.mutable_attempt()->Assign(options_.launch.attempt.begin(), options_.launch.attempt.end());
     std::vector facts = options_.facts;
     facts.emplace_back("the version of Sluice", kVersion);
     for (const auto& [name, value] : facts) {
@@ -165,7 +187,7 @@ class GrpcSession final : public Session {
     }
 
     uplink_ = Uplink::Open(
-        address, token,
+        address, token, options_.tls,
         {std::bind_front(&GrpcSession::OnNotice, this, address), std::bind_front(&GrpcSession::OnClose, this)});
     uplink_->Send(std::move(report));
     absl::Status failure;
@@ -199,6 +221,10 @@ class GrpcSession final : public Session {
       first_ = notice.welcome().members(0);
     } else if (notice.has_gathered()) {
       gathered_.assign(notice.gathered().values().begin(), notice.gathered().values().end());
+    } else if (notice.has_statements()) {
+      statements_.assign(notice.statements().values().begin(), notice.statements().values().end());
+    } else if (notice.has_stop()) {
+      stop_request_ = notice.stop();
     } else if (notice.has_abort()) {
       SetFailure(FromProto(notice.abort()));
     } else if (notice.has_farewell()) {
@@ -267,6 +293,8 @@ class GrpcSession final : public Session {
   absl::Duration silent_for_ ABSL_GUARDED_BY(mutex_);
   std::vector<Member> members_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::string> gathered_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::string> statements_ ABSL_GUARDED_BY(mutex_);
+  std::optional<std::string> stop_request_ ABSL_GUARDED_BY(mutex_);
   proto::Activity activity_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::pair<proto::Activity::State, std::string>> interrupted_ ABSL_GUARDED_BY(mutex_);
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
@@ -284,9 +312,15 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Join(SessionOptions options) {
   const char* token = std::getenv(kTokenVariable);
   if (options.token.empty() && token != nullptr) options.token = token;
   SLUICE_RETURN_IF_ERROR(CheckTokenText(options.token));
+  SLUICE_RETURN_IF_ERROR(CheckTls(options.tls));
   auto session = std::make_unique<GrpcSession>(std::move(options));
   SLUICE_RETURN_IF_ERROR(session->Start());
   return session;
+}
+
+std::string Session::interface() const {
+  const auto on_loopback = [](const Member& member) { return Address{member.ip}.IsLoopback(); };
+  return options().interface.empty() && std::ranges::all_of(members(), on_loopback) ? "lo" : options().interface;
 }
 
 int Session::local_rank() const {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,7 +19,7 @@ namespace sluice {
 // The first failure anywhere in the job sticks: every rank gets the same one, and every wait ends with it. No wait
 // needs a deadline of its own, because the coordinator times what each rank declares through Work() and Await().
 //
-// AllGather() and Leave() are for one thread. The rest may be called from any.
+// AllGather() and Leave() are for one thread, and Confer() for one at a time. The rest may be called from any.
 class Session {
  public:
   struct Member {
@@ -52,9 +53,20 @@ class Session {
   int world_size() const { return options().launch.world_size; }
   // This rank's place among those on its host: the launcher's word, or else by host name.
   int local_rank() const;
+  // The network interface for tensors: the options', or loopback if all ranks are there. Empty: any.
+  std::string interface() const;
 
   // Returns every rank's value. For set-up: it goes through the coordinator.
   virtual absl::StatusOr<std::vector<std::string>> AllGather(std::string value) = 0;
+
+  // For work in the background, beside those calls. Rank 0 gets every rank's value, and the others get rank 0's alone.
+  // It is not timed, and leaves what the rank is doing as it is.
+  virtual absl::StatusOr<std::vector<std::string>> Confer(std::string value) = 0;
+
+  // Passes on a wish that the job would save and end, as `sluice stop` does. Acting on it is up to the program. All
+  // ranks learn of the first `reason`, though not at the same moment.
+  virtual void RequestStop(std::string_view reason) = 0;
+  virtual std::optional<std::string> stop_request() const = 0;
 
   // What this rank is doing, for timeouts and failure messages. `what` reads on from "during" or "waiting for".
   virtual void SetStep(int64_t step) = 0;

@@ -11,6 +11,7 @@
 #include "sluice/rpc/hosted_service.h"
 #include "sluice/rpc/launcher.h"
 #include "sluice/rpc/timeouts.h"
+#include "sluice/rpc/tls_files.h"
 
 namespace sluice {
 
@@ -41,6 +42,7 @@ struct SessionOptions {
   std::shared_ptr<HostedService> service;
   // For `launch.store`. JoinJob() sets it.
   std::shared_ptr<NoticeBoard> board;
+  TlsFiles tls;
 };
 
 }  // namespace sluice

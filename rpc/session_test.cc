@@ -50,6 +50,26 @@ TEST(SessionTest, RanksMeetDespiteAStaleJobFile) {
   EXPECT_OK(other->Leave());
 }
 
+TEST(SessionTest, ConferencesRunBesideGathersAndAStopReachesAll) {
+  OnRanks(3, [](Session& session) {
+    const std::string own = std::to_string(session.rank());
+    std::jthread background([&] {
+      for (int round = 0; round < 50; ++round)
+        EXPECT_EQ(session.Confer(own).value(),
+                  (own == "0" ? std::vector<std::string>{"0", "1", "2"} : std::vector<std::string>{"0"}));
+    });
+    for (int round = 0; round < 50; ++round)
+      EXPECT_THAT(session.AllGather("g" + own).value(), ElementsAre("g0", "g1", "g2"));
+    background.join();
+    for (const int asker : {2, 1}) {
+      if (session.rank() == asker) session.RequestStop(own);
+      EXPECT_OK(session.AllGather(""));
+    }
+    EXPECT_EQ(session.stop_request(), "2");
+    EXPECT_OK(session.Leave());
+  });
+}
+
 TEST(SessionTest, TheFirstErrorReachesEveryRankAndEndsItsWaits) {
   OnRanks(3, [](Session& session) {
     absl::Notification told;
@@ -79,7 +99,8 @@ TEST(SessionTest, AWrongOrMissingTokenIsRefusedAndHarmsNothing) {
               HasSubstr("refused this rank's SLUICE_TOKEN"));
   ASSERT_OK_AND_ASSIGN(const Address parsed, Address::Parse(address));
   grpc::ClientContext context;
-  EXPECT_EQ(proto::Coordinator::NewStub(Dial(parsed))->Attach(&context)->Finish().error_code(), grpc::UNAUTHENTICATED);
+  EXPECT_EQ(proto::Coordinator::NewStub(Dial(parsed, {}))->Attach(&context)->Finish().error_code(),
+            grpc::UNAUTHENTICATED);
   EXPECT_THAT(FailureOf(Session::Join({.launch = {0, 1, address}})), HasSubstr("the port is taken"));
   EXPECT_OK(session->Leave());
 }
@@ -88,6 +109,28 @@ TEST(SessionTest, AnAbsentCoordinatorEndsAtTheDeadline) {
   SessionOptions options = Options(1, 2);
   options.timeouts.rendezvous = absl::Milliseconds(100);
   EXPECT_THAT(FailureOf(Session::Join(options)), HasSubstr("job.json: No such file"));
+}
+
+TEST(MailboxTest, NeedsTheToken) {
+  OnRanks(2, [](Session& session) {
+    if (session.rank() == 0) {
+      ASSERT_OK_AND_ASSIGN(const auto mailbox, Mailbox::Open(session));
+      EXPECT_OK(session.Leave());
+      return;
+    }
+    // What Open() does, to learn where the other listens.
+    const Address address = Address::Parse(session.AllGather("127.0.0.1:1").value()[0]).value();
+    EXPECT_TRUE(address.IsLoopback());
+    for (const std::string& token : {std::string(), std::string("wrong"), session.options().token}) {
+      grpc::ClientContext context;
+      if (!token.empty()) AttachToken(context, token);
+      proto::Empty reply;
+      const auto stream = proto::Mailbox::NewStub(Dial(address, {}))->Post(&context, &reply);
+      stream->WritesDone();
+      EXPECT_EQ(stream->Finish().error_code(), token == session.options().token ? grpc::OK : grpc::UNAUTHENTICATED);
+    }
+    EXPECT_OK(session.Leave());
+  });
 }
 
 TEST(MailboxTest, KeepsOrderAndEndsWithTheSession) {

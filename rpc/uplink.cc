@@ -14,8 +14,8 @@ using Reactor = grpc::ClientBidiReactor<proto::Report, proto::Notice>;
 
 class GrpcUplink final : public Uplink, public Reactor {
  public:
-  GrpcUplink(const Address& address, const std::string& token, Handlers handlers)
-      : handlers_(std::move(handlers)), stub_(proto::Coordinator::NewStub(Dial(address))) {
+  GrpcUplink(const Address& address, const std::string& token, const TlsFiles& tls, Handlers handlers)
+      : handlers_(std::move(handlers)), stub_(proto::Coordinator::NewStub(Dial(address, tls))) {
     AttachToken(context_, token);
     stub_->async()->Attach(&context_, this);
     // Keeps the call alive for Send(), which comes from outside gRPC's threads.
@@ -69,8 +69,9 @@ class GrpcUplink final : public Uplink, public Reactor {
 
 }  // namespace
 
-std::unique_ptr<Uplink> Uplink::Open(const Address& address, const std::string& token, Handlers handlers) {
-  return std::make_unique<GrpcUplink>(address, token, std::move(handlers));
+std::unique_ptr<Uplink> Uplink::Open(const Address& address, const std::string& token, const TlsFiles& tls,
+                                     Handlers handlers) {
+  return std::make_unique<GrpcUplink>(address, token, tls, std::move(handlers));
 }
 
 }  // namespace sluice

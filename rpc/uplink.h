@@ -9,6 +9,7 @@
 #include "absl/status/status.h"
 #include "sluice/proto/control.pb.h"
 #include "sluice/rpc/address.h"
+#include "sluice/rpc/tls_files.h"
 
 namespace sluice {
 
@@ -22,7 +23,8 @@ class Uplink {
   };
 
   // Makes one attempt to connect, in the background.
-  static std::unique_ptr<Uplink> Open(const Address& address, const std::string& token, Handlers handlers);
+  static std::unique_ptr<Uplink> Open(const Address& address, const std::string& token, const TlsFiles& tls,
+                                      Handlers handlers);
   // Cancels the stream and waits for on_close.
   virtual ~Uplink() = default;
 

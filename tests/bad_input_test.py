@@ -50,7 +50,7 @@ CASES = [
         "is for 1 rank, but the pipeline has 2",
     ),
     ({}, ["schedule.memory_limit=20MiB"], "no layout fits the memory limit of 20.0 MiB; a limit of "),
-    ({}, ["checkpoint.every=5"], "does not have checkpoints"),
+    ({}, ["network.tls_key=job.yaml"], "needs a certificate, a key and an authority"),
     ({}, ["train.precision=bf16"], "does not have mixed precision"),
     ({}, ["train.device=cuda"], "train.device is cuda, but"),
     ({}, ["network.interface=nowhere9"], 'no network interface "nowhere9"'),

@@ -48,7 +48,7 @@ class Client:
         reply = getattr(self.stub, method)(request, metadata=self.token, timeout=timeout)
         return list(reply) if method.startswith("Fetch") or method == "Forward" else reply
 
-    def call(self, method, kind=pb.Request, **fields):
+    def call(self, method, kind=pb.Request, /, **fields):
         return self.send(method, kind(call=next(self.calls), **fields))
 
     def fetch(self, method, name):

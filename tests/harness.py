@@ -105,3 +105,31 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
+
+
+def steps_logged(output):
+    path = output / "metrics.jsonl"
+    with contextlib.suppress(FileNotFoundError):
+        return path.read_text().count("\n")
+    return 0
+
+
+def wait_for_step(output, step):
+    wait_until(lambda: steps_logged(output) >= step)
+
+
+def checkpoints(output):
+    return sorted(path.name for path in (output / "checkpoints").glob("*"))
+
+
+def children(pid):
+    """From the oldest, which for `sluice run` is by rank."""
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return [int(word) for word in pathlib.Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+    return []
+
+
+def alive(pid):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return pathlib.Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()[0] != "Z"
+    return False

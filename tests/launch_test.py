@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import pathlib
 import re
 import signal
 import time
@@ -25,15 +24,7 @@ def worker(job, rank, port, *overrides, **variables):
 
 
 def wait_for_training(job):
-    metrics = job.parent / "out/metrics.jsonl"
-    harness.wait_until(lambda: metrics.exists() and metrics.read_text().count("\n") > 2)
-
-
-def alive(pid):
-    try:
-        return pathlib.Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()[0] != "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
+    harness.wait_for_step(job.parent / "out", 3)
 
 
 @contextlib.contextmanager
@@ -41,10 +32,10 @@ def running(job):
     """Yields `sluice run` and its three workers' ids, by rank, and checks that none outlives it."""
     with harness.started([harness.SLUICE, "run", job, "parallel.pipeline=3", *ENDLESS]) as supervisor:
         wait_for_training(job)
-        children = pathlib.Path(f"/proc/{supervisor.pid}/task/{supervisor.pid}/children").read_text().split()
+        children = harness.children(supervisor.pid)
         assert len(children) == 3
-        yield supervisor, [int(pid) for pid in children]
-    harness.wait_until(lambda: not any(map(alive, children)))
+        yield supervisor, children
+    harness.wait_until(lambda: not any(map(harness.alive, children)))
 
 
 @pytest.mark.parametrize("first", [0, 1])
@@ -113,7 +104,7 @@ def test_separate_workers_all_name_the_killed_one(job):
             assert re.fullmatch(r"sluice: rank 1 \(host \S+\) died, .*\n", error)
 
 
-@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGHUP])
 def test_no_worker_outlives_sluice_run(job, tmp_path, fate):
     with running(job) as (supervisor, _):
         supervisor.send_signal(fate)
@@ -129,10 +120,11 @@ def test_a_job_survives_a_second_job_and_being_suspended(job, tmp_path):
             2,
             f"sluice: {tmp_path}/out: another job is running in this folder\n",
         )
-        for pid in pids:
+        # As by Ctrl-Z.
+        for pid in [supervisor.pid, *pids]:
             os.kill(pid, signal.SIGSTOP)
-        time.sleep(4)
-        for pid in pids:
+        time.sleep(5)
+        for pid in [supervisor.pid, *pids]:
             os.kill(pid, signal.SIGCONT)
         time.sleep(1)
         metrics = tmp_path / "out/metrics.jsonl"

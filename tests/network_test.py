@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 import subprocess
 
@@ -92,3 +93,23 @@ def test_two_hosts_give_the_bits_of_one(hosts, tmp_path, interface, told):
     assert sum(traffic[link] for link in LINKS) > 10 * len(harness.weights(tmp_path / "one"))
     if interface:
         assert traffic["slow0"] < (traffic["fast0"] / 20 if "MASTER_PORT" in told else 10_000)
+
+
+def test_a_partition_is_named_on_both_sides(hosts, tmp_path):
+    job = harness.write_job(tmp_path)
+    endless = ["train.steps=1000000000", "optimizer.lr=0", "failure.heartbeat_timeout=2s"]
+    with contextlib.ExitStack() as stack:
+        workers = [
+            stack.enter_context(
+                harness.started([*enter(pid), harness.SLUICE, "worker", job, *endless], PMI_RANK=rank, PMI_SIZE=2)
+            )
+            for rank, pid in enumerate(hosts)
+        ]
+        harness.wait_for_step(tmp_path / "out", 3)
+        # Packets are then dropped, and neither side is told.
+        for link in LINKS:
+            run_in(hosts[1], IP, "address", "flush", "dev", link)
+        for other, (code, error) in zip((1, 0), map(harness.finish, workers), strict=True):
+            assert code == 1
+            name = rf"rank {other} \(host {LINKS['slow0']}.{other + 1}\)"
+            assert re.fullmatch(rf"sluice: {name} is frozen or cut off, last seen at step \d+ .*\n", error), error

@@ -41,6 +41,14 @@ at::Tensor WrongGradient(const at::Tensor& x) {
 int main(int argc, char** argv) {
   using sluice::TaskSettings;
   sluice::RegisterModel("planted", [](const TaskSettings&) { return sluice::Bigram(sluice::WrongGradient); });
+  // Its gradient is not finite for as long as model.path exists.
+  sluice::RegisterModel("poisoned", [](const TaskSettings& settings) {
+    return sluice::Bigram(
+        [poison = settings.model_path](const at::Tensor& x) { return exists(poison) ? x.div(0) : x; });
+  });
+  sluice::RegisterModel("throwing", [](const TaskSettings&) {
+    return sluice::Bigram([](const at::Tensor& x) { return x.view({7, 11, 13}); });
+  });
   // It stands still for as long as model.path exists.
   sluice::RegisterModel("gated", [](const TaskSettings& settings) {
     sluice::Task task = sluice::Bigram([gate = settings.model_path](const at::Tensor& x) {

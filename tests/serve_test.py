@@ -238,3 +238,37 @@ def test_a_driver_is_told_if_the_job_does_not_serve(job, tmp_path):
     with harness.started([harness.SLUICE, "run", job, f"output={tmp_path}", "train.steps=1000000"]):
         result = subprocess.run(["examples/cpp_driver", tmp_path], capture_output=True, text=True, check=False)
     assert "was not started with --serve" in result.stderr
+
+
+def test_a_driver_saves_and_loads_and_a_restarted_job_has_its_optimizer(job, tmp_path):
+    def step(driver):
+        driver.send("ForwardBackward", driver.pieces(INPUTS, TARGETS))
+        return driver.call("Step").step, driver.fetch("FetchParameter", TABLE).tolist()
+
+    with client.serving(job, tmp_path, *TWO_RANKS) as (driver, process):
+        assert refusal(lambda: driver.call("Load", pb.LoadRequest)) == (Code.NOT_FOUND, "the job has no checkpoint")
+        driver.call("InitOptimizer", pb.InitOptimizerRequest, kind=pb.InitOptimizerRequest.SGD, lr=0.1, momentum=0.9)
+        step(driver)
+        assert driver.call("Save").steps == 1
+        second = step(driver)
+        driver.send("ForwardBackward", driver.pieces(INPUTS, TARGETS))
+        assert refusal(lambda: driver.call("Save"))[0] == Code.FAILED_PRECONDITION
+        driver.call("Step")
+        driver.call("Save")
+        fourth = step(driver)
+
+        driver.call("InitOptimizer", pb.InitOptimizerRequest)
+        assert driver.call("Load", pb.LoadRequest).steps == 3
+        assert step(driver) == fourth
+        assert refusal(lambda: driver.call("Load", pb.LoadRequest, step=2))[0] == Code.INVALID_ARGUMENT
+        assert driver.call("Load", pb.LoadRequest, step=1).steps == 1
+        assert step(driver) == second
+        assert harness.sluice("stop", tmp_path).returncode == 0
+        assert harness.finish(process)[0] == 75
+    assert harness.checkpoints(tmp_path) == ["step-1", "step-2", "step-3.superseded"]
+
+    with client.serving(job, tmp_path, "data.path=null", oracle.NO_DROPOUT, "parallel.pipeline=3") as (driver, _):
+        assert driver.welcome.steps == 2
+        step(driver)
+        assert step(driver) == fourth
+    assert [line["step"] for line in harness.metrics(tmp_path)] == [1, 2, 3, 4]

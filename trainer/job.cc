@@ -6,6 +6,7 @@
 #include "ATen/Parallel.h"
 #include "ATen/ops/zeros.h"
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "c10/core/GradMode.h"
 #include "sluice/base/hash.h"
 #include "sluice/base/host.h"
@@ -25,6 +26,10 @@
 namespace sluice {
 namespace {
 
+TlsFiles TlsFilesOf(const proto::Config& config) {
+  return {config.network().tls_certificate(), config.network().tls_key(), config.network().tls_authority()};
+}
+
 absl::Status ResolveMachine(LoadedConfig& loaded, Job::Purpose purpose, at::DeviceType& device_type) {
   proto::Config& config = loaded.values;
   const absl::StatusOr<at::DeviceType> chosen = ChooseDeviceType(config.train().device());
@@ -33,6 +38,8 @@ absl::Status ResolveMachine(LoadedConfig& loaded, Job::Purpose purpose, at::Devi
   config.mutable_train()->set_precision("fp32");
   if (purpose == Job::Purpose::kPlan) return absl::OkStatus();
   if (!chosen.ok()) return loaded.Refuse("train.device", chosen.status().message());
+  if (const absl::Status tls = CheckTls(TlsFilesOf(config)); !tls.ok())
+    return loaded.Refuse("network.tls_certificate", absl::StrCat("cannot be used: ", tls.message()));
   if (!config.network().has_interface()) return absl::OkStatus();
   const absl::Status found = InterfaceIp(config.network().interface()).status();
   return found.ok() ? found : loaded.Refuse("network.interface", absl::StrCat("cannot be used: ", found.message()));
@@ -57,7 +64,8 @@ absl::StatusOr<Batch> ReadShare(const Job& job, int64_t step, int replica, int r
 absl::StatusOr<std::optional<Microbatch>> TypicalMicrobatch(const Job& job) {
   const int64_t parts = int64_t{job.config.schedule().microbatches()} * job.mesh.size(Axis::kData);
   if (job.task.samples > 0) {
-    const std::vector<int64_t> samples = job.sampler.Step(0);
+    const std::vector<int64_t> samples =
+        Sampler{job.sampler.samples, job.sampler.batch_size, job.sampler.shuffle_seed, job.sampler.one_epoch}.Step(0);
     return job.task.read(std::span(samples).first(EvenPart(std::ssize(samples), parts, 0).size()));
   }
   if (!job.task.takes_tokens()) return std::nullopt;
@@ -120,6 +128,27 @@ absl::StatusOr<Job> Job::Resolve(LoadedConfig loaded, std::optional<int> world_s
   return job;
 }
 
+void Job::StartClock(absl::Time start) {
+  started = start;
+  if (config.train().has_time_limit()) deadline = start + ConfigDuration(config.train().time_limit());
+  const char* text = std::getenv("SLURM_JOB_END_TIME");
+  if (int64_t end = 0; text != nullptr && absl::SimpleAtoi(text, &end) && end > 0 && !deadline)
+    deadline = absl::FromUnixSeconds(end);
+}
+
+absl::Status Job::ResumeAt(int64_t step, int64_t position) {
+  sampler.first_step = step;
+  sampler.first_position = position;
+  if (purpose != Purpose::kTrain) return absl::OkStatus();
+  if (sampler.one_epoch) {
+    const int64_t left = std::max<int64_t>(0, sampler.samples - position);
+    config.mutable_train()->set_steps(step + (left + sampler.batch_size - 1) / sampler.batch_size);
+  }
+  if (step <= config.train().steps()) return absl::OkStatus();
+  return BadInput("train.steps is ", config.train().steps(), ", but ", config.output(), " has a checkpoint of step ",
+                  step, "; raise it, or choose another output");
+}
+
 SessionOptions Job::MakeSessionOptions(const Launch& launch) const {
   SessionOptions options{.launch = launch,
                          .folder = config.output(),
@@ -128,10 +157,11 @@ SessionOptions Job::MakeSessionOptions(const Launch& launch) const {
   options.timeouts = {ConfigDuration(config.failure().rendezvous_timeout()),
                       ConfigDuration(config.failure().heartbeat_timeout()),
                       ConfigDuration(config.failure().action_timeout())};
+  options.tls = TlsFilesOf(config);
   // These may differ from host to host. What the paths lead to may not.
   std::erase_if(options.facts, [](const auto& fact) {
     return fact.first.ends_with(".path") || fact.first == "schedule.file" || fact.first == "output" ||
-           fact.first == "network.interface" || fact.first == "train.threads";
+           fact.first == "network.interface" || fact.first.starts_with("network.tls_") || fact.first == "train.threads";
   });
   options.facts.insert(options.facts.end(), task.facts.begin(), task.facts.end());
   if (layout.custom_schedule) {

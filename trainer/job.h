@@ -29,6 +29,11 @@ struct Job {
   static absl::StatusOr<Job> Resolve(LoadedConfig config, std::optional<int> world_size,
                                      Purpose purpose = Purpose::kTrain);
 
+  // Sets `started`, and `deadline` from train.time_limit or else Slurm's end time.
+  void StartClock(absl::Time start);
+  // Goes on after `step` steps, which took `position` samples.
+  absl::Status ResumeAt(int64_t step, int64_t position);
+
   int world_size() const { return mesh.world_size(); }
   SessionOptions MakeSessionOptions(const Launch& launch) const;
   // Collective. Gives this rank its cores and kernels, and returns what its pipeline is to be made with.
@@ -51,6 +56,9 @@ struct Job {
   Mesh mesh;
   LayoutOptions layout;
   at::DeviceType device_type = at::kCPU;
+  // When it began, restarts included, and when it must have ended.
+  absl::Time started;
+  std::optional<absl::Time> deadline;
 };
 
 }  // namespace sluice

@@ -18,17 +18,15 @@ namespace {
 
 constexpr int64_t kDefaultMaxSequenceLength = 1024;
 
-std::optional<at::ScalarType> ExportDtype(const std::string& setting) {
-  if (setting == "source") return std::nullopt;
-  return setting == "fp32" ? at::kFloat : setting == "bf16" ? at::kBFloat16 : at::kHalf;
-}
-
-// Tells corpora apart without reading them whole.
+// Tells corpora apart without reading them whole, by stretches from the start to the end.
 std::string Fingerprint(const Tokens& tokens) {
-  std::vector<int64_t> start(std::min<int64_t>(tokens.size(), 4096));
-  tokens.Read(0, start).IgnoreError();
+  constexpr int kGaps = 255;
+  std::vector<int64_t> stretch(std::min<int64_t>(tokens.size(), 1024));
   uint64_t hash = 0;
-  for (const int64_t token : start) hash = HashNumber(hash, token);
+  for (int i = 0; i <= kGaps; ++i) {
+    tokens.Read((tokens.size() - std::ssize(stretch)) * i / kGaps, stretch).IgnoreError();
+    for (const int64_t token : stretch) hash = HashNumber(hash, token);
+  }
   return absl::StrCat(tokens.size(), " tokens with hash ", absl::Hex(hash));
 }
 
@@ -91,9 +89,11 @@ absl::StatusOr<JobTask> OpenFolder(LoadedConfig& config, bool needs_data) {
       return weights->CopyTo(info.name, destination);
     };
   }
-  task.save = [folder, dtype = ExportDtype(model.export_dtype())](Pipeline& pipeline, const std::filesystem::path& to) {
-    return folder.Export(pipeline, to, dtype);
-  };
+  task.model_export = {folder.ExportFiles(), folder.source_dtypes()};
+  task.facts.emplace_back("the model's start",
+                          folder.weights() == nullptr
+                              ? "random"
+                              : absl::StrCat("weights with hash ", absl::Hex(folder.weights()->Fingerprint())));
   task.facts.emplace_back("the model's config.json",
                           absl::StrCat("hash ", absl::Hex(HashText(0, folder.config_text()))));
   task.unused_weights = folder.unused_weights();
@@ -145,18 +145,10 @@ absl::StatusOr<JobTask> OpenRegistered(LoadedConfig& config, bool needs_data, co
                             OpenWeights(is_directory(path, ignored) ? path / kWeightsFile : path, task.model, report));
     task.unused_weights = report.unused;
   }
-  if (task.save) return task;
-  task.save = [dtype = ExportDtype(model.export_dtype())](Pipeline& pipeline, const std::filesystem::path& to) {
-    return ExportFolder(pipeline, to, {}, [&](const ParameterInfo& info) {
-      return at::isFloatingType(info.dtype) ? dtype.value_or(info.dtype) : info.dtype;
-    });
-  };
   return task;
 }
 
-}  // namespace
-
-absl::StatusOr<JobTask> JobTask::Open(LoadedConfig& config, bool needs_data) {
+absl::StatusOr<JobTask> OpenNamed(LoadedConfig& config, bool needs_data) {
   const std::map<std::string, TaskFactory>& registered = internal::RegisteredModels();
   proto::ModelConfig& model = *config.values.mutable_model();
   if (!model.has_name() && !model.has_path() && registered.size() == 1) model.set_name(registered.begin()->first);
@@ -167,6 +159,21 @@ absl::StatusOr<JobTask> JobTask::Open(LoadedConfig& config, bool needs_data) {
                        absl::StrCat("is \"", model.name(), "\", which this program has not registered; ",
                                     registered.empty() ? "for a Hugging Face folder, set only model.path"
                                                        : Suggest(model.name(), {names.begin(), names.end()})));
+}
+
+}  // namespace
+
+absl::StatusOr<JobTask> JobTask::Open(LoadedConfig& config, bool needs_data) {
+  SLUICE_ASSIGN_OR_RETURN(JobTask task, OpenNamed(config, needs_data));
+  const proto::ModelConfig& model = config.values.model();
+  task.facts.emplace_back("the model", model.has_name() ? model.name() : "a Hugging Face folder");
+  task.model_export.dtype = ExportDtype(model.export_dtype());
+  if (!task.save) {
+    task.save = [plan = task.model_export](Pipeline& pipeline, const std::filesystem::path& to) {
+      return plan.Write(pipeline, to);
+    };
+  }
+  return task;
 }
 
 }  // namespace sluice

@@ -11,6 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "sluice/base/config.h"
+#include "sluice/trainer/model_export.h"
 #include "sluice/trainer/task.h"
 
 namespace sluice {
@@ -24,7 +25,9 @@ struct JobTask : Task {
 
   // Zero for a task with its own data.
   int64_t sequence_length = 0;
-  // As in SessionOptions.
+  // What `sluice export` makes of a checkpoint, and `save` does unless the task has its own.
+  ModelExport model_export;
+  // As in SessionOptions. Checkpoints keep them, to tell their own job from another, so they must not change.
   std::vector<std::pair<std::string, std::string>> facts;
   // Tensors at model.path that the model has no place for.
   std::vector<std::string> unused_weights;

@@ -26,6 +26,9 @@ struct StepMetrics {
   std::vector<int64_t> peak_memory_bytes;
 };
 
+// Of the start of metrics.jsonl that holds the whole lines up to that step.
+size_t LengthUpToStep(std::string_view lines, int64_t step);
+
 // plan.json.
 std::string PlanToJson(const Plan& plan);
 

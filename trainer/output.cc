@@ -21,14 +21,15 @@ absl::Status PrepareOutput(const std::filesystem::path& folder) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::optional<std::filesystem::path>> SetEarlierRunAside(const std::filesystem::path& folder) {
+absl::StatusOr<std::optional<std::filesystem::path>> SetEarlierRunAside(const std::filesystem::path& folder,
+                                                                        bool resumed) {
   std::error_code ignored;
   std::filesystem::path archive;
   for (int number = 1; archive.empty() || exists(archive, ignored); ++number)
     archive = folder / "earlier" / std::to_string(number);
   std::optional<std::filesystem::path> used;
-  for (const char* name : {"model", "metrics.jsonl", "config.yaml", "plan.json", "trace.json"}) {
-    if (!exists(symlink_status(folder / name, ignored))) continue;
+  for (const std::string_view name : {"model", "metrics.jsonl", "config.yaml", "plan.json", "trace.json"}) {
+    if ((resumed && name != "model") || !exists(symlink_status(folder / name, ignored))) continue;
     SLUICE_RETURN_IF_ERROR(CreateFolder(archive));
     SLUICE_RETURN_IF_ERROR(Rename(folder / name, archive / name));
     used = archive;

@@ -16,8 +16,10 @@ std::filesystem::path OutputFolderOf(const LoadedConfig& config);
 // Creates the folder. One that cannot be written is bad input. The job's session keeps other jobs out of it.
 absl::Status PrepareOutput(const std::filesystem::path& folder);
 
-// Moves the results of an earlier run, if there are any, to the first free earlier/N, and returns that.
-absl::StatusOr<std::optional<std::filesystem::path>> SetEarlierRunAside(const std::filesystem::path& folder);
+// Moves the results of an earlier run, if there are any, to the first free earlier/N, and returns that. For a run
+// that is `resumed`, those are only its model.
+absl::StatusOr<std::optional<std::filesystem::path>> SetEarlierRunAside(const std::filesystem::path& folder,
+                                                                        bool resumed);
 
 }  // namespace sluice
 

@@ -12,12 +12,12 @@ namespace sluice {
 void Progress::Show(const StepMetrics& metrics) {
   const int64_t step = metrics.result.step;
   // The first step pays for warming up, so the second replaces it.
-  const double share = 1.0 / static_cast<double>(std::clamp<int64_t>(step - 1, 1, 20));
+  const double share = 1.0 / static_cast<double>(std::clamp<int64_t>(shown_++, 1, 20));
   mean_ms_ = std::lerp(mean_ms_, metrics.step_ms, share);
   mean_tokens_ = std::lerp(mean_tokens_, static_cast<double>(metrics.tokens), share);
   ms_since_kept_ += metrics.step_ms;
 
-  const bool kept = step == 1 || step == steps_ || step % std::max<int64_t>(1, steps_ / 20) == 0 ||
+  const bool kept = shown_ == 1 || step == steps_ || step % std::max<int64_t>(1, steps_ / 20) == 0 ||
                     ms_since_kept_ > 30'000 || metrics.result.skipped;
   if (kept) ms_since_kept_ = 0;
   if (!kept && !terminal_) return;

@@ -22,6 +22,7 @@ class Progress {
   const bool terminal_;
   const int64_t steps_;
   const char* const unit_;
+  int64_t shown_ = 0;
   // Moving averages per step.
   double mean_ms_ = 0;
   double mean_tokens_ = 0;

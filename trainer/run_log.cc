@@ -43,12 +43,17 @@ void Announce(const Job& job, const Pipeline& pipeline) {
 
 }  // namespace
 
-absl::StatusOr<RunLog> RunLog::Begin(const Job& job, Pipeline& pipeline) {
+absl::StatusOr<RunLog> RunLog::Begin(const Job& job, Pipeline& pipeline, const Resume* resume) {
   RunLog log(job, pipeline);
   if (pipeline.session().rank() != 0) return log;
   Announce(job, pipeline);
+  if (resume != nullptr) {
+    std::cout << "Resuming after step " << resume->step() << " from " << resume->checkpoint.folder().string() << "\n";
+    for (const std::string& change : resume->changes) std::cout << "  changed " << change << "\n";
+  }
   const std::filesystem::path folder = job.config.output();
-  SLUICE_ASSIGN_OR_RETURN(const std::optional<std::filesystem::path> earlier, SetEarlierRunAside(folder));
+  SLUICE_ASSIGN_OR_RETURN(const std::optional<std::filesystem::path> earlier,
+                          SetEarlierRunAside(folder, resume != nullptr));
   if (earlier) std::cout << "Moved the results of an earlier run to " << earlier->string() << "\n";
   std::cout.flush();
   proto::Config resolved = job.config;
@@ -59,9 +64,23 @@ absl::StatusOr<RunLog> RunLog::Begin(const Job& job, Pipeline& pipeline) {
   if (job.sampler.one_epoch) resolved.mutable_train()->clear_steps();
   SLUICE_RETURN_IF_ERROR(WriteFileAtomically(folder / "config.yaml", ConfigToYaml(resolved)));
   SLUICE_RETURN_IF_ERROR(WriteFileAtomically(folder / "plan.json", PlanToJson(pipeline.plan())));
-  SLUICE_ASSIGN_OR_RETURN(log.metrics_, OutputFile::Create(folder / "metrics.jsonl"));
+  SLUICE_RETURN_IF_ERROR(log.Rewind());
   return log;
 }
+
+absl::Status RunLog::Rewind() {
+  if (pipeline_->session().rank() != 0) return absl::OkStatus();
+  const std::filesystem::path path = std::filesystem::path(job_->config.output()) / "metrics.jsonl";
+  if (std::error_code ignored; !exists(path, ignored)) {
+    SLUICE_ASSIGN_OR_RETURN(metrics_, OutputFile::Create(path));
+    return absl::OkStatus();
+  }
+  SLUICE_ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(path));
+  SLUICE_ASSIGN_OR_RETURN(metrics_, OutputFile::Reopen(path, LengthUpToStep(file.bytes(), pipeline_->steps())));
+  return absl::OkStatus();
+}
+
+absl::Status RunLog::Sync() { return pipeline_->session().rank() == 0 ? metrics_.Sync() : absl::OkStatus(); }
 
 absl::StatusOr<StepMetrics> RunLog::Record(const StepResult& result, int64_t tokens, absl::Duration start) {
   SLUICE_ASSIGN_OR_RETURN(const std::vector<RankStatistics> ranks, pipeline_->FetchStatistics());

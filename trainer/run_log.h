@@ -10,14 +10,21 @@
 #include "sluice/base/file.h"
 #include "sluice/trainer/job.h"
 #include "sluice/trainer/metrics.h"
+#include "sluice/trainer/resume.h"
 
 namespace sluice {
 
 // For all ranks, of which only rank 0 writes.
 class RunLog {
  public:
-  // Sets an earlier run's results aside, and writes config.yaml and plan.json. The arguments must outlive it.
-  static absl::StatusOr<RunLog> Begin(const Job& job, Pipeline& pipeline);
+  // Sets an earlier run's results aside, and writes config.yaml and plan.json. `resume` may be null. The
+  // other arguments must outlive it.
+  static absl::StatusOr<RunLog> Begin(const Job& job, Pipeline& pipeline, const Resume* resume);
+
+  // Drops the lines of metrics.jsonl for steps that the pipeline has not taken.
+  absl::Status Rewind();
+  // Returns once that file is on disk.
+  absl::Status Sync();
 
   // Collective. Adds a line to metrics.jsonl for a step that began at `start`, by MonotonicNow().
   absl::StatusOr<StepMetrics> Record(const StepResult& result, int64_t tokens, absl::Duration start);

@@ -27,10 +27,14 @@ uint64_t Permute(uint64_t index, uint64_t size, uint64_t key) {
 
 }  // namespace
 
+int64_t Sampler::Position(int64_t step) const {
+  const int64_t position = first_position + (step - first_step) * batch_size;
+  return one_epoch ? std::min(position, std::max(samples, first_position)) : position;
+}
+
 std::vector<int64_t> Sampler::Step(int64_t step) const {
-  const int64_t end = (step + 1) * batch_size;
   std::vector<int64_t> chosen;
-  for (int64_t position = step * batch_size; position < (one_epoch ? std::min(end, samples) : end); ++position) {
+  for (int64_t position = Position(step); position < Position(step + 1); ++position) {
     const int64_t index = position % samples;
     chosen.push_back(shuffle_seed
                          ? static_cast<int64_t>(Permute(index, samples, HashNumber(*shuffle_seed, position / samples)))

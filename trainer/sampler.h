@@ -12,6 +12,8 @@ namespace sluice {
 struct Sampler {
   // The samples of `step`, from 0. A batch runs on into the next epoch, which is shuffled anew.
   std::vector<int64_t> Step(int64_t step) const;
+  // How many samples were taken before it, over all epochs.
+  int64_t Position(int64_t step) const;
 
   int64_t samples = 1;
   int64_t batch_size = 1;
@@ -19,6 +21,9 @@ struct Sampler {
   std::optional<uint64_t> shuffle_seed;
   // Stop at the end of the first epoch, with a short last batch.
   bool one_epoch = false;
+  // Where a resumed job goes on. Its earlier steps may have had another batch size.
+  int64_t first_step = 0;
+  int64_t first_position = 0;
 };
 
 }  // namespace sluice

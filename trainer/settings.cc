@@ -26,8 +26,6 @@ absl::Status CheckImplemented(const LoadedConfig& config) {
     return config.Refuse(key, absl::StrCat("must be ", allowed, ": Sluice does not have ", feature, " yet"));
   };
   if (values.train().precision().ends_with("16")) return refuse("train.precision", "auto or fp32", "mixed precision");
-  if (values.checkpoint().every() != 0) return refuse("checkpoint.every", "0", "checkpoints");
-  if (values.failure().max_restarts() != 0) return refuse("failure.max_restarts", "0", "restarts");
   return absl::OkStatus();
 }
 

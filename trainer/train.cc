@@ -6,14 +6,18 @@
 #include <iostream>
 #include <optional>
 
+#include "absl/time/clock.h"
 #include "sluice/base/clock.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
 #include "sluice/comm/exceptions.h"
 #include "sluice/comm/profile.h"
 #include "sluice/driver/serve.h"
+#include "sluice/rpc/agree.h"
 #include "sluice/trainer/progress.h"
 #include "sluice/trainer/run_log.h"
+#include "sluice/trainer/saver.h"
+#include "sluice/trainer/stopped.h"
 
 namespace sluice {
 namespace {
@@ -37,8 +41,8 @@ absl::StatusOr<StepMetrics> TakeStep(const Job& job, Pipeline& pipeline, RunLog&
 // Called once `done` steps are over. The first is left out where it can be, since it pays for warming up.
 absl::Status Trace(const Job& job, const Session& session, Pipeline& pipeline, int64_t done) {
   const proto::TrainConfig& train = job.config.train();
-  const int64_t first = train.steps() > 1 ? 1 : 0;
-  if (train.trace_steps() == 0) return absl::OkStatus();
+  const int64_t first = std::min(job.sampler.first_step + 1, train.steps() - 1);
+  if (train.trace_steps() == 0 || job.sampler.first_step == train.steps()) return absl::OkStatus();
   if (done == first) return pipeline.BeginTrace();
   if (done != std::min(train.steps(), first + train.trace_steps())) return absl::OkStatus();
   SLUICE_ASSIGN_OR_RETURN(const std::string trace, pipeline.EndTrace());
@@ -46,28 +50,47 @@ absl::Status Trace(const Job& job, const Session& session, Pipeline& pipeline, i
                              : absl::OkStatus();
 }
 
-absl::Status Loop(const Job& job, Pipeline& pipeline, RunLog& log) {
+// Both ways of running return the reason if they were stopped.
+using Ending = absl::StatusOr<std::optional<std::string>>;
+
+Ending Loop(const Job& job, Pipeline& pipeline, RunLog& log, Saver& saver) {
   Session& session = pipeline.session();
   const int64_t steps = job.config.train().steps();
   Progress progress(std::cout, isatty(STDOUT_FILENO) != 0, steps, job.task.takes_tokens() ? "tokens" : "samples");
-  SLUICE_RETURN_IF_ERROR(Trace(job, session, pipeline, 0));
+  SLUICE_RETURN_IF_ERROR(Trace(job, session, pipeline, pipeline.steps()));
   session.Work("the reading of the first batch");
-  absl::StatusOr<Batch> batch = job.ReadBatch(pipeline, 0);
-  for (int64_t step = 0, skipped = 0; step < steps; ++step) {
+  absl::StatusOr<Batch> batch = job.ReadBatch(pipeline, pipeline.steps());
+  SLUICE_ASSIGN_OR_RETURN(std::optional<std::string> stop, saver.BetweenSteps(nullptr));
+  for (int64_t step = pipeline.steps(), skipped = 0; step < steps; ++step) {
+    if (stop) return stop;
     SLUICE_ASSIGN_OR_RETURN(const StepMetrics metrics, TakeStep(job, pipeline, log, step, batch));
     SLUICE_RETURN_IF_ERROR(Trace(job, session, pipeline, step + 1));
-    if (session.rank() != 0) continue;
-    progress.Show(metrics);
+    if (session.rank() == 0) progress.Show(metrics);
     skipped = metrics.result.skipped ? skipped + 1 : 0;
-    if (skipped == std::min<int64_t>(kMaxSkippedSteps, steps)) {
-      return absl::AbortedError(absl::StrCat("the gradient was not finite for ", Count(skipped, "step"),
-                                             " in a row; check the weights, or lower optimizer.lr"));
+    if (skipped == std::min<int64_t>(kMaxSkippedSteps, steps) && session.rank() == 0) {
+      SLUICE_RETURN_IF_ERROR(pipeline.FinishSave());
+      return absl::FailedPreconditionError(absl::StrCat("the gradient was not finite for ", Count(skipped, "step"),
+                                                        " in a row; check the weights, or lower optimizer.lr"));
     }
+    SLUICE_ASSIGN_OR_RETURN(stop, saver.BetweenSteps(&metrics));
   }
-  return absl::OkStatus();
+  SLUICE_RETURN_IF_ERROR(saver.Finish(/*touched=*/false));
+  SLUICE_RETURN_IF_ERROR(log.WriteModel());
+  return std::nullopt;
 }
 
-absl::Status AwaitDriver(const Job& job, Pipeline& pipeline, RunLog& log) {
+absl::Status LoadForDriver(const Job& job, Pipeline& pipeline, RunLog& log, Saver& saver, std::optional<int64_t> step) {
+  Session& session = pipeline.session();
+  SLUICE_RETURN_IF_ERROR(saver.Settle());
+  SLUICE_ASSIGN_OR_RETURN(
+      const std::optional<Resume> resume,
+      step ? absl::StatusOr<std::optional<Resume>>(Resume::Open(job, session, *step)) : Resume::Find(job, session));
+  if (!resume) return absl::NotFoundError("the job has no checkpoint");
+  SLUICE_RETURN_IF_ERROR(resume->Restore(pipeline));
+  return Agree(session, log.Rewind());
+}
+
+Ending AwaitDriver(const Job& job, Pipeline& pipeline, RunLog& log, Saver& saver) {
   int64_t tokens = 0;
   const auto count = [&](const Batch& batch) {
     for (const Microbatch& data : batch) {
@@ -76,35 +99,96 @@ absl::Status AwaitDriver(const Job& job, Pipeline& pipeline, RunLog& log) {
         tokens += job.task.takes_tokens() ? tensors[0].numel() : tensors[0].size(0);
     }
   };
-  const auto record = [&](const StepResult& result, absl::Duration spent) {
-    return log.Record(result, std::exchange(tokens, 0), MonotonicNow() - spent).status();
+  const auto record = [&](const StepResult& result, absl::Duration spent) -> absl::Status {
+    SLUICE_ASSIGN_OR_RETURN(const StepMetrics metrics,
+                            log.Record(result, std::exchange(tokens, 0), MonotonicNow() - spent));
+    return saver.BetweenSteps(&metrics).status();
   };
-  return ServeDriver(pipeline, {job.task.check, count, record, [&] { return log.WriteModel(); }});
+  const auto finish = [&] {
+    if (saver.keeps_checkpoints()) SLUICE_RETURN_IF_ERROR(pipeline.ZeroGradients());
+    SLUICE_RETURN_IF_ERROR(saver.Finish(/*touched=*/true));
+    return log.WriteModel();
+  };
+  std::optional<std::string> stop;
+  SLUICE_RETURN_IF_ERROR(ServeDriver(
+      pipeline, {.check = job.task.check,
+                 .on_batch = count,
+                 .on_step = record,
+                 .on_finish = finish,
+                 .on_save = [&] { return saver.SaveNow(/*touched=*/true); },
+                 .on_load = [&](std::optional<int64_t> step) { return LoadForDriver(job, pipeline, log, saver, step); },
+                 .reason_to_stop = [&] { return saver.ReasonToStop(); },
+                 .on_stop = [&](const std::string& reason) { stop = reason; }}));
+  if (stop) SLUICE_RETURN_IF_ERROR(pipeline.ZeroGradients());
+  return stop;
+}
+
+// Collective. Whether an earlier run has left nothing to do.
+absl::StatusOr<bool> IsFinished(const Job& job, Session& session, const Resume& resume) {
+  if (job.purpose != Job::Purpose::kTrain || resume.step() < job.config.train().steps()) return false;
+  std::error_code ignored;
+  const std::filesystem::path model = std::filesystem::path(job.config.output()) / "model";
+  const bool asks_more =
+      std::ranges::any_of(resume.changes, [](const std::string& change) { return change.starts_with("model."); });
+  SLUICE_ASSIGN_OR_RETURN(const std::string word,
+                          FromRankZero(session, !asks_more && exists(model, ignored) ? "finished" : ""));
+  if (!word.empty() && session.rank() == 0)
+    std::cout << "The job has finished its " << Count(resume.step(), "step") << "; its model is " << model.string()
+              << "\n"
+              << std::flush;
+  return !word.empty();
+}
+
+absl::StatusOr<std::optional<Resume>> FindStart(Job& job, Session& session) {
+  SLUICE_ASSIGN_OR_RETURN(std::optional<Resume> resume, Resume::Find(job, session));
+  if (resume) SLUICE_RETURN_IF_ERROR(job.ResumeAt(resume->step(), resume->position));
+  return resume;
+}
+
+// Many failures, such as one to write, reach all ranks alike. Rank 0 gets a moment to be the one that reports it.
+absl::Status FailJob(Session& session, const absl::Status& failure) {
+  for (int wait = 0; wait < 30 && session.rank() != 0 && session.status().ok(); ++wait)
+    absl::SleepFor(absl::Milliseconds(10));
+  return session.Fail(failure);
 }
 
 }  // namespace
 
-absl::Status Train(const Job& job, Session& session) {
+absl::Status Train(Job job, Session& session) {
+  absl::StatusOr<std::optional<Resume>> found = FindStart(job, session);
+  if (!found.ok()) return FailJob(session, found.status());
+  std::optional<Resume>& resume = *found;
+  SLUICE_ASSIGN_OR_RETURN(const bool finished, resume ? IsFinished(job, session, *resume) : false);
+  if (finished) return session.Leave();
+
   absl::StatusOr<PipelineOptions> options = job.Prepare(session);
   if (!options.ok()) return session.Fail(options.status());
+  // The checkpoint will fill them.
+  if (resume) options->load = [](const ParameterInfo&, const at::Tensor&) { return absl::OkStatus(); };
   CommProfile profile;
   const bool profiles = job.config.network().profile() && session.rank() == 0;
   if (profiles) options->communication.profile = &profile;
   SLUICE_ASSIGN_OR_RETURN(const std::unique_ptr<Pipeline> pipeline,
                           Pipeline::Create(session, job.task.model, *options));
-  absl::Status written;
-  const absl::Status status = CatchExceptions([&]() -> absl::Status {
-    SLUICE_ASSIGN_OR_RETURN(RunLog log, RunLog::Begin(job, *pipeline));
-    if (job.purpose == Job::Purpose::kServe) return AwaitDriver(job, *pipeline, log);
-    SLUICE_RETURN_IF_ERROR(Loop(job, *pipeline, log));
-    written = log.WriteModel();
-    return session.status();
+  const Ending ending = CatchExceptions([&]() -> Ending {
+    if (resume) SLUICE_RETURN_IF_ERROR(resume->Restore(*pipeline));
+    SLUICE_ASSIGN_OR_RETURN(RunLog log, RunLog::Begin(job, *pipeline, resume ? &*resume : nullptr));
+    // Its files are mapped, and would keep their room on the disk after they are removed.
+    Saver saver(job, *pipeline, log, /*resumed=*/std::exchange(resume, std::nullopt).has_value());
+    const bool serves = job.purpose == Job::Purpose::kServe;
+    SLUICE_ASSIGN_OR_RETURN(std::optional<std::string> stop, (serves ? AwaitDriver : Loop)(job, *pipeline, log, saver));
+    if (stop && pipeline->steps() > 0) SLUICE_RETURN_IF_ERROR(saver.SaveNow(/*touched=*/serves));
+    return stop;
   });
-  // A failure to write reaches all ranks, and is rank 0's to report.
-  if (!status.ok() || (!written.ok() && session.rank() == 0)) return session.Fail(status.ok() ? written : status);
+  if (!ending.ok()) return FailJob(session, ending.status());
   if (profiles) std::cout << "\nThe collectives of rank 0:\n" << FormatProfile(profile.Rows()) << std::flush;
   SLUICE_RETURN_IF_ERROR(session.Leave());
-  return written;
+  const std::optional<std::string>& stop = *ending;
+  if (!stop) return absl::OkStatus();
+  if (pipeline->steps() == 0) return Stopped(absl::StrCat("stopped by ", *stop, " before step 1"));
+  return Stopped(absl::StrCat("stopped by ", *stop, " after step ", pipeline->steps(), ", which is saved in ",
+                              SeriesIn(job.config.output()).PathOf(pipeline->steps()).string(),
+                              "; the same command goes on from there"));
 }
 
 }  // namespace sluice

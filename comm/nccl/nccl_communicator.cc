@@ -227,7 +227,7 @@ class NcclCommunicator final : public Communicator {
 absl::StatusOr<std::unique_ptr<Communicator>> OpenNcclCommunicator(Session& session, at::Device device) {
   if (device.is_cpu() || !device.has_index())
     return absl::FailedPreconditionError("NCCL needs a GPU with an index, such as cuda:0");
-  ConfigureNccl(session.options().interface);
+  ConfigureNccl(session.interface());
   SLUICE_RETURN_IF_ERROR(CheckOwnGpu(session, device));
   SLUICE_ASSIGN_OR_RETURN(std::shared_ptr<Mailbox> mailbox, Mailbox::Open(session));
   return NcclCommunicator::Open(session, device, Membership::World(session), std::move(mailbox));

@@ -270,7 +270,7 @@ class Hub final : public UcxHub {
 absl::StatusOr<std::shared_ptr<UcxHub>> UcxHub::Open(Session& session) {
   SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> domains, session.AllGather(SharedMemoryDomain()));
   const bool one_host = std::ranges::count(domains, domains[0]) == std::ssize(domains);
-  SLUICE_ASSIGN_OR_RETURN(std::unique_ptr<UcxWorker> worker, UcxWorker::Create(one_host, session.options().interface));
+  SLUICE_ASSIGN_OR_RETURN(std::unique_ptr<UcxWorker> worker, UcxWorker::Create(one_host, session.interface()));
   SLUICE_ASSIGN_OR_RETURN(std::vector<std::string> addresses, session.AllGather(worker->address()));
   auto hub = std::make_shared<Hub>(session.rank(), std::move(worker), std::move(addresses), one_host);
   SLUICE_RETURN_IF_ERROR(hub->Start(session));

@@ -72,6 +72,16 @@ def kill(victim, machine, folder):
         return f"the others ended after {time.monotonic() - start:.1f} s"
 
 
+def resume(machine, folder):
+    """On another layout, to the bit."""
+    job = workloads.write_job(WORKLOAD, folder)
+    command = [BUNDLE / "cli/sluice", "worker", job, "parallel.data=2", "parallel.tensor=2", "train.deterministic=true"]
+    machine.run_job([*command, "train.steps=6", f"output={folder}/whole"], 4)
+    machine.run_job([*command, "train.steps=3", "checkpoint.every=2", "optimizer.shard=true"], 4)
+    machine.run_job([*command, "train.steps=6", "schedule.kind=zbv"], 8)
+    assert harness.weights(folder / "out") == harness.weights(folder / "whole")
+
+
 def bench(machine, folder):
     """`sluice bench comm` checks its own values."""
     command = [BUNDLE / "cli/sluice", "bench", "comm", "--sizes=1KiB,4MiB", f"--folder={folder}"]
@@ -79,7 +89,7 @@ def bench(machine, folder):
 
 
 def checks(machine):
-    found = {"libraries": libraries, "bench comm": bench, "verify": verify}
+    found = {"libraries": libraries, "bench comm": bench, "verify": verify, "resume": resume}
     for line in machine.run([BUNDLE / "tests/device_test", "--gtest_list_tests"], 120).splitlines():
         if not line.startswith(" "):
             suite = line.split()[0]

@@ -1,0 +1,168 @@
+#include "sluice/checkpoint/checkpoint.h"
+
+#include <algorithm>
+#include <optional>
+#include <system_error>
+
+#include "ATen/ops/empty.h"
+#include "c10/util/accumulate.h"
+#include "sluice/base/status.h"
+#include "sluice/checkpoint/manifest.h"
+#include "sluice/nn/partition.h"
+#include "sluice/rpc/agree.h"
+
+namespace sluice {
+namespace {
+
+using Manifest = proto::Manifest;
+
+absl::Status AsDamage(const absl::Status& status) {
+  return status.ok() ? status : absl::DataLossError(status.message());
+}
+
+Partition PartitionOf(const Manifest::Tensor& tensor) {
+  return {tensor.partition().dim(), tensor.partition().sections(), tensor.partition().unit()};
+}
+
+int PartsOf(const Manifest::Tensor& tensor) { return tensor.has_partition() ? tensor.partition().parts() : 1; }
+
+std::vector<int64_t> ShapeOfPart(const Manifest::Tensor& tensor, const TensorInfo& info, int part) {
+  return tensor.has_partition() ? PartitionOf(tensor).LocalShape(info.shape, part, PartsOf(tensor)) : info.shape;
+}
+
+std::optional<TensorInfo> InfoOf(const Manifest::Tensor& tensor) {
+  const std::optional<at::ScalarType> dtype = SafetensorsDtype(tensor.dtype());
+  if (!dtype) return std::nullopt;
+  TensorInfo info{tensor.name(), *dtype, {tensor.shape().begin(), tensor.shape().end()}};
+  int64_t size = 1;
+  for (const int64_t extent : info.shape) {
+    if (extent < 0 || __builtin_mul_overflow(size, std::max<int64_t>(1, extent), &size)) return std::nullopt;
+  }
+  if (!tensor.has_partition()) return info;
+  const Partition partition = PartitionOf(tensor);
+  if (PartsOf(tensor) < 1 || __builtin_mul_overflow(partition.sections, partition.unit, &size) ||
+      !partition.Check(info.shape, PartsOf(tensor)).ok()) {
+    return std::nullopt;
+  }
+  return info;
+}
+
+}  // namespace
+
+absl::StatusOr<Checkpoint> Checkpoint::Open(const std::filesystem::path& folder) {
+  if (std::error_code ignored; !is_directory(folder, ignored))
+    return BadInput(folder.string(), ": No such folder; a checkpoint is a folder with ", kManifestFile, " in it");
+  Checkpoint checkpoint;
+  checkpoint.folder_ = folder;
+  SLUICE_ASSIGN_OR_RETURN(checkpoint.manifest_, ReadManifest(folder));
+  SLUICE_RETURN_IF_ERROR(AsDamage(checkpoint.Index()));
+  return checkpoint;
+}
+
+absl::StatusOr<Checkpoint> Checkpoint::OpenVerified(Session& session, const std::filesystem::path& folder) {
+  session.Work("the checking of " + folder.string());
+  absl::StatusOr<Checkpoint> checkpoint = Open(folder);
+  SLUICE_RETURN_IF_ERROR(
+      Agree(session, checkpoint.ok() ? checkpoint->Verify(session.rank(), session.world_size()) : checkpoint.status()));
+  return checkpoint;
+}
+
+absl::Status Checkpoint::Index() {
+  const std::string manifest = folder_ / kManifestFile;
+  for (const Manifest::Tensor& tensor : manifest_.tensors()) {
+    const std::optional<TensorInfo> info = InfoOf(tensor);
+    if (!info || !stored_.try_emplace({tensor.name(), ""}, static_cast<int>(tensors_.size())).second)
+      return BadInput(manifest, ": the entry for ", tensor.name(), " is malformed");
+    tensors_.push_back(*info);
+  }
+  for (int index = 0; index < manifest_.pieces_size(); ++index) {
+    const Manifest::Piece& piece = manifest_.pieces(index);
+    const auto whole = stored_.find({piece.tensor(), ""});
+    if (whole == stored_.end() || piece.start() < 0 || piece.end() <= piece.start())
+      return BadInput(manifest, ": a piece of ", piece.tensor(), " is malformed");
+    if (!shards_.contains(piece.file())) {
+      SLUICE_ASSIGN_OR_RETURN(shards_[piece.file()], SafetensorsFile::Open(folder_ / piece.file()));
+    }
+    const SafetensorsFile& shard = shards_[piece.file()];
+    const auto entry = shard.entries().find(KeyOf(piece));
+    if (entry == shard.entries().end() || entry->second.info.dtype != tensors_[whole->second.tensor].dtype ||
+        entry->second.info.shape != std::vector{piece.end() - piece.start()}) {
+      return BadInput(shard.path().string(), ": lacks the piece of ", KeyOf(piece), " that the manifest lists");
+    }
+    stored_.try_emplace({piece.tensor(), piece.slot()}, whole->second.tensor).first->second.pieces.push_back(index);
+  }
+  for (auto& [key, stored] : stored_) SLUICE_RETURN_IF_ERROR(CheckCover(key.first, stored));
+  return absl::OkStatus();
+}
+
+// Sorts the pieces too.
+absl::Status Checkpoint::CheckCover(const std::string& name, Stored& stored) const {
+  const Manifest::Tensor& tensor = manifest_.tensors(stored.tensor);
+  const TensorInfo& info = tensors_[stored.tensor];
+  const auto place = [&](int index) {
+    return std::pair(manifest_.pieces(index).part(), manifest_.pieces(index).start());
+  };
+  std::ranges::sort(stored.pieces, {}, place);
+  std::pair<int, int64_t> next(c10::multiply_integers(info.shape) == 0 ? PartsOf(tensor) : 0, 0);
+  bool tiled = true;
+  for (const int index : stored.pieces) {
+    tiled = tiled && place(index) == next && next.first < PartsOf(tensor);
+    if (!tiled) break;
+    next.second = manifest_.pieces(index).end();
+    if (next.second == c10::multiply_integers(ShapeOfPart(tensor, info, next.first))) next = {next.first + 1, 0};
+  }
+  if (tiled && next.first == PartsOf(tensor)) return absl::OkStatus();
+  return BadInput((folder_ / kManifestFile).string(), ": the pieces of ", name, " do not cover it");
+}
+
+const SafetensorsFile::Entry& Checkpoint::EntryOf(const Manifest::Piece& piece) const {
+  return shards_.at(piece.file()).entries().at(KeyOf(piece));
+}
+
+absl::Status Checkpoint::Verify(int share, int shares) const {
+  for (int index = share; index < manifest_.pieces_size(); index += shares) {
+    const Manifest::Piece& piece = manifest_.pieces(index);
+    const SafetensorsFile& shard = shards_.at(piece.file());
+    if (Crc32c(EntryOf(piece).bytes) != piece.crc32c())
+      return absl::DataLossError(
+          absl::StrCat(shard.path().string(), ": ", KeyOf(piece), " does not match its checksum"));
+    shard.Evict(EntryOf(piece));
+  }
+  return share == 0 ? ReadFiles().status() : absl::OkStatus();
+}
+
+const TensorInfo* Checkpoint::Find(const std::string& name, const std::string& slot) const {
+  const auto found = stored_.find({name, slot});
+  return found == stored_.end() ? nullptr : &tensors_[found->second.tensor];
+}
+
+at::Tensor Checkpoint::Read(const std::string& name, const std::string& slot) const {
+  const Stored& stored = stored_.at({name, slot});
+  const Manifest::Tensor& tensor = manifest_.tensors(stored.tensor);
+  const TensorInfo& info = tensors_[stored.tensor];
+  at::Tensor whole = at::empty(info.shape, info.dtype);
+  at::Tensor part = whole;
+  for (const int index : stored.pieces) {
+    const Manifest::Piece& piece = manifest_.pieces(index);
+    const bool cut = PartsOf(tensor) > 1;
+    if (cut && piece.start() == 0) part = at::empty(ShapeOfPart(tensor, info, piece.part()), info.dtype);
+    shards_.at(piece.file()).CopyTo(EntryOf(piece), part.view(-1).slice(0, piece.start(), piece.end()));
+    if (cut && piece.end() == part.numel()) PartitionOf(tensor).Place(part, whole, piece.part(), PartsOf(tensor));
+  }
+  return whole;
+}
+
+absl::StatusOr<std::map<std::string, std::string>> Checkpoint::ReadFiles() const {
+  std::map<std::string, std::string> files;
+  for (const Manifest::File& listed : manifest_.files()) {
+    const std::filesystem::path path = folder_ / kFilesFolder / listed.name();
+    const absl::StatusOr<MappedFile> file = MappedFile::Open(path);
+    SLUICE_RETURN_IF_ERROR(AsDamage(file.status()));
+    if (Crc32c(file->bytes()) != listed.crc32c())
+      return absl::DataLossError(path.string() + ": does not match its checksum");
+    files[listed.name()] = file->bytes();
+  }
+  return files;
+}
+
+}  // namespace sluice

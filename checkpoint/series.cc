@@ -1,0 +1,85 @@
+#include "sluice/checkpoint/series.h"
+
+#include <algorithm>
+#include <functional>
+#include <ranges>
+#include <string>
+#include <system_error>
+
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
+#include "sluice/base/file.h"
+#include "sluice/base/status.h"
+#include "sluice/checkpoint/writer.h"
+
+namespace sluice {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr char kPrefix[] = "step-";
+
+absl::StatusOr<std::vector<std::string>> NamesIn(const fs::path& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error); !error && entry != fs::directory_iterator(); entry.increment(error))
+    names.push_back(entry->path().filename());
+  if (error && error != std::errc::no_such_file_or_directory) return BadInput(folder.string(), ": ", error.message());
+  return names;
+}
+
+}  // namespace
+
+fs::path CheckpointSeries::PathOf(int64_t step) const { return folder_ / absl::StrCat(kPrefix, step); }
+
+absl::StatusOr<std::vector<int64_t>> CheckpointSeries::Steps() const {
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> names, NamesIn(folder_));
+  std::vector<int64_t> steps;
+  for (const std::string& name : names) {
+    int64_t step = 0;
+    if (absl::SimpleAtoi(absl::StripPrefix(name, kPrefix), &step) && step >= 0 && PathOf(step).filename() == name)
+      steps.push_back(step);
+  }
+  std::ranges::sort(steps, std::greater());
+  return steps;
+}
+
+absl::StatusOr<fs::path> CheckpointSeries::SetAside(int64_t step, std::string_view reason) const {
+  const std::string name = absl::StrCat(PathOf(step).string(), ".", reason);
+  fs::path aside = name;
+  std::error_code ignored;
+  for (int number = 2; exists(aside, ignored); ++number) aside = absl::StrCat(name, "-", number);
+  SLUICE_RETURN_IF_ERROR(Rename(PathOf(step), aside));
+  return aside;
+}
+
+absl::Status CheckpointSeries::SetAsideAfter(int64_t step, std::string_view reason) const {
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<int64_t> steps, Steps());
+  for (const int64_t other : steps) {
+    if (other > step) SLUICE_RETURN_IF_ERROR(SetAside(other, reason).status());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckpointSeries::Prune(int64_t last, int keep) const {
+  SLUICE_ASSIGN_OR_RETURN(std::vector<int64_t> steps, Steps());
+  std::erase_if(steps, [&](int64_t step) { return step > last; });
+  for (const int64_t step : steps | std::views::drop(keep)) {
+    // First out of its name, so that half of one never passes for a checkpoint.
+    const fs::path doomed = absl::StrCat(PathOf(step).string(), kPartialMark, "old");
+    SLUICE_RETURN_IF_ERROR(Rename(PathOf(step), doomed));
+    std::error_code ignored;
+    remove_all(doomed, ignored);
+  }
+  return absl::OkStatus();
+}
+
+void CheckpointSeries::Sweep() const {
+  std::error_code ignored;
+  for (const std::string& name : NamesIn(folder_).value_or(std::vector<std::string>())) {
+    if (name.starts_with(kPrefix) && absl::StrContains(name, kPartialMark)) remove_all(folder_ / name, ignored);
+  }
+}
+
+}  // namespace sluice

@@ -1,0 +1,124 @@
+#include "sluice/engine/state.h"
+
+#include <optional>
+#include <string>
+
+#include "absl/strings/str_join.h"
+#include "sluice/base/status.h"
+#include "sluice/engine/local_model.h"
+
+namespace sluice {
+namespace {
+
+absl::Status Describe(const ParameterInfo& info, int parts, proto::Manifest::Tensor& tensor) {
+  SLUICE_ASSIGN_OR_RETURN(const std::string dtype, SafetensorsName({info.name, info.dtype}));
+  tensor.set_name(info.name);
+  tensor.set_dtype(dtype);
+  tensor.mutable_shape()->Assign(info.shape.begin(), info.shape.end());
+  if (!info.partition || parts == 1) return absl::OkStatus();
+  proto::Manifest::Tensor::Partition& partition = *tensor.mutable_partition();
+  partition.set_dim(info.partition->dim);
+  partition.set_sections(info.partition->sections);
+  partition.set_unit(info.partition->unit);
+  partition.set_parts(parts);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Snapshot> RankState::Share(int64_t step) const {
+  Snapshot snapshot;
+  proto::Manifest& manifest = snapshot.manifest;
+  manifest.set_step(step);
+  const int part = groups.tensor->rank();
+  // `flat` starts at the element `first`.
+  const auto add = [&](const ParameterInfo& info, const std::string& slot, const at::Tensor& flat, int64_t first,
+                       Range range) {
+    if (range.size() <= 0 || info.owner() != groups.pipeline->rank() || (part != 0 && !info.partition)) return;
+    proto::Manifest::Piece& piece = *manifest.add_pieces();
+    piece.set_tensor(info.name);
+    piece.set_slot(slot);
+    piece.set_part(part);
+    piece.set_start(range.start);
+    piece.set_end(range.end);
+    snapshot.pieces.push_back(flat.detach().narrow(0, range.start - first, range.size()));
+  };
+  for (const ParameterInfo& info : table.entries()) {
+    if (groups.world->rank() == 0)
+      SLUICE_RETURN_IF_ERROR(Describe(info, groups.tensor->size(), *manifest.add_tensors()));
+    if (info.trainable || info.FirstLocal() == nullptr) continue;
+    add(info, "", info.FirstLocal()->value.flatten(), 0,
+        EvenPart(info.local_numel(), groups.data->size(), groups.data->rank()));
+  }
+  for (const Bucket& bucket : buckets) {
+    if (!bucket.values.defined()) continue;
+    for (const Bucket::Member& member : bucket.members)
+      add(*member.info, "", bucket.values, -member.range.start, member.ElementsIn(bucket.shard));
+  }
+  if (optimizer == nullptr) return snapshot;
+
+  SLUICE_RETURN_IF_ERROR(optimizer->Slots().status());
+  for (const Optimizer::StatePart& state : optimizer->State())
+    add(*state.member->info, state.slot, state.flat, state.elements.start,
+        state.member->ElementsIn(state.bucket->shard));
+  const Optimizer::Progress progress = optimizer->progress();
+  proto::Manifest::Optimizer& saved = *manifest.mutable_optimizer();
+  saved.set_steps(progress.steps);
+  saved.set_updates(progress.updates);
+  if (progress.fixed_lr) saved.set_fixed_lr(*progress.fixed_lr);
+  saved.mutable_rates()->insert(progress.rates.begin(), progress.rates.end());
+  return snapshot;
+}
+
+absl::Status RankState::Check(const Checkpoint& checkpoint) const {
+  const std::string folder = checkpoint.folder();
+  for (const ParameterInfo& info : table.entries()) {
+    const TensorInfo* stored = checkpoint.Find(info.name);
+    if (stored == nullptr) return BadInput(folder, ": is of another model: it lacks ", info.name);
+    if (stored->shape == info.shape && stored->dtype == info.dtype) continue;
+    return BadInput(folder, ": is of another model: its ", info.name, " is ", c10::toString(stored->dtype), " [",
+                    absl::StrJoin(stored->shape, ", "), "], not ", c10::toString(info.dtype), " [",
+                    absl::StrJoin(info.shape, ", "), "]");
+  }
+  for (const TensorInfo& stored : checkpoint.tensors()) {
+    if (!table.Find(stored.name).ok()) return BadInput(folder, ": is of another model: this one has no ", stored.name);
+  }
+  if (optimizer == nullptr) return absl::OkStatus();
+  if (!checkpoint.manifest().has_optimizer())
+    return BadInput(folder, ": holds only weights, so load it with weights_only");
+  SLUICE_ASSIGN_OR_RETURN(const auto slots, optimizer->Slots());
+  for (const auto& [info, slot] : slots) {
+    if (checkpoint.manifest().optimizer().updates() == 0 || info->numel() == 0 ||
+        checkpoint.Find(info->name, slot) != nullptr)
+      continue;
+    return BadInput(folder, ": was saved with another optimizer: it has no ", slot, " for ", info->name);
+  }
+  return absl::OkStatus();
+}
+
+void RankState::Restore(const Checkpoint& checkpoint) const {
+  Session& session = groups.world->communicator().session();
+  const Group& tensor = *groups.tensor;
+  for (const ParameterInfo& info : table.entries()) {
+    if (info.FirstLocal() == nullptr) continue;
+    session.Work("the loading of " + info.name);
+    SetLocalPart(info, checkpoint.Read(info.name), tensor);
+  }
+  if (optimizer == nullptr) return;
+
+  const proto::Manifest::Optimizer& saved = checkpoint.manifest().optimizer();
+  optimizer->Reset({saved.steps(),
+                    saved.updates(),
+                    saved.has_fixed_lr() ? std::optional(saved.fixed_lr()) : std::nullopt,
+                    {saved.rates().begin(), saved.rates().end()}});
+  for (const Optimizer::StatePart& state : optimizer->State()) {
+    const ParameterInfo& info = *state.member->info;
+    if (checkpoint.Find(info.name, state.slot) == nullptr) continue;
+    session.Work(absl::StrCat("the loading of the ", state.slot, " of ", info.name));
+    const at::Tensor whole = checkpoint.Read(info.name, state.slot);
+    const at::Tensor part = info.partition ? info.partition->PartOf(whole, tensor.rank(), tensor.size()) : whole;
+    state.flat.copy_(Within(part.flatten(), state.elements));
+  }
+}
+
+}  // namespace sluice

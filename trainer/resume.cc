@@ -1,0 +1,153 @@
+#include "sluice/trainer/resume.h"
+
+#include <algorithm>
+#include <cmath>
+#include <iostream>
+#include <map>
+#include <utility>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "sluice/base/json.h"
+#include "sluice/base/status.h"
+#include "sluice/driver/messages.h"
+#include "sluice/rpc/agree.h"
+
+namespace sluice {
+namespace {
+
+constexpr char kTrainerFile[] = "trainer.json";
+constexpr char kOptimizerFile[] = "optimizer.binpb";
+
+std::string TextAt(const Json& object, const std::string& key) {
+  const auto found = object.find(key);
+  return found != object.end() && found->is_string() ? found->get<std::string>() : "unset";
+}
+
+Json AsObject(const std::vector<std::pair<std::string, std::string>>& pairs) {
+  return std::map<std::string, std::string>(pairs.begin(), pairs.end());
+}
+
+// A job that is served may have no data, so only what both sides know counts.
+absl::Status CheckIdentity(const Job& job, const Checkpoint& checkpoint, const Json& saved) {
+  for (const auto& [name, value] : job.task.facts) {
+    if (!saved.contains(name) || TextAt(saved, name) == value) continue;
+    return BadInput(checkpoint.folder().string(), " belongs to another job: ", name, " was ", TextAt(saved, name),
+                    ", and is now ", value, "; choose another output, or remove that folder's checkpoints");
+  }
+  return absl::OkStatus();
+}
+
+std::vector<std::string> Changes(const Json& before, const Json& now) {
+  Json all = now;
+  if (before.is_object()) all.update(before);
+  std::vector<std::string> changes;
+  for (const auto& [key, unused] : all.items()) {
+    if (key != "output" && TextAt(before, key) != TextAt(now, key))
+      changes.push_back(absl::StrCat(key, ": ", TextAt(before, key), " -> ", TextAt(now, key)));
+  }
+  return changes;
+}
+
+absl::Status ReadFiles(const Job& job, Resume& resume) {
+  SLUICE_ASSIGN_OR_RETURN(Files files, resume.checkpoint.ReadFiles());
+  absl::StatusOr<Json> saved = ParseJsonObject(files[kTrainerFile]);
+  if (!saved.ok() || !(*saved)["position"].is_number_unsigned() || !(*saved)["samples"].is_number_unsigned())
+    return BadInput(resume.checkpoint.folder().string(), ": was not saved by a sluice command, which cannot resume it");
+  SLUICE_RETURN_IF_ERROR(CheckIdentity(job, resume.checkpoint, (*saved)["identity"]));
+  resume.position = (*saved)["position"];
+  // Another sequence length cuts the same data into another number of samples.
+  if (const int64_t samples = (*saved)["samples"]; samples > 0 && samples != job.task.samples)
+    resume.position = std::llround(static_cast<long double>(resume.position) / samples * job.task.samples);
+  resume.changes = Changes((*saved)["settings"], AsObject(ListSettings(job.config)));
+
+  v1::InitOptimizerRequest chosen;
+  if (job.purpose == Job::Purpose::kServe && files.contains(kOptimizerFile) &&
+      chosen.ParseFromString(files[kOptimizerFile]) &&
+      std::ranges::none_of(resume.changes, [](const std::string& change) {
+        return change.starts_with("optimizer.") && !change.starts_with("optimizer.shard");
+      })) {
+    SLUICE_ASSIGN_OR_RETURN(resume.optimizer, FromMessage(chosen));
+  }
+  return absl::OkStatus();
+}
+
+// Rank 0's, since a network file system may show the ranks different lists.
+absl::StatusOr<std::vector<int64_t>> StepsIn(const CheckpointSeries& series, Session& session) {
+  const auto list = [&]() -> absl::StatusOr<std::string> {
+    if (session.rank() != 0) return "";
+    series.Sweep();
+    SLUICE_ASSIGN_OR_RETURN(const std::vector<int64_t> steps, series.Steps());
+    return absl::StrJoin(steps, ",");
+  };
+  SLUICE_ASSIGN_OR_RETURN(const std::string text, FromRankZero(session, list()));
+  std::vector<int64_t> steps;
+  for (const std::string_view word : absl::StrSplit(text, ',')) {
+    if (int64_t step = 0; absl::SimpleAtoi(word, &step)) steps.push_back(step);
+  }
+  return steps;
+}
+
+}  // namespace
+
+CheckpointSeries SeriesIn(const std::filesystem::path& output) { return CheckpointSeries(output / "checkpoints"); }
+
+Files FilesToSave(const Job& job, const Pipeline& pipeline) {
+  const bool serves = job.purpose == Job::Purpose::kServe;
+  Files files = job.task.model_export.Pack();
+  files[kTrainerFile] =
+      ToText(Json{{"identity", AsObject(job.task.facts)},
+                  {"position", serves ? job.sampler.first_position : job.sampler.Position(pipeline.steps())},
+                  {"samples", job.task.samples},
+                  {"settings", AsObject(ListSettings(job.config))}},
+             /*indent=*/1) +
+      "\n";
+  if (serves) files[kOptimizerFile] = ToMessage(pipeline.optimizer()).SerializeAsString();
+  return files;
+}
+
+absl::StatusOr<Resume> Resume::Open(const Job& job, Session& session, int64_t step) {
+  Resume resume;
+  SLUICE_ASSIGN_OR_RETURN(resume.checkpoint,
+                          Checkpoint::OpenVerified(session, SeriesIn(job.config.output()).PathOf(step)));
+  if (resume.step() != step)
+    return BadInput(resume.checkpoint.folder().string(), ": holds step ", resume.step(), "; name it for that");
+  SLUICE_RETURN_IF_ERROR(Agree(session, ReadFiles(job, resume)));
+  return resume;
+}
+
+absl::StatusOr<std::optional<Resume>> Resume::Find(const Job& job, Session& session) {
+  const CheckpointSeries series = SeriesIn(job.config.output());
+  session.Work("the search for a checkpoint");
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<int64_t> steps, StepsIn(series, session));
+  std::vector<std::string> damage;
+  for (const int64_t step : steps) {
+    absl::StatusOr<Resume> resume = Open(job, session, step);
+    if (absl::IsDataLoss(resume.status())) {
+      damage.emplace_back(resume.status().message());
+      continue;
+    }
+    SLUICE_RETURN_IF_ERROR(resume.status());
+    for (size_t i = 0; i < damage.size() && session.rank() == 0; ++i) {
+      SLUICE_ASSIGN_OR_RETURN(const std::filesystem::path aside, series.SetAside(steps[i], "damaged"));
+      std::cerr << absl::StrCat("sluice: warning: a checkpoint is damaged: ", damage[i], "; it is now ", aside.string(),
+                                "\n");
+    }
+    return *std::move(resume);
+  }
+  if (damage.empty()) return std::nullopt;
+  return BadInput("every checkpoint is damaged: ", absl::StrJoin(damage, "; "), "; to start anew, remove ",
+                  series.folder().string());
+}
+
+absl::Status Resume::Restore(Pipeline& pipeline) const {
+  if (optimizer) {
+    OptimizerOptions options = *optimizer;
+    options.shard = pipeline.optimizer().shard;
+    SLUICE_RETURN_IF_ERROR(pipeline.SetOptimizer(options));
+  }
+  return pipeline.Restore(checkpoint, {});
+}
+
+}  // namespace sluice

@@ -1,0 +1,26 @@
+// The outcome of a job that was asked to stop, and did so in good order before it was finished.
+
+#ifndef SLUICE_TRAINER_STOPPED_H_
+#define SLUICE_TRAINER_STOPPED_H_
+
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "absl/strings/cord.h"
+
+namespace sluice {
+
+// A failure that comes from a layer or a library cannot pass for it.
+inline constexpr char kStoppedMark[] = "sluice/stopped";
+
+inline absl::Status Stopped(std::string_view message) {
+  absl::Status status = absl::CancelledError(message);
+  status.SetPayload(kStoppedMark, absl::Cord());
+  return status;
+}
+
+inline bool IsStopped(const absl::Status& status) { return status.GetPayload(kStoppedMark).has_value(); }
+
+}  // namespace sluice
+
+#endif  // SLUICE_TRAINER_STOPPED_H_
