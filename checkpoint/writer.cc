@@ -88,7 +88,11 @@ absl::Status CheckpointWriter::Write() {
 
   // Each attempt has its own name, so that a straggler cannot write into a later one.
   fs::path partial = folder_.string() + kPartialMark + NewToken().substr(0, 8);
-  const absl::Status status = [&]() -> absl::Status {
+  // After a commit, it holds the checkpoint that was replaced, if any.
+  const auto discard = [&] {
+    if (std::error_code ignored; leads) remove_all(partial, ignored);
+  };
+  absl::Status status = [&]() -> absl::Status {
     const absl::Status begun = leads ? Begin(partial) : absl::OkStatus();
     SLUICE_ASSIGN_OR_RETURN(const std::string name,
                             announce(begun.ok() ? absl::StatusOr<std::string>(partial.filename()) : begun));
@@ -98,10 +102,10 @@ absl::Status CheckpointWriter::Write() {
     memory_.reset();
     SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> shares, confer(share));
     const absl::Status committed = leads ? Commit(partial, shares) : absl::OkStatus();
+    discard();
     return announce(committed.ok() ? absl::StatusOr<std::string>("") : committed).status();
   }();
-  // After a commit, it holds the checkpoint that was replaced, if any.
-  if (std::error_code ignored; leads) remove_all(partial, ignored);
+  if (!status.ok()) discard();
   return status;
 }
 

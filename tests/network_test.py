@@ -57,6 +57,8 @@ def hosts():
             for link, network in LINKS.items():
                 run_in(pid, IP, "address", "add", f"{network}.{number}/24", "dev", link)
                 run_in(pid, IP, "link", "set", link, "up")
+        # A link takes up to a second to report that it runs, and until then UCX passes it over.
+        harness.wait_until(lambda: all(run_in(pid, IP, "link").count("state UP") == 2 for pid in (first, second)))
         yield first, second
 
 
@@ -105,7 +107,7 @@ def test_a_partition_is_named_on_both_sides(hosts, tmp_path):
             )
             for rank, pid in enumerate(hosts)
         ]
-        harness.wait_for_step(tmp_path / "out", 3)
+        harness.wait_until(lambda: harness.steps_logged(tmp_path / "out") > 2 or workers[0].poll() is not None)
         # Packets are then dropped, and neither side is told.
         for link in LINKS:
             run_in(hosts[1], IP, "address", "flush", "dev", link)

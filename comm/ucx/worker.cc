@@ -48,7 +48,8 @@ absl::Status Configure(ucp_config_t* config, bool shared_memory_only, const std:
       {"RCACHE_ENABLE", "n"},
       {"MEMTYPE_CACHE", "n"},
   };
-  if (!interface.empty() && !shared_memory_only) settings.emplace_back("NET_DEVICES", DevicesOf(interface));
+  if (!interface.empty() && (!shared_memory_only || std::getenv("UCX_TLS") != nullptr))
+    settings.emplace_back("NET_DEVICES", DevicesOf(interface));
   for (const auto& [name, value] : settings) {
     if (std::getenv(("UCX_" + name).c_str()) != nullptr) continue;
     SLUICE_RETURN_IF_ERROR(UcxStatus(ucp_config_modify(config, name.c_str(), value.c_str()), "setting " + name));
