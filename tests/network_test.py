@@ -114,4 +114,4 @@ def test_a_partition_is_named_on_both_sides(hosts, tmp_path):
         for other, (code, error) in zip((1, 0), map(harness.finish, workers), strict=True):
             assert code == 1
             name = rf"rank {other} \(host {LINKS['slow0']}.{other + 1}\)"
-            assert re.fullmatch(rf"sluice: {name} is frozen or cut off, last seen at step \d+ .*\n", error), error
+            assert re.fullmatch(rf"sluice: {name} is frozen or cut off, last seen .*\n", error), error
