@@ -14,6 +14,8 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/time.h"
+#include "google/protobuf/reflection.h"
+#include "sluice/base/hub_name.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
 #include "sluice/proto/config.pb.h"
@@ -85,6 +87,7 @@ absl::StatusOr<std::string> ParseString(const std::string& text, const proto::Ru
     return compact;
   }
   if (rule.size() && !ParseBytes(text)) return BadInput("must be a size, such as 512KiB or 25MiB, not \"", text, "\"");
+  if (rule.hub() && IsHubName(text, folder)) return text;
   if (rule.path()) {
     const char* home = std::getenv("HOME");
     return text.starts_with("~/") && home != nullptr ? home + text.substr(1) : (folder / text).string();
@@ -120,6 +123,13 @@ absl::Status ParseConfigValue(const std::string& text, const std::filesystem::pa
 
 std::string FormatConfigValue(const Message& message, const FieldDescriptor* field) {
   const google::protobuf::Reflection& reflection = *message.GetReflection();
+  if (field->is_repeated() && field->cpp_type() == FieldDescriptor::CPPTYPE_STRING) {
+    YAML::Emitter emitter;
+    emitter << YAML::Flow << YAML::BeginSeq;
+    for (const std::string& item : reflection.GetRepeatedFieldRef<std::string>(message, field)) emitter << item;
+    emitter << YAML::EndSeq;
+    return emitter.c_str();
+  }
   if (field->is_repeated()) {
     std::vector<std::string> items(reflection.FieldSize(message, field));
     for (int i = 0; i < std::ssize(items); ++i) {

@@ -166,11 +166,11 @@ absl::Status CreateFolder(const std::filesystem::path& path) {
   return error ? BadInput(path.string(), ": cannot create this folder: ", error.message()) : absl::OkStatus();
 }
 
-absl::StatusOr<FolderLock> FolderLock::Acquire(const std::filesystem::path& folder) {
+absl::StatusOr<FolderLock> FolderLock::Acquire(const std::filesystem::path& folder, bool wait) {
   FolderLock lock;
   lock.fd_ = OpenDescriptor(folder, O_RDONLY | O_DIRECTORY);
   if (lock.fd_ == nullptr) return ReadError(folder);
-  if (flock(*lock.fd_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+  if (TEMP_FAILURE_RETRY(flock(*lock.fd_, LOCK_EX | (wait ? 0 : LOCK_NB))) != 0 && errno == EWOULDBLOCK) {
     return absl::AlreadyExistsError(absl::StrCat(folder.string(), " is locked"));
   }
   return lock;

@@ -27,6 +27,10 @@ class MappedFile {
   std::string_view bytes() const { return {data_.get(), size_}; }
   // Takes the pages under `range`, a part of bytes(), out of this process's resident memory. They stay readable.
   void Evict(std::string_view range) const;
+  // The same for all of it, unless it is too small to matter.
+  void Release() const {
+    if (size_ > (4 << 20)) Evict(bytes());
+  }
 
  private:
   std::shared_ptr<const char> data_;
@@ -80,8 +84,8 @@ absl::Status CreateFolder(const std::filesystem::path& path);
 // An advisory lock on a folder, held until the last copy of this object or the process ends.
 class FolderLock {
  public:
-  // Fails with kAlreadyExists if it is held. On a file system without locks it succeeds.
-  static absl::StatusOr<FolderLock> Acquire(const std::filesystem::path& folder);
+  // Without `wait`, it fails with kAlreadyExists if it is held. On a file system without locks it succeeds.
+  static absl::StatusOr<FolderLock> Acquire(const std::filesystem::path& folder, bool wait = false);
 
  private:
   std::shared_ptr<const int> fd_;

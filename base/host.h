@@ -3,11 +3,19 @@
 #define SLUICE_BASE_HOST_H_
 
 #include <cstdint>
+#include <filesystem>
+#include <optional>
 #include <string>
 
 namespace sluice {
 
 std::string HostName();
+
+// An environment variable, unless it is empty.
+std::optional<std::string> Variable(const char* name);
+
+// The user's folder for caches, such as ~/.cache.
+std::filesystem::path CacheHome();
 
 // Equal for two processes exactly when they can use shared memory: same kernel, same namespaces.
 std::string SharedMemoryDomain();

@@ -3,6 +3,8 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <iostream>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -10,15 +12,18 @@
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
 #include "absl/strings/str_join.h"
+#include "sluice/base/config_reference.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
 #include "sluice/base/version.h"
 #include "sluice/cli/bench.h"
 #include "sluice/cli/exit.h"
 #include "sluice/cli/export.h"
+#include "sluice/cli/generate.h"
 #include "sluice/cli/plan.h"
 #include "sluice/cli/run.h"
 #include "sluice/cli/status.h"
+#include "sluice/cli/tokenize.h"
 #include "sluice/cli/verify.h"
 #include "sluice/cli/worker.h"
 #include "sluice/engine/schedule/generators.h"
@@ -35,6 +40,9 @@ struct Arguments {
   PlanOutput plan_output;
   StatusFlags status;
   ExportFlags exporting;
+  GenerateFlags generate;
+  std::optional<int64_t> shown;
+  bool as_ids = false;
   VerifyFlags verify;
   bool serve = false;
 };
@@ -104,6 +112,53 @@ void AddExport(CLI::App& app, ExportFlags& flags) {
   command.add_option("destination,-o,--output", flags.destination, "A new folder")->required();
   command.add_option("--dtype", flags.dtype, "Of the weights (default: the job's model.export_dtype)")
       ->check(CLI::IsMember({"source", "fp32", "bf16", "fp16"}));
+  command.add_option("--lora", flags.lora, "For an adapter's checkpoint (default: the job's lora.export)")
+      ->check(CLI::IsMember({"adapter", "merged"}));
+}
+
+void AddGenerate(CLI::App& app, GenerateFlags& flags) {
+  CLI::App& command = *app.add_subcommand("generate", "Sample from a model, in one process");
+  command.option_defaults()->always_capture_default();
+  command
+      .add_option("model", flags.model,
+                  "A model's or an adapter's folder, a hub name, or a job's YAML file or output folder")
+      ->required();
+  command.add_option("text,-p,--prompt", flags.prompt,
+                     "What to answer, or for a model without a chat template to go on from");
+  command.add_option("--system", flags.system, "A system message");
+  command.add_flag("--raw", flags.raw, "Go on from the text, without the chat template");
+  command.add_option("--max-tokens", flags.max_tokens, "The most to add")->check(CLI::PositiveNumber);
+  command.add_option("--temperature", flags.temperature, "0 takes the likeliest token")->check(CLI::Range(0.0, 100.0));
+  command.add_option("--top-p", flags.top_p, "Draw from the likeliest tokens that make up this share")
+      ->check(CLI::Range(0.0, 1.0));
+  command.add_option("--seed", flags.seed, "Of the draws");
+  command.add_option("--tokenizer", flags.tokenizer, "As data.tokenizer")->check(CLI::IsMember({"auto", "bytes"}));
+  command.add_option("--device", flags.device, "As train.device")->check(CLI::IsMember({"auto", "cpu", "cuda"}));
+}
+
+void AddTokenize(CLI::App& app, Arguments& arguments) {
+  CLI::App& command = *app.add_subcommand("tokenize", "Tokenise a job's data ahead of it, and show what is trained on");
+  AddConfig(command, arguments)->required();
+  command.add_option("--show", arguments.shown, "Print this sample, from 1, with the trained tokens marked")
+      ->check(CLI::PositiveNumber);
+  command.add_flag("--ids", arguments.as_ids, "Print input_ids and labels as JSONL instead: of that sample, or of all");
+}
+
+void AddExamples(CLI::App& app) {
+  for (const auto& [name, example] :
+       std::map<std::string, std::string>{{"run", "job.yaml parallel.pipeline=2 train.epochs=3"},
+                                          {"worker", "job.yaml --rank 1 --world-size 4 --coordinator node0:29500"},
+                                          {"verify", "job.yaml parallel.tensor=2"},
+                                          {"status", "job.yaml"},
+                                          {"stop", "runs/job"},
+                                          {"export", "runs/job/checkpoints/step-50 my-model --dtype bf16"},
+                                          {"generate", "runs/job \"What is a sluice?\" --temperature 0"},
+                                          {"tokenize", "job.yaml --show 1"},
+                                          {"bench", "comm --ranks 4"},
+                                          {"plan", "--kind zbv --ranks 4 --microbatches 8"},
+                                          {"keys", "| less"}}) {
+    app.get_subcommand(name)->footer(absl::StrCat("Example: sluice ", name, " ", example));
+  }
 }
 
 void AddCommands(CLI::App& app, Arguments& arguments) {
@@ -117,6 +172,9 @@ void AddCommands(CLI::App& app, Arguments& arguments) {
   AddVerify(app, arguments);
   AddStatus(app, arguments);
   AddExport(app, arguments.exporting);
+  AddGenerate(app, arguments.generate);
+  AddTokenize(app, arguments);
+  app.add_subcommand("keys", "List the keys of a job's YAML file");
   // Launchers that wrap a script put it straight after the program's name.
   app.add_option("--local-rank,--local_rank", arguments.launch.local_rank)->group("");
   AddBench(app, arguments);
@@ -156,6 +214,11 @@ absl::Status Dispatch(const std::string& command, const Arguments& arguments) {
   if (command == "verify") return VerifyJob(arguments.config, arguments.overrides, arguments.verify, arguments.launch);
   if (command == "status") return ShowStatus(arguments.config, arguments.overrides, arguments.status);
   if (command == "stop") return StopJob(arguments.config, arguments.overrides, arguments.status);
+  if (command == "generate") return Generate(arguments.generate);
+  if (command == "keys") {
+    std::cout << ConfigReference();
+    return absl::OkStatus();
+  }
   if (command == "export") return ExportCheckpoint(arguments.exporting);
   if (command == "plan" && arguments.config.empty()) {
     if (arguments.plan.ranks == 0 || arguments.plan.microbatches == 0)
@@ -163,6 +226,7 @@ absl::Status Dispatch(const std::string& command, const Arguments& arguments) {
     return PlanSchedule(arguments.plan, arguments.plan_output);
   }
   SLUICE_ASSIGN_OR_RETURN(LoadedConfig config, LoadConfig(arguments.config, arguments.overrides));
+  if (command == "tokenize") return Tokenize(std::move(config), arguments.shown, arguments.as_ids);
   return command == "plan" ? PlanJob(std::move(config), arguments.plan_output)
                            : RunWorker(std::move(config), arguments.launch, arguments.serve);
 }
@@ -190,6 +254,7 @@ int Main(int argc, char** argv) {
   app.require_subcommand(1);
   Arguments arguments;
   AddCommands(app, arguments);
+  AddExamples(app);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& done) {

@@ -58,6 +58,9 @@ absl::Status ExportCheckpoint(const ExportFlags& flags) {
   SLUICE_ASSIGN_OR_RETURN(const Files files, checkpoint.ReadFiles());
   SLUICE_ASSIGN_OR_RETURN(ModelExport plan, ModelExport::Unpack(files));
   if (!flags.dtype.empty()) plan.dtype = ExportDtype(flags.dtype);
+  if (!flags.lora.empty() && !plan.lora)
+    return BadInput("--lora is given, but ", checkpoint.folder().string(), " has no adapter");
+  if (!flags.lora.empty()) plan.merged = flags.lora == "merged";
   SLUICE_RETURN_IF_ERROR(plan.Write(checkpoint, destination));
   std::cout << "Wrote the model of step " << checkpoint.manifest().step() << " to " << flags.destination << "\n";
   return absl::OkStatus();

@@ -15,6 +15,8 @@ struct ExportFlags {
   std::string destination;
   // As model.export_dtype. Empty: the job's.
   std::string dtype;
+  // The same for lora.export.
+  std::string lora;
 };
 
 absl::Status ExportCheckpoint(const ExportFlags& flags);

@@ -26,6 +26,8 @@ absl::Status RunRank(LoadedConfig config, const VerifyFlags& flags, const Launch
     SLUICE_ASSIGN_OR_RETURN(job, Job::Resolve(config, launch.world_size));
     if (launch.rank == 0) std::cout << "Dropout is off, since one process would draw other masks.\n";
   }
+  if (job.config.train().precision() != "fp32" && launch.rank == 0)
+    std::cout << "The check runs in fp32, so that rounding cannot hide a fault.\n";
   const std::string folder = flags.folder.empty() ? job.config.output() + "/verify" : flags.folder;
   return AsRank(job, launch, folder, [&](Session& session) {
     const absl::StatusOr<VerifyReport> report = Check(job, session, flags.tolerance);

@@ -44,6 +44,14 @@ bool BuiltWithCuda() {
 #endif
 }
 
+bool CudaHasBf16() {
+#ifdef SLUICE_WITH_CUDA
+  return ComputeCapability(0) >= 8;
+#else
+  return false;
+#endif
+}
+
 absl::StatusOr<std::unique_ptr<Communicator>> OpenCommunicator(Session& session, at::Device device) {
   if (const Transport transport = Registered(device.type())) return transport(session, device);
   if (device.is_cpu()) return OpenUcxCommunicator(session, device);

@@ -10,6 +10,8 @@
 namespace sluice {
 
 bool BuiltWithCuda();
+// Whether the first GPU computes in bf16 itself.
+bool CudaHasBf16();
 
 // Makes `transport` the one for a device type, in place of any other. All ranks must do so before they open a group.
 void RegisterTransport(at::DeviceType type, Transport transport);

@@ -98,7 +98,8 @@ class Executor {
     const bool needed_next = next.stage == action.stage && next.microbatch == action.microbatch;
     if (action.stage == 0) operand = pass_.feeder.Get(action.microbatch).input;
     Stage::Work work{std::move(operand), last ? pass_.feeder.Get(action.microbatch).target : Value(),
-                     pass_.random_key(action.microbatch), pass_.recompute[action.stage] && !needed_next};
+                     pass_.random_key(action.microbatch), pass_.recompute[action.stage] && !needed_next,
+                     pass_.loss_scale};
     SLUICE_ASSIGN_OR_RETURN(Stage::Result result, pass_.forward_only
                                                       ? stage.Evaluate(std::move(work), pass_.forward_only->loss)
                                                       : stage.Forward(action.microbatch, std::move(work)));

@@ -42,6 +42,8 @@ struct Pass {
   Stage::LayerListener listener;
   // Set for a pass that only goes forward.
   std::optional<ForwardOptions> forward_only;
+  // As in Stage::Work.
+  double loss_scale = 1;
 };
 
 // Takes a batch through the rank's stages, and returns the last stage's results if it has that. On return the rank's

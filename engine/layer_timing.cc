@@ -65,8 +65,9 @@ using Times = std::array<double, 3>;
 class Specimen {
  public:
   // `others` stands for the rank's other layers, which pass through the caches between two turns of this one.
-  Specimen(const MeshGroups& groups, const at::Tensor& others, Value input, Value target)
+  Specimen(const MeshGroups& groups, at::ScalarType precision, const at::Tensor& others, Value input, Value target)
       : groups_(groups),
+        precision_(precision),
         others_(others),
         device_(groups.world->device()),
         input_(std::move(input)),
@@ -125,7 +126,7 @@ class Specimen {
     Group& tensor = *groups_.tensor;
     stage_ =
         std::make_unique<Stage>(std::vector<Stage::NamedLayer>{{spec.name, spec.Build(0, device_, 0, parameters_)}},
-                                loss, Metrics(), device_, tensor.size() > 1 ? &tensor : nullptr);
+                                loss, Metrics(), device_, tensor.size() > 1 ? &tensor : nullptr, precision_);
     SLUICE_ASSIGN_OR_RETURN(table_, ParameterTable::Merge({ParameterTable::Declare(parameters_)}, 0, parameters_,
                                                           tensor.rank(), tensor.size()));
     buckets_ = AllocateParameters(table_, device_,
@@ -137,6 +138,8 @@ class Specimen {
     for (const ParameterInfo& info : table_.entries()) {
       if (info.numel() <= kLargestInitialised || info.buffer)
         SetLocalPart(info, info.FirstLocal()->InitialValue(0), tensor);
+      // Now, so that it counts once and not for each microbatch.
+      if (info.shape.size() >= 2) info.FirstLocal()->ValueIn(precision_);
     }
     return absl::OkStatus();
   }
@@ -174,6 +177,7 @@ class Specimen {
   }
 
   const MeshGroups& groups_;
+  const at::ScalarType precision_;
   const at::Tensor& others_;
   const at::Device device_;
   const Value input_;
@@ -253,7 +257,7 @@ ModelProfile EstimateLayers(const Model& model) {
 }
 
 absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model& model, const Microbatch& sample,
-                                           const OptimizerOptions& optimizer, int replicas) {
+                                           const OptimizerOptions& optimizer, int replicas, at::ScalarType precision) {
   Session& session = groups.world->communicator().session();
   const at::Device device = groups.world->device();
   const auto upload = [&](const at::Tensor& tensor) { return tensor.detach().to(device); };
@@ -271,7 +275,7 @@ absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model
   const LayerSpec nothing{
       "empty", [](LayerBuilder&) -> Layer { return [](const Value& input, LayerContext&) { return input; }; }};
   SLUICE_ASSIGN_OR_RETURN(const auto empty,
-                          Specimen(groups, others, at::zeros({1}, at::device(device)).requires_grad_(), {})
+                          Specimen(groups, precision, others, at::zeros({1}, at::device(device)).requires_grad_(), {})
                               .Measure(nothing, nullptr, optimizer, replicas));
   ModelProfile profile{.overhead = (empty.first.forward + empty.first.input_grad) / 2, .measured = true};
 
@@ -283,7 +287,7 @@ absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model
     if (kinds.contains(spec.kind) && !is_last) {
       last = kinds[spec.kind];
     } else {
-      SLUICE_ASSIGN_OR_RETURN(last, Specimen(groups, others, last.second, is_last ? target : Value())
+      SLUICE_ASSIGN_OR_RETURN(last, Specimen(groups, precision, others, last.second, is_last ? target : Value())
                                         .Measure(spec, is_last ? model.loss : nullptr, optimizer, replicas));
       last.first.forward = std::max(0.0, last.first.forward - empty.first.forward);
       last.first.input_grad = std::max(0.0, last.first.input_grad - empty.first.input_grad);

@@ -19,7 +19,7 @@ ModelProfile EstimateLayers(const Model& model);
 // layer at a time, so all are as busy as they will be in training. `replicas` shares the optimizer's state under ZeRO.
 // The links along the pipeline are timed too.
 absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model& model, const Microbatch& sample,
-                                           const OptimizerOptions& optimizer, int replicas);
+                                           const OptimizerOptions& optimizer, int replicas, at::ScalarType precision);
 
 }  // namespace sluice
 

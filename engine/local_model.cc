@@ -77,7 +77,8 @@ void SetLocalPart(const ParameterInfo& info, const at::Tensor& whole, const Grou
 }
 
 absl::StatusOr<std::unique_ptr<LocalModel>> LocalModel::Build(const MeshGroups& groups, const Model& model,
-                                                              const Layout& layout, uint64_t seed) {
+                                                              const Layout& layout, uint64_t seed,
+                                                              at::ScalarType precision) {
   const Group& pipeline = *groups.pipeline;
   Session& session = pipeline.communicator().session();
   const at::Device device = pipeline.device();
@@ -98,7 +99,7 @@ absl::StatusOr<std::unique_ptr<LocalModel>> LocalModel::Build(const MeshGroups& 
     }
     const bool last = stage + 1 == layout.stages();
     local->stages.try_emplace(stage, std::move(layers), last ? model.loss : nullptr, last ? model.metrics : Metrics(),
-                              device, groups.tensor->size() > 1 ? groups.tensor.get() : nullptr);
+                              device, groups.tensor->size() > 1 ? groups.tensor.get() : nullptr, precision);
   }
   SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> declarations,
                           ShareDeclarations(session, pipeline.size(), local->parameters));

@@ -46,6 +46,10 @@ class RankPipeline final : public Pipeline {
   absl::Status Start(const Model& model) {
     return Guarded([&] {
       SLUICE_RETURN_IF_ERROR(options_.optimizer.Check());
+      if (const at::ScalarType type = options_.precision;
+          type != at::kFloat && type != at::kBFloat16 && type != at::kHalf)
+        return BadInput("the precision must be Float, BFloat16 or Half, not ", c10::toString(type));
+      if (options_.precision == at::kHalf) loss_scale_.emplace();
       SLUICE_RETURN_IF_ERROR(CheckAgreement());
       SLUICE_ASSIGN_OR_RETURN(const Mesh mesh, Mesh::Make(session_.world_size(), options_.data, options_.tensor));
       SLUICE_RETURN_IF_ERROR(CheckModel(model));
@@ -54,7 +58,7 @@ class RankPipeline final : public Pipeline {
       session_.Await("its connections");
       SLUICE_ASSIGN_OR_RETURN(groups_, MeshGroups::Open(session_, mesh, options_.device, options_.communication));
       SLUICE_ASSIGN_OR_RETURN(plan_, ChoosePlan(model));
-      SLUICE_ASSIGN_OR_RETURN(local_, LocalModel::Build(groups_, model, layout_, options_.seed));
+      SLUICE_ASSIGN_OR_RETURN(local_, LocalModel::Build(groups_, model, layout_, options_.seed, options_.precision));
       SLUICE_RETURN_IF_ERROR(CheckGroups(options_.optimizer, local_->table));
       session_.Await("its connections");
       SLUICE_RETURN_IF_ERROR(groups_.pipeline->communicator().Connect(local_->peers));
@@ -95,6 +99,7 @@ class RankPipeline final : public Pipeline {
       Pass pass = MakePass(batch, share, options_.seed, microbatches_in_step_);
       if (!options.more_before_step && options_.data > 1)
         pass.listener = [this](int layer) { ThrowIfError(replicas_->StartFrom(layer)); };
+      pass.loss_scale = LossFactor();
       microbatches_in_step_ += share.total;
       reduction_ = options.reduction;
       SLUICE_ASSIGN_OR_RETURN(results_, Run(batch, pass));
@@ -136,7 +141,10 @@ class RankPipeline final : public Pipeline {
       microbatches_in_step_ = 0;
       const Scores scores = ScoresOf(totals.terms, metrics_);
       const double weight = reduction_ == LossReduction::kMean ? scores.loss.weight : 1;
-      StepResult result = Timed("the optimizer step", [&] { return optimizer_->Step(totals.squared_norm, weight); });
+      StepResult result =
+          Timed("the optimizer step", [&] { return optimizer_->Step(totals.squared_norm, weight * LossFactor()); });
+      result.loss_scale = LossFactor();
+      if (loss_scale_) loss_scale_->Update(std::isfinite(totals.squared_norm));
       result.step = ++steps_;
       result.loss = scores.loss.sum / weight;
       for (const auto& [name, metric] : scores.metrics) result.metrics[name] = metric.mean();
@@ -195,7 +203,8 @@ class RankPipeline final : public Pipeline {
     SLUICE_RETURN_IF_ERROR(FinishSave());
     if (microbatches_in_step_ > 0)
       return absl::FailedPreconditionError("a checkpoint holds no gradients, so step or zero them first");
-    absl::StatusOr<Snapshot> snapshot = CatchExceptions([&] { return State(options.weights_only).Share(steps_); });
+    absl::StatusOr<Snapshot> snapshot =
+        CatchExceptions([&] { return State(options.weights_only).Share(steps_, options.without_frozen); });
     SLUICE_RETURN_IF_ERROR(Agree(session_, snapshot.status()));
     if (session_.rank() == 0) snapshot->files = options.files;
     SLUICE_RETURN_IF_ERROR(Guarded([&] {
@@ -251,7 +260,10 @@ class RankPipeline final : public Pipeline {
     return Guarded([&]() -> absl::StatusOr<at::Tensor> {
       session_.Await("the gradient of " + info->name);
       SLUICE_RETURN_IF_ERROR(replicas_->FinishWholeSums());
-      return FetchMeanGradient(groups_, *info, reduction_ == LossReduction::kMean ? terms_[1] : at::Tensor());
+      SLUICE_ASSIGN_OR_RETURN(
+          at::Tensor gradient,
+          FetchMeanGradient(groups_, *info, reduction_ == LossReduction::kMean ? terms_[1] : at::Tensor()));
+      return gradient.defined() ? gradient.div_(LossFactor()) : gradient;
     });
   }
 
@@ -329,12 +341,17 @@ class RankPipeline final : public Pipeline {
   absl::StatusOr<std::vector<Stage::Result>> Run(const Batch& batch, const Pass& pass) {
     session_.Work("the preparation of a batch");
     feeder_.Load(batch, needs_inputs(), needs_targets());
-    const absl::Cleanup unload = [&] { feeder_.Clear(); };
+    const absl::Cleanup unload = [&] {
+      feeder_.Clear();
+      for (const Parameter& parameter : local_->parameters) parameter.rounded.reset();
+    };
     return Execute({session_, groups_.pipeline->communicator(), local_->stages, limiter_, timer_}, pass);
   }
 
-  RankState State(bool weights_only) const {
-    return {groups_, local_->table, buckets_, weights_only ? nullptr : optimizer_.get()};
+  double LossFactor() const { return loss_scale_ ? loss_scale_->factor : 1; }
+
+  RankState State(bool weights_only) {
+    return {groups_, local_->table, buckets_, weights_only ? nullptr : optimizer_.get(), loss_scale_};
   }
 
   void StartOptimizer(const OptimizerOptions& options) {
@@ -350,8 +367,8 @@ class RankPipeline final : public Pipeline {
     if (layout.memory_limit && !options_.sample) return BadInput("a memory limit needs a sample microbatch");
     ModelProfile profile = EstimateLayers(model);
     if (options_.sample && WantsTimings(layout, groups_.pipeline->size())) {
-      SLUICE_ASSIGN_OR_RETURN(profile,
-                              MeasureLayers(groups_, model, *options_.sample, options_.optimizer, options_.data));
+      SLUICE_ASSIGN_OR_RETURN(profile, MeasureLayers(groups_, model, *options_.sample, options_.optimizer,
+                                                     options_.data, options_.precision));
     }
     session_.Work("the planning");
     SLUICE_ASSIGN_OR_RETURN(std::vector<Plan> plans,
@@ -403,7 +420,7 @@ class RankPipeline final : public Pipeline {
         "data ", options_.data, ", tensor ", options_.tensor, ", buckets of ", options_.bucket_bytes,
         " bytes, a plan for ", options_.microbatches, " microbatches", options_.sample ? " and a sample" : "",
         options_.optimizer.shard ? ", shard" : "", options_.optimizer.torch ? ", a torch::optim optimizer" : "",
-        options_.load ? ", a loader" : "", ", seed ", options_.seed,
+        options_.load ? ", a loader" : "", ", seed ", options_.seed, ", ", c10::toString(options_.precision),
         options_.communication.deterministic ? ", deterministic" : "", options_.communication.check ? ", check" : "");
     SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> all, session_.AllGather(own));
     for (size_t rank = 1; rank < all.size(); ++rank) {
@@ -420,6 +437,7 @@ class RankPipeline final : public Pipeline {
   std::vector<Bucket> buckets_;
   std::unique_ptr<Replicas> replicas_;
   std::unique_ptr<Optimizer> optimizer_;
+  std::optional<LossScale> loss_scale_;
   std::unique_ptr<CheckpointWriter> writer_;
   std::vector<std::string> metrics_;
   // By microbatch count.

@@ -46,6 +46,9 @@ struct PipelineOptions {
   // How much gradient the replicas sum at a time. It does not change the result.
   int64_t bucket_bytes = int64_t{25} << 20;
   GroupOptions communication;
+  // With kBFloat16 or kHalf, layers compute as under autocast, and float32 weights and their gradients stay so. kHalf
+  // brings a dynamic loss scale, and a step that overflows is skipped.
+  at::ScalarType precision = at::kFloat;
 };
 
 // By name.
@@ -58,6 +61,8 @@ struct SaveOptions {
   bool background = false;
   // Leaves out the optimizer.
   bool weights_only = false;
+  // Leaves out the parameters that are not trained. Loading it leaves those as they are.
+  bool without_frozen = false;
 };
 
 struct LoadOptions {

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "ATen/ops/ones_like.h"
+#include "ATen/ops/full_like.h"
 #include "ATen/ops/stack.h"
 #include "absl/cleanup/cleanup.h"
 #include "c10/core/AutogradState.h"
@@ -10,6 +10,7 @@
 #include "sluice/base/hash.h"
 #include "sluice/base/status.h"
 #include "sluice/comm/exceptions.h"
+#include "sluice/nn/autocast.h"
 #include "sluice/nn/boundary.h"
 #include "sluice/nn/random.h"
 #include "torch/csrc/autograd/autograd.h"
@@ -38,22 +39,26 @@ void RunBackward(const std::vector<at::Tensor>& roots, const std::vector<at::Ten
 
 }  // namespace
 
-Stage::Stage(std::vector<NamedLayer> layers, Loss loss, Metrics metrics, at::Device device, Group* tensor_group)
+Stage::Stage(std::vector<NamedLayer> layers, Loss loss, Metrics metrics, at::Device device, Group* tensor_group,
+             at::ScalarType precision)
     : layers_(std::move(layers)),
       loss_(std::move(loss)),
       metrics_(std::move(metrics)),
       device_(device),
-      tensor_group_(tensor_group) {}
+      tensor_group_(tensor_group),
+      precision_(precision) {}
 
 absl::StatusOr<Stage::Result> Stage::RunLayers(Flight& flight, const Value& input, Mode mode) const {
   const bool training = mode == Mode::kTrain || mode == Mode::kRecompute;
   // Also for a pass whose graph is dropped: without it, some operations choose other kernels.
   const c10::AutoGradMode record(training);
+  const AutocastScope autocast(device_.type(), precision_);
   RandomScope random(device_);
   LayerContext context{.weight_gradients = flight.weight_gradients,
                        .tensor_group = tensor_group_,
                        .target = loss_ ? &flight.work.target : nullptr,
-                       .training = training};
+                       .training = training,
+                       .precision = precision_};
   Value value = CrossBoundary(input, [] {});
   for (const NamedLayer& named : layers_) {
     context.random_key = HashText(flight.work.random_key, named.name);
@@ -148,7 +153,8 @@ absl::StatusOr<Value> Stage::Backward(int microbatch, const Value& gradient, boo
   std::vector<at::Tensor> roots;
   std::vector<at::Tensor> gradients;
   for (size_t i = 0; i < flight.roots.size(); ++i) {
-    const Value given = loss_ ? Value(at::ones_like(flight.roots[i])) : gradient.toTupleRef().elements().at(i);
+    const Value given =
+        loss_ ? Value(at::full_like(flight.roots[i], flight.work.loss_scale)) : gradient.toTupleRef().elements().at(i);
     if (given.isNone() || !flight.roots[i].requires_grad()) continue;
     roots.push_back(flight.roots[i]);
     gradients.push_back(given.toTensor());

@@ -33,6 +33,8 @@ class Stage {
     uint64_t random_key = 0;
     // Keep only the input, and run the layers again for the backward pass.
     bool recompute = false;
+    // A factor on the loss's gradient.
+    double loss_scale = 1;
   };
 
   struct Result {
@@ -45,8 +47,9 @@ class Stage {
   // Told that a layer, and those after it in the stage, have added a microbatch's gradients to their parameters.
   using LayerListener = std::function<void(int layer)>;
 
-  // Only the last stage has a `loss` and `metrics`. `tensor_group` is as in LayerContext.
-  Stage(std::vector<NamedLayer> layers, Loss loss, Metrics metrics, at::Device device, Group* tensor_group);
+  // Only the last stage has a `loss` and `metrics`. The last two are as in LayerContext.
+  Stage(std::vector<NamedLayer> layers, Loss loss, Metrics metrics, at::Device device, Group* tensor_group,
+        at::ScalarType precision);
 
   int first_layer() const { return layers_[0].index; }
 
@@ -90,6 +93,7 @@ class Stage {
   const Metrics metrics_;
   const at::Device device_;
   Group* const tensor_group_;
+  const at::ScalarType precision_;
   std::map<int, Flight> flights_;
 };
 

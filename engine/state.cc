@@ -10,6 +10,8 @@
 namespace sluice {
 namespace {
 
+bool IsFrozen(const ParameterInfo& info) { return !info.trainable && !info.buffer; }
+
 absl::Status Describe(const ParameterInfo& info, int parts, proto::Manifest::Tensor& tensor) {
   SLUICE_ASSIGN_OR_RETURN(const std::string dtype, SafetensorsName({info.name, info.dtype}));
   tensor.set_name(info.name);
@@ -26,10 +28,11 @@ absl::Status Describe(const ParameterInfo& info, int parts, proto::Manifest::Ten
 
 }  // namespace
 
-absl::StatusOr<Snapshot> RankState::Share(int64_t step) const {
+absl::StatusOr<Snapshot> RankState::Share(int64_t step, bool without_frozen) const {
   Snapshot snapshot;
   proto::Manifest& manifest = snapshot.manifest;
   manifest.set_step(step);
+  manifest.set_without_frozen(without_frozen);
   const int part = groups.tensor->rank();
   // `flat` starts at the element `first`.
   const auto add = [&](const ParameterInfo& info, const std::string& slot, const at::Tensor& flat, int64_t first,
@@ -44,6 +47,7 @@ absl::StatusOr<Snapshot> RankState::Share(int64_t step) const {
     snapshot.pieces.push_back(flat.detach().narrow(0, range.start - first, range.size()));
   };
   for (const ParameterInfo& info : table.entries()) {
+    if (without_frozen && IsFrozen(info)) continue;
     if (groups.world->rank() == 0)
       SLUICE_RETURN_IF_ERROR(Describe(info, groups.tensor->size(), *manifest.add_tensors()));
     if (info.trainable || info.FirstLocal() == nullptr) continue;
@@ -66,6 +70,10 @@ absl::StatusOr<Snapshot> RankState::Share(int64_t step) const {
   saved.set_steps(progress.steps);
   saved.set_updates(progress.updates);
   if (progress.fixed_lr) saved.set_fixed_lr(*progress.fixed_lr);
+  if (loss_scale) {
+    saved.set_loss_scale(loss_scale->factor);
+    saved.set_good_steps(loss_scale->good_steps);
+  }
   saved.mutable_rates()->insert(progress.rates.begin(), progress.rates.end());
   return snapshot;
 }
@@ -74,6 +82,7 @@ absl::Status RankState::Check(const Checkpoint& checkpoint) const {
   const std::string folder = checkpoint.folder();
   for (const ParameterInfo& info : table.entries()) {
     const TensorInfo* stored = checkpoint.Find(info.name);
+    if (stored == nullptr && IsFrozen(info) && checkpoint.manifest().without_frozen()) continue;
     if (stored == nullptr) return BadInput(folder, ": is of another model: it lacks ", info.name);
     if (stored->shape == info.shape && stored->dtype == info.dtype) continue;
     return BadInput(folder, ": is of another model: its ", info.name, " is ", c10::toString(stored->dtype), " [",
@@ -100,13 +109,14 @@ void RankState::Restore(const Checkpoint& checkpoint) const {
   Session& session = groups.world->communicator().session();
   const Group& tensor = *groups.tensor;
   for (const ParameterInfo& info : table.entries()) {
-    if (info.FirstLocal() == nullptr) continue;
+    if (info.FirstLocal() == nullptr || checkpoint.Find(info.name) == nullptr) continue;
     session.Work("the loading of " + info.name);
     SetLocalPart(info, checkpoint.Read(info.name), tensor);
   }
   if (optimizer == nullptr) return;
 
   const proto::Manifest::Optimizer& saved = checkpoint.manifest().optimizer();
+  if (loss_scale) loss_scale = saved.loss_scale() > 0 ? LossScale{saved.loss_scale(), saved.good_steps()} : LossScale();
   optimizer->Reset({saved.steps(),
                     saved.updates(),
                     saved.has_fixed_lr() ? std::optional(saved.fixed_lr()) : std::nullopt,

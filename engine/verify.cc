@@ -96,7 +96,9 @@ std::string VerifyReport::ToString() const {
 absl::StatusOr<VerifyReport> Verify(Session& session, const Model& model, const PipelineOptions& options,
                                     const Batch& batch, double tolerance) {
   VerifyReport report{.loss = {"loss"}};
-  SLUICE_ASSIGN_OR_RETURN(std::unique_ptr<Pipeline> pipeline, Pipeline::Create(session, model, options));
+  PipelineOptions exact = options;
+  exact.precision = at::kFloat;
+  SLUICE_ASSIGN_OR_RETURN(std::unique_ptr<Pipeline> pipeline, Pipeline::Create(session, model, exact));
   const absl::StatusOr<Outcome> outcome = RunLayout(*pipeline, batch, report);
   // Once no rank needs its connections, the pipeline makes room for the reference.
   SLUICE_RETURN_IF_ERROR(session.AllGather("").status());

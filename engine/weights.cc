@@ -7,6 +7,7 @@
 #include "sluice/base/status.h"
 #include "sluice/checkpoint/safetensors.h"
 #include "sluice/comm/exceptions.h"
+#include "sluice/engine/export.h"
 #include "sluice/rpc/agree.h"
 
 namespace sluice {
@@ -36,33 +37,12 @@ absl::StatusOr<LoadReport> Match(const SafetensorsFile& file, const std::vector<
   return report;
 }
 
-// `prepare` is given the name that `destination` has until it is whole, and returns where the weights go.
-absl::Status Export(Pipeline& pipeline, const std::filesystem::path& destination,
-                    const std::function<at::ScalarType(const ParameterInfo&)>& dtype_of,
-                    const std::function<absl::StatusOr<std::filesystem::path>(const std::filesystem::path&)>& prepare) {
-  Session& session = pipeline.session();
-  std::vector<TensorInfo> tensors;
+std::vector<Export::Tensor> EveryParameter(const Pipeline& pipeline,
+                                           const std::function<at::ScalarType(const ParameterInfo&)>& dtype_of) {
+  std::vector<Export::Tensor> tensors;
   for (const ParameterInfo& info : pipeline.parameters().entries())
-    tensors.push_back({info.name, dtype_of(info), info.shape});
-  size_t fetched = 0;
-  absl::Status written;
-  if (session.rank() == 0) {
-    written = WriteWhole(destination, [&](const std::filesystem::path& partial) {
-      return CatchExceptions([&]() -> absl::Status {
-        SLUICE_ASSIGN_OR_RETURN(const std::filesystem::path file, prepare(partial));
-        return WriteSafetensors(file, tensors, [&](const TensorInfo& tensor) {
-          ++fetched;
-          absl::StatusOr<at::Tensor> whole = pipeline.FetchParameter(tensor.name);
-          session.Work("the export of " + tensor.name);
-          return whole;
-        });
-      });
-    });
-  }
-  // Also on rank 0 after a failure to write, since the others are sending.
-  for (; fetched < tensors.size(); ++fetched)
-    SLUICE_RETURN_IF_ERROR(pipeline.FetchParameter(tensors[fetched].name).status());
-  return Agree(session, written);
+    tensors.push_back({{info.name, dtype_of(info), info.shape}, {info.name}});
+  return tensors;
 }
 
 }  // namespace
@@ -87,18 +67,13 @@ absl::StatusOr<LoadReport> LoadWeights(Pipeline& pipeline, const std::filesystem
 }
 
 absl::Status ExportWeights(Pipeline& pipeline, const std::filesystem::path& file) {
-  return Export(pipeline, file, &ParameterInfo::dtype,
-                [](const std::filesystem::path& partial) -> absl::StatusOr<std::filesystem::path> { return partial; });
+  return Export{file, EveryParameter(pipeline, &ParameterInfo::dtype)}.Write(pipeline);
 }
 
 absl::Status ExportFolder(Pipeline& pipeline, const std::filesystem::path& folder,
                           const std::map<std::string, std::string>& files,
                           const std::function<at::ScalarType(const ParameterInfo&)>& dtype_of) {
-  return Export(pipeline, folder, dtype_of,
-                [&](const std::filesystem::path& partial) -> absl::StatusOr<std::filesystem::path> {
-                  SLUICE_RETURN_IF_ERROR(WriteFolder(partial, files));
-                  return partial / kWeightsFile;
-                });
+  return Export{folder, EveryParameter(pipeline, dtype_of), kWeightsFile, files}.Write(pipeline);
 }
 
 absl::StatusOr<ParameterLoader> OpenWeights(const std::filesystem::path& path, const Model& model, LoadReport& report) {

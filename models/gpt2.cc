@@ -8,17 +8,22 @@
 #include "ATen/ops/gelu.h"
 #include "ATen/ops/silu.h"
 #include "absl/strings/str_cat.h"
+#include "sluice/models/parts.h"
 #include "sluice/nn/fused.h"
 #include "sluice/nn/tensor_parallel.h"
 
 namespace sluice {
 namespace {
 
+struct Blueprint : Gpt2Config {
+  std::optional<Lora> lora;
+};
+
 class Norm {
  public:
-  Norm(LayerBuilder& builder, const std::string& name, const Gpt2Config& config)
-      : weight_(builder.Declare({name + ".weight", {config.width}, Constant(1)})),
-        bias_(builder.Declare({name + ".bias", {config.width}})),
+  Norm(const Parts& parts, const std::string& name, const Gpt2Config& config)
+      : weight_(parts.Declare({name + ".weight", {config.width}, Constant(1)})),
+        bias_(parts.Declare({name + ".bias", {config.width}})),
         epsilon_(config.norm_epsilon) {}
 
   at::Tensor operator()(const at::Tensor& x) const { return LayerNorm(x, weight_, bias_, epsilon_); }
@@ -27,28 +32,6 @@ class Norm {
   const Parameter& weight_;
   const Parameter& bias_;
   double epsilon_;
-};
-
-// Under tensor parallelism, the first projection of a layer is cut by output and the second by input.
-class Projection {
- public:
-  Projection(LayerBuilder& builder, const std::string& name, int64_t in, int64_t out, double deviation, Partition cut)
-      : by_output_(cut.dim == 1),
-        weight_(builder.Declare(
-            {.name = name + ".weight", .shape = {in, out}, .initializer = Normal(deviation), .partition = cut})),
-        bias_(builder.Declare(
-            {.name = name + ".bias",
-             .shape = {out},
-             .partition = by_output_ ? std::optional(Partition{0, cut.sections, cut.unit}) : std::nullopt})) {}
-
-  at::Tensor operator()(LayerContext& context, const at::Tensor& x) const {
-    return (by_output_ ? ColumnParallelLinear : RowParallelLinear)(context, x, weight_, &bias_, WeightLayout::kInOut);
-  }
-
- private:
-  bool by_output_;
-  const Parameter& weight_;
-  const Parameter& bias_;
 };
 
 // A projection that adds to the residual stream starts smaller, by the number of them.
@@ -71,35 +54,43 @@ ParameterSpec TokenTable(const Gpt2Config& config, std::string name = "transform
           .partition = Partition{.dim = 0}};
 }
 
-Layer BuildEmbedding(const Gpt2Config& config, LayerBuilder& builder) {
-  const Parameter& tokens = builder.Declare(TokenTable(config));
+Layer BuildEmbedding(const Blueprint& config, LayerBuilder& builder) {
+  const Parts parts{builder, config.lora};
+  const Parameter& tokens = parts.Declare(TokenTable(config));
   const Parameter& positions =
-      builder.Declare({"transformer.wpe.weight", {config.positions, config.width}, Normal(config.initializer_range)});
+      parts.Declare({"transformer.wpe.weight", {config.positions, config.width}, Normal(config.initializer_range)});
   return [config, &tokens, &positions](const Value& input, LayerContext& context) -> Value {
     const at::Tensor& ids = input.toTensor();
-    TORCH_CHECK(ids.size(-1) <= config.positions, "a sequence of ", ids.size(-1), " tokens is longer than the model's ",
+    const int64_t first = FirstPosition(context);
+    const int64_t end = first + ids.size(-1);
+    TORCH_CHECK(end <= config.positions, "a sequence of ", end, " tokens is longer than the model's ",
                 config.positions);
     const at::Tensor words = VocabularyParallelEmbedding(context, ids, tokens);
-    return Dropout(context, words.add(Embedding(context, at::arange(ids.size(-1), ids.options()), positions)),
+    return Dropout(context, words.add(Embedding(context, at::arange(first, end, ids.options()), positions)),
                    config.embedding_dropout);
   };
 }
 
-Layer BuildAttention(const Gpt2Config& config, int block, LayerBuilder& builder) {
+Layer BuildAttention(const Blueprint& config, int block, LayerBuilder& builder) {
+  const Parts parts{builder, config.lora};
   const std::string prefix = absl::StrCat("transformer.h.", block);
-  const Norm norm(builder, prefix + ".ln_1", config);
+  const Norm norm(parts, prefix + ".ln_1", config);
   const int64_t head_width = config.width / config.heads;
-  const Projection in(builder, prefix + ".attn.c_attn", config.width, 3 * config.width, config.initializer_range,
-                      {.dim = 1, .sections = 3, .unit = head_width});
-  const Projection out(builder, prefix + ".attn.c_proj", config.width, config.width, ResidualDeviation(config),
-                       {.dim = 0, .unit = head_width});
+  const Projection in(
+      parts, {prefix + ".attn.c_attn", config.width, 3 * config.width, /*biased=*/true, config.initializer_range,
+              /*by_output=*/true, head_width, /*sections=*/3, WeightLayout::kInOut});
+  const Projection out(parts,
+                       {prefix + ".attn.c_proj", config.width, config.width, /*biased=*/true, ResidualDeviation(config),
+                        /*by_output=*/false, head_width, /*sections=*/1, WeightLayout::kInOut});
   const double scale =
       (config.scale_by_head_width ? 1 / std::sqrt(head_width) : 1) / (config.scale_by_depth ? block + 1 : 1);
   return [=](const Value& input, LayerContext& context) -> Value {
     const at::Tensor& x = input.toTensor();
     // Of this rank's heads.
     at::Tensor mixed = in(context, norm(x)).unflatten(-1, {3, -1, head_width});
-    {
+    if (context.decoding != nullptr) {
+      mixed = Attend(context, mixed.select(2, 0), mixed.select(2, 1), mixed.select(2, 2), {scale});
+    } else {
       const ShardedRandomScope own_masks(context, x.device());
       mixed = CausalAttention(mixed, scale, context.training ? config.attention_dropout : 0);
     }
@@ -107,13 +98,24 @@ Layer BuildAttention(const Gpt2Config& config, int block, LayerBuilder& builder)
   };
 }
 
-Layer BuildMlp(const Gpt2Config& config, int block, LayerBuilder& builder) {
+Layer BuildMlp(const Blueprint& config, int block, LayerBuilder& builder) {
+  const Parts parts{builder, config.lora};
   const std::string prefix = absl::StrCat("transformer.h.", block);
-  const Norm norm(builder, prefix + ".ln_2", config);
-  const Projection in(builder, prefix + ".mlp.c_fc", config.width, config.inner_width, config.initializer_range,
-                      {.dim = 1});
-  const Projection out(builder, prefix + ".mlp.c_proj", config.inner_width, config.width, ResidualDeviation(config),
-                       {.dim = 0});
+  const Norm norm(parts, prefix + ".ln_2", config);
+  const Projection in(parts, {.name = prefix + ".mlp.c_fc",
+                              .in = config.width,
+                              .out = config.inner_width,
+                              .biased = true,
+                              .deviation = config.initializer_range,
+                              .by_output = true,
+                              .layout = WeightLayout::kInOut});
+  const Projection out(parts, {.name = prefix + ".mlp.c_proj",
+                               .in = config.inner_width,
+                               .out = config.width,
+                               .biased = true,
+                               .deviation = ResidualDeviation(config),
+                               .by_output = false,
+                               .layout = WeightLayout::kInOut});
   return [=](const Value& input, LayerContext& context) -> Value {
     const at::Tensor& x = input.toTensor();
     return x.add(
@@ -121,34 +123,29 @@ Layer BuildMlp(const Gpt2Config& config, int block, LayerBuilder& builder) {
   };
 }
 
-Layer BuildHead(const Gpt2Config& config, LayerBuilder& builder) {
-  const Norm norm(builder, "transformer.ln_f", config);
-  const Parameter& table = builder.Declare(config.tied ? TokenTable(config) : TokenTable(config, "lm_head.weight"));
+Layer BuildHead(const Blueprint& config, LayerBuilder& builder) {
+  const Parts parts{builder, config.lora};
+  const Norm norm(parts, "transformer.ln_f", config);
+  const Parameter& table = parts.Declare(config.tied ? TokenTable(config) : TokenTable(config, "lm_head.weight"));
   return [norm, &table](const Value& input, LayerContext& context) -> Value {
     return TargetLogProbabilities(context, norm(input.toTensor()), table);
   };
 }
 
-Model MakeModel(const Gpt2Config& config, int64_t sequence_length) {
-  const auto length = static_cast<double>(sequence_length);
-  const auto width = static_cast<double>(config.width);
-  const auto inner = static_cast<double>(config.inner_width);
-  const auto vocabulary = static_cast<double>(config.vocabulary_size);
+Model MakeModel(const Gpt2Config& given, int64_t length, const std::optional<Lora>& lora) {
+  const Blueprint config{given, lora};
+  const int64_t width = config.width;
+  const int64_t inner = config.inner_width;
   Model model{.loss = NextTokenLoss};
-  // Both are per token. Writing a number costs about as much as this many multiply-adds inside a matrix product.
-  constexpr double kElementCost = 16;
-  const auto add = [&](std::string name, std::string kind, auto build, double multiply_adds, double numbers) {
-    model.layers.push_back(
-        {std::move(name), std::move(build), multiply_adds + kElementCost * numbers, std::move(kind)});
-  };
-  add("embedding", "", std::bind_front(BuildEmbedding, config), 0, width);
+  AddLayer(model, "embedding", "", std::bind_front(BuildEmbedding, config), 0, width);
   for (int block = 0; block < config.blocks; ++block) {
-    add(absl::StrCat("h.", block, ".attn"), "attention", std::bind_front(BuildAttention, config, block),
-        (4 * width + 2 * length) * width, 6 * width);
-    add(absl::StrCat("h.", block, ".mlp"), "mlp", std::bind_front(BuildMlp, config, block), 2 * width * inner,
-        2 * (width + inner));
+    AddLayer(model, absl::StrCat("h.", block, ".attn"), "attention", std::bind_front(BuildAttention, config, block),
+             (4 * width + 2 * length) * width, 6 * width);
+    AddLayer(model, absl::StrCat("h.", block, ".mlp"), "mlp", std::bind_front(BuildMlp, config, block),
+             2 * width * inner, 2 * (width + inner));
   }
-  add("head", "", std::bind_front(BuildHead, config), width * vocabulary, 2 * width + vocabulary);
+  AddLayer(model, "head", "", std::bind_front(BuildHead, config), width * config.vocabulary_size,
+           2 * width + config.vocabulary_size);
   return model;
 }
 
@@ -160,6 +157,7 @@ LanguageModel Gpt2(const Gpt2Config& config) {
           .make = std::bind_front(MakeModel, config),
           .architecture = "GPT2LMHeadModel",
           .base_prefix = "transformer.",
+          .transposed = true,
           // Causal masks, and a second copy of a tied table.
           .is_redundant = [tied = config.tied](std::string_view name) {
             return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||

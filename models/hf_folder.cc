@@ -6,18 +6,23 @@
 #include "sluice/base/json.h"
 #include "sluice/base/status.h"
 #include "sluice/models/gpt2.h"
+#include "sluice/models/hf_files.h"
+#include "sluice/models/hub.h"
+#include "sluice/models/llama.h"
 
 namespace sluice {
 namespace {
 
-constexpr std::array kCompanionFiles = {
-    "added_tokens.json",       "chat_template.jinja", "generation_config.json", "merges.txt",
-    "special_tokens_map.json", "tokenizer.json",      "tokenizer_config.json",  "vocab.json"};
-
 absl::StatusOr<LanguageModel> Describe(const Json& json, std::optional<double> dropout) {
-  if (!json.contains("model_type")) return BadInput("model_type is missing; it must be \"gpt2\"");
-  if (json["model_type"] != "gpt2")
-    return BadInput("the model_type ", json["model_type"].dump(), " is not supported; only \"gpt2\" is");
+  constexpr char kTypes[] = "gpt2, llama, mistral, qwen2 and qwen3";
+  const Json type = json.value("model_type", Json());
+  if (type.is_null()) return BadInput("model_type is missing; the supported ones are ", kTypes);
+  if (type == "llama" || type == "mistral" || type == "qwen2" || type == "qwen3") {
+    SLUICE_ASSIGN_OR_RETURN(LlamaConfig config, LlamaConfig::Parse(json));
+    config.attention_dropout = dropout.value_or(config.attention_dropout);
+    return Llama(config);
+  }
+  if (type != "gpt2") return BadInput("the model_type ", type.dump(), " is not supported; only ", kTypes, " are");
   SLUICE_ASSIGN_OR_RETURN(Gpt2Config config, Gpt2Config::Parse(json));
   if (dropout) config.embedding_dropout = config.attention_dropout = config.residual_dropout = *dropout;
   return Gpt2(config);
@@ -31,21 +36,26 @@ const char* TorchName(at::ScalarType dtype) {
 
 }  // namespace
 
-absl::StatusOr<HfFolder> HfFolder::Open(const std::filesystem::path& path, const Options& options) {
+absl::StatusOr<HfFolder> HfFolder::Open(const std::filesystem::path& name, const Options& options) {
+  SLUICE_ASSIGN_OR_RETURN(const std::filesystem::path path,
+                          name.is_relative() ? FindHubModel(name, options.pretrained) : name);
   std::error_code ignored;
   if (!is_directory(path, ignored)) {
     return BadInput(path.string(), exists(path, ignored) ? ": not a folder" : ": No such folder",
-                    "; model.path is a Hugging Face folder, with config.json in it");
+                    "; a model is a Hugging Face folder with config.json in it, or a hub name such as OWNER/NAME");
   }
+  if (exists(path / Lora::kConfigFile, ignored) && !exists(path / "config.json", ignored))
+    return BadInput(path.string(), ": holds an adapter, not a model; use `sluice export --lora merged`");
   SLUICE_ASSIGN_OR_RETURN(const Json json, ReadJsonObject(path / "config.json"));
   absl::StatusOr<LanguageModel> model = Describe(json, options.dropout);
   if (!model.ok()) return WithContext(model.status(), (path / "config.json").string());
   HfFolder folder;
+  folder.path_ = path;
   folder.model_ = *std::move(model);
   folder.config_text_ = json.dump();
-  for (const char* name : kCompanionFiles) {
-    if (!exists(path / name, ignored)) continue;
-    SLUICE_ASSIGN_OR_RETURN(folder.companion_files_[name], ReadFile(path / name, size_t{256} << 20));
+  for (const char* file : kCompanionFiles) {
+    if (!exists(path / file, ignored)) continue;
+    SLUICE_ASSIGN_OR_RETURN(folder.companion_files_[file], ReadFile(path / file, size_t{256} << 20));
   }
   if (options.pretrained) {
     SLUICE_ASSIGN_OR_RETURN(HfWeights weights, HfWeights::Open(path, folder.model_.base_prefix));
@@ -57,7 +67,7 @@ absl::StatusOr<HfFolder> HfFolder::Open(const std::filesystem::path& path, const
 
 absl::Status HfFolder::CheckWeights() {
   std::set<std::string> unused = weights_->Names();
-  for (const Parameter& parameter : model_.make(1).DeclaredParameters()) {
+  for (const Parameter& parameter : model_.make(1, std::nullopt).DeclaredParameters()) {
     SLUICE_ASSIGN_OR_RETURN(const HfWeights::Source source, weights_->Find(parameter.spec.name, parameter.spec.shape));
     unused.erase(source.entry->info.name);
     source_dtypes_[parameter.spec.name] = source.entry->info.dtype;

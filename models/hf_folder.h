@@ -24,8 +24,11 @@ class HfFolder {
     std::optional<double> dropout;
   };
 
-  // Checks config.json, and that the weights' names and shapes fit it. Anything wrong is bad input that names the file.
-  static absl::StatusOr<HfFolder> Open(const std::filesystem::path& path, const Options& options);
+  // From an absolute path or a hub name. Checks config.json, and that the weights' names and shapes fit it. Anything
+  // wrong is bad input that names the file.
+  static absl::StatusOr<HfFolder> Open(const std::filesystem::path& name, const Options& options);
+
+  const std::filesystem::path& path() const { return path_; }
 
   const LanguageModel& model() const { return model_; }
   // config.json on one line.
@@ -43,6 +46,7 @@ class HfFolder {
  private:
   absl::Status CheckWeights();
 
+  std::filesystem::path path_;
   LanguageModel model_;
   std::string config_text_;
   // Read at the start, so that the export at the end does not depend on the source still being there.

@@ -5,26 +5,10 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "sluice/base/hash.h"
-#include "sluice/base/json.h"
 #include "sluice/base/status.h"
+#include "sluice/models/hf_files.h"
 
 namespace sluice {
-namespace {
-
-absl::StatusOr<std::set<std::string>> ShardNames(const std::filesystem::path& index) {
-  SLUICE_ASSIGN_OR_RETURN(Json json, ReadJsonObject(index));
-  if (!json["weight_map"].is_object()) return BadInput(index.string(), ": has no weight_map");
-  std::set<std::string> names;
-  for (const Json& name : json["weight_map"]) {
-    if (!name.is_string() || !IsPlainName(name.get<std::string>())) {
-      return BadInput(index.string(), ": ", name.dump(), " is not the name of a file in its folder");
-    }
-    names.insert(name);
-  }
-  return names;
-}
-
-}  // namespace
 
 absl::StatusOr<HfWeights> HfWeights::Open(const std::filesystem::path& folder, std::string base_prefix) {
   const auto has = [&](const char* name) {
@@ -33,17 +17,17 @@ absl::StatusOr<HfWeights> HfWeights::Open(const std::filesystem::path& folder, s
   };
   HfWeights weights;
   weights.base_prefix_ = std::move(base_prefix);
-  weights.path_ = folder / "model.safetensors";
-  std::set<std::string> names = {"model.safetensors"};
-  if (!has("model.safetensors")) {
-    if (!has("model.safetensors.index.json")) {
+  weights.path_ = folder / kHfWeightsFile;
+  std::set<std::string> names = {kHfWeightsFile};
+  if (!has(kHfWeightsFile)) {
+    if (!has(kHfIndexFile)) {
       return BadInput(
           weights.path_.string(), ": No such file; ",
           has("pytorch_model.bin")
               ? "pytorch_model.bin is a pickle, so save the model again with transformers' save_pretrained()"
               : "to train from scratch, set model.init to random");
     }
-    weights.path_ += ".index.json";
+    weights.path_ = folder / kHfIndexFile;
     SLUICE_ASSIGN_OR_RETURN(names, ShardNames(weights.path_));
   }
   for (const std::string& name : names) {

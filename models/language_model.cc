@@ -21,10 +21,11 @@ bool IsTokenMatrix(const Value& value) {
 }  // namespace
 
 at::Tensor TargetLogProbabilities(LayerContext& context, const at::Tensor& input, const Parameter& table) {
+  if (context.decoding != nullptr) return Linear(context, input.select(1, -1), table, nullptr);
   TORCH_CHECK(context.target != nullptr && !context.target->isNone(), "the head needs targets");
   const at::Tensor targets = Unpack(*context.target).first.toTensor();
   if (context.tensor_group == nullptr) return HeadCrossEntropy(context, input, table, targets, kIgnoredTarget).neg();
-  const at::Tensor logits = ColumnParallelLinear(context, input, table, nullptr);
+  const at::Tensor logits = ColumnParallelLinear(context, input, table, nullptr).to(table.spec.dtype);
   return VocabularyParallelCrossEntropy(context, logits.flatten(0, -2), targets.flatten(), table.spec.shape[0],
                                         kIgnoredTarget)
       .view(targets.sizes())

@@ -19,15 +19,21 @@ namespace {
 // A stretch of the tokens.
 class Chunk {
  public:
-  Chunk(const Parameter& table, at::Tensor inputs, at::Tensor targets, int64_t ignored)
-      : table_(table), inputs_(std::move(inputs)), targets_(std::move(targets)), ignored_(ignored) {}
+  // `matrix` is the table in the precision of the inputs.
+  Chunk(const Parameter& table, at::Tensor matrix, at::Tensor inputs, at::Tensor targets, int64_t ignored)
+      : table_(table),
+        matrix_(std::move(matrix)),
+        inputs_(std::move(inputs)),
+        targets_(std::move(targets)),
+        ignored_(ignored) {}
 
   // Keeps what the next two need.
   void Score() {
     scores_ = inputs_.new_empty({inputs_.size(0), table_.value.size(0)});
-    Matmul(scores_, inputs_, table_.value.t());
+    Matmul(scores_, inputs_, matrix_.t());
+    if (scores_.is_cpu()) scores_ = scores_.to(table_.spec.dtype);
     if (!SuitsKernels(scores_)) {
-      scores_ = scores_.log_softmax(1);
+      scores_ = scores_.log_softmax(1, table_.spec.dtype);
       return;
     }
     log_sums_.resize(scores_.size(0));
@@ -49,16 +55,18 @@ class Chunk {
   void Differentiate(const at::Tensor& outer) {
     if (!scores_.defined()) Score();
     if (SuitsKernels(scores_)) {
-      return ForEachRow([&, factors = outer.const_data_ptr<float>()](int64_t i, std::span<float> row, float* chosen) {
+      ForEachRow([&, factors = outer.const_data_ptr<float>()](int64_t i, std::span<float> row, float* chosen) {
         kernels::Exponentiate(row.data(), std::ssize(row), 1, log_sums_[i], chosen == nullptr ? 0 : factors[i]);
         if (chosen != nullptr) *chosen -= factors[i];
       });
+    } else {
+      const at::Tensor factors = outer.masked_fill(targets_.eq(ignored_), 0).unsqueeze(1);
+      scores_.exp_().mul_(factors).scatter_add_(1, Places(), factors.neg());
     }
-    const at::Tensor factors = outer.masked_fill(targets_.eq(ignored_), 0).unsqueeze(1);
-    scores_.exp_().mul_(factors).scatter_add_(1, Places(), factors.neg());
+    scores_ = scores_.to(matrix_.scalar_type());
   }
 
-  void WriteInputGradient(const at::Tensor& result) const { Matmul(result, scores_, table_.value); }
+  void WriteInputGradient(const at::Tensor& result) const { Matmul(result, scores_, matrix_); }
 
   void AddTableGradient(const at::Tensor& outer) {
     if (!scores_.defined()) Differentiate(outer);
@@ -88,6 +96,7 @@ class Chunk {
   }
 
   const Parameter& table_;
+  const at::Tensor matrix_;
   const at::Tensor inputs_;
   const at::Tensor targets_;
   const int64_t ignored_;
@@ -98,8 +107,10 @@ class Chunk {
 
 }  // namespace
 
-at::Tensor HeadCrossEntropy(LayerContext& context, const at::Tensor& input, const Parameter& table,
+at::Tensor HeadCrossEntropy(LayerContext& context, const at::Tensor& given, const Parameter& table,
                             const at::Tensor& targets, int64_t ignored, std::optional<int64_t> chunk_bytes) {
+  const at::Tensor& matrix = table.ValueIn(context.precision);
+  const at::Tensor input = matrix.is_same(table.value) ? given : given.to(context.precision);
   TORCH_CHECK(input.dim() > 0 && input.sizes().slice(0, input.dim() - 1) == targets.sizes(), "targets ",
               targets.sizes(), " do not fit an input of ", input.sizes());
   TORCH_CHECK(targets.device() == input.device(), "the targets are on ", targets.device(), ", but the input is on ",
@@ -109,7 +120,7 @@ at::Tensor HeadCrossEntropy(LayerContext& context, const at::Tensor& input, cons
     return at::cross_entropy_loss(logits, targets.flatten(), {}, at::Reduction::None, ignored).view(targets.sizes());
   }
   const int64_t bytes = chunk_bytes.value_or(input.is_cpu() ? int64_t{64} << 20 : int64_t{1} << 30);
-  const int64_t size = std::max<int64_t>(1, bytes / (table.value.size(0) * input.element_size()));
+  const int64_t size = std::max<int64_t>(1, bytes / (table.value.size(0) * table.value.element_size()));
   const int64_t tokens = targets.numel();
   const auto rows = [size, tokens](const at::Tensor& tensor) {
     return tensor.reshape({tokens, tensor.size(-1)}).split(size);
@@ -119,11 +130,11 @@ at::Tensor HeadCrossEntropy(LayerContext& context, const at::Tensor& input, cons
 
   const auto forward = [&] {
     const at::AutoDispatchBelowADInplaceOrView untracked;
-    at::Tensor losses = input.new_empty(targets.sizes());
+    at::Tensor losses = table.value.new_empty(targets.sizes());
     const std::vector<at::Tensor> inputs = rows(input.detach());
     const std::vector<at::Tensor> wanted = numbers(targets);
     for (size_t i = 0; const at::Tensor& part : numbers(losses)) {
-      chunks->emplace_back(table, inputs[i], wanted[i], ignored).Score();
+      chunks->emplace_back(table, matrix, inputs[i], wanted[i], ignored).Score();
       chunks->back().WriteLosses(part);
       if (inputs.size() > 1) chunks->back().Forget();
       ++i;

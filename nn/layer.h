@@ -15,6 +15,13 @@
 
 namespace sluice {
 
+// What one layer keeps between the tokens of a sequence that is being generated.
+struct Decoding {
+  // Of the first token of its input.
+  int64_t position = 0;
+  std::vector<at::Tensor> memory;
+};
+
 // What a layer has while it runs on one microbatch.
 struct LayerContext {
   WeightGradientQueue& weight_gradients;
@@ -26,6 +33,10 @@ struct LayerContext {
   const Value* target = nullptr;
   // False in a pass that only goes forward, where dropout is off.
   bool training = true;
+  // Of the matrix products on float32 weights. The operations of nn/ follow it, and LibTorch's own run under autocast.
+  at::ScalarType precision = at::kFloat;
+  // Null except in `sluice generate`.
+  Decoding* decoding = nullptr;
 };
 
 // Any differentiable LibTorch code, which may throw. While it runs, the default generators are keyed by the seed, the

@@ -57,6 +57,24 @@ MatmulLibrary PreferredMatmulLibrary() {
 void Matmul(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, const at::Tensor& base,
             MatmulLibrary library) {
   if (library == MatmulLibrary::kOwn && OwnMatmul(out, a, b, base)) return;
+  const bool narrow = at::isReducedFloatingType(a.scalar_type()) && a.scalar_type() == b.scalar_type();
+  if (narrow && a.is_cpu()) {
+    // Few processors multiply these themselves, and ATen's stand-in is far slower than widening them.
+    const at::Tensor wide = out.scalar_type() == at::kFloat || base.is_same(out)
+                                ? out.to(at::kFloat)
+                                : out.new_empty(out.sizes(), at::kFloat);
+    Matmul(wide, a.to(at::kFloat), b.to(at::kFloat),
+           base.is_same(out) ? wide
+           : base.defined()  ? base.to(at::kFloat)
+                             : base,
+           library);
+    out.copy_(wide);
+    return;
+  }
+  if (narrow && out.scalar_type() == at::kFloat) {
+    base.defined() ? out.add_(a.mm(b)) : out.copy_(a.mm(b));
+    return;
+  }
   at::Tensor result = out;
   // On a GPU, this adds a bias inside the product's kernel.
   at::addmm_out(result, base.defined() ? base : out, a, b, /*beta=*/base.defined() ? 1 : 0);

@@ -24,7 +24,7 @@ inline bool SuitsKernels(const at::Tensor& tensor) {
 }
 
 // Sets the contiguous matrix `out` to `a` times `b`, plus `base` if that is defined: either `out` itself, or a bias to
-// add to each row. Without autograd.
+// add to each row. Without autograd. `a` and `b` may have 16 bits and `out` 32, if `base` is not a bias.
 void Matmul(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, const at::Tensor& base = {},
             MatmulLibrary library = PreferredMatmulLibrary());
 

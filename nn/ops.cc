@@ -31,20 +31,23 @@ at::Tensor Product(const at::Tensor& input, const at::Tensor& matrix, const at::
 
 }  // namespace
 
-at::Tensor Linear(LayerContext& context, const at::Tensor& input, const Parameter& weight, const Parameter* bias,
+at::Tensor Linear(LayerContext& context, const at::Tensor& given, const Parameter& weight, const Parameter* bias,
                   WeightLayout layout) {
   const bool in_out = layout == WeightLayout::kInOut;
   const at::Tensor bias_value = bias == nullptr ? at::Tensor() : bias->value;
-  if (PlainAutogradScope::active()) return at::linear(input, in_out ? weight.value.t() : weight.value, bias_value);
+  if (PlainAutogradScope::active()) return at::linear(given, in_out ? weight.value.t() : weight.value, bias_value);
+  const at::ScalarType precision = context.precision;
+  const at::Tensor& matrix = weight.ValueIn(precision);
+  const at::Tensor input = matrix.is_same(weight.value) ? given : given.to(precision);
   const auto forward = [&] {
     const Untracked untracked;
-    return Product(input, in_out ? weight.value : weight.value.t(), bias_value);
+    return Product(input, in_out ? matrix : matrix.t(), bias == nullptr ? bias_value : bias->ValueIn(precision));
   };
-  const auto backward = [&queue = context.weight_gradients, &weight, bias, in_out, needed = input.requires_grad()](
-                            const at::Tensor& gradient, const at::Tensor& kept) {
+  const auto backward = [&queue = context.weight_gradients, &weight, matrix, bias, in_out,
+                         needed = input.requires_grad()](const at::Tensor& gradient, const at::Tensor& kept) {
     const Untracked untracked;
     const at::Tensor rows = Rows(gradient).contiguous();
-    at::Tensor result = needed ? Product(gradient, in_out ? weight.value.t() : weight.value) : at::Tensor();
+    at::Tensor result = needed ? Product(gradient, in_out ? matrix.t() : matrix) : at::Tensor();
     if (weight.spec.trainable) {
       queue.Submit([&weight, in_out, rows, x = Rows(kept.detach())] {
         const Untracked still;
@@ -62,7 +65,7 @@ void AddBiasGradient(const Parameter& bias, const at::Tensor& gradient) {
   const int64_t width = gradient.size(-1);
   if (!SuitsKernels(gradient) || !SuitsKernels(bias.gradient) || !gradient.is_contiguous() ||
       bias.gradient.numel() != width || width == 0) {
-    bias.gradient.add_(Rows(gradient).sum(0));
+    bias.gradient.add_(Rows(gradient).sum(0, /*keepdim=*/false, bias.spec.dtype));
     return;
   }
   const int64_t rows = gradient.numel() / width;

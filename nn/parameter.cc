@@ -30,6 +30,12 @@ void Parameter::GiveBack() {
   value.requires_grad_(original.requires_grad());
 }
 
+const at::Tensor& Parameter::ValueIn(at::ScalarType precision) const {
+  if (precision == at::kFloat || value.scalar_type() != at::kFloat) return value;
+  if (!rounded.defined()) rounded = value.detach().to(precision);
+  return rounded;
+}
+
 at::Tensor Parameter::InitialValue(uint64_t seed) const {
   if (original.defined()) return original.detach();
   at::Tensor tensor = at::empty(spec.shape, spec.dtype);

@@ -45,6 +45,10 @@ struct Parameter {
   // The whole parameter's. It depends on nothing but the declaration and the seed.
   at::Tensor InitialValue(uint64_t seed) const;
 
+  // Its value for a product in that precision, which concerns only float32 ones. It is outside autograd if it is a
+  // copy.
+  const at::Tensor& ValueIn(at::ScalarType precision) const;
+
   ParameterSpec spec;
   // The index of that layer in the model.
   int layer = 0;
@@ -54,6 +58,8 @@ struct Parameter {
   at::Tensor gradient;
   // What an adopted tensor held at first, until the initial value has been taken from it.
   at::Tensor original;
+  // That copy. The engine drops it after each pass.
+  mutable at::Tensor rounded;
 };
 
 }  // namespace sluice

@@ -16,13 +16,6 @@ at::Tensor SumOver(Group& group, const at::Tensor& term) {
   return sum;
 }
 
-// For a replicated tensor that each rank uses in its own way: its gradient is the sum of theirs.
-at::Tensor EnterShards(Group& group, const at::Tensor& input) {
-  return WithGradientRule(
-      input, [&] { return input.detach(); },
-      {.backward = [&group](const at::Tensor& gradient, const at::Tensor&) { return SumOver(group, gradient); }});
-}
-
 // From each rank's term to their replicated sum.
 at::Tensor LeaveShards(Group& group, const at::Tensor& term) {
   return WithGradientRule(term, [&] { return SumOver(group, term); },
@@ -53,12 +46,19 @@ LocalIndices Localise(const at::Tensor& indices, Range range, int64_t size) {
 
 }  // namespace
 
+at::Tensor EnterShards(const LayerContext& context, const at::Tensor& input) {
+  Group* const group = context.tensor_group;
+  if (group == nullptr) return input;
+  return WithGradientRule(
+      input, [&] { return input.detach(); },
+      {.backward = [group](const at::Tensor& gradient, const at::Tensor&) { return SumOver(*group, gradient); }});
+}
+
 at::Tensor ColumnParallelLinear(LayerContext& context, const at::Tensor& input, const Parameter& weight,
                                 const Parameter* bias, WeightLayout layout) {
   CheckCut(&weight, layout == WeightLayout::kOutIn ? 0 : 1);
   CheckCut(bias, 0);
-  return Linear(context, context.tensor_group == nullptr ? input : EnterShards(*context.tensor_group, input), weight,
-                bias, layout);
+  return Linear(context, EnterShards(context, input), weight, bias, layout);
 }
 
 at::Tensor RowParallelLinear(LayerContext& context, const at::Tensor& input, const Parameter& weight,

@@ -15,6 +15,9 @@
 
 namespace sluice {
 
+// For a replicated tensor that each rank goes on to use in its own way: its gradient is the sum of theirs.
+at::Tensor EnterShards(const LayerContext& context, const at::Tensor& input);
+
 // From replicated to sharded. The weight and the bias are partitioned by output.
 at::Tensor ColumnParallelLinear(LayerContext& context, const at::Tensor& input, const Parameter& weight,
                                 const Parameter* bias, WeightLayout layout = WeightLayout::kOutIn);

@@ -21,6 +21,8 @@ struct StepResult {
   bool skipped = false;
   // The mean of each of the model's.
   std::map<std::string, double> metrics;
+  // What its gradients were computed under, in fp16. The figures above are free of it.
+  double loss_scale = 1;
 };
 
 }  // namespace sluice

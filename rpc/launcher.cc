@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/numbers.h"
+#include "sluice/base/host.h"
 #include "sluice/base/status.h"
 #include "sluice/rpc/address.h"
 #include "sluice/rpc/slurm.h"
@@ -34,11 +35,6 @@ constexpr std::array<Launcher, 6> kLaunchers = {{
     kSlurm,
     {"JOB_COMPLETION_INDEX", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"},
 }};
-
-std::optional<std::string> Variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr || *value == '\0' ? std::nullopt : std::optional<std::string>(value);
-}
 
 absl::StatusOr<std::optional<int>> Number(std::optional<int> flag, const char* name) {
   const std::optional<std::string> text = Variable(name);

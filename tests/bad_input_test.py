@@ -51,7 +51,10 @@ CASES = [
     ),
     ({}, ["schedule.memory_limit=20MiB"], "no layout fits the memory limit of 20.0 MiB; a limit of "),
     ({}, ["network.tls_key=job.yaml"], "needs a certificate, a key and an authority"),
-    ({}, ["train.precision=bf16"], "does not have mixed precision"),
+    ({}, ["lora.alpha=8"], "lora.rank is needed"),
+    ({}, ["lora.rank=8"], "lora.rank adapts a pretrained model"),
+    ({}, ["eval.every=8"], "eval.every needs eval.path or eval.fraction"),
+    ({}, ["eval.fraction=0.99"], "leaves none of 31 samples to train on"),
     ({}, ["train.device=cuda"], "train.device is cuda, but"),
     ({}, ["network.interface=nowhere9"], 'no network interface "nowhere9"'),
     ({}, ["model.path=out/model"], "would write its own model"),
@@ -83,8 +86,8 @@ CASES = [
     ({"tokens.bin": harness.uint16(TOKENS)}, [], "set data.format to uint16"),
     ({"tokens.bin": harness.uint16(TOKENS)[:-1]}, ["data.format=uint16"], "tokens.bin: truncated"),
     ({}, ["data.format=uint16"], "an llm.c shard, but data.format is uint16"),
-    ({"a.txt": b"some text"}, ["data.path=a.txt"], "a.txt: text needs data.tokenizer set to bytes"),
-    ({"a.txt": "text".encode("utf-16")}, ["data.path=a.txt", "data.tokenizer=bytes"], "a.txt: UTF-16"),
+    ({"a.txt": b"some text"}, ["data.path=a.txt"], "tokenizer.json: No such file or directory; give data as tokens"),
+    ({"a.csv": b"some text"}, ["data.path=a.csv"], "a.csv: .csv files are not read"),
     ({"a.txt": b""}, ["data.path=a.txt", "data.tokenizer=bytes"], "a.txt: holds 0 tokens"),
 ]
 

@@ -49,7 +49,7 @@ TEST_P(DriverTest, WeightedLossesAndLogProbabilitiesMatchPlainAutograd) {
   const auto& [ranks, kind, data, tensor] = GetParam();
   const Json json = {{"vocab_size", 31}, {"n_positions", 9}, {"n_embd", 8},     {"n_layer", 2},
                      {"n_head", 2},      {"embd_pdrop", 0},  {"attn_pdrop", 0}, {"resid_pdrop", 0}};
-  const Model model = Gpt2(Gpt2Config::Parse(json).value()).make(9);
+  const Model model = Gpt2(Gpt2Config::Parse(json).value()).make(9, std::nullopt);
   WithDriver(
       ranks, model, {.layout = {.schedule = kind}, .microbatches = 4, .data = data, .tensor = tensor},
       [&](Driver& driver) {

@@ -10,6 +10,8 @@ from tests import harness
 TOKENS = harness.random_tokens(1000)
 SHAPE = {"batch_size": 7, "length": 16}
 NO_DROPOUT = "model.dropout=0"
+LLAMA = {"model_type": "llama", "vocab_size": harness.VOCABULARY, "max_position_embeddings": 512, "hidden_size": 32}
+LLAMA |= {"intermediate_size": 41, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
 ADAMW = ["optimizer.lr=1e-3", "optimizer.weight_decay=0.1", "optimizer.clip_norm=0.5"]
 
 torch.set_num_threads(1)
@@ -55,10 +57,10 @@ def train_with_adamw(job):
     return losses, norms
 
 
-def make_job(folder, dtype=torch.float32, shard_size="1GB", **settings):
+def make_job(folder, dtype=torch.float32, shard_size="1GB", model=harness.MODEL, **settings):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(**harness.MODEL, bos_token_id=0, eos_token_id=0, **settings)
+        transformers.AutoConfig.for_model(**model | {"bos_token_id": 0, "eos_token_id": 0} | settings)
     )
     # Biases of zero and gains of one would hide mistakes.
     for parameter in model.parameters():
@@ -84,3 +86,27 @@ def check_gradients(job, output, ranks, settings):
 def check_metrics(metrics, losses, norms):
     assert [line["loss"] for line in metrics] == pytest.approx(losses, abs=1e-5, rel=0)
     assert [line["grad_norm"] for line in metrics] == pytest.approx(norms, rel=1e-4)
+
+
+def example_loss(model, examples):
+    """Of lines with input_ids and labels, padded to one batch."""
+
+    def padded(key, value):
+        return torch.nn.utils.rnn.pad_sequence([torch.tensor(each[key]) for each in examples], True, value)
+
+    return model(input_ids=padded("input_ids", 0), labels=padded("labels", -100)).loss
+
+
+def train_on_examples(model, examples, batch_size, lr):
+    """One epoch, with the other settings at Sluice's defaults. Returns the losses."""
+    trained = [parameter for parameter in model.eval().parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=lr, weight_decay=0)
+    losses = []
+    for start in range(0, len(examples), batch_size):
+        optimizer.zero_grad()
+        loss = example_loss(model, examples[start : start + batch_size])
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1)
+        optimizer.step()
+        losses.append(loss.item())
+    return losses

@@ -1,13 +1,17 @@
-"""Fine-tunes openai-community/gpt2 on two workers. It downloads the model (550 MB) on first use."""
+"""Fine-tunes gpt2 and SmolLM2 on two workers. It downloads them (820 MB) on first use."""
 
+import json
 import pathlib
 
 import huggingface_hub
+import peft
 import pytest
 import torch
 import transformers
 
-from tests import harness, oracle
+from tests import harness, oracle, texts
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def test_gpt2_fine_tunes_as_in_transformers(tmp_path):
@@ -39,3 +43,57 @@ def test_gpt2_fine_tunes_as_in_transformers(tmp_path):
             oracle.loss_of(each, tokens, 10, 4, 32).item() for each in (oracle.load(tmp_path / "out/model"), model)
         )
     assert exported == pytest.approx(trained, abs=1e-3, rel=0)
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", SMOL])
+def test_real_tokenizers(name, tmp_path):
+    job = tmp_path / "job.yaml"
+    job.write_text(f"model: {{path: {name}}}\ndata: {{path: data.jsonl, cache: cache}}\n")
+    texts.write_lines(tmp_path / "data.jsonl", [{"text": text} for text in texts.SAMPLES])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    expected = [[*tokenizer(text)["input_ids"], tokenizer.eos_token_id] for text in texts.SAMPLES]
+    assert [line["input_ids"] for line in texts.tokenized(job)] == expected
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+def test_the_chat_example_follows_transformers(tmp_path, lora):
+    job = pathlib.Path("examples/chat.yaml")
+    settings = [
+        "train.steps=6",
+        "data.shuffle=false",
+        f"data.cache={tmp_path}",
+        "train.precision=fp32",
+        "model.export_dtype=fp32",
+    ]
+    settings += ["lora.rank=8", "optimizer.lr=1e-3"] * lora
+    ours = [line["loss"] for line in harness.train(job, tmp_path / "out", *settings)]
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    chats = [json.loads(line)["messages"] for line in job.with_suffix(".jsonl").read_text().splitlines()]
+    examples = [texts.chat_example(tokenizer, chat) for chat in chats[:24]]
+
+    def base():
+        return transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+
+    model = base()
+    if lora:
+        harness.train(job, tmp_path / "start", *settings, "train.steps=1", "optimizer.lr=0")
+        model = peft.PeftModel.from_pretrained(model, tmp_path / "start/model", is_trainable=True)
+    theirs = oracle.train_on_examples(model, examples, batch_size=4, lr=1e-3 if lora else 1e-4)
+    gap = max(abs(a - b) for a, b in zip(ours, theirs, strict=True))
+    print(f"loss {ours[0]:.4f} to {ours[-1]:.4f}, largest difference {gap:.1e}")
+    assert ours == pytest.approx(theirs, abs=1e-3, rel=0)
+
+    result = (
+        peft.PeftModel.from_pretrained(base(), tmp_path / "out/model") if lora else oracle.load(tmp_path / "out/model")
+    )
+    with torch.no_grad():
+        exported, trained = (oracle.example_loss(each, examples[:4]).item() for each in (result, model))
+    assert exported == pytest.approx(trained, abs=1e-3, rel=0)
+    assert exported < ours[0] - 0.5
+
+    question = chats[0][:1]
+    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    answer = result.generate(**prompt, max_new_tokens=20, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+    said = harness.sluice("generate", tmp_path / "out", question[0]["content"], "--temperature=0", "--max-tokens=20")
+    assert said.stdout == tokenizer.decode(answer, skip_special_tokens=True) + "\n"

@@ -12,13 +12,18 @@ namespace sluice {
 namespace {
 
 // Each rank has its own copy of the files.
-absl::StatusOr<Job> MakeJob(const std::string& name, int ranks, const std::vector<std::string>& overrides) {
+constexpr char kGpt2[] =
+    R"({"model_type": "gpt2", "vocab_size": 63, "n_positions": 16, "n_embd": 24, "n_layer": 3, "n_head": 3})";
+constexpr char kQwen3[] = R"({"model_type": "qwen3", "vocab_size": 63, "max_position_embeddings": 16, "hidden_size": 24,
+    "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8,
+    "use_sliding_window": true, "sliding_window": 5, "max_window_layers": 1, "tie_word_embeddings": true, "pad_token_id": 32})";
+
+absl::StatusOr<Job> MakeJob(const std::string& name, int ranks, const std::vector<std::string>& overrides,
+                            const char* model = kGpt2) {
   std::string text;
   for (int i = 0; i < 300; ++i) text += std::to_string(i * i % 97) + " ";
   WriteTestFile(name + "/corpus.txt", text);
-  WriteTestFile(
-      name + "/config.json",
-      R"({"model_type": "gpt2", "vocab_size": 63, "n_positions": 16, "n_embd": 24, "n_layer": 3, "n_head": 3})");
+  WriteTestFile(name + "/config.json", model);
   const std::filesystem::path file = WriteTestFile(name + "/job.yaml",
                                                    "model: {path: ., init: random, dropout: 0}\n"
                                                    "data: {path: corpus.txt, tokenizer: bytes}\n"
@@ -46,25 +51,41 @@ at::Tensor Exported(const Job& job, const ParameterSpec& spec) {
 }
 
 // The number of ranks, and the settings.
-class TrainingTest : public testing::TestWithParam<std::pair<int, std::vector<std::string>>> {};
+using Arrangement = std::pair<int, std::vector<std::string>>;
 
-TEST_P(TrainingTest, Gpt2FollowsOneCpuProcess) {
-  OnRanks(GetParam().first, [&](Session& session) {
-    ASSERT_OK_AND_ASSIGN(Job job, MakeJob(std::to_string(session.rank()), session.world_size(), GetParam().second));
+// Against float32 in one CPU process.
+void CheckTraining(const char* model, const Arrangement& layout, double loss_tolerance = 1e-5,
+                   double weight_tolerance = 1e-6) {
+  OnRanks(layout.first, [&](Session& session) {
+    ASSERT_OK_AND_ASSIGN(Job job, MakeJob(std::to_string(session.rank()), session.world_size(), layout.second, model));
     job.device_type = TestDevice(session).type();
     ASSERT_OK(Train(job, session));
     if (session.rank() != 0) return;
 
-    ASSERT_OK_AND_ASSIGN(const Job reference, MakeJob("reference", 1, {}));
+    ASSERT_OK_AND_ASSIGN(const Job reference, MakeJob("reference", 1, {}, model));
     ASSERT_OK_AND_ASSIGN(const auto alone, Session::Join({}));
     ASSERT_OK(Train(reference, *alone));
     ASSERT_EQ(Losses(job).size(), 4);
-    EXPECT_THAT(Losses(job), testing::Pointwise(testing::DoubleNear(1e-5), Losses(reference)));
+    EXPECT_THAT(Losses(job), testing::Pointwise(testing::DoubleNear(loss_tolerance), Losses(reference)));
     for (const Parameter& parameter : job.task.model.DeclaredParameters()) {
-      EXPECT_TRUE(Exported(job, parameter.spec).allclose(Exported(reference, parameter.spec), 1e-4, 1e-6))
+      EXPECT_TRUE(Exported(job, parameter.spec).allclose(Exported(reference, parameter.spec), 1e-4, weight_tolerance))
           << parameter.spec.name;
     }
   });
+}
+
+class TrainingTest : public testing::TestWithParam<Arrangement> {};
+
+TEST_P(TrainingTest, Gpt2FollowsOneCpuProcess) { CheckTraining(kGpt2, GetParam()); }
+
+TEST(LlamaTrainingTest, FollowsOneCpuProcess) {
+  CheckTraining(kQwen3, {4, {"parallel.tensor=2", "schedule.kind=zbv"}});
+}
+TEST(LlamaTrainingTest, Bf16StaysNear) {
+  CheckTraining(kQwen3, {4, {"parallel.tensor=2", "train.precision=bf16"}}, 0.02, 0.02);
+}
+TEST(LlamaTrainingTest, Fp16StaysNear) {
+  CheckTraining(kQwen3, {2, {"schedule.kind=zbv", "train.precision=fp16"}}, 0.003, 0.003);
 }
 
 INSTANTIATE_TEST_SUITE_P(

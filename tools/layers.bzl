@@ -5,6 +5,7 @@ _ORDER = [
     "base",
     "engine/schedule",
     "rpc",
+    "text",
     "comm",
     "nn",
     "optimizer",

@@ -15,6 +15,7 @@
 #include "sluice/comm/cores.h"
 #include "sluice/comm/device.h"
 #include "sluice/comm/exceptions.h"
+#include "sluice/comm/transports.h"
 #include "sluice/driver/serve.h"
 #include "sluice/engine/layer_timing.h"
 #include "sluice/engine/local_model.h"
@@ -35,7 +36,8 @@ absl::Status ResolveMachine(LoadedConfig& loaded, Job::Purpose purpose, at::Devi
   const absl::StatusOr<at::DeviceType> chosen = ChooseDeviceType(config.train().device());
   device_type = chosen.value_or(at::kCPU);
   config.mutable_train()->set_device(c10::DeviceTypeName(device_type, /*lower_case=*/true));
-  config.mutable_train()->set_precision("fp32");
+  if (config.train().precision() == "auto")
+    config.mutable_train()->set_precision(device_type == at::kCUDA && CudaHasBf16() ? "bf16" : "fp32");
   if (purpose == Job::Purpose::kPlan) return absl::OkStatus();
   if (!chosen.ok()) return loaded.Refuse("train.device", chosen.status().message());
   if (const absl::Status tls = CheckTls(TlsFilesOf(config)); !tls.ok())
@@ -45,9 +47,9 @@ absl::Status ResolveMachine(LoadedConfig& loaded, Job::Purpose purpose, at::Devi
   return found.ok() ? found : loaded.Refuse("network.interface", absl::StrCat("cannot be used: ", found.message()));
 }
 
-// Reads a replica's microbatches of a step or, without `wanted`, only counts them.
-absl::StatusOr<Batch> ReadShare(const Job& job, int64_t step, int replica, int replicas, bool wanted) {
-  const std::vector<int64_t> samples = job.sampler.Step(step);
+// Reads a replica's microbatches of those samples or, without `wanted`, only counts them.
+absl::StatusOr<Batch> ReadShare(const Job& job, const decltype(Task::read)& read, const std::vector<int64_t>& samples,
+                                int replica, int replicas, bool wanted) {
   const int64_t parts =
       std::min(std::ssize(samples), int64_t{job.config.schedule().microbatches()} * job.mesh.size(Axis::kData));
   const Range share = EvenPart(parts, replicas, replica);
@@ -55,17 +57,25 @@ absl::StatusOr<Batch> ReadShare(const Job& job, int64_t step, int replica, int r
   for (int64_t i = 0; wanted && i < share.size(); ++i) {
     // The whole batch is cut into all replicas' microbatches, so they are those of one replica that has as many.
     const Range part = EvenPart(std::ssize(samples), parts, share.start + i);
-    SLUICE_ASSIGN_OR_RETURN(batch[i], job.task.read(std::span(samples).subspan(part.start, part.size())));
+    SLUICE_ASSIGN_OR_RETURN(batch[i], read(std::span(samples).subspan(part.start, part.size())));
   }
   return batch;
+}
+
+absl::StatusOr<Batch> ReadOwnShare(const Job& job, const decltype(Task::read)& read,
+                                   const std::vector<int64_t>& samples, const Pipeline& pipeline) {
+  const Group& replicas = *pipeline.groups().data;
+  return ReadShare(job, read, samples, replicas.rank(), replicas.size(),
+                   pipeline.needs_inputs() || pipeline.needs_targets());
 }
 
 // The first, than which none has more samples, or without data one of its size if that can be made up.
 absl::StatusOr<std::optional<Microbatch>> TypicalMicrobatch(const Job& job) {
   const int64_t parts = int64_t{job.config.schedule().microbatches()} * job.mesh.size(Axis::kData);
-  if (job.task.samples > 0) {
+  // A memory limit has to hold for the longest examples too.
+  if (job.task.samples > 0 && !(job.task.has_examples && job.layout.memory_limit)) {
     const std::vector<int64_t> samples =
-        Sampler{job.sampler.samples, job.sampler.batch_size, job.sampler.shuffle_seed, job.sampler.one_epoch}.Step(0);
+        Sampler{job.sampler.samples, job.sampler.batch_size, job.sampler.shuffle_seed, job.sampler.limit}.Step(0);
     return job.task.read(std::span(samples).first(EvenPart(std::ssize(samples), parts, 0).size()));
   }
   if (!job.task.takes_tokens()) return std::nullopt;
@@ -98,11 +108,7 @@ absl::StatusOr<Job> Job::Resolve(LoadedConfig loaded, std::optional<int> world_s
   const Model& model = job.task.model;
   SLUICE_RETURN_IF_ERROR(CheckModel(model));
 
-  job.sampler.one_epoch = !config.train().has_steps();
-  SLUICE_RETURN_IF_ERROR(ResolveSizes(loaded, job.task.samples));
-  job.sampler.samples = job.task.samples;
-  job.sampler.batch_size = config.train().batch_size();
-  if (config.data().shuffle()) job.sampler.shuffle_seed = HashText(config.train().seed(), "shuffle");
+  SLUICE_ASSIGN_OR_RETURN(job.sampler, ResolveSizes(loaded, job.task.samples));
 
   SLUICE_ASSIGN_OR_RETURN(job.mesh, ResolveRanks(loaded, world_size, DeviceCount(job.device_type), file));
   SLUICE_RETURN_IF_ERROR(CatchExceptions([&] { return CheckPartitions(loaded, model); }));
@@ -140,8 +146,8 @@ absl::Status Job::ResumeAt(int64_t step, int64_t position) {
   sampler.first_step = step;
   sampler.first_position = position;
   if (purpose != Purpose::kTrain) return absl::OkStatus();
-  if (sampler.one_epoch) {
-    const int64_t left = std::max<int64_t>(0, sampler.samples - position);
+  if (sampler.limit) {
+    const int64_t left = std::max<int64_t>(0, *sampler.limit - position);
     config.mutable_train()->set_steps(step + (left + sampler.batch_size - 1) / sampler.batch_size);
   }
   if (step <= config.train().steps()) return absl::OkStatus();
@@ -161,13 +167,15 @@ SessionOptions Job::MakeSessionOptions(const Launch& launch) const {
   // These may differ from host to host. What the paths lead to may not.
   std::erase_if(options.facts, [](const auto& fact) {
     return fact.first.ends_with(".path") || fact.first == "schedule.file" || fact.first == "output" ||
-           fact.first == "network.interface" || fact.first.starts_with("network.tls_") || fact.first == "train.threads";
+           fact.first == "data.cache" || fact.first == "data.chat_template" || fact.first == "network.interface" ||
+           fact.first.starts_with("network.tls_") || fact.first == "train.threads";
   });
   options.facts.insert(options.facts.end(), task.facts.begin(), task.facts.end());
   if (layout.custom_schedule) {
     const std::string csv = ToCsv(layout.custom_schedule->Make(config.schedule().microbatches()));
     options.facts.emplace_back("the schedule's file", absl::StrCat("hash ", absl::Hex(HashText(0, csv))));
   }
+  options.facts.emplace_back("the number of held-out samples", absl::StrCat(task.held_out.samples));
   options.facts.emplace_back("--serve", purpose == Purpose::kServe ? "given" : "");
   if (purpose == Purpose::kServe) options.service = NewDriverService();
   return options;
@@ -190,7 +198,8 @@ absl::StatusOr<PipelineOptions> Job::Prepare(Session& session) const {
       .data = config.parallel().data(),
       .tensor = config.parallel().tensor(),
       .bucket_bytes = ParseBytes(config.parallel().bucket_size()).value_or(0),
-      .communication = {.deterministic = config.train().deterministic(), .check = config.network().check()}};
+      .communication = {.deterministic = config.train().deterministic(), .check = config.network().check()},
+      .precision = PrecisionOf(config)};
 }
 
 absl::StatusOr<std::vector<Plan>> Job::PlanAlone() const {
@@ -202,7 +211,8 @@ absl::StatusOr<std::vector<Plan>> Job::PlanAlone() const {
   SLUICE_ASSIGN_OR_RETURN(ModelProfile profile, CatchExceptions([&] {
                             const c10::NoGradGuard no_graph;
                             return MeasureLayers(groups, model, sample.value_or(Microbatch()),
-                                                 OptimizerOptionsOf(config), mesh.size(Axis::kData));
+                                                 OptimizerOptionsOf(config), mesh.size(Axis::kData),
+                                                 PrecisionOf(config));
                           }));
   SLUICE_RETURN_IF_ERROR(session->Leave());
   for (LayerProfile& layer : profile.layers) {
@@ -222,11 +232,43 @@ absl::StatusOr<std::vector<Plan>> Job::PlanAlone() const {
   return MakePlans(profile, ranks, config.schedule().microbatches(), options);
 }
 
-absl::StatusOr<Batch> Job::ReadWholeBatch(int64_t step) const { return ReadShare(*this, step, 0, 1, /*wanted=*/true); }
+absl::StatusOr<Batch> Job::ReadWholeBatch(int64_t step) const {
+  return ReadShare(*this, task.read, sampler.Step(step), 0, 1, /*wanted=*/true);
+}
 
 absl::StatusOr<Batch> Job::ReadBatch(const Pipeline& pipeline, int64_t step) const {
-  const Group& replicas = *pipeline.groups().data;
-  return ReadShare(*this, step, replicas.rank(), replicas.size(), pipeline.needs_inputs() || pipeline.needs_targets());
+  return ReadOwnShare(*this, task.read, sampler.Step(step), pipeline);
+}
+
+bool Job::EvaluatesAfter(int64_t steps) const {
+  if (task.held_out.samples == 0) return false;
+  if (steps == config.train().steps()) return true;
+  if (config.eval().has_every()) return steps % config.eval().every() == 0;
+  return sampler.Position(steps) / sampler.samples > sampler.Position(steps - 1) / sampler.samples;
+}
+
+absl::StatusOr<std::map<std::string, double>> Job::Evaluate(Pipeline& pipeline) const {
+  const Sampler order{
+      .samples = task.held_out.samples, .batch_size = sampler.batch_size, .limit = task.held_out.samples};
+  // The sum and the weight.
+  std::map<std::string, std::pair<double, double>> totals;
+  const auto add = [&](const std::string& name, const auto& terms) {
+    totals[name].first += terms.sum;
+    totals[name].second += terms.weight;
+  };
+  for (int64_t step = 0; order.Position(step) < order.samples; ++step) {
+    pipeline.session().Work("the reading of held-out data");
+    SLUICE_ASSIGN_OR_RETURN(const Batch batch, ReadOwnShare(*this, task.held_out.read, order.Step(step), pipeline));
+    SLUICE_ASSIGN_OR_RETURN(const Evaluation evaluation, pipeline.Forward(batch, {.outputs = false}));
+    for (const auto& [name, terms] : evaluation.losses.total.metrics) add(name, terms);
+    add("loss", evaluation.losses.total.loss);
+  }
+  // So that this work does not count as the next step's.
+  SLUICE_RETURN_IF_ERROR(pipeline.FetchStatistics().status());
+  std::map<std::string, double> means;
+  for (const auto& [name, total] : totals) means[name] = total.first / total.second;
+  if (task.takes_tokens()) means["perplexity"] = std::exp(means["loss"]);
+  return means;
 }
 
 }  // namespace sluice

@@ -3,7 +3,9 @@
 #define SLUICE_TRAINER_JOB_H_
 
 #include <cstdint>
+#include <map>
 #include <optional>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "sluice/base/config.h"
@@ -47,6 +49,11 @@ struct Job {
 
   // This replica's share of those. A rank that needs no data reads none.
   absl::StatusOr<Batch> ReadBatch(const Pipeline& pipeline, int64_t step) const;
+
+  // Whether the held-out loss is due after that many steps, and the collective call that works it out, with the
+  // perplexity or the model's own metrics.
+  bool EvaluatesAfter(int64_t steps) const;
+  absl::StatusOr<std::map<std::string, double>> Evaluate(Pipeline& pipeline) const;
 
   // Only train.threads is left for each rank to fill in.
   proto::Config config;

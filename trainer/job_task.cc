@@ -3,53 +3,43 @@
 #include <algorithm>
 #include <ranges>
 
-#include "ATen/ops/empty.h"
+#include "absl/strings/match.h"
+#include "absl/strings/strip.h"
 #include "sluice/base/hash.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
 #include "sluice/comm/exceptions.h"
 #include "sluice/engine/weights.h"
 #include "sluice/models/hf_folder.h"
+#include "sluice/text/language.h"
 #include "sluice/trainer/likeness.h"
-#include "sluice/trainer/tokens.h"
 
 namespace sluice {
 namespace {
 
-constexpr int64_t kDefaultMaxSequenceLength = 1024;
-
-// Tells corpora apart without reading them whole, by stretches from the start to the end.
-std::string Fingerprint(const Tokens& tokens) {
-  constexpr int kGaps = 255;
-  std::vector<int64_t> stretch(std::min<int64_t>(tokens.size(), 1024));
-  uint64_t hash = 0;
-  for (int i = 0; i <= kGaps; ++i) {
-    tokens.Read((tokens.size() - std::ssize(stretch)) * i / kGaps, stretch).IgnoreError();
-    for (const int64_t token : stretch) hash = HashNumber(hash, token);
-  }
-  return absl::StrCat(tokens.size(), " tokens with hash ", absl::Hex(hash));
-}
-
-absl::StatusOr<Microbatch> ReadTokens(const Tokens& tokens, int64_t length, std::span<const int64_t> samples) {
-  const at::Tensor rows = at::empty({std::ssize(samples), length + 1}, at::kLong);
-  for (int64_t row = 0; row < std::ssize(samples); ++row) {
-    SLUICE_RETURN_IF_ERROR(tokens.Read(samples[row] * length,
-                                       std::span(rows.mutable_data_ptr<int64_t>() + row * (length + 1), length + 1)));
-  }
-  return Microbatch{rows.narrow(1, 0, length), rows.narrow(1, 1, length)};
+void NoteUnused(const proto::ModelConfig& model, const std::vector<std::string>& unused, JobTask& task) {
+  if (unused.empty()) return;
+  task.warnings.push_back(absl::StrCat(model.has_name() ? "the model" : "config.json", " has no place for ",
+                                       Count(std::ssize(unused), "tensor"), " in ", model.path(), ", such as ",
+                                       unused[0], "; they are neither trained nor exported"));
 }
 
 // `limiter` is what sets the longest sequence.
 absl::Status AttachTokens(LoadedConfig& config, bool needs_data, const std::string& limiter, JobTask& task) {
   proto::DataConfig& data = *config.values.mutable_data();
   if (needs_data && !data.has_path()) return config.Refuse("data.path", "is required: a file, a folder or a glob");
-  std::optional<Tokens> tokens;
-  int64_t longest = std::min(task.max_sequence_length, kDefaultMaxSequenceLength);
-  if (data.has_path()) {
-    SLUICE_ASSIGN_OR_RETURN(tokens, Tokens::Open(config, task.vocabulary_size));
-    longest = std::clamp<int64_t>(tokens->size() - 1, 1, longest);
+  // The first is to train on, and the second is held out.
+  std::vector<TokenData> sources;
+  for (const std::string& path : {data.path(), config.values.eval().path()}) {
+    if (path.empty()) break;
+    SLUICE_ASSIGN_OR_RETURN(sources.emplace_back(),
+                            TokenData::Open(data, path, task.tokenizer_folder, task.vocabulary_size));
   }
-  if (!data.has_sequence_length()) data.set_sequence_length(static_cast<int>(longest));
+  int64_t natural = sources.empty() ? std::min(task.max_sequence_length, kLongestByDefault)
+                                    : sources[0].NaturalLength(task.max_sequence_length);
+  if (sources.size() > 1 && sources[1].has_examples())
+    natural = std::max(natural, sources[1].NaturalLength(task.max_sequence_length));
+  if (!data.has_sequence_length()) data.set_sequence_length(static_cast<int>(natural));
   const int64_t length = task.sequence_length = data.sequence_length();
   if (length > task.max_sequence_length) {
     return config.Refuse("data.sequence_length",
@@ -62,15 +52,69 @@ absl::Status AttachTokens(LoadedConfig& config, bool needs_data, const std::stri
       return CheckTokens(given.input, given.target, vocabulary, limit);
     };
   }
-  if (!tokens) return absl::OkStatus();
-  task.samples = (tokens->size() - 1) / length;
-  if (task.samples < 1) {
-    return BadInput(data.path(), ": holds ", Count(tokens->size(), "token"), ", but one sequence of length ", length,
-                    " needs ", length + 1);
+  if (sources.empty()) return absl::OkStatus();
+  SLUICE_ASSIGN_OR_RETURN(const Dataset trained, sources[0].Cut(length, data.truncate()));
+  if (sources.size() > 1) {
+    SLUICE_ASSIGN_OR_RETURN(task.held_out, sources[1].Cut(length, data.truncate()));
   }
-  task.read = std::bind_front(ReadTokens, *tokens, length);
-  task.facts.emplace_back("the data", Fingerprint(*tokens));
+  task.samples = trained.samples;
+  task.read = trained.read;
+  task.count_tokens = trained.count_tokens;
+  task.has_examples = sources[0].has_examples();
+  for (const auto& notes : {trained.notes, task.held_out.notes})
+    task.warnings.insert(task.warnings.end(), notes.begin(), notes.end());
+  task.facts.emplace_back("the data", sources[0].Fingerprint());
   return absl::OkStatus();
+}
+
+absl::Status HoldOut(const LoadedConfig& config, JobTask& task) {
+  const proto::EvalConfig& eval = config.values.eval();
+  if (eval.has_fraction() && task.samples > 0) {
+    const auto count =
+        static_cast<int64_t>(std::max(1.0, std::round(eval.fraction() * static_cast<double>(task.samples))));
+    if (count >= task.samples)
+      return config.Refuse("eval.fraction",
+                           absl::StrCat("leaves none of ", Count(task.samples, "sample"), " to train on"));
+    task.samples -= count;
+    task.held_out = {count, [read = task.read, first = task.samples](std::span<const int64_t> samples) {
+                       std::vector<int64_t> shifted(samples.begin(), samples.end());
+                       for (int64_t& index : shifted) index += first;
+                       return read(shifted);
+                     }};
+  }
+  if (eval.has_samples()) task.held_out.samples = std::min(task.held_out.samples, eval.samples());
+  return absl::OkStatus();
+}
+
+// Fills in the config's defaults too.
+absl::StatusOr<std::optional<Lora>> ResolveLora(LoadedConfig& config, const HfFolder& folder) {
+  if (!config.values.lora().has_rank()) return std::nullopt;
+  if (folder.weights() == nullptr)
+    return config.Refuse("lora.rank", "adapts a pretrained model, but model.init is random");
+  proto::LoraConfig& given = *config.values.mutable_lora();
+  std::vector<std::string> modules;
+  std::set<std::string> ends;
+  for (const Parameter& parameter : folder.model().make(1, Lora()).DeclaredParameters()) {
+    if (std::string_view name = parameter.spec.name; absl::ConsumeSuffix(&name, Lora::kA)) {
+      modules.emplace_back(name);
+      ends.emplace(name.substr(name.rfind('.') + 1));
+    }
+  }
+  for (const std::string& target : given.targets()) {
+    if (std::ranges::none_of(modules, std::bind_front(Lora::Matches, target)))
+      return config.Refuse("lora.targets", absl::StrCat("has ", target, ", which is no projection of this model; ",
+                                                        Suggest(target, {ends.begin(), ends.end()})));
+  }
+  if (given.targets().empty()) given.mutable_targets()->Assign(ends.begin(), ends.end());
+  if (!given.has_alpha()) given.set_alpha(2.0 * given.rank());
+  // PEFT takes no revision in a name.
+  const std::string& path = config.values.model().path();
+  return Lora{given.rank(),
+              given.alpha(),
+              given.dropout(),
+              {given.targets().begin(), given.targets().end()},
+              absl::StrContains(path, '@') ? folder.path().string() : path,
+              folder.model().transposed};
 }
 
 absl::StatusOr<JobTask> OpenFolder(LoadedConfig& config, bool needs_data) {
@@ -82,21 +126,34 @@ absl::StatusOr<JobTask> OpenFolder(LoadedConfig& config, bool needs_data) {
   task.takes_weights = true;
   task.vocabulary_size = folder.model().vocabulary_size;
   task.max_sequence_length = folder.model().max_sequence_length;
+  task.tokenizer_folder = folder.path();
+  SLUICE_ASSIGN_OR_RETURN(const std::optional<Lora> lora, ResolveLora(config, folder));
   SLUICE_RETURN_IF_ERROR(AttachTokens(config, needs_data, model.path() + "/config.json", task));
-  task.model = folder.model().make(task.sequence_length);
+  task.model = folder.model().make(task.sequence_length, lora);
+  task.model_export = {folder.ExportFiles(), folder.source_dtypes(), std::nullopt, lora,
+                       config.values.lora().export_() == "merged"};
   if (const std::shared_ptr<const HfWeights>& weights = folder.weights()) {
-    task.load = [weights](const ParameterInfo& info, const at::Tensor& destination) {
-      return weights->CopyTo(info.name, destination);
+    task.model_export.base_fingerprint = weights->Fingerprint();
+    task.load = [weights, adapts = lora.has_value(), seed = config.values.train().seed()](
+                    const ParameterInfo& info, const at::Tensor& destination) {
+      if (!adapts || !info.trainable) return weights->CopyTo(info.name, destination);
+      destination.copy_(info.FirstLocal()->InitialValue(seed));
+      return absl::OkStatus();
     };
   }
-  task.model_export = {folder.ExportFiles(), folder.source_dtypes()};
+  if (config.values.data().has_chat_template()) {
+    SLUICE_ASSIGN_OR_RETURN(task.model_export.files["chat_template.jinja"],
+                            ReadTemplate(config.values.data().chat_template()));
+  }
+  task.facts.emplace_back("the adapter",
+                          lora ? absl::StrCat("of rank ", lora->rank, " and alpha ", lora->alpha) : "none");
   task.facts.emplace_back("the model's start",
                           folder.weights() == nullptr
                               ? "random"
-                              : absl::StrCat("weights with hash ", absl::Hex(folder.weights()->Fingerprint())));
+                              : absl::StrCat("weights with hash ", absl::Hex(task.model_export.base_fingerprint)));
   task.facts.emplace_back("the model's config.json",
                           absl::StrCat("hash ", absl::Hex(HashText(0, folder.config_text()))));
-  task.unused_weights = folder.unused_weights();
+  NoteUnused(model, folder.unused_weights(), task);
   return task;
 }
 
@@ -104,7 +161,9 @@ absl::Status AttachOwnData(const LoadedConfig& config, bool needs_data, JobTask&
   const proto::DataConfig& data = config.values.data();
   for (const auto& [key, set] :
        {std::pair("data.format", data.format() != "auto"), std::pair("data.tokenizer", data.tokenizer() != "auto"),
-        std::pair("data.sequence_length", data.has_sequence_length())}) {
+        std::pair("data.sequence_length", data.has_sequence_length()), std::pair("data.truncate", data.truncate()),
+        std::pair("data.pack", data.pack()), std::pair("data.chat_template", data.has_chat_template()),
+        std::pair("eval.path", config.values.eval().has_path())}) {
     if (set) return config.Refuse(key, "is for a model that takes tokens");
   }
   if (!task.read || task.samples < 1) {
@@ -115,6 +174,7 @@ absl::Status AttachOwnData(const LoadedConfig& config, bool needs_data, JobTask&
   task.read = [read = task.read](std::span<const int64_t> samples) {
     return CatchExceptions([&] { return read(samples); });
   };
+  task.count_tokens = [](std::span<const int64_t> samples) { return std::ssize(samples); };
   task.facts.emplace_back("the data", Count(task.samples, "sample"));
   if (task.check) return absl::OkStatus();
   SLUICE_ASSIGN_OR_RETURN(const Microbatch example, task.read(std::vector<int64_t>{0}));
@@ -125,11 +185,15 @@ absl::Status AttachOwnData(const LoadedConfig& config, bool needs_data, JobTask&
 absl::StatusOr<JobTask> OpenRegistered(LoadedConfig& config, bool needs_data, const TaskFactory& make) {
   const proto::ModelConfig& model = config.values.model();
   if (model.has_dropout()) return config.Refuse("model.dropout", "is for the built-in models");
+  if (config.values.lora().has_rank()) return config.Refuse("lora.rank", "is for the built-in models");
   const TaskSettings settings{model.path(), config.values.data().path(),
                               static_cast<uint64_t>(config.values.train().seed())};
   JobTask task;
   SLUICE_ASSIGN_OR_RETURN(static_cast<Task&>(task), CatchExceptions([&] { return make(settings); }));
   if (!task.read && task.vocabulary_size > 0) {
+    std::error_code ignored;
+    task.tokenizer_folder =
+        is_directory(settings.model_path, ignored) ? settings.model_path : absolute(config.file, ignored).parent_path();
     if (task.max_sequence_length < 1) task.max_sequence_length = INT32_MAX;
     SLUICE_RETURN_IF_ERROR(AttachTokens(config, needs_data, "the model", task));
   } else {
@@ -143,7 +207,7 @@ absl::StatusOr<JobTask> OpenRegistered(LoadedConfig& config, bool needs_data, co
     LoadReport report;
     SLUICE_ASSIGN_OR_RETURN(task.load,
                             OpenWeights(is_directory(path, ignored) ? path / kWeightsFile : path, task.model, report));
-    task.unused_weights = report.unused;
+    NoteUnused(model, report.unused, task);
   }
   return task;
 }
@@ -165,6 +229,7 @@ absl::StatusOr<JobTask> OpenNamed(LoadedConfig& config, bool needs_data) {
 
 absl::StatusOr<JobTask> JobTask::Open(LoadedConfig& config, bool needs_data) {
   SLUICE_ASSIGN_OR_RETURN(JobTask task, OpenNamed(config, needs_data));
+  SLUICE_RETURN_IF_ERROR(HoldOut(config, task));
   const proto::ModelConfig& model = config.values.model();
   task.facts.emplace_back("the model", model.has_name() ? model.name() : "a Hugging Face folder");
   task.model_export.dtype = ExportDtype(model.export_dtype());

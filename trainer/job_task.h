@@ -11,6 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "sluice/base/config.h"
+#include "sluice/trainer/dataset.h"
 #include "sluice/trainer/model_export.h"
 #include "sluice/trainer/task.h"
 
@@ -25,12 +26,18 @@ struct JobTask : Task {
 
   // Zero for a task with its own data.
   int64_t sequence_length = 0;
+  // Whether samples differ in length.
+  bool has_examples = false;
+  // As in Dataset. A sample that has no tokens counts as one.
+  std::function<int64_t(std::span<const int64_t> samples)> count_tokens;
+  // It may have no samples.
+  Dataset held_out;
+  std::filesystem::path tokenizer_folder;
   // What `sluice export` makes of a checkpoint, and `save` does unless the task has its own.
   ModelExport model_export;
   // As in SessionOptions. Checkpoints keep them, to tell their own job from another, so they must not change.
   std::vector<std::pair<std::string, std::string>> facts;
-  // Tensors at model.path that the model has no place for.
-  std::vector<std::string> unused_weights;
+  std::vector<std::string> warnings;
 };
 
 }  // namespace sluice

@@ -17,6 +17,8 @@ std::string StepMetrics::ToJsonLine() const {
                       {"peak_outstanding", peak_outstanding},
                       {"peak_memory_bytes", peak_memory_bytes}};
   if (!result.metrics.empty()) line["metrics"] = result.metrics;
+  for (const auto& [name, value] : held_out) line["eval_" + name] = value;
+  if (result.loss_scale != 1) line["loss_scale"] = result.loss_scale;
   if (result.skipped) line["skipped"] = true;
   return ToText(line) + "\n";
 }

@@ -24,6 +24,8 @@ struct StepMetrics {
   std::vector<double> idle_fraction;
   std::vector<int> peak_outstanding;
   std::vector<int64_t> peak_memory_bytes;
+  // From Job::Evaluate(), after the steps that have it.
+  std::map<std::string, double> held_out;
 };
 
 // Of the start of metrics.jsonl that holds the whole lines up to that step.

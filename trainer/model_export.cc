@@ -1,12 +1,15 @@
 #include "sluice/trainer/model_export.h"
 
-#include <utility>
+#include <algorithm>
+#include <memory>
+#include <set>
 #include <vector>
 
+#include "ATen/ops/empty.h"
 #include "absl/strings/strip.h"
 #include "sluice/base/json.h"
 #include "sluice/base/status.h"
-#include "sluice/comm/exceptions.h"
+#include "sluice/engine/export.h"
 #include "sluice/engine/weights.h"
 #include "sluice/models/hf_folder.h"
 
@@ -21,12 +24,34 @@ at::ScalarType DtypeOf(const ModelExport& plan, const std::string& name, at::Sca
   return plan.dtype.value_or(plan.source_dtypes.contains(name) ? plan.source_dtypes.at(name) : own);
 }
 
-absl::StatusOr<Files> FilesOf(const ModelExport& plan, at::ScalarType first) {
-  Files files = plan.files;
-  if (const auto config = files.find("config.json"); config != files.end()) {
-    SLUICE_ASSIGN_OR_RETURN(config->second, ConfigWithDtype(config->second, first));
+// From all of the model's tensors.
+absl::StatusOr<Export> Arrange(const ModelExport& plan, const std::vector<TensorInfo>& all,
+                               const std::filesystem::path& folder) {
+  Export result{folder, {}, kWeightsFile, plan.files};
+  std::set<std::string> names;
+  for (const TensorInfo& info : all) names.insert(info.name);
+  const bool adapter = plan.lora && !plan.merged;
+  for (const TensorInfo& info : all) {
+    if (plan.lora && (info.name.ends_with(Lora::kA) || info.name.ends_with(Lora::kB)) != adapter) continue;
+    Export::Tensor& tensor = result.tensors.emplace_back(
+        TensorInfo{(adapter ? Lora::kFilePrefix : "") + info.name, DtypeOf(plan, info.name, info.dtype), info.shape},
+        std::vector{info.name});
+    const std::string module(absl::StripSuffix(info.name, ".weight"));
+    if (!plan.lora || !names.contains(module + Lora::kA)) continue;
+    tensor.sources = {info.name, module + Lora::kA, module + Lora::kB};
+    tensor.make = [lora = *plan.lora](const std::vector<at::Tensor>& parts) {
+      return lora.Merged(parts[0], parts[1], parts[2]);
+    };
   }
-  return files;
+  if (plan.lora && adapter) {
+    result.file_name = Lora::kWeightsFile;
+    result.files.erase("config.json");
+    result.files[Lora::kConfigFile] = ToText(plan.lora->ToJson(), 2) + "\n";
+  } else if (const auto config = result.files.find("config.json");
+             config != result.files.end() && !result.tensors.empty()) {
+    SLUICE_ASSIGN_OR_RETURN(config->second, ConfigWithDtype(config->second, result.tensors[0].info.dtype));
+  }
+  return result;
 }
 
 }  // namespace
@@ -41,6 +66,7 @@ Files ModelExport::Pack() const {
   Json settings = {{"source_dtypes", Json::object()}};
   for (const auto& [name, type] : source_dtypes) settings["source_dtypes"][name] = name_of(type);
   if (dtype) settings["dtype"] = name_of(*dtype);
+  if (lora) settings.update({{"lora", lora->ToJson()}, {"merged", merged}, {"base_fingerprint", base_fingerprint}});
   Files packed = {{kSettingsFile, ToText(settings) + "\n"}};
   for (const auto& [name, contents] : files) packed[kFilePrefix + name] = contents;
   return packed;
@@ -54,6 +80,11 @@ absl::StatusOr<ModelExport> ModelExport::Unpack(const Files& packed) {
     return SafetensorsDtype(name.is_string() ? name.get<std::string>() : "");
   };
   plan.dtype = type_of(settings["dtype"]);
+  if (settings["lora"].is_object() && settings["base_fingerprint"].is_number_unsigned()) {
+    SLUICE_ASSIGN_OR_RETURN(plan.lora, Lora::Parse(settings["lora"]));
+    plan.merged = settings["merged"] == true;
+    plan.base_fingerprint = settings["base_fingerprint"];
+  }
   for (const auto& [name, value] : settings["source_dtypes"].items()) {
     if (const std::optional<at::ScalarType> type = type_of(value)) plan.source_dtypes[name] = *type;
   }
@@ -65,22 +96,31 @@ absl::StatusOr<ModelExport> ModelExport::Unpack(const Files& packed) {
 }
 
 absl::Status ModelExport::Write(Pipeline& pipeline, const std::filesystem::path& folder) const {
-  const auto dtype_of = [this](const ParameterInfo& info) { return DtypeOf(*this, info.name, info.dtype); };
-  const std::vector<ParameterInfo>& entries = pipeline.parameters().entries();
-  SLUICE_ASSIGN_OR_RETURN(const Files all, FilesOf(*this, entries.empty() ? at::kFloat : dtype_of(entries[0])));
-  return ExportFolder(pipeline, folder, all, dtype_of);
+  std::vector<TensorInfo> all;
+  for (const ParameterInfo& info : pipeline.parameters().entries()) all.push_back({info.name, info.dtype, info.shape});
+  SLUICE_ASSIGN_OR_RETURN(const Export arranged, Arrange(*this, all, folder));
+  return arranged.Write(pipeline);
 }
 
 absl::Status ModelExport::Write(const Checkpoint& checkpoint, const std::filesystem::path& folder) const {
-  std::vector<TensorInfo> tensors = checkpoint.tensors();
-  for (TensorInfo& tensor : tensors) tensor.dtype = DtypeOf(*this, tensor.name, tensor.dtype);
-  SLUICE_ASSIGN_OR_RETURN(const Files all, FilesOf(*this, tensors.empty() ? at::kFloat : tensors[0].dtype));
-  return WriteWhole(folder, [&](const std::filesystem::path& partial) {
-    SLUICE_RETURN_IF_ERROR(WriteFolder(partial, all));
-    return CatchExceptions([&] {
-      return WriteSafetensors(partial / kWeightsFile, tensors,
-                              [&](const TensorInfo& info) { return checkpoint.Read(info.name); });
-    });
+  std::vector<TensorInfo> all = checkpoint.tensors();
+  std::shared_ptr<const HfWeights> base;
+  if (lora && merged) {
+    SLUICE_ASSIGN_OR_RETURN(const HfFolder source, HfFolder::Open(lora->base, {}));
+    base = source.weights();
+    if (base->Fingerprint() != base_fingerprint)
+      return BadInput(lora->base, ": no longer holds the weights that the adapter was trained on");
+    for (const Parameter& parameter : source.model().make(1, std::nullopt).DeclaredParameters()) {
+      if (std::ranges::count(all, parameter.spec.name, &TensorInfo::name) == 0)
+        all.push_back({parameter.spec.name, parameter.spec.dtype, parameter.spec.shape});
+    }
+  }
+  SLUICE_ASSIGN_OR_RETURN(const Export arranged, Arrange(*this, all, folder));
+  return arranged.Write([&](const std::string& name) -> absl::StatusOr<at::Tensor> {
+    if (checkpoint.Find(name) != nullptr) return checkpoint.Read(name);
+    const at::Tensor tensor = at::empty(std::ranges::find(all, name, &TensorInfo::name)->shape);
+    SLUICE_RETURN_IF_ERROR(base->CopyTo(name, tensor));
+    return tensor;
   });
 }
 

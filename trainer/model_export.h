@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "sluice/checkpoint/checkpoint.h"
 #include "sluice/engine/pipeline.h"
+#include "sluice/models/lora.h"
 
 namespace sluice {
 
@@ -32,6 +33,11 @@ struct ModelExport {
   std::map<std::string, at::ScalarType> source_dtypes;
   // In place of both, for all floating-point tensors.
   std::optional<at::ScalarType> dtype;
+  // With one, the folder holds the adapter, or if `merged` the model with it folded in.
+  std::optional<Lora> lora;
+  bool merged = false;
+  // HfWeights::Fingerprint() of the adapter's base, which a checkpoint lacks.
+  uint64_t base_fingerprint = 0;
 };
 
 }  // namespace sluice

@@ -28,7 +28,8 @@ absl::StatusOr<std::optional<std::filesystem::path>> SetEarlierRunAside(const st
   for (int number = 1; archive.empty() || exists(archive, ignored); ++number)
     archive = folder / "earlier" / std::to_string(number);
   std::optional<std::filesystem::path> used;
-  for (const std::string_view name : {"model", "metrics.jsonl", "config.yaml", "plan.json", "trace.json"}) {
+  for (const std::string_view name :
+       {"model", "metrics.jsonl", "config.yaml", "plan.json", "trace.json", "tensorboard"}) {
     if ((resumed && name != "model") || !exists(symlink_status(folder / name, ignored))) continue;
     SLUICE_RETURN_IF_ERROR(CreateFolder(archive));
     SLUICE_RETURN_IF_ERROR(Rename(folder / name, archive / name));

@@ -18,12 +18,14 @@ void Progress::Show(const StepMetrics& metrics) {
   ms_since_kept_ += metrics.step_ms;
 
   const bool kept = shown_ == 1 || step == steps_ || step % std::max<int64_t>(1, steps_ / 20) == 0 ||
-                    ms_since_kept_ > 30'000 || metrics.result.skipped;
+                    ms_since_kept_ > 30'000 || metrics.result.skipped || !metrics.held_out.empty();
   if (kept) ms_since_kept_ = 0;
   if (!kept && !terminal_) return;
   const absl::Duration left = absl::Ceil(absl::Milliseconds(mean_ms_) * (steps_ - step), absl::Seconds(1));
   std::string others;
   for (const auto& [name, value] : metrics.result.metrics) absl::StrAppendFormat(&others, "  %s %.4f", name, value);
+  if (!metrics.held_out.empty()) others += "  held out:";
+  for (const auto& [name, value] : metrics.held_out) absl::StrAppendFormat(&others, " %s %.4f", name, value);
   const std::string line =
       absl::StrFormat("step %*d/%d  loss %.4f%s  %.0f %s/s  %s left%s", std::to_string(steps_).size(), step, steps_,
                       metrics.result.loss, others, mean_tokens_ * 1000 / mean_ms_, unit_,

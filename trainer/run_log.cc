@@ -15,7 +15,11 @@ namespace {
 
 void Announce(const Job& job, const Pipeline& pipeline) {
   int64_t parameters = 0;
-  for (const ParameterInfo& info : pipeline.parameters().entries()) parameters += info.buffer ? 0 : info.numel();
+  int64_t trained = 0;
+  for (const ParameterInfo& info : pipeline.parameters().entries()) {
+    parameters += info.buffer ? 0 : info.numel();
+    trained += info.trainable ? info.numel() : 0;
+  }
   const proto::Config& config = job.config;
   const proto::ParallelConfig& parallel = config.parallel();
   const std::string degrees = parallel.pipeline() == job.world_size()
@@ -23,7 +27,9 @@ void Announce(const Job& job, const Pipeline& pipeline) {
                                   : absl::StrCat(" (pipeline ", parallel.pipeline(), ", data ", parallel.data(),
                                                  ", tensor ", parallel.tensor(), ")");
   const bool serves = job.purpose == Job::Purpose::kServe;
-  std::cout << (serves ? "Serving " : "Training ") << parameters << " parameters on "
+  std::cout << (serves ? "Serving " : "Training ") << (trained == parameters ? "" : absl::StrCat(trained, " of "))
+            << parameters << " parameters"
+            << (config.train().precision() == "fp32" ? "" : " in " + config.train().precision()) << " on "
             << Count(job.world_size(), config.train().device() + " rank") << degrees << " with "
             << pipeline.plan().layout.name << ": ";
   if (serves) {
@@ -31,14 +37,12 @@ void Announce(const Job& job, const Pipeline& pipeline) {
               << JobFile::PathIn(config.output()).string() << "\n";
   } else {
     std::cout << Count(config.train().steps(), "step") << " of " << config.train().batch_size()
-              << (job.task.takes_tokens() ? absl::StrCat(" x ", job.task.sequence_length, " tokens") : " samples")
+              << (job.task.takes_tokens()
+                      ? absl::StrCat(" x ", job.task.has_examples ? "up to " : "", job.task.sequence_length, " tokens")
+                      : " samples")
               << " in " << Count(int64_t{config.schedule().microbatches()} * parallel.data(), "microbatch") << "\n";
   }
-  if (const std::vector<std::string>& unused = job.task.unused_weights; !unused.empty()) {
-    std::cerr << "sluice: warning: " << (config.model().has_name() ? "the model" : "config.json")
-              << " has no place for " << Count(std::ssize(unused), "tensor") << " in " << config.model().path()
-              << ", such as " << unused[0] << "; they are neither trained nor exported\n";
-  }
+  for (const std::string& warning : job.task.warnings) std::cerr << "sluice: warning: " + warning + "\n";
 }
 
 }  // namespace
@@ -61,7 +65,7 @@ absl::StatusOr<RunLog> RunLog::Begin(const Job& job, Pipeline& pipeline, const R
   // The file has its own count, which a small batch may have lowered.
   if (job.layout.custom_schedule) resolved.mutable_schedule()->clear_microbatches();
   // With steps given, the last batch would be filled from the next epoch, and so differ.
-  if (job.sampler.one_epoch) resolved.mutable_train()->clear_steps();
+  if (job.sampler.limit) resolved.mutable_train()->clear_steps();
   SLUICE_RETURN_IF_ERROR(WriteFileAtomically(folder / "config.yaml", ConfigToYaml(resolved)));
   SLUICE_RETURN_IF_ERROR(WriteFileAtomically(folder / "plan.json", PlanToJson(pipeline.plan())));
   SLUICE_RETURN_IF_ERROR(log.Rewind());
@@ -70,7 +74,9 @@ absl::StatusOr<RunLog> RunLog::Begin(const Job& job, Pipeline& pipeline, const R
 
 absl::Status RunLog::Rewind() {
   if (pipeline_->session().rank() != 0) return absl::OkStatus();
-  const std::filesystem::path path = std::filesystem::path(job_->config.output()) / "metrics.jsonl";
+  const std::filesystem::path folder = job_->config.output();
+  SLUICE_ASSIGN_OR_RETURN(events_, EventFile::Create(folder / "tensorboard", pipeline_->steps()));
+  const std::filesystem::path path = folder / "metrics.jsonl";
   if (std::error_code ignored; !exists(path, ignored)) {
     SLUICE_ASSIGN_OR_RETURN(metrics_, OutputFile::Create(path));
     return absl::OkStatus();
@@ -91,8 +97,18 @@ absl::StatusOr<StepMetrics> RunLog::Record(const StepResult& result, int64_t tok
     metrics.peak_outstanding.push_back(rank.peak_outstanding);
     metrics.peak_memory_bytes.push_back(rank.peak_memory_bytes);
   }
-  if (pipeline_->session().rank() == 0) SLUICE_RETURN_IF_ERROR(metrics_.Append(metrics.ToJsonLine()));
+  if (job_->purpose == Job::Purpose::kTrain && job_->EvaluatesAfter(result.step)) {
+    SLUICE_ASSIGN_OR_RETURN(metrics.held_out, job_->Evaluate(*pipeline_));
+  }
+  if (pipeline_->session().rank() != 0) return metrics;
+  summary_.Add(metrics);
+  SLUICE_RETURN_IF_ERROR(metrics_.Append(metrics.ToJsonLine()));
+  SLUICE_RETURN_IF_ERROR(events_.Add(metrics));
   return metrics;
+}
+
+void RunLog::Summarise() const {
+  std::cout << summary_.Text(pipeline_->plan(), job_->task.takes_tokens() ? "tokens" : "samples") << std::flush;
 }
 
 absl::Status RunLog::WriteModel() const {

@@ -8,9 +8,11 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "sluice/base/file.h"
+#include "sluice/trainer/event_file.h"
 #include "sluice/trainer/job.h"
 #include "sluice/trainer/metrics.h"
 #include "sluice/trainer/resume.h"
+#include "sluice/trainer/summary.h"
 
 namespace sluice {
 
@@ -21,16 +23,18 @@ class RunLog {
   // other arguments must outlive it.
   static absl::StatusOr<RunLog> Begin(const Job& job, Pipeline& pipeline, const Resume* resume);
 
-  // Drops the lines of metrics.jsonl for steps that the pipeline has not taken.
+  // Drops what was logged of steps that the pipeline has not taken.
   absl::Status Rewind();
-  // Returns once that file is on disk.
+  // Returns once metrics.jsonl is on disk.
   absl::Status Sync();
 
-  // Collective. Adds a line to metrics.jsonl for a step that began at `start`, by MonotonicNow().
+  // Collective. Logs a step that began at `start`, by MonotonicNow(), and evaluates first if that is due.
   absl::StatusOr<StepMetrics> Record(const StepResult& result, int64_t tokens, absl::Duration start);
 
   // Collective. A failure to write is the same on all ranks, and does not fail the session.
   absl::Status WriteModel() const;
+
+  void Summarise() const;
 
  private:
   RunLog(const Job& job, Pipeline& pipeline) : job_(&job), pipeline_(&pipeline) {}
@@ -38,6 +42,8 @@ class RunLog {
   const Job* job_;
   Pipeline* pipeline_;
   OutputFile metrics_;
+  EventFile events_;
+  Summary summary_;
 };
 
 }  // namespace sluice

@@ -29,7 +29,7 @@ uint64_t Permute(uint64_t index, uint64_t size, uint64_t key) {
 
 int64_t Sampler::Position(int64_t step) const {
   const int64_t position = first_position + (step - first_step) * batch_size;
-  return one_epoch ? std::min(position, std::max(samples, first_position)) : position;
+  return limit ? std::min(position, std::max(*limit, first_position)) : position;
 }
 
 std::vector<int64_t> Sampler::Step(int64_t step) const {

@@ -1,4 +1,4 @@
-// Which samples a step takes. Sample i is tokens i*T to i*T+T inclusive: T inputs, and the same shifted by one.
+// Which samples a step takes.
 #ifndef SLUICE_TRAINER_SAMPLER_H_
 #define SLUICE_TRAINER_SAMPLER_H_
 
@@ -19,8 +19,8 @@ struct Sampler {
   int64_t batch_size = 1;
   // Unset: in order.
   std::optional<uint64_t> shuffle_seed;
-  // Stop at the end of the first epoch, with a short last batch.
-  bool one_epoch = false;
+  // Stop after so many, with a short last batch.
+  std::optional<int64_t> limit;
   // Where a resumed job goes on. Its earlier steps may have had another batch size.
   int64_t first_step = 0;
   int64_t first_position = 0;

@@ -11,7 +11,7 @@ using testing::ElementsAre;
 
 TEST(SamplerTest, InOrderItWrapsOrEndsShort) {
   EXPECT_THAT((Sampler{.samples = 5, .batch_size = 3}.Step(1)), ElementsAre(3, 4, 0));
-  EXPECT_THAT((Sampler{.samples = 5, .batch_size = 3, .one_epoch = true}.Step(1)), ElementsAre(3, 4));
+  EXPECT_THAT((Sampler{.samples = 5, .batch_size = 3, .limit = 5}.Step(1)), ElementsAre(3, 4));
 }
 
 TEST(SamplerTest, EachShuffledEpochIsAnotherPermutation) {

@@ -88,8 +88,9 @@ absl::Status Saver::Start() {
   save_started_ = MonotonicNow();
   owed_ = false;
   SLUICE_RETURN_IF_ERROR(
-      pipeline_.Save(series_.PathOf(pipeline_.steps()),
-                     {.files = leads_ ? FilesToSave(job_, pipeline_) : Files(), .background = true}));
+      pipeline_.Save(series_.PathOf(pipeline_.steps()), {.files = leads_ ? FilesToSave(job_, pipeline_) : Files(),
+                                                         .background = true,
+                                                         .without_frozen = job_.config.lora().has_rank()}));
   saved_step_ = writing_step_ = pipeline_.steps();
   return absl::OkStatus();
 }

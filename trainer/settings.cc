@@ -5,6 +5,7 @@
 #include <string>
 
 #include "sluice/base/file.h"
+#include "sluice/base/hash.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
 #include "sluice/engine/schedule/csv.h"
@@ -20,12 +21,15 @@ constexpr int64_t kMaxBatchSize = 1'000'000;
 // Not derived from the number of ranks, so that the same file gives the same weights on any.
 constexpr int kDefaultMicrobatches = 8;
 
-absl::Status CheckImplemented(const LoadedConfig& config) {
-  const proto::Config& values = config.values;
-  const auto refuse = [&](std::string_view key, std::string_view allowed, std::string_view feature) {
-    return config.Refuse(key, absl::StrCat("must be ", allowed, ": Sluice does not have ", feature, " yet"));
-  };
-  if (values.train().precision().ends_with("16")) return refuse("train.precision", "auto or fp32", "mixed precision");
+// Settings that would do nothing without another.
+absl::Status CheckCompanions(const LoadedConfig& config) {
+  const proto::LoraConfig& lora = config.values.lora();
+  if (!lora.has_rank() && lora.ByteSizeLong() > 0)
+    return config.Refuse("lora.rank", "is needed for the other settings of lora");
+  const proto::EvalConfig& eval = config.values.eval();
+  if (eval.has_path() && eval.has_fraction()) return config.Refuse("eval.fraction", "cannot be used with eval.path");
+  if (!eval.has_path() && !eval.has_fraction() && eval.ByteSizeLong() > 0)
+    return config.Refuse(eval.has_every() ? "eval.every" : "eval.samples", "needs eval.path or eval.fraction");
   return absl::OkStatus();
 }
 
@@ -38,7 +42,7 @@ bool IsWithin(const std::filesystem::path& path, const std::filesystem::path& fo
 
 absl::Status CheckSettings(LoadedConfig& config) {
   proto::Config& values = config.values;
-  SLUICE_RETURN_IF_ERROR(CheckImplemented(config));
+  SLUICE_RETURN_IF_ERROR(CheckCompanions(config));
   if (values.optimizer().kind() != "sgd" && values.optimizer().momentum() != 0) {
     return config.Refuse("optimizer.momentum", "is for sgd; adamw takes betas");
   }
@@ -68,7 +72,7 @@ int MicrobatchesFor(int64_t samples, int64_t replicas, int wanted) {
   return static_cast<int>(std::min<int64_t>(wanted, (samples + replicas - 1) / replicas));
 }
 
-absl::Status ResolveSizes(LoadedConfig& config, int64_t samples) {
+absl::StatusOr<Sampler> ResolveSizes(LoadedConfig& config, int64_t samples) {
   proto::TrainConfig& train = *config.values.mutable_train();
   proto::ScheduleConfig& schedule = *config.values.mutable_schedule();
   const int64_t replicas = config.values.parallel().data();
@@ -78,10 +82,17 @@ absl::Status ResolveSizes(LoadedConfig& config, int64_t samples) {
   }
   schedule.set_microbatches(MicrobatchesFor(
       train.batch_size(), replicas, schedule.has_microbatches() ? schedule.microbatches() : kDefaultMicrobatches));
-  if (!train.has_steps() && samples > 0) train.set_steps((samples + train.batch_size() - 1) / train.batch_size());
+  Sampler sampler{samples, train.batch_size()};
+  if (config.values.data().shuffle()) sampler.shuffle_seed = HashText(train.seed(), "shuffle");
+  if (!train.has_steps() && samples > 0) {
+    const double epochs = train.has_epochs() ? train.epochs() : 1;
+    const int64_t limit =
+        sampler.limit.emplace(std::max<int64_t>(1, std::llround(epochs * static_cast<double>(samples))));
+    train.set_steps((limit + train.batch_size() - 1) / train.batch_size());
+  }
   if (!train.has_steps() && config.values.optimizer().lr_schedule() != "constant")
     return config.Refuse("optimizer.lr_schedule", "decays, which needs train.steps");
-  return absl::OkStatus();
+  return sampler;
 }
 
 absl::StatusOr<std::optional<ScheduleFamily>> ReadScheduleFile(LoadedConfig& config) {
@@ -136,6 +147,11 @@ absl::StatusOr<Mesh> ResolveRanks(LoadedConfig& config, std::optional<int> world
   }
   parallel.set_pipeline(mesh->size(Axis::kPipeline));
   return mesh;
+}
+
+at::ScalarType PrecisionOf(const proto::Config& config) {
+  const std::string& name = config.train().precision();
+  return name == "bf16" ? at::kBFloat16 : name == "fp16" ? at::kHalf : at::kFloat;
 }
 
 LayoutOptions LayoutOptionsOf(const proto::Config& config) {

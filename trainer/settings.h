@@ -10,17 +10,18 @@
 #include "sluice/comm/mesh.h"
 #include "sluice/engine/schedule/plan.h"
 #include "sluice/optimizer/options.h"
+#include "sluice/trainer/sampler.h"
 
 namespace sluice {
 
-// What needs no other file: settings that are not implemented, and contradictions. Sets `output`.
+// What needs no other file: contradictions. Sets `output`.
 absl::Status CheckSettings(LoadedConfig& config);
 
 // For each replica: as many as are wanted, but no more than there are samples for.
 int MicrobatchesFor(int64_t samples, int64_t replicas, int wanted);
 
-// Sets the batch size and microbatches, and the steps if there are `samples`.
-absl::Status ResolveSizes(LoadedConfig& config, int64_t samples);
+// Sets the batch size and microbatches, and the steps if there are `samples`. Returns the order to take those in.
+absl::StatusOr<Sampler> ResolveSizes(LoadedConfig& config, int64_t samples);
 
 // That of schedule.file, if the job uses one. Sets the microbatches.
 absl::StatusOr<std::optional<ScheduleFamily>> ReadScheduleFile(LoadedConfig& config);
@@ -30,6 +31,7 @@ absl::StatusOr<Mesh> ResolveRanks(LoadedConfig& config, std::optional<int> world
                                   const std::optional<ScheduleFamily>& file);
 
 // Of a resolved config.
+at::ScalarType PrecisionOf(const proto::Config& config);
 LayoutOptions LayoutOptionsOf(const proto::Config& config);
 OptimizerOptions OptimizerOptionsOf(const proto::Config& config);
 

@@ -8,17 +8,19 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "sluice/base/config.h"
 #include "sluice/base/file.h"
+#include "sluice/text/token_cache.h"
+#include "sluice/trainer/data_files.h"
 
 namespace sluice {
 
 // Anything wrong is bad input that names the file.
 class Tokens {
  public:
-  // Joins the files of data.path, a file, a folder or a glob, in the order of their names. It checks the first 2^28
-  // tokens against the vocabulary; Read() checks the rest as they come.
-  static absl::StatusOr<Tokens> Open(const LoadedConfig& config, int64_t vocabulary_size);
+  // Joins files of tokens, or of text with a token for each byte. It checks the first 2^28 against the vocabulary;
+  // Read() checks the rest as they come.
+  static absl::StatusOr<Tokens> Open(const std::vector<DataFile>& files, int64_t vocabulary_size);
+  static Tokens Of(const TokenCache& cache, int64_t vocabulary_size);
 
   int64_t size() const { return parts_.back().first + parts_.back().count; }
   absl::Status Read(int64_t first, std::span<int64_t> out) const;
@@ -35,7 +37,7 @@ class Tokens {
     int64_t count = 0;
   };
 
-  static absl::StatusOr<Part> OpenPart(const LoadedConfig& config, const std::filesystem::path& path);
+  static absl::StatusOr<Part> OpenPart(const DataFile& source);
   absl::Status CheckStart() const;
 
   int64_t vocabulary_size_ = 0;

@@ -13,6 +13,7 @@
 #include "sluice/comm/exceptions.h"
 #include "sluice/comm/profile.h"
 #include "sluice/driver/serve.h"
+#include "sluice/optimizer/loss_scale.h"
 #include "sluice/rpc/agree.h"
 #include "sluice/trainer/progress.h"
 #include "sluice/trainer/run_log.h"
@@ -35,7 +36,7 @@ absl::StatusOr<StepMetrics> TakeStep(const Job& job, Pipeline& pipeline, RunLog&
   pipeline.session().Work("the reading of the next batch");
   if (step + 1 < job.config.train().steps()) batch = job.ReadBatch(pipeline, step + 1);
   SLUICE_ASSIGN_OR_RETURN(const StepResult result, pipeline.Step());
-  return log.Record(result, std::ssize(job.sampler.Step(step)) * std::max<int64_t>(1, job.task.sequence_length), start);
+  return log.Record(result, job.task.count_tokens(job.sampler.Step(step)), start);
 }
 
 // Called once `done` steps are over. The first is left out where it can be, since it pays for warming up.
@@ -66,7 +67,9 @@ Ending Loop(const Job& job, Pipeline& pipeline, RunLog& log, Saver& saver) {
     SLUICE_ASSIGN_OR_RETURN(const StepMetrics metrics, TakeStep(job, pipeline, log, step, batch));
     SLUICE_RETURN_IF_ERROR(Trace(job, session, pipeline, step + 1));
     if (session.rank() == 0) progress.Show(metrics);
-    skipped = metrics.result.skipped ? skipped + 1 : 0;
+    // An overflow that a lower loss scale may cure does not count.
+    const bool may_pass = pipeline.options().precision == at::kHalf && metrics.result.loss_scale > LossScale::kLeast;
+    skipped = metrics.result.skipped ? skipped + (may_pass ? 0 : 1) : 0;
     if (skipped == std::min<int64_t>(kMaxSkippedSteps, steps) && session.rank() == 0) {
       SLUICE_RETURN_IF_ERROR(pipeline.FinishSave());
       return absl::FailedPreconditionError(absl::StrCat("the gradient was not finite for ", Count(skipped, "step"),
@@ -74,6 +77,7 @@ Ending Loop(const Job& job, Pipeline& pipeline, RunLog& log, Saver& saver) {
     }
     SLUICE_ASSIGN_OR_RETURN(stop, saver.BetweenSteps(&metrics));
   }
+  log.Summarise();
   SLUICE_RETURN_IF_ERROR(saver.Finish(/*touched=*/false));
   SLUICE_RETURN_IF_ERROR(log.WriteModel());
   return std::nullopt;
@@ -128,8 +132,9 @@ absl::StatusOr<bool> IsFinished(const Job& job, Session& session, const Resume& 
   if (job.purpose != Job::Purpose::kTrain || resume.step() < job.config.train().steps()) return false;
   std::error_code ignored;
   const std::filesystem::path model = std::filesystem::path(job.config.output()) / "model";
-  const bool asks_more =
-      std::ranges::any_of(resume.changes, [](const std::string& change) { return change.starts_with("model."); });
+  const bool asks_more = std::ranges::any_of(resume.changes, [](const std::string& change) {
+    return change.starts_with("model.export") || change.starts_with("lora.export");
+  });
   SLUICE_ASSIGN_OR_RETURN(const std::string word,
                           FromRankZero(session, !asks_more && exists(model, ignored) ? "finished" : ""));
   if (!word.empty() && session.rank() == 0)
@@ -164,7 +169,8 @@ absl::Status Train(Job job, Session& session) {
   absl::StatusOr<PipelineOptions> options = job.Prepare(session);
   if (!options.ok()) return session.Fail(options.status());
   // The checkpoint will fill them.
-  if (resume) options->load = [](const ParameterInfo&, const at::Tensor&) { return absl::OkStatus(); };
+  if (resume && !resume->checkpoint.manifest().without_frozen())
+    options->load = [](const ParameterInfo&, const at::Tensor&) { return absl::OkStatus(); };
   CommProfile profile;
   const bool profiles = job.config.network().profile() && session.rank() == 0;
   if (profiles) options->communication.profile = &profile;

@@ -224,6 +224,11 @@ class NcclCommunicator final : public Communicator {
 
 }  // namespace
 
+int ComputeCapability(int device) {
+  cudaDeviceProp properties = {};
+  return cudaGetDeviceProperties(&properties, device) == cudaSuccess ? properties.major : 0;
+}
+
 absl::StatusOr<std::unique_ptr<Communicator>> OpenNcclCommunicator(Session& session, at::Device device) {
   if (device.is_cpu() || !device.has_index())
     return absl::FailedPreconditionError("NCCL needs a GPU with an index, such as cuda:0");

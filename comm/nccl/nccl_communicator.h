@@ -14,6 +14,9 @@ namespace sluice {
 // host until it has come. Each peer and direction has a stream of its own, joined to the caller's by events.
 absl::StatusOr<std::unique_ptr<Communicator>> OpenNcclCommunicator(Session& session, at::Device device);
 
+// Its major number, or 0 if there is no such GPU.
+int ComputeCapability(int device);
+
 }  // namespace sluice
 
 #endif  // SLUICE_COMM_NCCL_NCCL_COMMUNICATOR_H_

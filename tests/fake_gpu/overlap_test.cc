@@ -41,7 +41,8 @@ TEST_P(OverlapTest, Gpt2SynchronisesOnceAStep) {
   const Layout& layout = GetParam();
   OnRanks(layout.ranks, [&](Session& session) {
     const Model model =
-        Gpt2({.vocabulary_size = 50, .positions = 8, .width = 8, .blocks = 2, .heads = 2, .inner_width = 16}).make(8);
+        Gpt2({.vocabulary_size = 50, .positions = 8, .width = 8, .blocks = 2, .heads = 2, .inner_width = 16})
+            .make(8, std::nullopt);
     const PipelineOptions options{.layout = {.schedule = layout.schedule, .recompute = layout.schedule == "gpipe"},
                                   .optimizer = {.shard = layout.shard},
                                   .device = TestDevice(session),

@@ -2,7 +2,9 @@
 
 import argparse
 import concurrent.futures
+import functools
 import pathlib
+import re
 import sys
 import tempfile
 import time
@@ -33,7 +35,7 @@ def attempt(name, check, machine):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu tries everything but the GPU")
-    parser.add_argument("--only", default="", metavar="TEXT", help="run the checks whose names contain this")
+    parser.add_argument("--only", default="", metavar="PATTERN", help="run the checks whose names this finds")
     arguments = parser.parse_args()
     machine = Machine(arguments.device)
     if machine.device == "cuda" and not torch.cuda.is_available():
@@ -41,12 +43,13 @@ def main():
     hardware = f"{machine.gpus} x {torch.cuda.get_device_name()}" if machine.gpus else "no GPU"
     print(f"PyTorch {torch.__version__}, {hardware}, {machine.cores} cores", flush=True)
 
-    checks = {name: check for name, check in correctness.checks(machine).items() if arguments.only in name}
+    checks = {name: check for name, check in correctness.checks(machine).items() if re.search(arguments.only, name)}
     with concurrent.futures.ThreadPoolExecutor(min(4, max(2, machine.cores // 4))) as pool:
         results = list(pool.map(lambda item: attempt(*item, machine), checks.items()))
-    # Alone, since it is timed.
-    if arguments.only in "speed":
-        results.append(attempt("speed", speed.compare, machine))
+    # Alone, since they are timed. Most processors have no bf16 to time.
+    for precision in speed.PRECISIONS if machine.gpus else ["fp32"]:
+        if re.search(arguments.only, name := f"speed in {precision}"):
+            results.append(attempt(name, functools.partial(speed.compare, precision), machine))
     print(f"{results.count(True)} passed, {results.count(False)} failed")
     sys.exit(0 if results and all(results) else 1)
 

@@ -1,0 +1,32 @@
+// `sluice generate`: samples from a model.
+
+#ifndef SLUICE_CLI_GENERATE_H_
+#define SLUICE_CLI_GENERATE_H_
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/status.h"
+
+namespace sluice {
+
+struct GenerateFlags {
+  // A model's or an adapter's folder, a hub name, or a job's config or output folder.
+  std::string model;
+  std::string prompt;
+  std::string system;
+  // Continues the prompt, even if the model has a chat template.
+  bool raw = false;
+  std::string tokenizer = "auto";
+  std::string device = "auto";
+  int64_t max_tokens = 100;
+  double temperature = 0.7;
+  double top_p = 0.95;
+  uint64_t seed = 1;
+};
+
+absl::Status Generate(GenerateFlags flags);
+
+}  // namespace sluice
+
+#endif  // SLUICE_CLI_GENERATE_H_

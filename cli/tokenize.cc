@@ -1,0 +1,72 @@
+#include "sluice/cli/tokenize.h"
+
+#include <iostream>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "sluice/base/json.h"
+#include "sluice/base/status.h"
+#include "sluice/base/text.h"
+#include "sluice/text/example.h"
+#include "sluice/text/language.h"
+#include "sluice/trainer/job_task.h"
+#include "sluice/trainer/settings.h"
+
+namespace sluice {
+namespace {
+
+// The last token of a sample is known only as a target.
+absl::StatusOr<Example> ExampleOf(const JobTask& task, int64_t index) {
+  SLUICE_ASSIGN_OR_RETURN(const Microbatch data, task.read({&index, 1}));
+  const at::Tensor inputs = data.input.toTensor().to(at::kInt).contiguous();
+  const at::Tensor targets = data.target.toTensor().to(at::kInt).contiguous();
+  Example example{{inputs.const_data_ptr<int32_t>(), inputs.const_data_ptr<int32_t>() + inputs.numel()}, {kUntrained}};
+  example.labels.insert(example.labels.end(), targets.const_data_ptr<int32_t>(),
+                        targets.const_data_ptr<int32_t>() + targets.numel());
+  example.labels.back() == kUntrained ? example.labels.pop_back() : example.ids.push_back(example.labels.back());
+  return example;
+}
+
+std::string Marked(const Example& example, const Tokenizer& tokenizer) {
+  std::string text;
+  bool open = false;
+  for (size_t i = 0; i < example.ids.size(); ++i) {
+    if (std::exchange(open, example.labels[i] != kUntrained) != open) text += open ? "«" : "»";
+    text += tokenizer.Decode(example.ids[i]);
+  }
+  return open ? text + "»" : text;
+}
+
+}  // namespace
+
+absl::Status Tokenize(LoadedConfig config, std::optional<int64_t> shown, bool as_ids) {
+  SLUICE_RETURN_IF_ERROR(CheckSettings(config));
+  // The weights play no part, so they need not be downloaded.
+  config.values.mutable_model()->set_init("random");
+  config.values.clear_lora();
+  SLUICE_ASSIGN_OR_RETURN(const JobTask task, JobTask::Open(config, /*needs_data=*/true));
+  if (!task.takes_tokens())
+    return config.Refuse("model.name", "names a model that has its own data, and takes no tokens");
+  for (const std::string& warning : task.warnings) std::cerr << "sluice: warning: " << warning << "\n";
+  if (shown.value_or(1) > task.samples)
+    return BadInput("--show is ", shown.value_or(1), ", but the data has ", Count(task.samples, "sample"));
+  if (as_ids) {
+    for (int64_t index = shown.value_or(1) - 1; index < shown.value_or(task.samples); ++index) {
+      SLUICE_ASSIGN_OR_RETURN(const Example example, ExampleOf(task, index));
+      std::cout << Json{{"input_ids", example.ids}, {"labels", example.labels}} << "\n";
+    }
+    return absl::OkStatus();
+  }
+  std::cout << config.values.data().path() << ": " << Count(task.samples, "sample") << " of "
+            << (task.has_examples ? "up to " : "") << Count(task.sequence_length, "token") << "\n";
+  if (!shown) return absl::OkStatus();
+  SLUICE_ASSIGN_OR_RETURN(const Language language,
+                          Language::Open(config.values.data().tokenizer() == "bytes" ? "" : task.tokenizer_folder));
+  SLUICE_ASSIGN_OR_RETURN(const Example example, ExampleOf(task, *shown - 1));
+  std::cout << "Sample " << *shown << ", with what is trained on between « and »:\n\n"
+            << Marked(example, language.tokenizer()) << "\n";
+  return absl::OkStatus();
+}
+
+}  // namespace sluice

@@ -1,0 +1,70 @@
+// Reads the keys of a config.json into fields, keeping the first error. A key that is absent leaves its field alone.
+
+#ifndef SLUICE_MODELS_CONFIG_READER_H_
+#define SLUICE_MODELS_CONFIG_READER_H_
+
+#include <cstdint>
+#include <functional>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+
+#include "sluice/base/json.h"
+#include "sluice/base/status.h"
+
+namespace sluice {
+
+class ConfigReader {
+ public:
+  explicit ConfigReader(const Json& json) : json_(json) {}
+
+  // `transformers` knows some settings under two names, of which the later wins.
+  void Size(std::initializer_list<const char*> names, int64_t& field, int64_t limit) {
+    for (const char* name : names) Whole(name, field, 1, limit);
+  }
+  // Null makes it 0.
+  void OptionalSize(const char* name, int64_t& field, int64_t limit) {
+    if (IsNull(name)) return void(field = 0);
+    Whole(name, field, 1, limit);
+  }
+  void Whole(const char* name, int64_t& field, int64_t least, int64_t most) {
+    Read(name, field, absl::StrCat("a whole number from ", least, " to ", most),
+         [&](const Json& value) { return value.is_number_integer() && value >= least && value <= most; });
+  }
+  void Fraction(const char* name, double& field) {
+    Read(name, field, "a number from 0 to 1",
+         [](const Json& value) { return value.is_number() && value >= 0 && value <= 1; });
+  }
+  void Positive(const char* name, double& field) {
+    Read(name, field, "a number above 0", [](const Json& value) { return value.is_number() && value > 0; });
+  }
+  void Flag(const char* name, bool& field) { Read(name, field, "true or false", std::mem_fn(&Json::is_boolean)); }
+  void Text(const char* name, std::string& field) { Read(name, field, "a string", std::mem_fn(&Json::is_string)); }
+
+  // For a setting that we do not implement. It may be absent, null, empty or `usual`.
+  void Only(const char* name, const Json& usual = nullptr) {
+    const Json value = json_.value(name, Json());
+    if (!value.empty() && value != usual)
+      status_.Update(
+          BadInput(name, value.is_primitive() && value != true ? " = " + value.dump() : "", " is not supported"));
+  }
+
+  bool IsNull(const char* name) const { return json_.contains(name) && json_[name].is_null(); }
+  const absl::Status& status() const { return status_; }
+
+ private:
+  template <typename T, typename Valid>
+  void Read(const char* name, T& field, std::string_view expected, const Valid& valid) {
+    const auto value = json_.find(name);
+    if (value == json_.end()) return;
+    if (!valid(*value)) return status_.Update(BadInput(name, " must be ", expected, ", not ", value->dump()));
+    field = value->get<T>();
+  }
+
+  const Json& json_;
+  absl::Status status_;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_MODELS_CONFIG_READER_H_

@@ -1,0 +1,29 @@
+#ifndef SLUICE_NN_AUTOCAST_H_
+#define SLUICE_NN_AUTOCAST_H_
+
+#include "c10/core/DeviceType.h"
+#include "c10/core/ScalarType.h"
+
+namespace sluice {
+
+// While it lives, LibTorch's own operations on this thread run as under torch.autocast. For float32, or a device other
+// than the CPU and CUDA, it does nothing.
+class AutocastScope {
+ public:
+  AutocastScope(c10::DeviceType device, c10::ScalarType precision);
+  AutocastScope(const AutocastScope&) = delete;
+  AutocastScope& operator=(const AutocastScope&) = delete;
+  ~AutocastScope();
+
+ private:
+  const c10::DeviceType device_;
+  const bool active_;
+  // As they were.
+  bool enabled_ = false;
+  bool cached_ = false;
+  c10::ScalarType dtype_ = c10::kFloat;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_NN_AUTOCAST_H_

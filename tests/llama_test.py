@@ -1,0 +1,190 @@
+"""The Llama family, LoRA and mixed precision, against `transformers` and `peft`."""
+
+import json
+import shutil
+
+import peft
+import pytest
+import safetensors.torch
+import torch
+
+from tests import harness, oracle, texts
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+FAMILIES = {
+    "llama2": {"num_key_value_heads": 4, "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
+    "llama3": {
+        "rope_parameters": LLAMA3 | {"rope_theta": 500.0},
+        "head_dim": 12,
+        "attention_bias": True,
+        "mlp_bias": True,
+    },
+    "smollm2": {"tie_word_embeddings": True, "pad_token_id": oracle.TOKENS[3], "rms_norm_eps": 1e-2},
+    "mistral": {"model_type": "mistral", "sliding_window": 5},
+    "qwen2": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+    "qwen3": {"model_type": "qwen3", "head_dim": 6, "tie_word_embeddings": True},
+}
+SCHEDULES = ["gpipe", "interleaved", "zero_bubble", "zbv", "v_half", "dualpipev"]
+
+
+def make_job(folder, family, **options):
+    return oracle.make_job(
+        folder, model=oracle.LLAMA | FAMILIES[family] if family in FAMILIES else harness.MODEL, **options
+    )
+
+
+def change_config(job, **changes):
+    file = job.parent / "gpt/config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+@pytest.mark.parametrize(("family", "schedule"), list(zip(FAMILIES, SCHEDULES, strict=True)))
+def test_loss_and_every_gradient(tmp_path, family, schedule):
+    job = make_job(tmp_path, family)
+    for ranks, settings in [
+        (1, []),
+        (2, [f"schedule.kind={schedule}"]),
+        (4, []),
+        (4, ["parallel.tensor=2", "schedule.kind=auto"]),
+    ]:
+        oracle.check_gradients(job, tmp_path / "out", ranks, settings)
+    metrics = harness.train(job, tmp_path / "out", *oracle.ADAMW, "parallel.pipeline=2", "schedule.recompute=true")
+    oracle.check_metrics(metrics, *oracle.train_with_adamw(job))
+    assert type(oracle.load(tmp_path / "out/model")) is type(oracle.load(tmp_path / "gpt"))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_every_schedule_gives_the_same_bits(tmp_path, precision):
+    job = make_job(tmp_path, "qwen3", attention_dropout=0.1)
+    settings = ["train.steps=3", f"train.precision={precision}"]
+    harness.train(job, tmp_path / "alone", *settings)
+    for kind in SCHEDULES if precision == "fp32" else ["zbv"]:
+        harness.train(job, tmp_path / kind, *settings, "parallel.pipeline=2", f"schedule.kind={kind}")
+        assert harness.weights(tmp_path / kind) == harness.weights(tmp_path / "alone"), kind
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_version_4_config_with_narrow_linked_shards(tmp_path, dtype):
+    job = make_job(tmp_path, "llama3", dtype=dtype, shard_size="10KB")
+    expected = oracle.loss_of(oracle.load(tmp_path / "gpt").float(), oracle.TOKENS, 0, **oracle.SHAPE).item()
+    change_config(job, rope_parameters=None, rope_theta=500, rope_scaling=LLAMA3, pretraining_tp=1)
+    (tmp_path / "blobs").mkdir()
+    for number, file in enumerate(list((tmp_path / "gpt").iterdir())):
+        file.rename(tmp_path / f"blobs/{number}")
+        file.symlink_to(f"../blobs/{number}")
+    assert harness.train(job, tmp_path / "out", "train.steps=1")[0]["loss"] == pytest.approx(expected, abs=1e-5)
+    assert oracle.load(tmp_path / "out/model").dtype == dtype
+    assert (tmp_path / "out/model/generation_config.json").is_file()
+
+
+def test_what_is_not_implemented_is_refused_by_name(tmp_path):
+    job = make_job(tmp_path, "qwen2")
+    good = (tmp_path / "gpt/config.json").read_text()
+    for name, change in {
+        "yarn": {"rope_scaling": {"type": "yarn", "factor": 4}},
+        "hidden_act": {"hidden_act": "gelu"},
+        "partial_rotary_factor": {"partial_rotary_factor": 0.5},
+        "quantization_config": {"quantization_config": {"bits": 4}},
+        "linear_attention": {"layer_types": ["linear_attention", "full_attention"]},
+        "mlp_bias": {"mlp_bias": True},
+        "num_key_value_heads": {"num_key_value_heads": 3},
+        "qwen2_moe": {"model_type": "qwen2_moe"},
+    }.items():
+        (tmp_path / "gpt/config.json").write_text(json.dumps(json.loads(good) | change))
+        result = harness.sluice("run", job)
+        assert (result.returncode, name in result.stderr) == (2, True), result.stderr
+
+
+@pytest.mark.parametrize(("family", "targets"), [("qwen2", []), ("gpt2", ["lora.targets=[c_attn, mlp.c_proj]"])])
+def test_lora_follows_peft_and_exports_both_ways(tmp_path, family, targets):
+    job = make_job(tmp_path, family)
+    settings = [
+        oracle.NO_DROPOUT,
+        "lora.rank=3",
+        "lora.alpha=5",
+        *targets,
+        "parallel.pipeline=2",
+        "parallel.tensor=2",
+        "schedule.kind=zbv",
+    ]
+
+    def adapted(folder):
+        return peft.PeftModel.from_pretrained(oracle.load(tmp_path / "gpt"), folder, is_trainable=True).eval()
+
+    harness.train(job, tmp_path / "start", *settings, "train.steps=1", "optimizer.lr=0")
+    settings += ["optimizer.kind=sgd", "optimizer.lr=0.5", "optimizer.momentum=0.9", "checkpoint.every=9"]
+    out = tmp_path / "out"
+    harness.train(job, out, *settings, "train.steps=4")
+    metrics = harness.train(job, out, *settings, "parallel.tensor=1")
+    model = adapted(tmp_path / "start/model")
+    oracle.check_metrics(
+        metrics, *oracle.train(model, oracle.TOKENS, [0.5] * 10, **oracle.SHAPE, kind=torch.optim.SGD, momentum=0.9)
+    )
+    torch.testing.assert_close(adapted(out / "model").state_dict(), model.state_dict(), rtol=1e-4, atol=1e-5)
+    stored = [name for shard in out.glob("checkpoints/step-10/rank-*") for name in safetensors.torch.load_file(shard)]
+    assert stored
+    assert all(".lora_" in name for name in stored)
+
+    assert harness.sluice("export", out, tmp_path / "merged", "--lora=merged").returncode == 0
+    torch.testing.assert_close(
+        oracle.load(tmp_path / "merged").state_dict(), model.merge_and_unload().state_dict(), rtol=1e-4, atol=1e-5
+    )
+    harness.train(job, out, *settings, "lora.export=merged")
+    assert harness.weights(out) == (tmp_path / "merged/model.safetensors").read_bytes()
+
+    assert (
+        "has qproj, which is no projection" in harness.sluice("run", job, "lora.rank=1", "lora.targets=[qproj]").stderr
+    )
+    shutil.copy(tmp_path / "merged/model.safetensors", tmp_path / "gpt")
+    assert "no longer holds the weights" in harness.sluice("export", out, tmp_path / "again", "--lora=merged").stderr
+
+
+@pytest.mark.parametrize("family", ["smollm2", "gpt2"])
+def test_mixed_precision_follows_fp32(tmp_path, family):
+    job = make_job(tmp_path, family, vocab_size=256)
+    (tmp_path / "prose.txt").write_text(texts.PROSE)
+    settings = [f"data.path={tmp_path}/prose.txt", "data.tokenizer=bytes", "train.steps=200", "optimizer.lr=1e-3"]
+    settings += [oracle.NO_DROPOUT, "parallel.pipeline=2", "schedule.kind=zbv", "schedule.microbatches=2"]
+    curves = {
+        precision: [
+            line["loss"] for line in harness.train(job, tmp_path / precision, *settings, f"train.precision={precision}")
+        ]
+        for precision in ("fp32", "BF16", "fp16")
+    }
+    assert curves["fp32"][-1] < curves["fp32"][0] / 2
+    for precision in ("BF16", "fp16"):
+        print(precision, max(abs(a / b - 1) for a, b in zip(curves[precision], curves["fp32"], strict=True)))
+        assert curves[precision] == pytest.approx(curves["fp32"], rel=0.02)
+        assert curves[precision] != pytest.approx(curves["fp32"], rel=1e-5)
+    # The master weights have more bits than the products.
+    table = next(iter(oracle.load(tmp_path / "BF16/model").parameters()))
+    assert not table.equal(table.bfloat16().float())
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen3", "gpt2"])
+def test_generate(tmp_path, family):
+    job = make_job(tmp_path, family, vocab_size=texts.VOCABULARY)
+    tokenizer = texts.save_tokenizer("gpt2", tmp_path / "gpt")
+    harness.train(job, tmp_path / "out", "lora.rank=2", "optimizer.lr=0.1")
+    base = oracle.load(tmp_path / "gpt")
+    prompt = tokenizer("The gate is", return_tensors="pt")
+
+    def ours(*arguments):
+        result = harness.sluice("generate", *arguments, "--prompt=The gate is", "--max-tokens=12", errors="replace")
+        assert (result.returncode, result.stderr) == (0, "")
+        return result.stdout
+
+    def theirs(model):
+        tokens = model.generate(**prompt, max_new_tokens=12, do_sample=False, eos_token_id=tokenizer.eos_token_id)
+        return tokenizer.decode(tokens[0]).replace("\r", "\n") + "\n"
+
+    plain = ours(tmp_path / "gpt", "--temperature=0")
+    assert plain == theirs(base) == ours(tmp_path / "gpt", "--top-p=0")
+    assert plain != ours(job, "--temperature=0") == theirs(peft.PeftModel.from_pretrained(base, tmp_path / "out/model"))
+    assert ours(tmp_path / "out") == ours(tmp_path / "out") != ours(tmp_path / "out", "--seed=2")

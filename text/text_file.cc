@@ -1,0 +1,77 @@
+#include "sluice/text/text_file.h"
+
+#include <algorithm>
+#include <string>
+
+#include "absl/strings/str_replace.h"
+#include "sluice/base/file.h"
+#include "sluice/base/status.h"
+#include "sluice/text/unicode.h"
+
+namespace sluice {
+namespace {
+
+constexpr size_t kBlockBytes = 1 << 18;
+
+// Both append whole characters for as long as they are valid, and return how many bytes they took.
+size_t TakeUtf8(std::string_view bytes, std::string& out) {
+  const size_t length = ValidUtf8Length(bytes);
+  out.append(bytes.substr(0, length));
+  return length;
+}
+
+size_t TakeUtf16(std::string_view bytes, bool big_endian, std::string& out) {
+  const auto unit = [&](size_t place) -> char32_t {
+    return static_cast<uint8_t>(bytes[place + (big_endian ? 0 : 1)]) << 8 |
+           static_cast<uint8_t>(bytes[place + (big_endian ? 1 : 0)]);
+  };
+  size_t place = 0;
+  for (; place + 2 <= bytes.size(); place += 2) {
+    char32_t code = unit(place);
+    if ((code & 0xF800) == 0xD800) {
+      if (code >= 0xDC00 || place + 4 > bytes.size() || (unit(place + 2) & 0xFC00) != 0xDC00) break;
+      place += 2;
+      code = 0x10000 + ((code & 0x3FF) << 10 | (unit(place) & 0x3FF));
+    }
+    AppendUtf8(code, out);
+  }
+  return place;
+}
+
+}  // namespace
+
+bool IsUtf16(std::string_view bytes) {
+  if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) return true;
+  // Without a mark, only JSON is plain enough to tell from 16-bit tokens.
+  return bytes.starts_with(std::string_view("{\0\"\0", 4)) || bytes.starts_with(std::string_view("\0{\0\"", 4));
+}
+
+absl::Status ForEachBlock(const std::filesystem::path& path,
+                          const std::function<absl::Status(std::string_view, int64_t)>& visit) {
+  SLUICE_ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(path));
+  std::string_view rest = file.bytes();
+  const bool wide = IsUtf16(rest);
+  const bool big_endian = wide && (rest[0] == '\xFE' || rest[0] == '\0');
+  std::string text;
+  for (int64_t line = 1; !rest.empty();) {
+    const std::string_view block = rest.substr(0, kBlockBytes);
+    const size_t taken = wide ? TakeUtf16(block, big_endian, text) : TakeUtf8(block, text);
+    if (block.data() == file.bytes().data() && text.starts_with("\uFEFF")) text.erase(0, 3);
+    const size_t zero = text.find('\0');
+    line += std::ranges::count(std::string_view(text).substr(0, zero), '\n');
+    if (zero != std::string::npos) return BadInput(path.string(), ":", line, ": holds a zero byte, so it is not text");
+    if (taken == 0)
+      return BadInput(path.string(), ":", line, ": not valid ", wide ? "UTF-16" : "UTF-8", "; save the file as UTF-8");
+    file.Evict(block.substr(0, taken));
+    rest.remove_prefix(taken);
+    // Its LF may start the next block.
+    const bool held = text.ends_with('\r') && !rest.empty();
+    if (held) text.pop_back();
+    absl::StrReplaceAll({{"\r\n", "\n"}}, &text);
+    SLUICE_RETURN_IF_ERROR(visit(text, static_cast<int64_t>(taken)));
+    text = held ? "\r" : "";
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace sluice

@@ -1,0 +1,36 @@
+// What a run says of itself at its end.
+
+#ifndef SLUICE_TRAINER_SUMMARY_H_
+#define SLUICE_TRAINER_SUMMARY_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "sluice/engine/schedule/plan.h"
+#include "sluice/trainer/metrics.h"
+
+namespace sluice {
+
+class Summary {
+ public:
+  void Add(const StepMetrics& metrics);
+
+  // The throughput, each rank's idle share and memory, and what to change if ranks wait much. Empty without a step.
+  std::string Text(const Plan& plan, const std::string& unit) const;
+
+ private:
+  std::string Advice(const Plan& plan) const;
+
+  int64_t steps_ = 0;
+  // These leave out the first step, which pays for warming up, unless it is the only one.
+  double ms_ = 0;
+  double tokens_ = 0;
+  // By rank.
+  std::vector<double> idle_ms_;
+  std::vector<int64_t> peak_memory_bytes_;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_TRAINER_SUMMARY_H_
