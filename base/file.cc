@@ -10,6 +10,7 @@
 #include <cerrno>
 #include <system_error>
 
+#include "absl/strings/cord.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
 
@@ -30,7 +31,14 @@ Descriptor OpenDescriptor(const std::filesystem::path& path, int flags, mode_t m
 
 std::string LastError() { return std::generic_category().message(errno); }
 
-absl::Status ReadError(const std::filesystem::path& path) { return BadInput(path.string(), ": ", LastError()); }
+constexpr char kOutOfReach[] = "sluice/out-of-reach";
+
+absl::Status ReadError(const std::filesystem::path& path) {
+  const bool missing = errno == ENOENT;
+  absl::Status status = BadInput(path.string(), ": ", LastError());
+  if (!missing) status.SetPayload(kOutOfReach, absl::Cord());
+  return status;
+}
 
 absl::Status WriteError(const std::filesystem::path& path) {
   return absl::InternalError(absl::StrCat("cannot write ", path.string(), ": ", LastError()));
@@ -41,6 +49,8 @@ absl::Status SyncParent(const std::filesystem::path& path) {
 }
 
 }  // namespace
+
+bool IsOutOfReach(const absl::Status& status) { return status.GetPayload(kOutOfReach).has_value(); }
 
 absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path, size_t max_bytes) {
   const Descriptor fd = OpenDescriptor(path, O_RDONLY);
@@ -153,7 +163,9 @@ absl::Status Rename(const std::filesystem::path& from, const std::filesystem::pa
 
 absl::Status Exchange(const std::filesystem::path& first, const std::filesystem::path& second) {
   if (renameat2(AT_FDCWD, first.c_str(), AT_FDCWD, second.c_str(), RENAME_EXCHANGE) == 0) return SyncParent(second);
-  const std::filesystem::path aside = second.string() + ".replaced";
+  const std::filesystem::path aside = second.string() + kReplacedMark;
+  std::error_code ignored;
+  remove_all(aside, ignored);
   SLUICE_RETURN_IF_ERROR(Rename(second, aside));
   const absl::Status status = Rename(first, second);
   SLUICE_RETURN_IF_ERROR(Rename(aside, status.ok() ? first : second));

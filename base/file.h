@@ -16,6 +16,9 @@
 
 namespace sluice {
 
+// Whether a failure to read is one of access or of the system, and not of a file that is missing or wrong.
+bool IsOutOfReach(const absl::Status& status);
+
 // Reads a whole file or pipe, refusing one of more than `max_bytes`.
 absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path, size_t max_bytes);
 
@@ -75,7 +78,8 @@ absl::Status SyncFolder(const std::filesystem::path& folder);
 absl::Status Rename(const std::filesystem::path& from, const std::filesystem::path& to);
 
 // Swaps two files or folders, in the same way. Where the file system cannot do that at once, there is a moment in which
-// `second` is missing, and what it held is at SECOND.replaced.
+// `second` is missing, and what it held has this mark after its name.
+inline constexpr char kReplacedMark[] = ".replaced";
 absl::Status Exchange(const std::filesystem::path& first, const std::filesystem::path& second);
 
 // Creates a folder and its parents. A path that cannot be one is bad input.

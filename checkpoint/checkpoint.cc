@@ -16,10 +16,6 @@ namespace {
 
 using Manifest = proto::Manifest;
 
-absl::Status AsDamage(const absl::Status& status) {
-  return status.ok() ? status : absl::DataLossError(status.message());
-}
-
 Partition PartitionOf(const Manifest::Tensor& tensor) {
   return {tensor.partition().dim(), tensor.partition().sections(), tensor.partition().unit()};
 }
@@ -50,7 +46,10 @@ std::optional<TensorInfo> InfoOf(const Manifest::Tensor& tensor) {
 }  // namespace
 
 absl::StatusOr<Checkpoint> Checkpoint::Open(const std::filesystem::path& folder) {
-  if (std::error_code ignored; !is_directory(folder, ignored))
+  std::error_code ignored;
+  if (!exists(folder, ignored) && exists(folder.string() + kReplacedMark, ignored))
+    return Open(folder.string() + kReplacedMark);
+  if (!is_directory(folder, ignored))
     return BadInput(folder.string(), ": No such folder; a checkpoint is a folder with ", kManifestFile, " in it");
   Checkpoint checkpoint;
   checkpoint.folder_ = folder;
@@ -62,8 +61,12 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const std::filesystem::path& folder)
 absl::StatusOr<Checkpoint> Checkpoint::OpenVerified(Session& session, const std::filesystem::path& folder) {
   session.Work("the checking of " + folder.string());
   absl::StatusOr<Checkpoint> checkpoint = Open(folder);
-  SLUICE_RETURN_IF_ERROR(
-      Agree(session, checkpoint.ok() ? checkpoint->Verify(session.rank(), session.world_size()) : checkpoint.status()));
+  absl::Status status = checkpoint.status();
+  // Rank 0's failure comes first. If only another has one, the fault is that of its host.
+  if (!status.ok() && session.rank() != 0)
+    status = BadInput("the ranks do not see the same checkpoint: ", status.message());
+  SLUICE_RETURN_IF_ERROR(Agree(session, status));
+  SLUICE_RETURN_IF_ERROR(Agree(session, checkpoint->Verify(session.rank(), session.world_size())));
   return checkpoint;
 }
 

@@ -11,7 +11,6 @@
 namespace sluice {
 namespace {
 
-constexpr char kChecksumFile[] = "manifest.crc32c";
 constexpr size_t kMaxManifestBytes = size_t{64} << 20;
 
 std::string ChecksumOf(std::string_view text) { return absl::StrFormat("%08x", Crc32c(text)); }
@@ -27,6 +26,10 @@ absl::StatusOr<std::string> ReadChecked(const std::filesystem::path& folder) {
 }
 
 }  // namespace
+
+absl::Status AsDamage(const absl::Status& status) {
+  return status.ok() || IsOutOfReach(status) ? status : absl::DataLossError(status.message());
+}
 
 uint32_t Crc32c(std::string_view bytes) { return static_cast<uint32_t>(absl::ComputeCrc32c(bytes)); }
 
@@ -48,7 +51,7 @@ absl::Status WriteManifest(const std::filesystem::path& folder, const proto::Man
 
 absl::StatusOr<proto::Manifest> ReadManifest(const std::filesystem::path& folder) {
   const absl::StatusOr<std::string> text = ReadChecked(folder);
-  if (!text.ok()) return absl::DataLossError(text.status().message());
+  if (!text.ok()) return AsDamage(text.status());
   const auto damaged = [&](std::string_view why) {
     return absl::DataLossError(absl::StrCat((folder / kManifestFile).string(), ": ", why.substr(0, 200)));
   };

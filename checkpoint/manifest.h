@@ -16,7 +16,11 @@ namespace sluice {
 inline constexpr int kCheckpointVersion = 1;
 // Within a checkpoint.
 inline constexpr char kManifestFile[] = "manifest.json";
+inline constexpr char kChecksumFile[] = "manifest.crc32c";
 inline constexpr char kFilesFolder[] = "files";
+
+// For a failure to read part of a checkpoint. It becomes kDataLoss, unless the file may be sound and only out of reach.
+absl::Status AsDamage(const absl::Status& status);
 
 uint32_t Crc32c(std::string_view bytes);
 

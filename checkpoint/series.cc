@@ -79,6 +79,9 @@ void CheckpointSeries::Sweep() const {
   std::error_code ignored;
   for (const std::string& name : NamesIn(folder_).value_or(std::vector<std::string>())) {
     if (name.starts_with(kPrefix) && absl::StrContains(name, kPartialMark)) remove_all(folder_ / name, ignored);
+    // This does nothing if its successor is there.
+    if (std::string_view own = name; absl::ConsumeSuffix(&own, kReplacedMark))
+      rename(folder_ / name, folder_ / own, ignored);
   }
 }
 

@@ -27,7 +27,7 @@ class CheckpointSeries {
   absl::Status SetAsideAfter(int64_t step, std::string_view reason) const;
   // Of those up to `last`, removes all but the newest `keep`.
   absl::Status Prune(int64_t last, int keep) const;
-  // Removes what unfinished saves and removals have left.
+  // Tidies what unfinished saves and removals have left.
   void Sweep() const;
 
  private:

@@ -111,7 +111,7 @@ absl::Status CheckpointWriter::Write() {
 
 absl::Status CheckpointWriter::Begin(const fs::path& partial) const {
   std::error_code error;
-  if (exists(folder_, error) && !exists(folder_ / kManifestFile, error) &&
+  if (exists(folder_, error) && !exists(folder_ / kChecksumFile, error) &&
       !(is_directory(folder_, error) && is_empty(folder_, error)))
     return BadInput(folder_.string(), ": exists, and is not a checkpoint");
   for (const auto& [name, contents] : snapshot_.files) {

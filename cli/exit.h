@@ -19,6 +19,11 @@ inline constexpr int kExitStopped = 75;
 // That time, or else when this process began.
 absl::Time JobStart();
 
+// Whether a rank was lost. Anything else, such as bad input, an exception or a full disk, would only happen again.
+inline bool MayPass(const absl::Status& failure) {
+  return absl::IsAborted(failure) || absl::IsDeadlineExceeded(failure) || absl::IsUnavailable(failure);
+}
+
 // The failure after a second Ctrl-C.
 inline absl::Status Interrupted() {
   return absl::CancelledError("interrupted; what came after the last checkpoint is lost");

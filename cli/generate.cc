@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <iostream>
 #include <optional>
+#include <set>
 #include <system_error>
 #include <vector>
 
@@ -72,10 +73,12 @@ absl::Status Sample(const GenerateFlags& flags, const HfFolder& folder, const st
                     if (adapter) adapter->FoldInto(name, destination);
                   });
   const at::Generator generator = at::detail::createCPUGenerator(flags.seed);
+  std::set<int32_t> ends = folder.EndTokens();
+  for (const int32_t id : chats ? language.EndsOfTurn() : std::vector<int32_t>()) ends.insert(id);
   if (!chats) std::cout << flags.prompt;
   for (int64_t count = 0; count < std::min(room, flags.max_tokens); ++count) {
     tokens = {decoder.Next(tokens, {flags.temperature, flags.top_p}, generator)};
-    if (tokens[0] == language.end_token() || (chats && tokens[0] == language.end_of_turn())) break;
+    if (tokens[0] == language.end_token() || ends.contains(tokens[0])) break;
     const std::string piece = language.tokenizer().Decode(tokens[0]);
     std::cout << piece.substr(chats && count == 0 && piece.starts_with(' ') ? 1 : 0) << std::flush;
   }

@@ -48,8 +48,10 @@ absl::Status StopJob(const std::string& place, const std::vector<std::string>& o
   SLUICE_ASSIGN_OR_RETURN(const JobFile job, FindJob(place, overrides, flags.coordinator));
   SLUICE_RETURN_IF_ERROR(RequestJobStop(job));
   std::cout << "The job will finish its step and save.\n" << std::flush;
-  while (FetchJobStatus(job).ok()) absl::SleepFor(absl::Milliseconds(100));
-  std::cout << "It has ended.\n";
+  absl::Status status;
+  while ((status = FetchJobStatus(job).status()).ok()) absl::SleepFor(absl::Milliseconds(100));
+  if (absl::IsDeadlineExceeded(status)) return status;
+  std::cout << "It has ended. Its own last line names the checkpoint.\n";
   return absl::OkStatus();
 }
 

@@ -99,7 +99,7 @@ class Attempt {
       const std::string name = absl::StrCat("rank ", rank, " ");
       const std::string how = workers_[rank].child->HowItEnded();
       if (said.ok()) return absl::AbortedError(absl::StrCat(name, "died: ", how));
-      if (said.message().starts_with(name)) return absl::AbortedError(absl::StrCat(said.message(), ": ", how));
+      if (said.message().starts_with(name)) return {said.code(), absl::StrCat(said.message(), ": ", how)};
     }
     return said;
   }
@@ -111,11 +111,6 @@ class Attempt {
   // How much longer the rest may take.
   absl::Duration patience_ = absl::InfiniteDuration();
 };
-
-// A rank was lost. Anything else, such as bad input, an exception or a full disk, would only happen again.
-bool MayPass(const absl::Status& failure) {
-  return absl::IsAborted(failure) || absl::IsDeadlineExceeded(failure) || absl::IsUnavailable(failure);
-}
 
 }  // namespace
 

@@ -20,6 +20,11 @@
 namespace sluice {
 namespace {
 
+// A job that was asked to stop must not be restarted, whatever befell it on the way.
+absl::Status Final(const Session& session, const absl::Status& status) {
+  return MayPass(status) && session.stop_request() ? absl::CancelledError(status.message()) : status;
+}
+
 // Ends the process shortly after the job fails, unless it is itself destroyed first.
 class ExitOnFailure {
  public:
@@ -28,11 +33,14 @@ class ExitOnFailure {
           const absl::MutexLock lock(mutex_);
           failure_ = failure;
         })),
-        thread_([this] {
+        thread_([this, &session] {
           const auto woken = [this] { return cancelled_ || !failure_.ok(); };
-          const absl::MutexLock lock(mutex_, absl::Condition(&woken));
-          if (!mutex_.AwaitWithTimeout(absl::Condition(&cancelled_), absl::Milliseconds(700)))
-            _exit(Conclude(failure_));
+          absl::ReleasableMutexLock lock(mutex_);
+          mutex_.Await(absl::Condition(&woken));
+          if (mutex_.AwaitWithTimeout(absl::Condition(&cancelled_), absl::Milliseconds(700))) return;
+          const absl::Status failure = failure_;
+          lock.Release();
+          _exit(Conclude(Final(session, failure)));
         }) {}
 
   ~ExitOnFailure() {
@@ -93,7 +101,7 @@ absl::Status AsRank(const Job& job, const Launch& launch, const std::filesystem:
   options.folder = folder;
   SLUICE_ASSIGN_OR_RETURN(const std::unique_ptr<Session> session, JoinJob(std::move(options)));
   const ExitOnFailure watchdog(*session);
-  return body(*session);
+  return Final(*session, body(*session));
 }
 
 absl::Status RunWorker(LoadedConfig config, const LaunchFlags& flags, bool serve) {

@@ -28,6 +28,12 @@ absl::StatusOr<LanguageModel> Describe(const Json& json, std::optional<double> d
   return Gpt2(config);
 }
 
+constexpr char kGenerationFile[] = "generation_config.json";
+
+Json GenerationConfig(const std::map<std::string, std::string>& files) {
+  return ParseJsonObject(files.contains(kGenerationFile) ? files.at(kGenerationFile) : "").value_or(Json::object());
+}
+
 const char* TorchName(at::ScalarType dtype) {
   if (dtype == at::kHalf) return "float16";
   if (dtype == at::kBFloat16) return "bfloat16";
@@ -67,21 +73,47 @@ absl::StatusOr<HfFolder> HfFolder::Open(const std::filesystem::path& name, const
 
 absl::Status HfFolder::CheckWeights() {
   std::set<std::string> unused = weights_->Names();
-  for (const Parameter& parameter : model_.make(1, std::nullopt).DeclaredParameters()) {
+  const std::deque<Parameter> parameters = model_.make(1, std::nullopt).DeclaredParameters();
+  for (const Parameter& parameter : parameters) {
     SLUICE_ASSIGN_OR_RETURN(const HfWeights::Source source, weights_->Find(parameter.spec.name, parameter.spec.shape));
     unused.erase(source.entry->info.name);
     source_dtypes_[parameter.spec.name] = source.entry->info.dtype;
+  }
+  if (const ParameterSpec& table = parameters.front().spec; unused.contains("lm_head.weight")) {
+    SLUICE_ASSIGN_OR_RETURN(const HfWeights::Source head, weights_->Find("lm_head.weight", table.shape));
+    const auto sample = [](const HfWeights::Source& source) {
+      return source.entry->bytes.substr(source.entry->bytes.size() / 2, 1 << 16);
+    };
+    if (sample(head) != sample(weights_->Find(table.name, table.shape).value()))
+      return BadInput(head.file->path().string(),
+                      ": has a head of its own, so tie_word_embeddings in config.json must be false");
   }
   std::erase_if(unused, model_.is_redundant);
   unused_weights_.assign(unused.begin(), unused.end());
   return absl::OkStatus();
 }
 
-std::map<std::string, std::string> HfFolder::ExportFiles() const {
+std::set<int32_t> HfFolder::EndTokens() const {
+  std::set<int32_t> ids;
+  for (const Json& id : GenerationConfig(companion_files_).value("eos_token_id", Json())) {
+    if (id.is_number_unsigned()) ids.insert(id.get<int32_t>());
+  }
+  return ids;
+}
+
+std::map<std::string, std::string> HfFolder::ExportFiles(const std::vector<int32_t>& more_end_tokens) const {
   Json config = Json::parse(config_text_);
   config["architectures"] = Json::array({model_.architecture});
   std::map<std::string, std::string> files = companion_files_;
   files["config.json"] = config.dump(2) + "\n";
+  std::set<int32_t> ends = EndTokens();
+  const size_t known = ends.size();
+  ends.insert(more_end_tokens.begin(), more_end_tokens.end());
+  if (ends.size() > known) {
+    Json generation = GenerationConfig(files);
+    generation["eos_token_id"] = ends;
+    files[kGenerationFile] = generation.dump(2) + "\n";
+  }
   return files;
 }
 

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -39,7 +40,9 @@ class HfFolder {
   const std::vector<std::string>& unused_weights() const { return unused_weights_; }
 
   // What an export has beside its weights: the config, and the tokenizer's files.
-  std::map<std::string, std::string> ExportFiles() const;
+  std::map<std::string, std::string> ExportFiles(const std::vector<int32_t>& more_end_tokens = {}) const;
+  // Those at which its generation_config.json stops.
+  std::set<int32_t> EndTokens() const;
   // By parameter, if pretrained.
   const std::map<std::string, at::ScalarType>& source_dtypes() const { return source_dtypes_; }
 

@@ -26,6 +26,9 @@ absl::StatusOr<Reply> Ask(const JobFile& job,
   const grpc::Status status = (Stub(Dial(address, job.tls)).*method)(&context, {}, &reply);
   if (status.error_code() == grpc::StatusCode::UNAUTHENTICATED)
     return BadInput("the job at ", job.address, " refused the token");
+  if (status.error_code() == grpc::StatusCode::DEADLINE_EXCEEDED)
+    return absl::DeadlineExceededError(
+        absl::StrCat("no job answers at ", job.address, ": it may be frozen or cut off"));
   if (!status.ok())
     return absl::UnavailableError(absl::StrCat("no job answers at ", job.address, ": ", status.error_message()));
   return reply;

@@ -1,4 +1,5 @@
-// Calls to a running job's coordinator from outside. They give up after a few seconds, with kUnavailable.
+// Calls to a running job's coordinator from outside. They fail with kUnavailable if nobody listens, and give up after a
+// few seconds.
 
 #ifndef SLUICE_RPC_JOB_STATUS_H_
 #define SLUICE_RPC_JOB_STATUS_H_

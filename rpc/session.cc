@@ -14,6 +14,7 @@
 #include "sluice/base/version.h"
 #include "sluice/rpc/blame.h"
 #include "sluice/rpc/job_file.h"
+#include "sluice/rpc/job_status.h"
 #include "sluice/rpc/rendezvous.h"
 #include "sluice/rpc/ticker.h"
 #include "sluice/rpc/uplink.h"
@@ -154,6 +155,13 @@ class GrpcSession final : public Session {
     if (absl::IsAlreadyExists(lock.status()))
       return BadInput(options_.folder.string(), ": another job is running in this folder");
     SLUICE_ASSIGN_OR_RETURN(claim_, lock);
+    // A network file system may keep the lock to one host, or have none.
+    const JobFile other = JobFile::Read(options_.folder).value_or(JobFile());
+    if (const absl::StatusOr<Address> address = Address::Parse(other.address);
+        address.ok() && !address->IsLoopback() && FetchJobStatus(other).ok()) {
+      return BadInput(options_.folder.string(), ": another job is running in this folder, by its job.json at ",
+                      other.address);
+    }
     return absl::OkStatus();
   }
 

@@ -177,6 +177,13 @@ def test_refusals_leave_the_folder_as_it_was(job, out, tmp_path):
     assert (again.returncode, "has finished its 5 steps" in again.stdout) == (0, True)
     assert contents(out) == before
 
+    # A file that cannot be opened may yet be sound.
+    shard = out / "checkpoints/step-5/rank-1.safetensors"
+    shard.unlink()
+    shard.symlink_to(shard.name)
+    result = harness.sluice("run", job, f"output={out}")
+    assert (result.returncode, "damaged" in result.stderr, "step-5" in harness.checkpoints(out)) == (2, False, True)
+
     for manifest in out.glob("checkpoints/*/manifest.json"):
         flip(manifest, 3)
     before = contents(out)

@@ -93,6 +93,7 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path):
         "quantization_config": {"quantization_config": {"bits": 4}},
         "linear_attention": {"layer_types": ["linear_attention", "full_attention"]},
         "mlp_bias": {"mlp_bias": True},
+        "tie_word_embeddings": {"tie_word_embeddings": True},
         "num_key_value_heads": {"num_key_value_heads": 3},
         "qwen2_moe": {"model_type": "qwen2_moe"},
     }.items():

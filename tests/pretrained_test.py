@@ -6,6 +6,7 @@ import pathlib
 import huggingface_hub
 import peft
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -51,7 +52,8 @@ def test_real_tokenizers(name, tmp_path):
     job.write_text(f"model: {{path: {name}}}\ndata: {{path: data.jsonl, cache: cache}}\n")
     texts.write_lines(tmp_path / "data.jsonl", [{"text": text} for text in texts.SAMPLES])
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    expected = [[*tokenizer(text)["input_ids"], tokenizer.eos_token_id] for text in texts.SAMPLES]
+    encode = tokenizers.Tokenizer.from_file(huggingface_hub.hf_hub_download(name, "tokenizer.json")).encode
+    expected = [[*encode(text).ids, tokenizer.eos_token_id] for text in texts.SAMPLES]
     assert [line["input_ids"] for line in texts.tokenized(job)] == expected
 
 

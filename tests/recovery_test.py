@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+import subprocess
 import sys
 import time
 
@@ -137,6 +138,27 @@ def test_every_way_of_stopping_saves_and_loses_nothing(job, expected, tmp_path):
             check_stopped(harness.finish(supervisor), tmp_path, reason)
     harness.train(job, tmp_path, *SETTINGS)
     assert results(tmp_path) == expected
+
+
+def test_a_job_that_was_asked_to_stop_is_not_restarted(job, tmp_path):
+    out = tmp_path / "out"
+    with registered(job, out, "gated", "failure.max_restarts=3") as supervisor:
+        harness.wait_for_step(out, 1)
+        (tmp_path / "out.flag").touch()
+        with harness.started([harness.SLUICE, "stop", out], stdout=subprocess.PIPE) as stopper:
+            stopper.stdout.readline()
+            os.kill(harness.children(supervisor.pid)[1], signal.SIGKILL)
+            code, error = harness.finish(supervisor)
+    assert (code, error.count("\n"), error.endswith("killed by SIGKILL\n")) == (1, 1, True)
+
+
+def test_a_job_that_diverges_at_its_end_exports_nothing(job, tmp_path):
+    result = harness.sluice("run", job, f"output={tmp_path}", *TWO, "optimizer.lr=1e39", "train.steps=3")
+    assert (result.returncode, "is no longer finite" in result.stderr, (tmp_path / "model").exists()) == (
+        1,
+        True,
+        False,
+    )
 
 
 def test_separate_workers_all_stop_when_one_is_told(job, tmp_path):

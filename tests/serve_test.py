@@ -240,6 +240,20 @@ def test_a_driver_is_told_if_the_job_does_not_serve(job, tmp_path):
     assert "was not started with --serve" in result.stderr
 
 
+def test_going_back_does_not_cost_the_checkpoint_that_was_gone_back_to(job, tmp_path):
+    def step():
+        driver.send("ForwardBackward", driver.pieces(INPUTS, TARGETS))
+        return driver.call("Step").skipped
+
+    with client.serving(job, tmp_path, *TWO_RANKS, "checkpoint.every=2", "checkpoint.keep=1") as (driver, _):
+        assert [step(), step(), step()] == [False] * 3
+        driver.call("SetLearningRate", pb.SetLearningRateRequest, lr=1e39)
+        assert [step(), step()] == [False, True]
+        assert driver.call("Load", pb.LoadRequest, step=2).steps == 2
+        assert not step()
+        assert driver.call("Load", pb.LoadRequest, step=2).steps == 2
+
+
 def test_a_driver_saves_and_loads_and_a_restarted_job_has_its_optimizer(job, tmp_path):
     def step(driver):
         driver.send("ForwardBackward", driver.pieces(INPUTS, TARGETS))

@@ -38,7 +38,12 @@ def test_lines_and_long_text(tmp_path, kind):
         assert line["input_ids"] == [*encode(text).ids, tokenizer.eos_token_id], ascii(text)
 
     # Several blocks, of which some have no space to cut at.
-    long = ("\n".join(texts.SAMPLES) * 10 + "水門を開けて\n" * 30_000 + texts.PROSE).replace("\r", "")
+    long = (
+        "\n".join(texts.SAMPLES) * 10
+        + "水門を開けて\n" * 30_000
+        + "\u3000水門を開けてください。\n\n" * 15_000
+        + texts.PROSE
+    ).replace("\r", "")
     (tmp_path / "long.txt").write_text(long)
     expected = encode(long).ids
     [line] = texts.tokenized(job, f"data.path={tmp_path}/long.txt", f"data.sequence_length={len(expected) - 1}")
@@ -70,6 +75,21 @@ def test_tools_and_thoughts(tmp_path):
     assert texts.tokenized(job) == [
         {key: value[:-1] for key, value in texts.chat_example(tokenizer, chat, tools=tools).items()}
     ]
+
+
+def test_tokens_that_only_the_config_lists_and_the_end_of_a_turn(tmp_path):
+    job, tokenizer = make_job(tmp_path, "smollm")
+    file = tmp_path / "model/tokenizer_config.json"
+    more = {"added_tokens_decoder": {"999": {"content": "<think>", "normalized": False}}}
+    file.write_text(json.dumps(json.loads(file.read_text()) | more))
+    texts.write_lines(tmp_path / "data.jsonl", [{"text": "<think>"}])
+    assert texts.tokenized(job)[0]["input_ids"] == [999, tokenizer.eos_token_id]
+
+    (tmp_path / "model/config.json").write_text(json.dumps(harness.MODEL | {"vocab_size": 1000, "n_positions": 200}))
+    texts.write_lines(tmp_path / "data.jsonl", [{"messages": CHAT}])
+    harness.train(job, tmp_path / "out", "model.init=random")
+    ends = json.loads((tmp_path / "out/model/generation_config.json").read_text())["eos_token_id"]
+    assert tokenizer.convert_tokens_to_ids("<|im_end|>") in ends
 
 
 def test_a_prompt_is_not_trained_on_unless_a_token_spans_both(tmp_path):

@@ -28,6 +28,15 @@ std::string DefaultTemplate(const Json& given) {
   return "";
 }
 
+size_t EndOfFirst(const std::string& text, size_t from, const std::vector<std::string>& markers) {
+  size_t end = std::string::npos;
+  for (const std::string& marker : markers) {
+    if (const size_t place = text.find(marker, from); place != std::string::npos)
+      end = std::min(end, place + marker.size());
+  }
+  return end;
+}
+
 absl::Status CheckMessages(const OrderedJson& messages) {
   if (!messages.is_array() || messages.empty()) return BadInput("messages must be a list of at least one");
   for (int number = 1; const OrderedJson& message : messages) {
@@ -65,14 +74,15 @@ absl::StatusOr<Language> Language::Open(const fs::path& folder, const fs::path& 
   std::error_code ignored;
   if (!folder.empty()) {
     const fs::path file = folder / "tokenizer.json";
+    SLUICE_ASSIGN_OR_RETURN(config, ReadIfThere(folder / "tokenizer_config.json"));
     const absl::StatusOr<std::string> text = ReadFile(file, size_t{64} << 20);
-    absl::StatusOr<std::unique_ptr<Tokenizer>> tokenizer = text.ok() ? Tokenizer::Parse(*text) : text.status();
+    absl::StatusOr<std::unique_ptr<Tokenizer>> tokenizer =
+        text.ok() ? Tokenizer::Parse(*text, config["added_tokens_decoder"]) : text.status();
     if (!tokenizer.ok()) {
       return BadInput(text.ok() ? file.string() + ": " : "", tokenizer.status().message(),
                       "; give data as tokens instead, such as JSONL with input_ids, or set data.tokenizer to bytes");
     }
     language.tokenizer_ = *std::move(tokenizer);
-    SLUICE_ASSIGN_OR_RETURN(config, ReadIfThere(folder / "tokenizer_config.json"));
     SLUICE_ASSIGN_OR_RETURN(Json older, ReadIfThere(folder / "special_tokens_map.json"));
     SLUICE_ASSIGN_OR_RETURN(Json model, ReadIfThere(folder / "config.json"));
     for (const std::string name : {"bos", "eos", "unk", "pad"}) {
@@ -98,13 +108,13 @@ absl::StatusOr<Language> Language::Open(const fs::path& folder, const fs::path& 
 void Language::ReadChat(const std::string& source, const std::string& origin) {
   constexpr char kWayRound[] = "; set data.chat_template, or give prompt and completion, or input_ids and labels";
   if (absl::StrContains(source, "<|im_start|>")) {
-    opener_ = "<|im_start|>assistant\n";
+    openers_ = {"<|im_start|>assistant\n"};
     closers_ = {"<|im_end|>"};
   } else if (absl::StrContains(source, "<|start_header_id|>")) {
-    opener_ = "<|start_header_id|>assistant<|end_header_id|>\n\n";
+    openers_ = {"<|start_header_id|>assistant<|end_header_id|>\n\n"};
     closers_ = {"<|eot_id|>", "<|eom_id|>"};
   } else if (absl::StrContains(source, "[/INST]")) {
-    opener_ = "[/INST]";
+    openers_ = {"[/INST]", "[/TOOL_RESULTS]"};
     closers_ = {special_tokens_.value("eos_token", "</s>")};
   } else {
     render_ = source.empty() ? BadInput("the model has no chat template", kWayRound)
@@ -112,13 +122,18 @@ void Language::ReadChat(const std::string& source, const std::string& origin) {
                                         " is not of the ChatML, Llama 3 or Mistral kind", kWayRound);
     return;
   }
+  shows_tools_ = absl::StrContains(source, "tools");
   render_ = jinja::Compile(source);
   if (!render_.ok())
     render_ = BadInput("the chat template in ", origin, " cannot be used: ", render_.status().message(), kWayRound);
 }
 
-std::optional<int32_t> Language::end_of_turn() const {
-  return has_chat() ? tokenizer_->Find(closers_[0]) : std::nullopt;
+std::vector<int32_t> Language::EndsOfTurn() const {
+  std::vector<int32_t> ids;
+  for (const std::string& closer : closers_) {
+    if (const std::optional<int32_t> id = tokenizer_->Find(closer)) ids.push_back(*id);
+  }
+  return ids;
 }
 
 absl::StatusOr<Tokenizer::Encoding> Language::EncodeText(const std::string& text, std::span<const size_t> marks) const {
@@ -133,6 +148,8 @@ absl::StatusOr<Tokenizer::Encoding> Language::EncodeChat(const OrderedJson& mess
                                                          bool to_answer) const {
   SLUICE_RETURN_IF_ERROR(render_.status());
   SLUICE_RETURN_IF_ERROR(CheckMessages(messages));
+  if (!tools.empty() && !shows_tools_)
+    return BadInput("it has tools, which the chat template would leave out; set data.chat_template");
   OrderedJson variables = special_tokens_;
   variables["messages"] = messages;
   variables["tools"] = tools;
@@ -141,14 +158,9 @@ absl::StatusOr<Tokenizer::Encoding> Language::EncodeChat(const OrderedJson& mess
   const absl::StatusOr<std::string> text = (*render_)(variables);
   SLUICE_RETURN_IF_ERROR(WithContext(text.status(), "the chat template refuses these messages"));
   std::vector<size_t> marks;
-  for (size_t start = text->find(opener_); !to_answer && start != std::string::npos;
-       start = text->find(opener_, start)) {
-    start += opener_.size();
-    size_t end = std::string::npos;
-    for (const std::string& closer : closers_) {
-      if (const size_t place = text->find(closer, start); place != std::string::npos)
-        end = std::min(end, place + closer.size());
-    }
+  for (size_t start = 0; !to_answer && (start = EndOfFirst(*text, start, openers_)) != std::string::npos;) {
+    if (std::string_view(*text).substr(start).starts_with("[TOOL_RESULTS]")) continue;
+    const size_t end = EndOfFirst(*text, start, closers_);
     // Mistral's opener also follows a question that nobody answers, and some templates always open another turn.
     if (end != std::string::npos) marks.insert(marks.end(), {start, end});
   }

@@ -34,8 +34,8 @@ class Language {
   // That which ends a document.
   std::optional<int32_t> end_token() const { return end_token_; }
   bool has_chat() const { return render_.ok(); }
-  // That which ends the assistant's turn, if it has a chat.
-  std::optional<int32_t> end_of_turn() const;
+  // Those that end the assistant's turn, if it has a chat.
+  std::vector<int32_t> EndsOfTurn() const;
 
   // With what the tokenizer puts around a text.
   absl::StatusOr<Tokenizer::Encoding> EncodeText(const std::string& text, std::span<const size_t> marks = {}) const;
@@ -54,8 +54,9 @@ class Language {
   std::optional<int32_t> end_token_;
   // A failure matters only to one who has messages.
   absl::StatusOr<jinja::Template> render_;
-  // What stands before an assistant's turn, and what may end it.
-  std::string opener_;
+  bool shows_tools_ = false;
+  // What may stand before an assistant's turn, and what may end it.
+  std::vector<std::string> openers_;
   std::vector<std::string> closers_;
 };
 

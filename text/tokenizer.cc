@@ -77,8 +77,8 @@ class BpeTokenizer final : public Tokenizer {
     for (const Json& each : json.value("added_tokens", Json::array())) {
       AddedTokens::Token token{each.at("content"), each.at("id"), each.value("lstrip", false),
                                each.value("rstrip", false), each.value("single_word", false)};
+      if (!added_ids_.try_emplace(token.text, token.id).second) continue;
       spellings_[token.id] = {token.text, true};
-      added_ids_[token.text] = token.id;
       const bool normalized = each.value("normalized", false);
       if (normalized) token.text = splitter_.Normalized(token.text, Place::kStart);
       (normalized ? normalized_ : raw_).Add(std::move(token));
@@ -188,10 +188,12 @@ class ByteTokenizer final : public Tokenizer {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Parse(std::string_view json) {
-  SLUICE_ASSIGN_OR_RETURN(const Json parsed, ParseJsonObject(json));
+absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Parse(std::string_view json, const Json& more_tokens) {
+  SLUICE_ASSIGN_OR_RETURN(Json parsed, ParseJsonObject(json));
   auto tokenizer = std::make_unique<BpeTokenizer>();
   try {
+    for (const auto& [id, token] : more_tokens.items())
+      parsed["added_tokens"].emplace_back(token)["id"] = std::stoi(id);
     SLUICE_RETURN_IF_ERROR(tokenizer->Read(parsed));
   } catch (const std::exception& error) {
     return BadInput("malformed: ", error.what());
@@ -201,7 +203,8 @@ absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Parse(std::string_view jso
 
 std::unique_ptr<Tokenizer> Tokenizer::Bytes() { return std::make_unique<ByteTokenizer>(); }
 
-// No pattern in use joins a letter to the space after it, or a lone line break to the letter after that.
+// No pattern in use joins a letter to the space or the CJK stop or comma after it, or a lone line break to the letter
+// after that.
 size_t Tokenizer::SafeCut(std::string_view text) {
   for (size_t place = text.size() - std::min<size_t>(text.size(), 1); place > 1; --place) {
     const std::string_view before = text.substr(0, place);
@@ -209,6 +212,7 @@ size_t Tokenizer::SafeCut(std::string_view text) {
     if (after[0] == ' ' && after.size() > 1 && IsWordCharacter(LastCode(before)) &&
         IsWordCharacter(FirstCode(after.substr(1))))
       return place;
+    if ((after.starts_with("。") || after.starts_with("，")) && IsWordCharacter(LastCode(before))) return place;
     if (before.back() == '\n' && !IsSpace(LastCode(before.substr(0, place - 1))) && IsWordCharacter(FirstCode(after)))
       return place;
   }

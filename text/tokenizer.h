@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "sluice/base/json.h"
 
 namespace sluice {
 
@@ -25,7 +26,8 @@ class Tokenizer {
   };
 
   // From the text of tokenizer.json. What is not BPE, or not implemented, is bad input that names it.
-  static absl::StatusOr<std::unique_ptr<Tokenizer>> Parse(std::string_view json);
+  // `more_tokens` is added_tokens_decoder of tokenizer_config.json, which may have some that the other file lacks.
+  static absl::StatusOr<std::unique_ptr<Tokenizer>> Parse(std::string_view json, const Json& more_tokens = {});
   // Each byte is a token.
   static std::unique_ptr<Tokenizer> Bytes();
 

@@ -63,7 +63,7 @@ absl::Status AttachTokens(LoadedConfig& config, bool needs_data, const std::stri
   task.has_examples = sources[0].has_examples();
   for (const auto& notes : {trained.notes, task.held_out.notes})
     task.warnings.insert(task.warnings.end(), notes.begin(), notes.end());
-  task.facts.emplace_back("the data", sources[0].Fingerprint());
+  task.facts.emplace_back(kDataFact, sources[0].Fingerprint());
   return absl::OkStatus();
 }
 
@@ -130,7 +130,13 @@ absl::StatusOr<JobTask> OpenFolder(LoadedConfig& config, bool needs_data) {
   SLUICE_ASSIGN_OR_RETURN(const std::optional<Lora> lora, ResolveLora(config, folder));
   SLUICE_RETURN_IF_ERROR(AttachTokens(config, needs_data, model.path() + "/config.json", task));
   task.model = folder.model().make(task.sequence_length, lora);
-  task.model_export = {folder.ExportFiles(), folder.source_dtypes(), std::nullopt, lora,
+  // A base model that learns to chat must also stop where a turn ends.
+  std::vector<int32_t> ends;
+  if (const proto::DataConfig& data = config.values.data(); task.has_examples && data.tokenizer() != "bytes") {
+    if (const absl::StatusOr<Language> language = Language::Open(folder.path(), data.chat_template()); language.ok())
+      ends = language->EndsOfTurn();
+  }
+  task.model_export = {folder.ExportFiles(ends), folder.source_dtypes(), std::nullopt, lora,
                        config.values.lora().export_() == "merged"};
   if (const std::shared_ptr<const HfWeights>& weights = folder.weights()) {
     task.model_export.base_fingerprint = weights->Fingerprint();
@@ -175,7 +181,7 @@ absl::Status AttachOwnData(const LoadedConfig& config, bool needs_data, JobTask&
     return CatchExceptions([&] { return read(samples); });
   };
   task.count_tokens = [](std::span<const int64_t> samples) { return std::ssize(samples); };
-  task.facts.emplace_back("the data", Count(task.samples, "sample"));
+  task.facts.emplace_back(kDataFact, Count(task.samples, "sample"));
   if (task.check) return absl::OkStatus();
   SLUICE_ASSIGN_OR_RETURN(const Microbatch example, task.read(std::vector<int64_t>{0}));
   task.check = std::bind_front(CheckLikeness, example);

@@ -17,6 +17,8 @@
 
 namespace sluice {
 
+inline constexpr char kDataFact[] = "the data";
+
 struct JobTask : Task {
   // A registered model, or else the Hugging Face folder at model.path. It sets model.name, and a language model's
   // data.sequence_length. Without `needs_data`, there may be no samples.

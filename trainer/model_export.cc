@@ -103,6 +103,9 @@ absl::Status ModelExport::Write(Pipeline& pipeline, const std::filesystem::path&
 }
 
 absl::Status ModelExport::Write(const Checkpoint& checkpoint, const std::filesystem::path& folder) const {
+  if (checkpoint.manifest().without_frozen() && !lora)
+    return BadInput(checkpoint.folder().string(),
+                    ": was saved without its frozen parameters, so it is not a whole model");
   std::vector<TensorInfo> all = checkpoint.tensors();
   std::shared_ptr<const HfWeights> base;
   if (lora && merged) {

@@ -13,6 +13,7 @@
 #include "sluice/base/status.h"
 #include "sluice/driver/messages.h"
 #include "sluice/rpc/agree.h"
+#include "sluice/trainer/settings.h"
 
 namespace sluice {
 namespace {
@@ -57,14 +58,17 @@ absl::Status ReadFiles(const Job& job, Resume& resume) {
     return BadInput(resume.checkpoint.folder().string(), ": was not saved by a sluice command, which cannot resume it");
   SLUICE_RETURN_IF_ERROR(CheckIdentity(job, resume.checkpoint, (*saved)["identity"]));
   resume.position = (*saved)["position"];
+  resume.samples = (*saved)["samples"];
+  resume.data = TextAt((*saved)["identity"], kDataFact);
   // Another sequence length cuts the same data into another number of samples.
-  if (const int64_t samples = (*saved)["samples"]; samples > 0 && samples != job.task.samples)
-    resume.position = std::llround(static_cast<long double>(resume.position) / samples * job.task.samples);
+  if (resume.samples > 0 && job.task.samples > 0 && resume.samples != job.task.samples)
+    resume.position = std::llround(static_cast<long double>(resume.position) / resume.samples * job.task.samples);
   resume.changes = Changes((*saved)["settings"], AsObject(ListSettings(job.config)));
 
+  if (job.purpose != Job::Purpose::kServe) return absl::OkStatus();
+  resume.optimizer = OptimizerOptionsOf(job.config);
   v1::InitOptimizerRequest chosen;
-  if (job.purpose == Job::Purpose::kServe && files.contains(kOptimizerFile) &&
-      chosen.ParseFromString(files[kOptimizerFile]) &&
+  if (files.contains(kOptimizerFile) && chosen.ParseFromString(files[kOptimizerFile]) &&
       std::ranges::none_of(resume.changes, [](const std::string& change) {
         return change.starts_with("optimizer.") && !change.starts_with("optimizer.shard");
       })) {
@@ -99,11 +103,12 @@ Files FilesToSave(const Job& job, const Pipeline& pipeline) {
   files[kTrainerFile] =
       ToText(Json{{"identity", AsObject(job.task.facts)},
                   {"position", serves ? job.sampler.first_position : job.sampler.Position(pipeline.steps())},
-                  {"samples", job.task.samples},
+                  {"samples", job.sampler.samples},
                   {"settings", AsObject(ListSettings(job.config))}},
              /*indent=*/1) +
       "\n";
-  if (serves) files[kOptimizerFile] = ToMessage(pipeline.optimizer()).SerializeAsString();
+  const std::string chosen = ToMessage(pipeline.optimizer()).SerializeAsString();
+  if (chosen != ToMessage(OptimizerOptionsOf(job.config)).SerializeAsString()) files[kOptimizerFile] = chosen;
   return files;
 }
 
@@ -129,11 +134,14 @@ absl::StatusOr<std::optional<Resume>> Resume::Find(const Job& job, Session& sess
       continue;
     }
     SLUICE_RETURN_IF_ERROR(resume.status());
+    absl::Status moved;
     for (size_t i = 0; i < damage.size() && session.rank() == 0; ++i) {
-      SLUICE_ASSIGN_OR_RETURN(const std::filesystem::path aside, series.SetAside(steps[i], "damaged"));
-      std::cerr << absl::StrCat("sluice: warning: a checkpoint is damaged: ", damage[i], "; it is now ", aside.string(),
-                                "\n");
+      const absl::StatusOr<std::filesystem::path> aside = series.SetAside(steps[i], "damaged");
+      moved.Update(aside.status());
+      std::cerr << absl::StrCat("sluice: warning: a checkpoint is damaged: ", damage[i],
+                                aside.ok() ? "; it is now " + aside->string() : "", "\n");
     }
+    SLUICE_RETURN_IF_ERROR(Agree(session, moved));
     return *std::move(resume);
   }
   if (damage.empty()) return std::nullopt;

@@ -34,9 +34,13 @@ struct Resume {
   Checkpoint checkpoint;
   // As in Sampler.
   int64_t position = 0;
+  // Of the data that it was trained on.
+  int64_t samples = 0;
+  std::string data;
   // Such as "optimizer.lr: 3e-04 -> 1e-04".
   std::vector<std::string> changes;
-  // What a driver had chosen, unless the config has changed the optimizer since.
+  // For a served job: what a driver had chosen, unless the config has changed the optimizer since, or else the
+  // config's.
   std::optional<OptimizerOptions> optimizer;
 };
 

@@ -43,10 +43,12 @@ Saver::Saver(const Job& job, Pipeline& pipeline, RunLog& log, bool resumed)
 std::optional<std::string> Saver::ReasonToStop() const {
   if (std::optional<std::string> request = pipeline_.session().stop_request()) return request;
   if (!job_.deadline) return std::nullopt;
-  // Time for one more step, then for the save in flight and the last one, and to spare.
+  // Time for one more step and its evaluation, then for the save in flight and the last one, and to spare.
+  const bool evaluates = job_.purpose == Job::Purpose::kTrain && job_.EvaluatesAfter(pipeline_.steps() + 1);
+  const int64_t steps = 2 + (evaluates ? job_.task.held_out.samples / job_.sampler.batch_size : 0);
   const absl::Duration save = longest_save_ > absl::ZeroDuration() ? longest_save_ : AssumedSaveTime(pipeline_);
   const absl::Duration spare = std::clamp((*job_.deadline - job_.started) / 20, absl::Seconds(1), absl::Minutes(1));
-  if (absl::Now() + 2 * slowest_recent_step_ + 2 * save + spare < *job_.deadline) return std::nullopt;
+  if (absl::Now() + steps * slowest_recent_step_ + 2 * save + spare < *job_.deadline) return std::nullopt;
   return "the time limit";
 }
 
@@ -79,7 +81,11 @@ absl::StatusOr<std::optional<std::string>> Saver::BetweenSteps(const StepMetrics
   }
   // A finite gradient after a save shows that its weights were sound.
   if (last != nullptr && !skipping_) SLUICE_RETURN_IF_ERROR(StartPruning());
-  if (saves && !unshared_) SLUICE_RETURN_IF_ERROR(Start());
+  if (saves && !unshared_) {
+    SLUICE_RETURN_IF_ERROR(Start());
+    // Until it is collected, a restart would take a later checkpoint of the history that was left.
+    if (std::exchange(went_back_, false)) SLUICE_RETURN_IF_ERROR(Collect());
+  }
   return items[2].toOptional<std::string>();
 }
 
@@ -99,12 +105,14 @@ absl::Status Saver::Collect() {
   if (!writing_step_) return absl::OkStatus();
   const int64_t written = *writing_step_;
   writing_step_.reset();
+  // One that has ended by itself may have done so long ago, while the job waited for its driver.
+  const bool timed = pipeline_.saving() || job_.purpose == Job::Purpose::kTrain;
   if (const absl::Status status = pipeline_.FinishSave(); !status.ok()) {
     saved_step_.reset();
     SLUICE_RETURN_IF_ERROR(pipeline_.session().status());
     return WithContext(status, absl::StrCat("the checkpoint of step ", written, " was not saved"));
   }
-  longest_save_ = std::max(longest_save_, MonotonicNow() - save_started_);
+  if (timed) longest_save_ = std::max(longest_save_, MonotonicNow() - save_started_);
   keeps_checkpoints_ = true;
   if (!leads_) return absl::OkStatus();
   unproved_step_ = written;
@@ -130,6 +138,12 @@ absl::Status Saver::FinishPruning() {
   if (!pruning_.valid()) return absl::OkStatus();
   pipeline_.session().Work("the removal of old checkpoints");
   return OrFail(pruning_.get());
+}
+
+void Saver::NoteLoad() {
+  unproved_step_.reset();
+  owed_ = skipping_ = false;
+  went_back_ = true;
 }
 
 absl::Status Saver::Settle() {

@@ -37,6 +37,9 @@ class Saver {
   // Collective, at the end. The same, and it saves again if the job keeps checkpoints.
   absl::Status Finish(bool touched);
 
+  // The pipeline has gone back to a checkpoint, so its next steps say nothing of later ones.
+  void NoteLoad();
+
   // Whether the output folder has checkpoints, or is to have them.
   bool keeps_checkpoints() const { return keeps_checkpoints_ || writing_step_; }
 
@@ -65,6 +68,7 @@ class Saver {
   // A save fell due while steps were being skipped.
   bool owed_ = false;
   bool unshared_ = false;
+  bool went_back_ = false;
 
   // By MonotonicNow().
   absl::Duration save_started_;

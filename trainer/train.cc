@@ -51,6 +51,18 @@ absl::Status Trace(const Job& job, const Session& session, Pipeline& pipeline, i
                              : absl::OkStatus();
 }
 
+// Collective. For a job that may have diverged too near its end for a whole run of skipped steps.
+absl::Status CheckWeights(Pipeline& pipeline) {
+  SLUICE_RETURN_IF_ERROR(pipeline.FinishSave());
+  absl::Status status;
+  for (const ParameterInfo& info : pipeline.parameters().entries()) {
+    const Parameter* own = info.FirstLocal();
+    if (own != nullptr && info.trainable && !own->value.isfinite().all().item<bool>())
+      status.Update(absl::FailedPreconditionError(info.name + " is no longer finite; lower optimizer.lr"));
+  }
+  return Agree(pipeline.session(), status);
+}
+
 // Both ways of running return the reason if they were stopped.
 using Ending = absl::StatusOr<std::optional<std::string>>;
 
@@ -75,6 +87,7 @@ Ending Loop(const Job& job, Pipeline& pipeline, RunLog& log, Saver& saver) {
       return absl::FailedPreconditionError(absl::StrCat("the gradient was not finite for ", Count(skipped, "step"),
                                                         " in a row; check the weights, or lower optimizer.lr"));
     }
+    if (step + 1 == steps && metrics.result.skipped) SLUICE_RETURN_IF_ERROR(CheckWeights(pipeline));
     SLUICE_ASSIGN_OR_RETURN(stop, saver.BetweenSteps(&metrics));
   }
   log.Summarise();
@@ -91,6 +104,7 @@ absl::Status LoadForDriver(const Job& job, Pipeline& pipeline, RunLog& log, Save
       step ? absl::StatusOr<std::optional<Resume>>(Resume::Open(job, session, *step)) : Resume::Find(job, session));
   if (!resume) return absl::NotFoundError("the job has no checkpoint");
   SLUICE_RETURN_IF_ERROR(resume->Restore(pipeline));
+  saver.NoteLoad();
   return Agree(session, log.Rewind());
 }
 
@@ -146,7 +160,13 @@ absl::StatusOr<bool> IsFinished(const Job& job, Session& session, const Resume& 
 
 absl::StatusOr<std::optional<Resume>> FindStart(Job& job, Session& session) {
   SLUICE_ASSIGN_OR_RETURN(std::optional<Resume> resume, Resume::Find(job, session));
-  if (resume) SLUICE_RETURN_IF_ERROR(job.ResumeAt(resume->step(), resume->position));
+  if (!resume) return resume;
+  SLUICE_RETURN_IF_ERROR(job.ResumeAt(resume->step(), resume->position));
+  // A job that is served without data hands on what it was told of that.
+  if (job.task.samples == 0 && resume->samples > 0) {
+    job.sampler.samples = resume->samples;
+    job.task.facts.emplace_back(kDataFact, resume->data);
+  }
   return resume;
 }
 

@@ -1,0 +1,98 @@
+// For `tools/sanitize thread`. Abseil's locks live in a library that is not instrumented, so the sanitizer cannot see
+// what they order. These stand in front of them, for our code and gRPC's, and tell it.
+
+#include <dlfcn.h>
+
+#include "absl/synchronization/mutex.h"
+#include "absl/synchronization/notification.h"
+
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): the sanitizer's names.
+extern "C" {
+void __tsan_acquire(const void* address);
+void __tsan_release(const void* address);
+
+// It also sees these libraries' calls of malloc and memcpy, but not the atomics that order them.
+const char* __tsan_default_suppressions() {
+  return "called_from_lib:libgrpc.so\ncalled_from_lib:libgrpc++.so\ncalled_from_lib:libgpr.so\ncalled_from_lib:libabsl_"
+         "status.so\n"
+         "called_from_lib:libabsl_synchronization.so\ncalled_from_lib:libabsl_cord_internal.so\ncalled_from_lib:"
+         "libprotobuf.so\n";
+}
+}
+// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
+
+namespace {
+
+// The library's definition of the function that calls this.
+template <typename Signature>
+[[gnu::noinline]] Signature* Original() {
+  Dl_info caller = {};
+  dladdr(__builtin_return_address(0), &caller);
+  return reinterpret_cast<Signature*>(dlsym(RTLD_NEXT, caller.dli_sname));
+}
+
+// Any thread may evaluate a condition, on the waiter's behalf and under its lock.
+template <typename Wait>
+bool AwaitWith(absl::Mutex* mutex, const absl::Condition& condition, const Wait& wait) {
+  const auto annotated = [&] {
+    __tsan_acquire(mutex);
+    const bool holds = condition.Eval();
+    __tsan_release(mutex);
+    return holds;
+  };
+  const absl::Condition outer(&annotated);
+  __tsan_release(mutex);
+  const bool result = wait(outer);
+  __tsan_acquire(mutex);
+  return result;
+}
+
+}  // namespace
+
+namespace absl {
+
+using synchronization_internal::KernelTimeout;
+
+void Mutex::lock() {
+  static auto* const kOriginal = Original<void(Mutex*)>();
+  kOriginal(this);
+  __tsan_acquire(this);
+}
+
+void Mutex::unlock() {
+  static auto* const kOriginal = Original<void(Mutex*)>();
+  __tsan_release(this);
+  kOriginal(this);
+}
+
+bool Mutex::AwaitCommon(const Condition& cond, KernelTimeout t) {
+  static auto* const kOriginal = Original<bool(Mutex*, const Condition&, KernelTimeout)>();
+  return AwaitWith(this, cond, [&](const Condition& outer) { return kOriginal(this, outer, t); });
+}
+
+bool Mutex::LockWhenCommon(const Condition& cond, KernelTimeout t, bool /*write*/) {
+  lock();
+  return AwaitCommon(cond, t);
+}
+
+bool CondVar::WaitCommon(Mutex* mutex, KernelTimeout t) {
+  static auto* const kOriginal = Original<bool(CondVar*, Mutex*, KernelTimeout)>();
+  __tsan_release(mutex);
+  const bool result = kOriginal(this, mutex, t);
+  __tsan_acquire(mutex);
+  return result;
+}
+
+void Notification::Notify() {
+  static auto* const kOriginal = Original<void(Notification*)>();
+  __tsan_release(this);
+  kOriginal(this);
+}
+
+void Notification::WaitForNotification() const {
+  static auto* const kOriginal = Original<void(const Notification*)>();
+  kOriginal(this);
+  __tsan_acquire(this);
+}
+
+}  // namespace absl
