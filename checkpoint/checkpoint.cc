@@ -47,7 +47,7 @@ std::optional<TensorInfo> InfoOf(const Manifest::Tensor& tensor) {
 
 absl::StatusOr<Checkpoint> Checkpoint::Open(const std::filesystem::path& folder) {
   std::error_code ignored;
-  if (!exists(folder, ignored) && exists(folder.string() + kReplacedMark, ignored))
+  if (!exists(folder, ignored) && std::filesystem::exists(folder.string() + kReplacedMark, ignored))
     return Open(folder.string() + kReplacedMark);
   if (!is_directory(folder, ignored))
     return BadInput(folder.string(), ": No such folder; a checkpoint is a folder with ", kManifestFile, " in it");
