@@ -23,9 +23,21 @@ inline bool SuitsKernels(const at::Tensor& tensor) {
   return tensor.is_cpu() && tensor.scalar_type() == at::kFloat && !tensor.is_neg();
 }
 
-// Sets the contiguous matrix `out` to `a` times `b`, plus `base` if that is defined: either `out` itself, or a bias to
-// add to each row. Without autograd. `a` and `b` may have 16 bits and `out` 32, if `base` is not a bias.
-void Matmul(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, const at::Tensor& base = {},
+// A tensor as the rows of its last dimension, or their transpose. On small tensors, making a view to say so would cost
+// more than the arithmetic.
+struct Matrix {
+  Matrix(const at::Tensor& rows, bool turned = false)
+      : tensor(rows), transposed(turned) {}  // NOLINT(google-explicit-constructor)
+
+  at::Tensor View() const;
+
+  const at::Tensor& tensor;
+  bool transposed;
+};
+
+// Sets the rows of the contiguous `whole` to the product, plus `added` if that is defined: either `whole` itself, or a
+// bias to add to each row. Without autograd. The factors may have 16 bits and `whole` 32, if `added` is not a bias.
+void Matmul(const at::Tensor& whole, Matrix left, Matrix right, const at::Tensor& added = {},
             MatmulLibrary library = PreferredMatmulLibrary());
 
 }  // namespace sluice

@@ -16,16 +16,16 @@ namespace {
 // the arithmetic.
 using Untracked = at::AutoDispatchBelowADInplaceOrView;
 
-// Flattens all dimensions but the last. A size of -1 would be ambiguous for an empty tensor.
-at::Tensor Rows(const at::Tensor& tensor) { return tensor.dim() == 1 ? tensor.unsqueeze(0) : tensor.flatten(0, -2); }
+at::Tensor Rows(const at::Tensor& tensor) { return Matrix(tensor).View(); }
 
 // `input` times `matrix` over its last dimension, plus `bias` if that is defined. The result is no view to autograd, so
 // a layer may go on to change it in place.
-at::Tensor Product(const at::Tensor& input, const at::Tensor& matrix, const at::Tensor& bias = {}) {
-  std::vector<int64_t> shape = input.sizes().vec();
-  shape.back() = matrix.size(1);
+at::Tensor Product(const at::Tensor& input, Matrix matrix, const at::Tensor& bias = {}) {
+  TORCH_CHECK(input.dim() > 0, "a linear layer cannot take a scalar");
+  at::DimVector shape(input.sizes());
+  shape.back() = matrix.tensor.size(matrix.transposed ? 0 : 1);
   at::Tensor result = input.new_empty(shape);
-  Matmul(Rows(result), Rows(input), matrix, bias);
+  Matmul(result, input, matrix, bias);
   return result;
 }
 
@@ -41,17 +41,17 @@ at::Tensor Linear(LayerContext& context, const at::Tensor& given, const Paramete
   const at::Tensor input = matrix.is_same(weight.value) ? given : given.to(precision);
   const auto forward = [&] {
     const Untracked untracked;
-    return Product(input, in_out ? matrix : matrix.t(), bias == nullptr ? bias_value : bias->ValueIn(precision));
+    return Product(input, {matrix, !in_out}, bias == nullptr ? bias_value : bias->ValueIn(precision));
   };
   const auto backward = [&queue = context.weight_gradients, &weight, matrix, bias, in_out,
                          needed = input.requires_grad()](const at::Tensor& gradient, const at::Tensor& kept) {
     const Untracked untracked;
-    const at::Tensor rows = Rows(gradient).contiguous();
-    at::Tensor result = needed ? Product(gradient, in_out ? matrix.t() : matrix) : at::Tensor();
+    const at::Tensor rows = gradient.contiguous();
+    at::Tensor result = needed ? Product(rows, {matrix, in_out}) : at::Tensor();
     if (weight.spec.trainable) {
-      queue.Submit([&weight, in_out, rows, x = Rows(kept.detach())] {
+      queue.Submit([&weight, in_out, rows, x = kept.detach()] {
         const Untracked still;
-        Matmul(weight.gradient, (in_out ? x : rows).t(), in_out ? rows : x, weight.gradient);
+        Matmul(weight.gradient, {in_out ? x : rows, /*turned=*/true}, in_out ? rows : x, weight.gradient);
       });
     }
     if (bias != nullptr) AddBiasGradient(*bias, rows);

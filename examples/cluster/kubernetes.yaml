@@ -21,11 +21,12 @@ spec:
   completionMode: Indexed
   completions: 4  # These two and WORLD_SIZE must be equal.
   parallelism: 4
-  backoffLimit: 0
+  backoffLimit: 12  # A failure ends all four pods, so this allows three restarts, each from the newest checkpoint.
   template:
     spec:
       subdomain: sluice
       restartPolicy: Never
+      terminationGracePeriodSeconds: 300  # To finish a step and save.
       containers:
         - name: worker
           image: your-image-with-sluice
