@@ -102,6 +102,7 @@ def check_refusal(result, message):
 @pytest.mark.parametrize(("files", "overrides", "message"), CASES, ids=[case[2] for case in CASES])
 def test_a_bad_job(finished, tmp_path, monkeypatch, files, overrides, message):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("SLUICE_CACHE", str(tmp_path.parent / "cache"))
     shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
     for name, change in files.items():
         # A number cuts that many bytes off the end.

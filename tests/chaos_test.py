@@ -1,4 +1,4 @@
-"""Kills and freezes the ranks of one job, at seeded random moments. SLUICE_CHAOS_FAULTS and SLUICE_CHAOS_SEED vary it."""
+"""Kills and freezes the ranks of a job at seeded random moments. SLUICE_CHAOS_FAULTS and SLUICE_CHAOS_SEED vary it."""
 
 import collections
 import contextlib

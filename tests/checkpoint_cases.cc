@@ -84,7 +84,9 @@ TEST(CheckpointTest, EveryOptimizerGoesOnExactlyOnAnotherLayout) {
         ExpectSameWeights(TrainTo(pipeline, 4), expected);
       });
     }
-    EXPECT_EQ(std::ranges::distance(std::filesystem::directory_iterator(TestFolder())), 2);
+    std::vector<std::string> left;
+    for (const auto& entry : std::filesystem::directory_iterator(TestFolder())) left.push_back(entry.path().filename());
+    EXPECT_THAT(left, testing::UnorderedElementsAre("job.json", "latest", "start"));
   });
 }
 

@@ -22,7 +22,13 @@ def test_the_example_learns(tmp_path):
     assert "step 200/200  loss" in result.stdout
     assert "\r" not in result.stdout
     output = tmp_path / "runs/tiny_gpt"
-    assert sorted(path.name for path in output.iterdir()) == ["config.yaml", "metrics.jsonl", "model", "plan.json"]
+    assert sorted(path.name for path in output.iterdir()) == [
+        "config.yaml",
+        "metrics.jsonl",
+        "model",
+        "plan.json",
+        "tensorboard",
+    ]
     metrics = harness.metrics(output)
     assert [line["step"] for line in metrics] == list(range(1, 201))
     assert metrics[0]["loss"] > 5

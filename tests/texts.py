@@ -49,7 +49,8 @@ SPECIAL = [
 
 
 def _split(digits):
-    pattern = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    pattern = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}"
+    pattern += rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), spell])
 
@@ -101,7 +102,8 @@ def make_tokenizer(kind):
 
 TEMPLATES = {
     "smollm": """{% for m in messages %}{% if loop.first and messages[0]['role'] != 'system' %}
-{{ '<|im_start|>system\nYou keep a lock.<|im_end|>\n' }}{% endif %}{{'<|im_start|>' + m['role'] + '\n' + m['content'] + '<|im_end|>\\n'}}
+{{ '<|im_start|>system\nYou keep a lock.<|im_end|>\n' }}{% endif %}
+{{'<|im_start|>' + m['role'] + '\n' + m['content'] + '<|im_end|>\\n'}}
 {%- endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}
 """,
     "qwen": """{#- Tools come first. #}
@@ -118,7 +120,8 @@ TEMPLATES = {
     {%- set said = m.content if m.content is string else '' %}
     {{- '<|im_start|>' + m.role + '\\n' + said.split('</think>')[-1].lstrip('\\n') }}
     {%- for call in m.tool_calls %}{{- call.name }} {{ call.arguments | tojson(indent=2) }}{% endfor %}
-    {%- if m.role == 'user' and loop.index0 > seen.question %}?{% elif m.role not in ['user', 'assistant'] %}!{% endif %}
+    {%- if m.role == 'user' and loop.index0 > seen.question %}?
+    {%- elif m.role not in ['user', 'assistant'] %}!{% endif %}
     {{- '<|im_end|>\\n' }}
 {%- endfor %}
 {%- if add_generation_prompt %}{{- '<|im_start|>assistant\\n' }}{%- endif %}""",
@@ -137,7 +140,8 @@ TEMPLATES = {
 {%- for m in turns %}
     {%- if (m['role'] == 'user') != (loop.index0 % 2 == 0) %}{{- raise_exception('roles must take turns') }}{%- endif %}
     {%- if m['role'] == 'user' %}
-        {{- ' [INST] ' + (messages[0].content + '\\n\\n' if loop.first and turns|length < messages|length else '') + m.content + ' [/INST]' }}
+        {{- ' [INST] ' + (messages[0].content + '\\n\\n' if loop.first and turns|length < messages|length else '') }}
+        {{- m.content + ' [/INST]' }}
     {%- else %}{{- ' ' + m['content']|trim + eos_token}}{%- endif %}
 {%- endfor %}""",
 }
