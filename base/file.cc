@@ -167,7 +167,7 @@ absl::Status Exchange(const std::filesystem::path& first, const std::filesystem:
   std::error_code ignored;
   remove_all(aside, ignored);
   SLUICE_RETURN_IF_ERROR(Rename(second, aside));
-  const absl::Status status = Rename(first, second);
+  absl::Status status = Rename(first, second);
   SLUICE_RETURN_IF_ERROR(Rename(aside, status.ok() ? first : second));
   return status;
 }

@@ -128,10 +128,11 @@ absl::StatusOr<std::string> CheckpointWriter::WriteShard(const fs::path& partial
   proto::Manifest& manifest = snapshot_.manifest;
   const std::string file = ShardName(session_.rank());
   std::vector<TensorInfo> tensors;
+  tensors.reserve(snapshot_.pieces.size());
   for (int i = 0; const at::Tensor& piece : snapshot_.pieces)
     tensors.push_back({KeyOf(manifest.pieces(i++)), piece.scalar_type(), piece.sizes().vec()});
   if (tensors.empty()) return manifest.SerializeAsString();
-  const absl::Status written =
+  absl::Status written =
       WriteSafetensors(partial / file, tensors, [&](const TensorInfo& info) -> absl::StatusOr<at::Tensor> {
         SLUICE_RETURN_IF_ERROR(session_.status());
         const auto index = static_cast<int>(&info - tensors.data());

@@ -26,8 +26,8 @@ inline bool SuitsKernels(const at::Tensor& tensor) {
 // A tensor as the rows of its last dimension, or their transpose. On small tensors, making a view to say so would cost
 // more than the arithmetic.
 struct Matrix {
-  Matrix(const at::Tensor& rows, bool turned = false)
-      : tensor(rows), transposed(turned) {}  // NOLINT(google-explicit-constructor)
+  // NOLINTNEXTLINE(google-explicit-constructor): a matrix is one as it stands.
+  Matrix(const at::Tensor& rows, bool turned = false) : tensor(rows), transposed(turned) {}
 
   at::Tensor View() const;
 

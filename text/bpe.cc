@@ -15,7 +15,8 @@ absl::StatusOr<Bpe> Bpe::Parse(const Json& model) {
   if (type != "BPE") return BadInput("its model is ", type, ", and only BPE is supported");
   for (const char* name : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
     const Json value = model.value(name, Json());
-    if (!value.is_null() && value != "" && value != 0) return BadInput("its model's ", name, " is not supported");
+    if (!value.is_null() && value.dump() != R"("")" && value != 0)
+      return BadInput("its model's ", name, " is not supported");
   }
   Bpe bpe;
   for (const auto& [token, id] : model.at("vocab").items()) {

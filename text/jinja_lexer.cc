@@ -19,10 +19,11 @@ std::string TakeString(std::string_view& rest) {
       rest.remove_prefix(i + 1);
       return text;
     }
-    if (rest[i] != '\\' || ++i == rest.size()) {
-      text += rest[i - (i == rest.size() ? 1 : 0)];
+    if (rest[i] != '\\' || i + 1 == rest.size()) {
+      text += rest[i];
       continue;
     }
+    ++i;
     const size_t escape = std::string_view("nrt\\'\"").find(rest[i]);
     if (escape == std::string_view::npos)
       throw std::runtime_error(std::string("the escape \\") + rest[i] + " is not supported");

@@ -30,7 +30,7 @@ absl::StatusOr<std::vector<std::filesystem::path>> ListFiles(const std::filesyst
     }
     if (error) return BadInput(path.string(), ": ", error.message());
     if (files.empty()) return BadInput(path.string(), ": the folder holds no file");
-  } else if (!exists(path, error) && exists(std::filesystem::path(path) += ".idx", error)) {
+  } else if (!exists(path, error) && std::filesystem::exists(path.string() + ".idx", error)) {
     files.push_back(path.string() + ".idx");
   } else if (exists(path, error) || path.string().find_first_of("*?[") == std::string::npos) {
     files.push_back(path);

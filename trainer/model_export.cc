@@ -121,7 +121,7 @@ absl::Status ModelExport::Write(const Checkpoint& checkpoint, const std::filesys
   SLUICE_ASSIGN_OR_RETURN(const Export arranged, Arrange(*this, all, folder));
   return arranged.Write([&](const std::string& name) -> absl::StatusOr<at::Tensor> {
     if (checkpoint.Find(name) != nullptr) return checkpoint.Read(name);
-    const at::Tensor tensor = at::empty(std::ranges::find(all, name, &TensorInfo::name)->shape);
+    at::Tensor tensor = at::empty(std::ranges::find(all, name, &TensorInfo::name)->shape);
     SLUICE_RETURN_IF_ERROR(base->CopyTo(name, tensor));
     return tensor;
   });
