@@ -1,11 +1,11 @@
 #include "sluice/trainer/resume.h"
 
 #include <algorithm>
-#include <cmath>
 #include <iostream>
 #include <map>
 #include <utility>
 
+#include "absl/numeric/int128.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
@@ -62,7 +62,7 @@ absl::Status ReadFiles(const Job& job, Resume& resume) {
   resume.data = TextAt((*saved)["identity"], kDataFact);
   // Another sequence length cuts the same data into another number of samples.
   if (resume.samples > 0 && job.task.samples > 0 && resume.samples != job.task.samples)
-    resume.position = std::llround(static_cast<long double>(resume.position) / resume.samples * job.task.samples);
+    resume.position = static_cast<int64_t>(absl::int128(resume.position) * job.task.samples / resume.samples);
   resume.changes = Changes((*saved)["settings"], AsObject(ListSettings(job.config)));
 
   if (job.purpose != Job::Purpose::kServe) return absl::OkStatus();
