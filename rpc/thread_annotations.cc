@@ -5,9 +5,14 @@
 
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
+#include "grpc/grpc.h"
 
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): the sanitizer's names.
 extern "C" {
+// The bounds of this program's own code, from the linker.
+extern const char __executable_start;
+extern const char etext;
+
 void __tsan_acquire(const void* address);
 void __tsan_release(const void* address);
 
@@ -22,6 +27,10 @@ const char* __tsan_default_suppressions() {
 // NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
 
 namespace {
+
+// Starting an operation of gRPC's comes before its completion, by atomics. The thread that completes it takes one of
+// gRPC's own locks first, and learns of the start there.
+char started_operations = 0;
 
 // The library's definition of the function that calls this.
 template <typename Signature>
@@ -49,6 +58,12 @@ bool AwaitWith(absl::Mutex* mutex, const absl::Condition& condition, const Wait&
 
 }  // namespace
 
+grpc_call_error grpc_call_start_batch(grpc_call* call, const grpc_op* ops, size_t nops, void* tag, void* reserved) {
+  static auto* const kOriginal = Original<decltype(grpc_call_start_batch)>();
+  __tsan_release(&started_operations);
+  return kOriginal(call, ops, nops, tag, reserved);
+}
+
 namespace absl {
 
 using synchronization_internal::KernelTimeout;
@@ -57,6 +72,8 @@ void Mutex::lock() {
   static auto* const kOriginal = Original<void(Mutex*)>();
   kOriginal(this);
   __tsan_acquire(this);
+  const void* caller = __builtin_return_address(0);
+  if (caller < &__executable_start || caller > &etext) __tsan_acquire(&started_operations);
 }
 
 void Mutex::unlock() {
