@@ -1,7 +1,6 @@
 #include "sluice/nn/kernels/gemm.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "hwy/aligned_allocator.h"
 
@@ -26,40 +25,48 @@ constexpr int64_t kBlockFloats = (kLanes == 16 ? 144 : 72) * 1024;
 // Between the rows of a copied block, so that they do not all fall into one set of the cache.
 constexpr int64_t kPadding = 16;
 
+// Four floats from every fourth row, one row in each 128-bit block. Loading them there is cheaper than shuffling.
+template <int kBlock = kLanes / 4 - 1>
+HWY_INLINE Vector LoadBlocks(const float* from, int64_t stride) {
+  const auto block = hn::LoadU(hn::FixedTag<float, 4>(), from + 4 * kBlock * stride);
+  if constexpr (kBlock == 0) {
+    return hn::ResizeBitCast(kTag, block);
+  } else {
+    return hn::InsertBlock<kBlock>(LoadBlocks<kBlock - 1>(from, stride), block);
+  }
+}
+
+// Of kLanes rows and four columns.
+HWY_INLINE void TransposeStrip(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
+  Vector strip[4];
+  SLUICE_UNROLL for (int i = 0; i < 4; ++i) strip[i] = LoadBlocks(from + i * from_stride, from_stride);
+  SLUICE_UNROLL for (int round = 0; round < 2; ++round) {
+    const Vector mixed[] = {
+        hn::InterleaveLower(kTag, strip[0], strip[2]), hn::InterleaveUpper(kTag, strip[0], strip[2]),
+        hn::InterleaveLower(kTag, strip[1], strip[3]), hn::InterleaveUpper(kTag, strip[1], strip[3])};
+    SLUICE_UNROLL for (int i = 0; i < 4; ++i) strip[i] = mixed[i];
+  }
+  SLUICE_UNROLL for (int i = 0; i < 4; ++i) hn::StoreU(strip[i], kTag, to + i * to_stride);
+}
+
 // Writes the transpose of `from` [rows, columns] to `to`, which has room for whole vectors. The excess is zero.
 void Transpose(const float* from, int64_t from_stride, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
   for (int64_t row = 0; row < rows; row += kLanes) {
-    for (int64_t column = 0; column < columns; column += kLanes) {
-      const float* source = from + row * from_stride + column;
-      const bool whole = row + kLanes <= rows && column + kLanes <= columns;
-      Vector square[kLanes];
-      if (whole) {
-        SLUICE_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = hn::LoadU(kTag, source + i * from_stride);
-      } else {
-        SLUICE_UNROLL for (int i = 0; i < kLanes; ++i) square[i] =
-            row + i < rows ? Load(source + i * from_stride, columns - column) : hn::Zero(kTag);
-      }
-      SLUICE_UNROLL for (int round = 1; round < kLanes; round *= 2) {
-        Vector mixed[kLanes];
-        SLUICE_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
-          mixed[2 * i] = hn::InterleaveWholeLower(kTag, square[i], square[i + kLanes / 2]);
-          mixed[2 * i + 1] = hn::InterleaveWholeUpper(kTag, square[i], square[i + kLanes / 2]);
-        }
-        SLUICE_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = mixed[i];
-      }
-      SLUICE_UNROLL for (int i = 0; i < kLanes; ++i) {
-        if (whole || column + i < columns) hn::StoreU(square[i], kTag, to + (column + i) * to_stride + row);
-      }
+    int64_t column = 0;
+    for (; row + kLanes <= rows && column + 4 <= columns; column += 4)
+      TransposeStrip(from + row * from_stride + column, from_stride, to + column * to_stride + row, to_stride);
+    for (; column < columns; ++column) {
+      for (int64_t i = row; i < row + kLanes; ++i)
+        to[column * to_stride + i] = i < rows ? from[i * from_stride + column] : 0;
     }
   }
 }
 
-// Copies `b` [depth, columns] to rows of kPanelColumns.
-void PackPanel(const Operand& b, int64_t depth, int64_t columns, float* panel) {
-  if (b.transposed) return Transpose(b.data, b.stride, columns, depth, panel, kPanelColumns);
-  for (int64_t k = 0; k < depth; ++k) {
+// Likewise, without transposing.
+void Copy(const float* from, int64_t from_stride, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
+  for (int64_t row = 0; row < rows; ++row) {
     for (int64_t j = 0; j < columns; j += kLanes)
-      hn::Store(Load(b.data + k * b.stride + j, columns - j), kTag, panel + k * kPanelColumns + j);
+      hn::StoreU(Load(from + row * from_stride + j, columns - j), kTag, to + row * to_stride + j);
   }
 }
 
@@ -90,7 +97,8 @@ class Prefetcher {
 struct Tile {
   const float* a;
   int64_t a_stride;
-  const float* panel;
+  // The panel of `b`, in rows of kPanelColumns.
+  float* panel;
   int64_t depth;
   int64_t columns;
   float* out;
@@ -101,8 +109,9 @@ struct Tile {
 };
 
 // Inlined, it would share 16 registers with its caller's constants, and keep one of its sums in memory.
-template <int kRows, int kVectors>
-HWY_NOINLINE void MultiplyTile(const Tile& tile) {
+// With `kPacks` it fills the panel from `source` as it goes, which hides the copy behind the arithmetic.
+template <int kRows, int kVectors, bool kPacks = false>
+HWY_NOINLINE void MultiplyTile(const Tile& tile, const float* source = nullptr, int64_t source_stride = 0) {
   Vector sums[kRows][kVectors];
   SLUICE_UNROLL for (int i = 0; i < kRows; ++i) {
     SLUICE_UNROLL for (int j = 0; j < kVectors; ++j) {
@@ -110,21 +119,28 @@ HWY_NOINLINE void MultiplyTile(const Tile& tile) {
       __builtin_prefetch(tile.out + i * tile.out_stride + j * kLanes, 1, 2);
     }
   }
-  const float* panel = tile.panel;
+  float* panel = tile.panel;
   const int64_t a_stride = tile.a_stride;
   for (const float *a = tile.a, *end = a + tile.depth; a < end; ++a, panel += kPanelColumns) {
     Vector b[kVectors];
-    SLUICE_UNROLL for (int j = 0; j < kVectors; ++j) b[j] = hn::Load(kTag, panel + j * kLanes);
+    SLUICE_UNROLL for (int j = 0; j < kVectors; ++j) {
+      b[j] = hn::LoadU(kTag, (kPacks ? source : panel) + j * kLanes);
+      if constexpr (kPacks) hn::Store(b[j], kTag, panel + j * kLanes);
+    }
+    source += kPacks ? source_stride : 0;
     SLUICE_UNROLL for (int i = 0; i < kRows; ++i) {
       const Vector factor = Splat(a[i * a_stride]);
       SLUICE_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::MulAdd(factor, b[j], sums[i][j]);
     }
   }
+  // Copied, since a vector store could change anything as far as the compiler knows.
+  const Tile own = tile;
+  const int64_t last = own.columns - (kVectors - 1) * kLanes;
   SLUICE_UNROLL for (int i = 0; i < kRows; ++i) {
     SLUICE_UNROLL for (int j = 0; j < kVectors; ++j) {
-      const int64_t count = j + 1 < kVectors ? kLanes : tile.columns - j * kLanes;
-      if (tile.base != nullptr) sums[i][j] += Load(tile.base + i * tile.base_stride + j * kLanes, count);
-      Store(sums[i][j], tile.out + i * tile.out_stride + j * kLanes, count);
+      const int64_t count = j + 1 < kVectors ? kLanes : last;
+      if (own.base != nullptr) sums[i][j] += Load(own.base + i * own.base_stride + j * kLanes, count);
+      Store(sums[i][j], own.out + i * own.out_stride + j * kLanes, count);
     }
   }
 }
@@ -146,7 +162,12 @@ void MultiplyBlock(const Product& p, float* panel) {
     const int64_t columns = std::min(kPanelColumns, p.columns - column);
     for (int64_t k = 0; k < p.inner; k += kDepth) {
       const int64_t depth = std::min(kDepth, p.inner - k);
-      PackPanel(p.b.From(k, column), depth, columns, panel);
+      const bool first_tile_packs = !p.b.transposed && columns == kPanelColumns && p.rows > kTileRows + 2;
+      if (p.b.transposed) {
+        Transpose(p.b.At(k, column), p.b.stride, columns, depth, panel, kPanelColumns);
+      } else if (!first_tile_packs) {
+        Copy(p.b.At(k, column), p.b.stride, depth, columns, panel, kPanelColumns);
+      }
       const int64_t next_k = k + kDepth < p.inner ? k + kDepth : 0;
       const int64_t next_column = next_k == 0 ? std::min(column + kPanelColumns, p.columns) : column;
       Prefetcher next(p.b.From(next_k, next_column), std::min(kDepth, p.inner - next_k),
@@ -159,9 +180,13 @@ void MultiplyBlock(const Product& p, float* panel) {
         const int64_t left = p.rows - row;
         rows = left > kTileRows + 2 ? kTileRows : left > kTileRows ? 4 : left;
         float* out = p.out + row * p.out_stride + column;
-        MultiplyAnyTile({p.a.At(row, k), p.a.stride, panel, depth, columns, out, p.out_stride, adds ? out : bias,
-                         adds ? p.out_stride : 0},
-                        rows);
+        const Tile tile{p.a.At(row, k),         p.a.stride, panel, depth, columns, out, p.out_stride, adds ? out : bias,
+                        adds ? p.out_stride : 0};
+        if (row == 0 && first_tile_packs) {
+          MultiplyTile<kTileRows, kTileVectors, /*kPacks=*/true>(tile, p.b.At(k, column), p.b.stride);
+        } else {
+          MultiplyAnyTile(tile, rows);
+        }
       }
     }
   }
@@ -190,8 +215,7 @@ void Multiply(const Product& p) {
         Transpose(block.a.data, p.a.stride, block.inner, block.rows, copy, copy_stride);
         block.a = {copy, copy_stride};
       } else if (p.a.stride > copy_stride && p.columns > 2 * kPanelColumns) {
-        for (int64_t i = 0; i < block.rows; ++i)
-          std::memcpy(copy + i * copy_stride, block.a.At(i, 0), block.inner * sizeof(float));
+        Copy(block.a.data, p.a.stride, block.rows, block.inner, copy, copy_stride);
         block.a = {copy, copy_stride};
       }
       MultiplyBlock(block, panel);
