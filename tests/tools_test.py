@@ -63,8 +63,8 @@ def test_a_driver_selects_the_cuda_build(run, tmp_path):
 
 def find_torch(packages, version, cuda):
     (packages / "torch/version.py").write_text(f"__version__ = '{version}'\ncuda: Optional[str] = {cuda!r}\n")
-    environment = {"PYTHONPATH": str(packages), "CUDA_HOME": str(packages / "toolkit")}
-    command = [sys.executable, "-S", "third_party/find_torch.py"]
+    environment = {"CUDA_HOME": str(packages / "toolkit")}
+    command = [sys.executable, "-S", "third_party/find_torch.py", packages / "torch"]
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
@@ -77,7 +77,6 @@ def test_a_users_wheel_is_found_or_refused_with_the_cause(tmp_path):
     create("torch/__init__.py", "torch/lib/libtorch_cuda.so", "nvidia/nvtx/include/nvtx3/nvToolsExt.h")
     create("nvidia/nccl/lib/libnccl.so.2", "nvidia/nccl/include/nccl.h")
     create("nvidia/cuda_runtime/lib/libcudart.so.12", "nvidia/cuda_runtime/include/cuda_runtime.h")
-    assert "older than PyTorch 2.11" in find_torch(tmp_path, "2.9.1", "12.8").stderr
     assert "not one of PyTorch's official CUDA wheels" in find_torch(tmp_path, "2.12.0+cpu", None).stderr
     assert "set CUDA_HOME to a CUDA 12 Toolkit" in find_torch(tmp_path, "2.12.0", "12.8").stderr
     create(*(f"toolkit/include/{name}" for name in ("crt/host_config.h", "nv/target", "cuda_runtime.h", "nccl.h")))

@@ -16,6 +16,7 @@ _ORDER = [
     "trainer",
     "cli",
     "examples",
+    "package",
     "benchmarks",
     "tests",
 ]

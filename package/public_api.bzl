@@ -1,0 +1,40 @@
+"""What a package shows of the library."""
+
+# Strong definitions come from a unit's own source. Type information is weak, and callers derive from our classes.
+_SCRIPT = """set -eu
+nm=$1 out=$2
+shift 2
+symbols=$("$nm" --defined-only --extern-only "$@")
+{
+  echo '{ global:'
+  echo "$symbols" | sed -n 's/^[0-9a-f]* [TDBR] \\(_Z.*\\)/\\1;/p; s/^[0-9a-f]* V \\(_ZT[ISV]N6sluice.*\\)/\\1;/p' | sort -u
+  echo 'local: *; };'
+} >"$out"
+"""
+
+def _public_api_impl(ctx):
+    headers = list(ctx.files.hdrs)
+    objects = []
+    for unit in ctx.attr.units:
+        headers += [header for header in unit[CcInfo].compilation_context.direct_public_headers if header.is_source]
+        for linked in unit[CcInfo].linking_context.linker_inputs.to_list():
+            if linked.owner == unit.label:
+                objects += [file for library in linked.libraries for file in library.pic_objects or library.objects]
+    ctx.actions.run_shell(
+        command = _SCRIPT,
+        arguments = [file.path for file in [ctx.file._nm, ctx.outputs.version_script] + objects],
+        inputs = objects + [ctx.file._nm],
+        outputs = [ctx.outputs.version_script],
+    )
+    return [DefaultInfo(files = depset(headers))]
+
+public_api = rule(
+    implementation = _public_api_impl,
+    doc = "Stands for the units' headers, and writes a linker script that exports what the units define.",
+    attrs = {
+        "hdrs": attr.label_list(allow_files = True),
+        "units": attr.label_list(providers = [CcInfo]),
+        "version_script": attr.output(),
+        "_nm": attr.label(default = "@sluice_cxx//:bin/x86_64-conda-linux-gnu-nm", allow_single_file = True),
+    },
+)
