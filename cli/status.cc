@@ -1,11 +1,11 @@
 #include "sluice/cli/status.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <iostream>
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "sluice/base/host.h"
 #include "sluice/base/json.h"
 #include "sluice/base/status.h"
 #include "sluice/rpc/job_status.h"
@@ -16,10 +16,10 @@ namespace {
 
 absl::StatusOr<JobFile> FindJob(const std::string& place, const std::vector<std::string>& overrides,
                                 const std::string& coordinator) {
-  const char* token = std::getenv(kTokenVariable);
+  const std::optional<std::string> token = Variable(kTokenVariable);
   if (!coordinator.empty() && place.empty()) {
-    if (token == nullptr) return BadInput("--coordinator needs the job's token in ", kTokenVariable);
-    return JobFile{coordinator, token};
+    if (!token) return BadInput("--coordinator needs the job's token in ", kTokenVariable);
+    return JobFile{coordinator, *token};
   }
   std::filesystem::path folder = place.empty() ? "." : place;
   std::error_code ignored;
@@ -51,7 +51,7 @@ absl::Status StopJob(const std::string& place, const std::vector<std::string>& o
   absl::Status status;
   while ((status = FetchJobStatus(job).status()).ok()) absl::SleepFor(absl::Milliseconds(100));
   if (absl::IsDeadlineExceeded(status)) return status;
-  std::cout << "It has ended. Its own last line names the checkpoint.\n";
+  std::cout << "It has ended. Its own last line says what it saved.\n";
   return absl::OkStatus();
 }
 

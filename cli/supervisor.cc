@@ -14,6 +14,7 @@
 
 #include "absl/time/clock.h"
 #include "sluice/base/clock.h"
+#include "sluice/base/host.h"
 #include "sluice/base/status.h"
 #include "sluice/cli/child.h"
 #include "sluice/cli/exit.h"
@@ -125,16 +126,14 @@ absl::Status InScratchFolder(const std::function<absl::Status(const std::string&
 
 absl::Status Supervise(const std::vector<std::string>& arguments, int world_size,
                        const std::optional<Recovery>& recovery) {
-  const char* token = std::getenv(kTokenVariable);
   const std::string size = absl::StrCat(world_size);
-  std::map<std::string, std::string> variables = {
-      {"WORLD_SIZE", size},
-      {"LOCAL_WORLD_SIZE", size},
-      {"TORCHELASTIC_USE_AGENT_STORE", "False"},
-      {"MASTER_ADDR", "127.0.0.1"},
-      {"MASTER_PORT", "0"},
-      {kTokenVariable, token != nullptr && *token != '\0' ? token : NewToken()},
-      {kStartVariable, absl::StrCat(absl::ToUnixMillis(JobStart()))}};
+  std::map<std::string, std::string> variables = {{"WORLD_SIZE", size},
+                                                  {"LOCAL_WORLD_SIZE", size},
+                                                  {"TORCHELASTIC_USE_AGENT_STORE", "False"},
+                                                  {"MASTER_ADDR", "127.0.0.1"},
+                                                  {"MASTER_PORT", "0"},
+                                                  {kTokenVariable, Variable(kTokenVariable).value_or(NewToken())},
+                                                  {kStartVariable, absl::StrCat(absl::ToUnixMillis(JobStart()))}};
   // If whoever started us ignores it, the kernel would discard the workers' exit codes.
   std::signal(SIGCHLD, SIG_DFL);
   std::optional<StopSignals> signals;

@@ -23,6 +23,7 @@ absl::Status RunRank(LoadedConfig config, const VerifyFlags& flags, const Launch
   SLUICE_ASSIGN_OR_RETURN(Job job, Job::Resolve(config, launch.world_size));
   if (!job.config.model().has_name() && (job.mesh.size(Axis::kTensor) > 1 || job.device_type != at::kCPU)) {
     config.values.mutable_model()->set_dropout(0);
+    if (config.values.lora().has_rank()) config.values.mutable_lora()->set_dropout(0);
     SLUICE_ASSIGN_OR_RETURN(job, Job::Resolve(config, launch.world_size));
     if (launch.rank == 0) std::cout << "Dropout is off, since one process would draw other masks.\n";
   }

@@ -37,14 +37,6 @@ absl::StatusOr<LoadReport> Match(const SafetensorsFile& file, const std::vector<
   return report;
 }
 
-std::vector<Export::Tensor> EveryParameter(const Pipeline& pipeline,
-                                           const std::function<at::ScalarType(const ParameterInfo&)>& dtype_of) {
-  std::vector<Export::Tensor> tensors;
-  for (const ParameterInfo& info : pipeline.parameters().entries())
-    tensors.push_back({{info.name, dtype_of(info), info.shape}, {info.name}});
-  return tensors;
-}
-
 }  // namespace
 
 absl::StatusOr<LoadReport> LoadWeights(Pipeline& pipeline, const std::filesystem::path& path, bool allow_missing) {
@@ -67,13 +59,10 @@ absl::StatusOr<LoadReport> LoadWeights(Pipeline& pipeline, const std::filesystem
 }
 
 absl::Status ExportWeights(Pipeline& pipeline, const std::filesystem::path& file) {
-  return Export{file, EveryParameter(pipeline, &ParameterInfo::dtype)}.Write(pipeline);
-}
-
-absl::Status ExportFolder(Pipeline& pipeline, const std::filesystem::path& folder,
-                          const std::map<std::string, std::string>& files,
-                          const std::function<at::ScalarType(const ParameterInfo&)>& dtype_of) {
-  return Export{folder, EveryParameter(pipeline, dtype_of), kWeightsFile, files}.Write(pipeline);
+  std::vector<Export::Tensor> tensors;
+  for (const ParameterInfo& info : pipeline.parameters().entries())
+    tensors.push_back({{info.name, info.dtype, info.shape}, {info.name}});
+  return Export{file, std::move(tensors)}.Write(pipeline);
 }
 
 absl::StatusOr<ParameterLoader> OpenWeights(const std::filesystem::path& path, const Model& model, LoadReport& report) {

@@ -5,8 +5,6 @@
 #define SLUICE_ENGINE_WEIGHTS_H_
 
 #include <filesystem>
-#include <functional>
-#include <map>
 #include <string>
 #include <vector>
 
@@ -34,11 +32,6 @@ absl::StatusOr<LoadReport> LoadWeights(Pipeline& pipeline, const std::filesystem
 // Collective. Rank 0 writes the file, which appears whole or not at all. If it cannot, all ranks are told, and the job
 // goes on.
 absl::Status ExportWeights(Pipeline& pipeline, const std::filesystem::path& file);
-
-// The same for a new folder that holds the weights, in the dtypes that `dtype_of` gives, and `files`, by name.
-absl::Status ExportFolder(Pipeline& pipeline, const std::filesystem::path& folder,
-                          const std::map<std::string, std::string>& files,
-                          const std::function<at::ScalarType(const ParameterInfo&)>& dtype_of);
 
 // For PipelineOptions::load, with the same checks. It reads only the header.
 absl::StatusOr<ParameterLoader> OpenWeights(const std::filesystem::path& file, const Model& model, LoadReport& report);

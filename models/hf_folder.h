@@ -19,7 +19,7 @@ namespace sluice {
 class HfFolder {
  public:
   struct Options {
-    // Otherwise only config.json is read.
+    // Otherwise the weights are not read.
     bool pretrained = true;
     // Replaces all of the model's dropout rates, for this run only.
     std::optional<double> dropout;

@@ -24,6 +24,17 @@ UCX_MODULES = ["cma", "ib", "ib_efa", "ib_mlx5", "rdmacm"]
 TORCH_HEADERS = ["ATen", "c10", "fmt", "torch"]
 
 
+def conda_prefix(file: pathlib.Path) -> pathlib.Path:
+    return next(folder for folder in file.parents if (folder / "conda-meta").is_dir())
+
+
+def forget(prefix: pathlib.Path, file: pathlib.Path) -> None:
+    """conda writes an environment's path into libraries, which would go on loading modules and settings from there."""
+    path, content = bytes(prefix), file.read_bytes()
+    if path in content:
+        file.write_bytes(content.replace(path, b"/dev/null".ljust(len(path), b"/")))
+
+
 class Bundle:
     """Fills lib/sluice beside `library`, which still finds its libraries where it was built."""
 
@@ -69,8 +80,7 @@ class Bundle:
 
     def _copy_licences(self, licences: pathlib.Path) -> None:
         """Those of the conda packages that the copies come from."""
-        prefixes = {next(each for each in source.parents if (each / "conda-meta").is_dir()) for source in self.copies}
-        for prefix in prefixes:
+        for prefix in set(map(conda_prefix, self.copies)):
             for file in prefix.glob("conda-meta/*.json"):
                 record = json.loads(file.read_text())
                 if any(prefix / name in self.copies for name in record["files"]):
@@ -118,9 +128,10 @@ class Bundle:
             shutil.copytree(self.torch / "include" / name, torch / "include" / name)
         self._copy_licences(licences)
 
-        for file in self.copies.values():
+        for source, file in self.copies.items():
             # MKL already looks beside itself.
             if not file.name.startswith("libmkl"):
+                forget(conda_prefix(source), file)
                 up = os.path.relpath(self.folder, file.parent)
                 elf.set_search_path(file, dict.fromkeys([".", up, f"{up}/runtime"]))
         folders = (f"sluice/torch/{os.path.relpath(self.found[name].parent, self.torch)}" for name in of_torch)

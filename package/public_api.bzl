@@ -1,13 +1,15 @@
 """What a package shows of the library."""
 
-# Strong definitions come from a unit's own source. Type information is weak, and callers derive from our classes.
-_SCRIPT = """set -eu
-nm=$1 out=$2
-shift 2
+# Strong definitions come from a unit's own source. Virtual tables and type information are weak, and a program needs
+# those of the classes in the headers.
+_SCRIPT = r"""set -eu
+nm=$1 out=$2 headers=$3
+shift 3
 symbols=$("$nm" --defined-only --extern-only "$@")
+classes=$(sed -nE 's/^(class|struct) (\w+).*\{.*/\2/p' $headers | paste -sd'|')
 {
   echo '{ global:'
-  echo "$symbols" | sed -n 's/^[0-9a-f]* [TDBR] \\(_Z.*\\)/\\1;/p; s/^[0-9a-f]* V \\(_ZT[ISV]N6sluice.*\\)/\\1;/p' | sort -u
+  echo "$symbols" | sed -nE "s/^\w+ ([TDBR] (_Z.*)|V (_ZT[ISV]N6sluice[0-9]+($classes)E))$/\2\3;/p" | sort -u
   echo 'local: *; };'
 } >"$out"
 """
@@ -22,8 +24,9 @@ def _public_api_impl(ctx):
                 objects += [file for library in linked.libraries for file in library.pic_objects or library.objects]
     ctx.actions.run_shell(
         command = _SCRIPT,
-        arguments = [file.path for file in [ctx.file._nm, ctx.outputs.version_script] + objects],
-        inputs = objects + [ctx.file._nm],
+        arguments = [ctx.file._nm.path, ctx.outputs.version_script.path, " ".join([file.path for file in headers])] +
+                    [file.path for file in objects],
+        inputs = objects + headers + [ctx.file._nm],
         outputs = [ctx.outputs.version_script],
     )
     return [DefaultInfo(files = depset(headers))]

@@ -28,16 +28,15 @@ build:
     ignore: true
 
 requirements:
-  # As in third_party/envs.
-  host: &libraries
+  # As in third_party/envs. Each of them asks for itself at run time.
+  host:
     - if: form == "bare"
       then:
         - libabseil 20260526.0.*
-        - libcurl >=8.23,<9
+        - libcurl 8.23.*
         - libgrpc 1.83.1.*
         - libhwy 1.4.*
         - libprotobuf 7.35.1.*
-        - libstdcxx >=15
         - libtorch 2.14.1.* cpu_mkl*
         - libutf8proc 2.11.*
         - pcre2 10.47.*
@@ -46,7 +45,11 @@ requirements:
   run:
     - __glibc >=2.28
     - if: form == "bare"
-      then: *libraries
+      then:
+        - libstdcxx >=15
+        # LibTorch keeps its binary interface only within a release.
+        - libtorch 2.14.1.* cpu_mkl*
+        - ucx >=1.22,<2
 
 tests:
   - script: sluice run "$PREFIX/share/sluice/examples/tiny_gpt.yaml" train.steps=2 train.device=cpu output=out

@@ -1,10 +1,13 @@
 // Any batch and any boundary: the kinds of fault that users of other engines have met. pipeline_cases.cc has more.
 
+#include <cmath>
 #include <functional>
 #include <string>
 #include <vector>
 
 #include "ATen/CPUGeneratorImpl.h"
+#include "ATen/ops/cat.h"
+#include "ATen/ops/randint.h"
 #include "ATen/ops/randn.h"
 #include "sluice/base/testing.h"
 #include "sluice/comm/gradient_rule.h"
@@ -178,6 +181,48 @@ TEST(AnyBoundaryTest, DtypesWithAndWithoutGradientsCrossTogether) {
                            Cut(Samples(5), 3));
 }
 
+TEST(AnyBatchTest, ABatchOfOneMayFollowARaggedOne) {
+  OnRanks(4, [](Session& session) {
+    const at::Tensor tokens = at::randint(11, {2, 8, 5}, at::detail::createCPUGenerator(1), at::kLong);
+    const std::vector<Batch> batches = {Cut({tokens[0], tokens[1]}, 3), AwkwardBatch(1, 0)};
+    for (const std::string& kind : EverySchedule()) {
+      SCOPED_TRACE(kind);
+      WithPipeline(session, AwkwardModel(0), {.layout = {.schedule = kind}}, [&](Pipeline& pipeline) {
+        for (const Batch& batch : batches) ASSERT_OK(pipeline.ForwardBackward(batch));
+        ExpectGradients(pipeline, PlainAutograd(batches, 1).gradients);
+      });
+    }
+  });
+}
+
+TEST(AnyBatchTest, AnOverflowOnOneStageSkipsTheStepOnAllAndHalvesTheLossScale) {
+  OnRanks(3, [](Session& session) {
+    for (const at::ScalarType precision : {at::kFloat, at::kHalf}) {
+      const bool half = precision == at::kHalf;
+      double gain = 1;
+      // Only this layer's own weight sees the gain.
+      const auto amplified = [&](const Value& in, const Project& f) {
+        const at::Tensor y = f(in.toTensor().detach());
+        y.register_hook([&](const at::Tensor& gradient) { return gradient.mul(gain); });
+        return y.add(in.toTensor());
+      };
+      WithPipeline(session, Chain({Dense("a"), Dense("b", amplified), Dense("c")}),
+                   {.layout = {.schedule = "1f1b"}, .precision = precision}, [&](Pipeline& pipeline) {
+                     const Weights before = FetchWeights(pipeline);
+                     for (const bool skipped : {true, false}) {
+                       gain = !skipped ? 1 : half ? 1e9 : INFINITY;
+                       ASSERT_OK(pipeline.ForwardBackward(Cut(Samples(5), 3)));
+                       ASSERT_OK_AND_ASSIGN(const StepResult result, pipeline.Step());
+                       EXPECT_EQ(result.skipped, skipped);
+                       EXPECT_EQ(result.loss_scale, !half ? 1 : skipped ? 16 : 8);
+                       for (const auto& [name, after] : FetchWeights(pipeline))
+                         EXPECT_TRUE(session.rank() != 0 || after.equal(before.at(name)) == skipped) << name;
+                     }
+                   });
+    }
+  });
+}
+
 TEST(AnyBoundaryTest, StridedTensorsCrossBothWays) {
   const auto fork = [](const Value& in, const Project& f) {
     const at::Tensor y = f(in.toTensor());
@@ -185,7 +230,7 @@ TEST(AnyBoundaryTest, StridedTensorsCrossBothWays) {
   };
   // The gradients of these are transposed, expanded and sliced.
   const auto join = [](const Value& in, const Project& f) {
-    const at::Tensor doubled = At(in, 2).repeat({1, 1, 2}).slice(2, 3, 3 + kWidth);
+    const at::Tensor doubled = at::cat({At(in, 2), At(in, 2).detach()}, 2).slice(2, 3, 3 + kWidth);
     return f(At(in, 0).transpose(0, 2).add(At(in, 1).sum(1, true)).mul(doubled));
   };
   ExpectVerifiedEverywhere(Chain({Dense("a", fork), Dense("b", join), Dense("c", fork), Dense("d", join)}),

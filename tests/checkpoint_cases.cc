@@ -1,5 +1,6 @@
 // Pipeline::Save() and Load(), with every kind of optimizer.
 
+#include <cmath>
 #include <memory>
 #include <string>
 #include <vector>
@@ -47,6 +48,30 @@ Weights TrainTo(Pipeline& pipeline, int64_t steps) {
 template <typename Kind, typename Options>
 OptimizerOptions Torch(const Options& options) {
   return {.torch = [=](const StageParameters& stage) { return std::make_shared<Kind>(stage.tensors, options); }};
+}
+
+TEST(CheckpointTest, TheLossScaleAndItsCountOfGoodStepsSurvive) {
+  OnRanks(2, [](Session& session) {
+    Model model = Layers();
+    model.layers = {model.layers.front(), model.layers.back()};
+    const PipelineOptions options{.layout = {.schedule = "1f1b"}, .precision = at::kHalf};
+    const at::Tensor x = at::randn({4, 5}, at::detail::createCPUGenerator(1));
+    WithPipeline(session, model, options, [&](Pipeline& pipeline) {
+      ASSERT_OK(RunStep(pipeline, {Microbatch{x, x.mul(INFINITY)}}));
+      // One good step short of doubling.
+      TrainTo(pipeline, 200);
+      ASSERT_OK(pipeline.Save(TestFolder() / "saved", {.files = {{"position", "1200"}}}));
+    });
+    WithPipeline(session, model, options, [&](Pipeline& pipeline) {
+      ASSERT_OK_AND_ASSIGN(const Files files, pipeline.Load(TestFolder() / "saved"));
+      EXPECT_EQ(files, (Files{{"position", "1200"}}));
+      for (const double scale : {8, 16}) {
+        ASSERT_OK(pipeline.ForwardBackward({Microbatch{x, x}}));
+        ASSERT_OK_AND_ASSIGN(const StepResult result, pipeline.Step());
+        EXPECT_EQ(result.loss_scale, scale);
+      }
+    });
+  });
 }
 
 TEST(CheckpointTest, EveryOptimizerGoesOnExactlyOnAnotherLayout) {

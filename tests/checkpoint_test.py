@@ -256,3 +256,30 @@ def test_a_version_1_checkpoint_always_opens(tmp_path):
     assert [line["loss"] for line in metrics] == pytest.approx(expected[3:], abs=1e-5)
     assert harness.sluice("export", folder / "checkpoints/step-3", tmp_path / "model").returncode == 0
     assert safetensors.torch.load_file(tmp_path / "model/model.safetensors")["transformer.wte.weight"].shape == (256, 2)
+
+
+def test_ten_steps_equal_five_and_five_with_a_decaying_rate(job, tmp_path):
+    settings = ["optimizer.lr=0.01", "optimizer.lr_schedule=cosine", "parallel.pipeline=3", "checkpoint.every=5"]
+    harness.train(job, tmp_path, *settings)
+    expected = harness.weights(tmp_path), results(tmp_path)
+    # Stopping at train.steps=5 would change the decay.
+    shutil.rmtree(tmp_path / "checkpoints/step-10")
+    assert "Resuming after step 5" in harness.sluice("run", job, f"output={tmp_path}", *settings).stdout
+    assert (harness.weights(tmp_path), results(tmp_path)) == expected
+
+
+def test_a_finished_job_has_its_model_in_the_form_last_asked_for(job, tmp_path):
+    for dtype, finished in (("fp32", False), ("bf16", False), ("bf16", True), ("fp32", False)):
+        result = harness.sluice("run", job, f"output={tmp_path}", "checkpoint.every=5", f"model.export_dtype={dtype}")
+        assert (result.returncode, "has finished" in result.stdout) == (0, finished)
+        dtypes = {tensor.dtype for tensor in safetensors.torch.load(harness.weights(tmp_path)).values()}
+        assert dtypes == {torch.float32 if dtype == "fp32" else torch.bfloat16}
+
+
+def test_a_job_of_epochs_that_resumes_with_another_batch_names_only_that(job, tmp_path):
+    settings = ["train.steps=null", "checkpoint.every=5", "checkpoint.keep=100", f"output={tmp_path}"]
+    assert harness.sluice("run", job, *settings).returncode == 0
+    for name in set(harness.checkpoints(tmp_path)) - {"step-5"}:
+        shutil.rmtree(tmp_path / "checkpoints" / name)
+    printed = harness.sluice("run", job, *settings, "train.batch_size=9").stdout
+    assert [line.split()[1] for line in printed.splitlines() if "changed" in line] == ["train.batch_size:"]

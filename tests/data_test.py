@@ -99,7 +99,8 @@ def test_files_as_people_save_them(job, tmp_path, name, ways):
     ("line", "message"),
     [
         (b'{"input_ids": [1, 2],}', "not valid JSON"),
-        (b"[1, 2]", "expected a JSON object"),
+        (b"[", "this starts a JSON array"),
+        (b"12", "expected a JSON object"),
         (b'{"text": "caf\xe9"}', "not valid UTF-8"),
         (b'{"question": "a", "text": 5}', "but this has question (string), text (number)"),
         (b'{"input_ids": [1, 2], "labels": [1]}', "it has 2 input_ids, but 1 labels"),
@@ -205,3 +206,13 @@ def test_the_reference_is_the_schemas():
     assert reference in pathlib.Path("docs/configuration.md").read_text()
     assert "| `lr` | `3e-04` |" in reference
     assert not any(row.endswith("|  |") for row in reference.splitlines())
+
+
+def test_a_held_out_file_that_is_also_trained_on_is_named(job, tmp_path):
+    (tmp_path / "data").mkdir()
+    for name, part in (("train", EXAMPLES[:14]), ("test", EXAMPLES[14:])):
+        texts.write_lines(tmp_path / f"data/{name}.jsonl", part)
+    settings = [f"eval.path={tmp_path}/data/test.jsonl", "train.steps=1", f"output={tmp_path}/out"]
+    for data in ("data", "data/*.jsonl"):
+        result = harness.sluice("run", job, f"data.path={tmp_path}/{data}", *settings)
+        assert "test.jsonl is in both data.path and eval.path" in result.stderr

@@ -189,3 +189,10 @@ def test_generate(tmp_path, family):
     assert plain == theirs(base) == ours(tmp_path / "gpt", "--top-p=0")
     assert plain != ours(job, "--temperature=0") == theirs(peft.PeftModel.from_pretrained(base, tmp_path / "out/model"))
     assert ours(tmp_path / "out") == ours(tmp_path / "out") != ours(tmp_path / "out", "--seed=2")
+
+
+def test_verify_turns_off_an_adapters_dropout_too(tmp_path):
+    result = harness.sluice(
+        "verify", make_job(tmp_path, "qwen2"), "parallel.tensor=2", "lora.rank=3", "lora.dropout=0.5"
+    )
+    assert result.returncode == 0, result.stdout + result.stderr

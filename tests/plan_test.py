@@ -88,6 +88,14 @@ def test_memory_is_as_predicted_and_keeps_to_a_limit(job, tmp_path):
     assert measured[1] < 1.1 * (450 << 20) < measured[0]
 
 
+def test_each_ranks_memory_is_as_predicted(job, tmp_path):
+    resize(job, n_embd=256, n_layer=8, embd_pdrop=0, attn_pdrop=0, resid_pdrop=0)
+    settings = [*WIDE, "parallel.pipeline=3", "train.batch_size=48", "schedule.microbatches=6"]
+    row = re.search(r"^\* 1f1b.*", harness.sluice("plan", job, *settings).stdout, re.MULTILINE)[0]
+    predicted = [float(size) * (1 << 20) for size in re.findall(r"([\d.]+) MiB", row)]
+    assert predicted == pytest.approx(peaks(harness.train(job, tmp_path / "out", *settings)), rel=0.1)
+
+
 def test_under_1f1b_memory_grows_with_neither_microbatches_nor_steps(job, tmp_path):
     def run(microbatches, *settings):
         sizes = [f"train.batch_size={microbatches}", f"schedule.microbatches={microbatches}"]

@@ -286,3 +286,5 @@ def test_a_driver_saves_and_loads_and_a_restarted_job_has_its_optimizer(job, tmp
         step(driver)
         assert step(driver) == fourth
     assert [line["step"] for line in harness.metrics(tmp_path)] == [1, 2, 3, 4]
+    own_loop = harness.sluice("run", job, f"output={tmp_path}", "optimizer.kind=sgd", "optimizer.momentum=0.5")
+    assert "changed optimizer: a driver's -> the config's" in own_loop.stdout

@@ -4,6 +4,7 @@
 #include <span>
 #include <string>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "sluice/base/json.h"
 #include "sluice/base/status.h"
@@ -78,6 +79,8 @@ absl::StatusOr<Example> FromChat(const Language& language, OrderedJson record) {
 
 absl::StatusOr<Example> Example::Parse(std::string_view line,
                                        const std::function<absl::StatusOr<const Language*>()>& language) {
+  if (absl::StripLeadingAsciiWhitespace(line).starts_with('['))
+    return BadInput("this starts a JSON array; write one object on each line, as `jq -c '.[]'` does");
   SLUICE_ASSIGN_OR_RETURN(const Json record, ParseJsonObject(line));
   const auto at = [&](const char* key) { return record.value(key, Json()).type(); };
   using enum Json::value_t;

@@ -45,7 +45,7 @@ absl::Status CheckMessages(const OrderedJson& messages) {
       return BadInput("message ", number, " has the role ", role.dump(),
                       ", which is not system, user, assistant or tool");
     if (!message.value("content", OrderedJson()).is_string() && !message.contains("tool_calls"))
-      return BadInput("the content of message ", number, " must be text");
+      return BadInput("message ", number, " needs a content that is text");
     ++number;
   }
   return absl::OkStatus();

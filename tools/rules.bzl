@@ -2,7 +2,12 @@
 
 load(":layers.bzl", "uses_torch")
 
-COPTS = ["-std=c++20", "-Wall", "-Wextra", "-Wno-missing-field-initializers", "-Wno-sign-compare"]
+# Abseil and protobuf are built with NDEBUG, and their headers ask for other functions and layouts without it.
+_LIKE_THE_LIBRARIES = select({
+    Label("//third_party:optimised"): [],
+    "//conditions:default": ["-DNDEBUG"],
+})
+COPTS = ["-std=c++20", "-Wall", "-Wextra", "-Wno-missing-field-initializers", "-Wno-sign-compare"] + _LIKE_THE_LIBRARIES
 
 # The tests' own code takes much longer to optimise than to run.
 TEST_COPTS = COPTS + ["-O0", "-U_FORTIFY_SOURCE"]
@@ -61,7 +66,7 @@ def sluice_proto(name, grpc = False, **kwargs):
         name = name,
         srcs = ["sluice/proto/" + stem + ".cc" for stem in stems],
         hdrs = ["sluice/proto/" + stem + ".h" for stem in stems],
-        copts = ["-std=c++20", "-O1"],
+        copts = ["-std=c++20", "-O1"] + _LIKE_THE_LIBRARIES,
         includes = ["."],
         deps = ["//third_party:grpc" if grpc else "//third_party:protobuf"],
         **kwargs

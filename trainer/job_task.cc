@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <set>
 
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
@@ -12,6 +13,7 @@
 #include "sluice/engine/weights.h"
 #include "sluice/models/hf_folder.h"
 #include "sluice/text/language.h"
+#include "sluice/trainer/data_files.h"
 #include "sluice/trainer/likeness.h"
 
 namespace sluice {
@@ -22,6 +24,21 @@ void NoteUnused(const proto::ModelConfig& model, const std::vector<std::string>&
   task.warnings.push_back(absl::StrCat(model.has_name() ? "the model" : "config.json", " has no place for ",
                                        Count(std::ssize(unused), "tensor"), " in ", model.path(), ", such as ",
                                        unused[0], "; they are neither trained nor exported"));
+}
+
+absl::Status NoteOverlap(const proto::DataConfig& data, const std::string& held_out, JobTask& task) {
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<DataFile> trained, FindDataFiles(data.path(), data.format()));
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<DataFile> others, FindDataFiles(held_out, data.format()));
+  std::error_code ignored;
+  std::set<std::filesystem::path> paths;
+  for (const DataFile& file : trained) paths.insert(canonical(file.path, ignored));
+  const auto shared =
+      std::ranges::find_if(others, [&](const DataFile& file) { return paths.contains(canonical(file.path, ignored)); });
+  if (shared != others.end()) {
+    task.warnings.push_back(absl::StrCat(shared->path.string(),
+                                         " is in both data.path and eval.path, so it is trained on and not held out"));
+  }
+  return absl::OkStatus();
 }
 
 // `limiter` is what sets the longest sequence.
@@ -56,6 +73,7 @@ absl::Status AttachTokens(LoadedConfig& config, bool needs_data, const std::stri
   SLUICE_ASSIGN_OR_RETURN(const Dataset trained, sources[0].Cut(length, data.truncate()));
   if (sources.size() > 1) {
     SLUICE_ASSIGN_OR_RETURN(task.held_out, sources[1].Cut(length, data.truncate()));
+    SLUICE_RETURN_IF_ERROR(NoteOverlap(data, config.values.eval().path(), task));
   }
   task.samples = trained.samples;
   task.read = trained.read;

@@ -21,7 +21,7 @@ inline constexpr char kDataFact[] = "the data";
 
 struct JobTask : Task {
   // A registered model, or else the Hugging Face folder at model.path. It sets model.name, and a language model's
-  // data.sequence_length. Without `needs_data`, there may be no samples.
+  // data.sequence_length, lora.targets and lora.alpha. Without `needs_data`, there may be no samples.
   static absl::StatusOr<JobTask> Open(LoadedConfig& config, bool needs_data);
 
   bool takes_tokens() const { return sequence_length > 0; }

@@ -64,8 +64,15 @@ absl::Status ReadFiles(const Job& job, Resume& resume) {
   if (resume.samples > 0 && job.task.samples > 0 && resume.samples != job.task.samples)
     resume.position = static_cast<int64_t>(absl::int128(resume.position) * job.task.samples / resume.samples);
   resume.changes = Changes((*saved)["settings"], AsObject(ListSettings(job.config)));
+  // In a job of epochs they follow from the position, and are not yet known.
+  if (job.sampler.limit)
+    std::erase_if(resume.changes, [](const std::string& change) { return change.starts_with("train.steps:"); });
 
-  if (job.purpose != Job::Purpose::kServe) return absl::OkStatus();
+  if (job.purpose != Job::Purpose::kServe) {
+    if (files.contains(kOptimizerFile))
+      resume.changes.emplace_back("optimizer: a driver's -> the config's, as far into its schedule as that was");
+    return absl::OkStatus();
+  }
   resume.optimizer = OptimizerOptionsOf(job.config);
   v1::InitOptimizerRequest chosen;
   if (files.contains(kOptimizerFile) && chosen.ParseFromString(files[kOptimizerFile]) &&

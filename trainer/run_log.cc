@@ -40,7 +40,11 @@ void Announce(const Job& job, const Pipeline& pipeline) {
               << (job.task.takes_tokens()
                       ? absl::StrCat(" x ", job.task.has_examples ? "up to " : "", job.task.sequence_length, " tokens")
                       : " samples")
-              << " in " << Count(int64_t{config.schedule().microbatches()} * parallel.data(), "microbatch") << "\n";
+              << " in "
+              << Count(std::min<int64_t>(config.train().batch_size(),
+                                         int64_t{config.schedule().microbatches()} * parallel.data()),
+                       "microbatch")
+              << "\n";
   }
   for (const std::string& warning : job.task.warnings) std::cerr << "sluice: warning: " + warning + "\n";
 }

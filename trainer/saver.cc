@@ -71,14 +71,7 @@ absl::StatusOr<std::optional<std::string>> Saver::BetweenSteps(const StepMetrics
                           BroadcastValue(pipeline_.groups().world->communicator(), "the word to go on", own));
   const auto& items = word.toTupleRef().elements();
   const bool saves = items[0].toBool();
-  if (saves || items[1].toBool()) {
-    const absl::Status collected = Collect();
-    // Nobody asked for this save, and such a job can run without.
-    unshared_ = unshared_ || (absl::IsNotFound(collected) && !job_.config.checkpoint().has_every());
-    if (!unshared_) SLUICE_RETURN_IF_ERROR(collected);
-    if (!collected.ok() && leads_)
-      std::cerr << absl::StrCat("sluice: warning: nothing is saved: ", collected.message(), "\n");
-  }
+  if (saves || items[1].toBool()) SLUICE_RETURN_IF_ERROR(CollectOrGiveUp());
   // A finite gradient after a save shows that its weights were sound.
   if (last != nullptr && !skipping_) SLUICE_RETURN_IF_ERROR(StartPruning());
   if (saves && !unshared_) {
@@ -118,6 +111,16 @@ absl::Status Saver::Collect() {
   unproved_step_ = written;
   // After a driver has gone back, later steps are those of another history, which a restart must not take.
   return OrFail(series_.SetAsideAfter(written, "superseded"));
+}
+
+absl::Status Saver::CollectOrGiveUp() {
+  absl::Status collected = Collect();
+  // Nobody asked for this save, and such a job can run without.
+  unshared_ = unshared_ || (absl::IsNotFound(collected) && !job_.config.checkpoint().has_every());
+  if (!unshared_) return collected;
+  if (!collected.ok() && leads_)
+    std::cerr << absl::StrCat("sluice: warning: nothing is saved: ", collected.message(), "\n");
+  return absl::OkStatus();
 }
 
 absl::Status Saver::OrFail(const absl::Status& status) {
@@ -161,6 +164,9 @@ absl::Status Saver::SaveNow(bool touched) {
   return FinishPruning();
 }
 
-absl::Status Saver::Finish(bool touched) { return keeps_checkpoints() ? SaveNow(touched) : absl::OkStatus(); }
+absl::Status Saver::Finish(bool touched) {
+  SLUICE_RETURN_IF_ERROR(CollectOrGiveUp());
+  return keeps_checkpoints() ? SaveNow(touched) : absl::OkStatus();
+}
 
 }  // namespace sluice

@@ -49,6 +49,8 @@ class Saver {
   bool Due() const;
   absl::Status Start();
   absl::Status Collect();
+  // The same, but if the ranks share no folder and no checkpoint was asked for, it warns and saves no more.
+  absl::Status CollectOrGiveUp();
   absl::Status StartPruning();
   absl::Status FinishPruning();
 

@@ -38,6 +38,11 @@ bool IsWithin(const std::filesystem::path& path, const std::filesystem::path& fo
   return (weakly_canonical(path, ignored) / "").string().starts_with((weakly_canonical(folder, ignored) / "").string());
 }
 
+// For each replica: as many as are wanted, but no more than there are samples for.
+int MicrobatchesFor(int64_t samples, int64_t replicas, int wanted) {
+  return static_cast<int>(std::min<int64_t>(wanted, (samples + replicas - 1) / replicas));
+}
+
 }  // namespace
 
 absl::Status CheckSettings(LoadedConfig& config) {
@@ -66,10 +71,6 @@ absl::Status CheckSettings(LoadedConfig& config) {
     return config.Refuse("output", "lies inside data.path, so a later run would train on it; choose another");
   }
   return absl::OkStatus();
-}
-
-int MicrobatchesFor(int64_t samples, int64_t replicas, int wanted) {
-  return static_cast<int>(std::min<int64_t>(wanted, (samples + replicas - 1) / replicas));
 }
 
 absl::StatusOr<Sampler> ResolveSizes(LoadedConfig& config, int64_t samples) {

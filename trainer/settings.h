@@ -14,11 +14,8 @@
 
 namespace sluice {
 
-// What needs no other file: contradictions. Sets `output`.
+// What needs no other file: contradictions. Sets `output` and optimizer.betas.
 absl::Status CheckSettings(LoadedConfig& config);
-
-// For each replica: as many as are wanted, but no more than there are samples for.
-int MicrobatchesFor(int64_t samples, int64_t replicas, int wanted);
 
 // Sets the batch size and microbatches, and the steps if there are `samples`. Returns the order to take those in.
 absl::StatusOr<Sampler> ResolveSizes(LoadedConfig& config, int64_t samples);

@@ -42,9 +42,15 @@ std::string Summary::Advice(const Plan& plan) const {
   if (idle_ms_.size() < 2) return "";
   const auto [least, most] = std::ranges::minmax_element(idle_ms_);
   if ((*most - *least) / ms_ > kNotable) {
+    const int64_t rank = least - idle_ms_.begin();
+    const int64_t place = rank * (std::ranges::max(plan.layout.family.stage_ranks) + 1) / std::ssize(idle_ms_);
+    std::vector<int> stages;
+    for (int stage = 0; stage < plan.layout.stages(); ++stage) {
+      if (plan.layout.RankOfStage(stage) == place) stages.push_back(stage);
+    }
     return absl::StrFormat(
-        "Rank %d holds the others up. Give it fewer layers in parallel.split, now [%s], or %s.\n",
-        least - idle_ms_.begin(), absl::StrJoin(plan.layout.split, ", "),
+        "Rank %d holds the others up. Give stage %s fewer layers in parallel.split, now [%s], or %s.\n", rank,
+        absl::StrJoin(stages, " or "), absl::StrJoin(plan.layout.split, ", "),
         plan.measured ? "see whether its device is slower or shared" : "let schedule.kind=auto time the layers");
   }
   if (*least / ms_ < kNotable) return "";

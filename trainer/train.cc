@@ -91,7 +91,8 @@ Ending Loop(const Job& job, Pipeline& pipeline, RunLog& log, Saver& saver) {
     SLUICE_ASSIGN_OR_RETURN(stop, saver.BetweenSteps(&metrics));
   }
   log.Summarise();
-  SLUICE_RETURN_IF_ERROR(saver.Finish(/*touched=*/false));
+  // A finished job that only exports anew saves too, since its checkpoint says in what form its model is.
+  SLUICE_RETURN_IF_ERROR(saver.Finish(/*touched=*/job.sampler.first_step == steps));
   SLUICE_RETURN_IF_ERROR(log.WriteModel());
   return std::nullopt;
 }
