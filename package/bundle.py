@@ -92,7 +92,7 @@ class Bundle:
                         shutil.copytree(texts, folder, dirs_exist_ok=True)
 
     def _make_private(self) -> None:
-        """The loader takes a symbol from the first library that has it, which may be a program's own protobuf or TLS."""
+        """The loader takes a symbol from the first library that has it, which may be a program's own protobuf."""
         files = [self.library, *(file for file in self.copies.values() if not file.name.startswith("libmkl"))]
         private = [file for file in self.copies.values() if not SHARED.match(file.name)]
         names = {name for file in private for name, kind in elf.symbols(file).items() if kind in "TDBRi"}

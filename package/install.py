@@ -24,7 +24,7 @@ def copy(sources: Iterable[pathlib.Path], folder: pathlib.Path, within: str = ""
 
 
 def version() -> str:
-    return re.findall(r'kVersion\[\] = "(.*)"', pathlib.Path("base/version.h").read_text())[0]
+    return str(re.findall(r'kVersion\[\] = "(.*)"', pathlib.Path("base/version.h").read_text())[0])
 
 
 def device() -> str:

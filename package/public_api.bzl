@@ -1,14 +1,14 @@
 """What a package shows of the library."""
 
 # Strong definitions come from a unit's own source. Virtual tables and type information are weak, and a program needs
-# those of the classes in the headers.
+# those of the classes in the headers. comm/ucx/worker.cc says why one of UCX's functions is there.
 _SCRIPT = r"""set -eu
 nm=$1 out=$2 headers=$3
 shift 3
 symbols=$("$nm" --defined-only --extern-only "$@")
 classes=$(sed -nE 's/^(class|struct) (\w+).*\{.*/\2/p' $headers | paste -sd'|')
 {
-  echo '{ global:'
+  echo '{ global: ucm_set_global_opts;'
   echo "$symbols" | sed -nE "s/^\w+ ([TDBR] (_Z.*)|V (_ZT[ISV]N6sluice[0-9]+($classes)E))$/\2\3;/p" | sort -u
   echo 'local: *; };'
 } >"$out"

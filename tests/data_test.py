@@ -212,7 +212,12 @@ def test_a_held_out_file_that_is_also_trained_on_is_named(job, tmp_path):
     (tmp_path / "data").mkdir()
     for name, part in (("train", EXAMPLES[:14]), ("test", EXAMPLES[14:])):
         texts.write_lines(tmp_path / f"data/{name}.jsonl", part)
-    settings = [f"eval.path={tmp_path}/data/test.jsonl", "train.steps=1", f"output={tmp_path}/out"]
+    settings = [
+        f"eval.path={tmp_path}/data/test.jsonl",
+        "data.truncate=true",
+        "train.steps=1",
+        f"output={tmp_path}/out",
+    ]
     for data in ("data", "data/*.jsonl"):
         result = harness.sluice("run", job, f"data.path={tmp_path}/{data}", *settings)
         assert "test.jsonl is in both data.path and eval.path" in result.stderr

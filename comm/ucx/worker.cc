@@ -1,5 +1,7 @@
 #include "sluice/comm/ucx/worker.h"
 
+#include <dlfcn.h>
+
 #include <cstdlib>
 #include <filesystem>
 #include <utility>
@@ -13,11 +15,20 @@ extern "C" {
 #include "ucs/debug/debug.h"
 }
 
+// UCX calls this while it is being loaded, before any other code of ours can run. Its own version then patches mmap and
+// its kin, which we do not need and which takes longer than loading LibTorch.
+extern "C" void ucm_set_global_opts(const ucm_global_config_t* ucm_opts) {
+  ucm_global_config_t options = *ucm_opts;
+  options.enable_events = 0;
+  // If a program has put UCX ahead of us, nothing calls this one.
+  reinterpret_cast<decltype(&ucm_set_global_opts)>(dlsym(RTLD_NEXT, "ucm_set_global_opts"))(&options);
+}
+
 namespace sluice {
 namespace {
 
-// Merely loading UCX takes over SIGHUP, and perhaps the fatal signals. This gives them back, and keeps UCX from
-// patching mmap and malloc later.
+// Merely loading UCX takes over SIGHUP, and perhaps the fatal signals. This gives them back. If a program links UCX
+// ahead of us, it also keeps that from patching any more.
 [[maybe_unused]] const bool kUcxTamed = [] {
   if (ucs_global_opts.debug_signo > 0) ucs_debug_disable_signal(static_cast<int>(ucs_global_opts.debug_signo));
   const bool traps = (ucs_global_opts.handle_errors & ~UCS_BIT(UCS_HANDLE_ERROR_NONE)) != 0;

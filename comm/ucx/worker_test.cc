@@ -1,6 +1,9 @@
 #include "sluice/comm/ucx/worker.h"
 
+#include <dlfcn.h>
+
 #include <csignal>
+#include <cstdint>
 
 #include "sluice/base/testing.h"
 
@@ -14,6 +17,12 @@ TEST(UcxWorkerTest, LeavesSignalsAlone) {
     ASSERT_EQ(sigaction(signal, nullptr, &action), 0);
     EXPECT_TRUE(action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN) << strsignal(signal);
   }
+}
+
+TEST(UcxWorkerTest, LeavesMmapAlone) {
+  ASSERT_OK(UcxWorker::Create(/*shared_memory_only=*/true, ""));
+  // UCX would overwrite its first instruction with a jump.
+  EXPECT_NE(*static_cast<const uint8_t*>(dlsym(RTLD_NEXT, "mmap")), 0xE9);
 }
 
 }  // namespace
