@@ -134,7 +134,7 @@ def test_a_bazel_project_trains(tmp_path):
     (project / "bin/bazel").chmod(0o755)
     try:
         assert_mlp_learned(follow("From Bazel", project, remote))
-        shell(f"bazel-bin/external/sluice/cli/sluice run {ROOT}/examples/tiny_gpt.yaml", project)
+        shell(f"bazel-bin/external/sluice/cli/sluice run {ROOT}/examples/tiny_gpt.yaml train.steps=30", project)
         assert_main_job_learned(project)
     finally:
         shell("bazel clean --expunge", project)
