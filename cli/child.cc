@@ -15,6 +15,7 @@
 
 #include "sluice/base/status.h"
 #include "sluice/cli/exit.h"
+#include "sluice/cli/openmp.h"
 #include "sluice/cli/signals.h"
 #include "sluice/rpc/agree.h"
 #include "sluice/trainer/stopped.h"
@@ -79,6 +80,8 @@ Child::~Child() {
   Signal(SIGKILL);
   if (!ended()) TEMP_FAILURE_RETRY(waitpid(pid_, nullptr, 0));
   if (pipe_ >= 0) close(pipe_);
+  // In case it was killed inside StartOpenMp().
+  RemoveOpenMpMarker(pid_);
 }
 
 void Child::Drain() {

@@ -20,6 +20,7 @@
 #include "sluice/cli/exit.h"
 #include "sluice/cli/export.h"
 #include "sluice/cli/generate.h"
+#include "sluice/cli/openmp.h"
 #include "sluice/cli/plan.h"
 #include "sluice/cli/run.h"
 #include "sluice/cli/status.h"
@@ -267,6 +268,7 @@ int Main(int argc, char** argv) {
     return Conclude(argc > 1 ? BadInput("unknown command \"", argv[1], "\"; ", Suggest(argv[1], names))
                              : BadInput("give a command; ", Suggest("", names)));
   }
+  StartOpenMp();
   const absl::Status ready = ReturnToUsersFolder();
   return Conclude(ready.ok() ? Dispatch(app.get_subcommands()[0]->get_name(), arguments) : ready);
 }

@@ -22,7 +22,9 @@ RECOVERY = ["checkpoint.every=3", "checkpoint.keep=1", "failure.heartbeat_timeou
 def shared_memory(pids):
     """What these processes have made and not removed."""
     segments = [line.split() for line in pathlib.Path("/proc/sysvipc/shm").read_text().splitlines()[1:]]
-    return [row for row in segments if int(row[4]) in pids] + sorted(pathlib.Path("/dev/shm").glob("*ucx*"))
+    patterns = ["*ucx*", *(f"*_{pid}_*" for pid in pids)]
+    files = [path for pattern in patterns for path in pathlib.Path("/dev/shm").glob(pattern)]
+    return [row for row in segments if int(row[4]) in pids] + files
 
 
 def stamp(path):

@@ -48,6 +48,19 @@ def check_stopped(outcome, output, reason):
     assert not (output / "model").exists()
 
 
+@pytest.mark.parametrize("size", [0, 1024])
+def test_a_worker_starts_over_the_half_made_openmp_marker_of_a_killed_process(job, tmp_path, size):
+    script = f'truncate -s {size} "/dev/shm/__KMP_REGISTERED_LIB_$$_{os.getuid()}" && exec "$@"'
+    with harness.started(["sh", "-c", script, "sh", harness.SLUICE, "worker", job, f"output={tmp_path}"]) as worker:
+        assert harness.finish(worker) == (0, "")
+
+
+def test_a_killed_worker_leaves_no_file_in_shared_memory(job, tmp_path):
+    with harness.started([harness.SLUICE, "worker", job, f"output={tmp_path}", "train.steps=1000000000"]) as worker:
+        harness.wait_for_step(tmp_path, 1)
+    assert not [name for name in os.listdir("/dev/shm") if f"_{worker.pid}_" in name]
+
+
 def test_a_run_restarts_as_often_as_it_may_and_ends_with_the_same_bits(job, expected, tmp_path):
     settings = [*SETTINGS, *TWO, "checkpoint.every=7", "failure.max_restarts=2", "failure.heartbeat_timeout=2s"]
     with run(job, tmp_path, *settings) as supervisor:
