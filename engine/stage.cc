@@ -4,16 +4,14 @@
 
 #include "ATen/ops/full_like.h"
 #include "ATen/ops/stack.h"
-#include "absl/cleanup/cleanup.h"
-#include "c10/core/AutogradState.h"
 #include "c10/core/GradMode.h"
 #include "sluice/base/hash.h"
 #include "sluice/base/status.h"
 #include "sluice/comm/exceptions.h"
+#include "sluice/engine/backward.h"
 #include "sluice/nn/autocast.h"
 #include "sluice/nn/boundary.h"
 #include "sluice/nn/random.h"
-#include "torch/csrc/autograd/autograd.h"
 
 namespace sluice {
 namespace {
@@ -25,16 +23,6 @@ constexpr int kLoss = -1;
 Value AsLeaves(const Value& value) {
   return MapTensors(value,
                     [](const at::Tensor& tensor) { return tensor.detach().requires_grad_(tensor.requires_grad()); });
-}
-
-// On the calling thread, so that one thread issues all of a rank's work.
-void RunBackward(const std::vector<at::Tensor>& roots, const std::vector<at::Tensor>& gradients) {
-  c10::AutogradState& state = c10::AutogradState::get_tls_state();
-  const absl::Cleanup restore = [&state, before = state.get_multithreading_enabled()] {
-    state.set_multithreading_enabled(before);
-  };
-  state.set_multithreading_enabled(false);
-  torch::autograd::backward(roots, gradients);
 }
 
 }  // namespace
