@@ -95,8 +95,8 @@ TEST_P(FusedTest, RowLayers) {
 }
 
 TEST_P(FusedTest, Attention) {
-  for (const Shape& shape :
-       {Shape{1, 1, 3, 1, 1}, Shape{2, 7, 3, 3, 5}, Shape{1, 64, 3, 2, 16}, Shape{2, 300, 3, 2, 70}}) {
+  for (const Shape& shape : {Shape{1, 1, 3, 1, 1}, Shape{2, 7, 3, 3, 5}, Shape{1, 64, 3, 2, 16},
+                             Shape{2, 300, 3, 2, 70}, Shape{1, 530, 3, 1, 9}}) {
     Compare(
         Noise(shape), {}, [](const at::Tensor& x, auto&) { return CausalAttention(x, 0.2, 0); },
         [&](const Tensors& t) {

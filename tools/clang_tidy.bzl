@@ -11,8 +11,8 @@ def _flags(ctx, context):
     toolchain = find_cpp_toolchain(ctx)
     flags = ctx.actions.args()
 
-    # GCC's precompiled header is of no use to clang.
-    flags.add_all([flag for flag in ctx.rule.attr.copts if not flag.startswith(("-fpch", "-include"))])
+    # GCC's precompiled header and its scheduler are of no use to clang.
+    flags.add_all([flag for flag in ctx.rule.attr.copts if not flag.startswith(("-fpch", "-fschedule", "-include"))])
 
     # The pinned compiler's standard library, whatever else the machine has.
     prefix = toolchain.compiler_executable.rsplit("/", 2)[0]

@@ -22,7 +22,7 @@ CUDA_ONLY = select({
 def _compiling(name, srcs, for_tests, kwargs):
     """The arguments of a rule that compiles NAME.cc, unless told otherwise."""
     srcs = [name + ".cc"] if srcs == None else srcs
-    copts = TEST_COPTS if for_tests else COPTS
+    copts = (TEST_COPTS if for_tests else COPTS) + kwargs.get("copts", [])
     if srcs and uses_torch():
         header = Label("//third_party:test_prelude" if for_tests else "//third_party:prelude")
         copts = copts + ["-fpch-deps", "-include$(execpath %s)" % header]

@@ -9,12 +9,13 @@
 namespace sluice::kernels {
 namespace {
 
-constexpr int64_t kQueriesAtOnce = 64;
+// Fewer waste less on the masked scores, and more pack the keys and values less often.
+int64_t QueriesAtOnce(int64_t length) { return length <= 512 ? 32 : 64; }
 
 // Room for that many rows of scores, `count` times over.
 float* Scratch(int64_t length, int count) {
   thread_local std::vector<float> scratch;
-  scratch.resize(std::max<size_t>(scratch.size(), count * kQueriesAtOnce * length));
+  scratch.resize(std::max<size_t>(scratch.size(), count * QueriesAtOnce(length) * length));
   return scratch.data();
 }
 
@@ -37,9 +38,10 @@ void Normalise(const AttentionHead& head, int64_t query, int64_t end, float log_
 }  // namespace
 
 void Attend(const AttentionHead& head, float* output, float* log_sums) {
+  const int64_t at_once = QueriesAtOnce(head.length);
   float* const weights = Scratch(head.length, 1);
-  for (int64_t first = 0; first < head.length; first += kQueriesAtOnce) {
-    const int64_t end = std::min(head.length, first + kQueriesAtOnce);
+  for (int64_t first = 0; first < head.length; first += at_once) {
+    const int64_t end = std::min(head.length, first + at_once);
     Score(head, first, end, weights);
     for (int64_t query = first; query < end; ++query)
       log_sums[query] = LogSumExp(weights + (query - first) * end, query + 1, head.scale);
@@ -57,11 +59,12 @@ void Attend(const AttentionHead& head, float* output, float* log_sums) {
 
 void AttendBackward(const AttentionHead& head, const float* log_sums, const float* gradient, float* of_queries,
                     float* of_keys, float* of_values) {
+  const int64_t at_once = QueriesAtOnce(head.length);
   float* const weights = Scratch(head.length, 2);
-  float* const of_scores = weights + kQueriesAtOnce * head.length;
+  float* const of_scores = weights + at_once * head.length;
   // From the last queries, which see all keys, and so can set the gradients that the others add to.
-  for (int64_t first = (head.length - 1) / kQueriesAtOnce * kQueriesAtOnce; first >= 0; first -= kQueriesAtOnce) {
-    const int64_t end = std::min(head.length, first + kQueriesAtOnce);
+  for (int64_t first = (head.length - 1) / at_once * at_once; first >= 0; first -= at_once) {
+    const int64_t end = std::min(head.length, first + at_once);
     const int64_t rows = end - first;
     const Operand outer{gradient + first * head.out_stride, head.out_stride};
     Score(head, first, end, weights);

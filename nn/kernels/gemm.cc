@@ -22,8 +22,9 @@ constexpr int64_t kDepth = 256;
 // A block of `a` stays in the second-level cache, which processors with narrower vectors have less of.
 constexpr int64_t kBlockDepth = kLanes == 16 ? 2 * kDepth : kDepth;
 constexpr int64_t kBlockFloats = (kLanes == 16 ? 144 : 72) * 1024;
+constexpr int64_t kLineFloats = 16;
 // Between the rows of a copied block, so that they do not all fall into one set of the cache.
-constexpr int64_t kPadding = 16;
+constexpr int64_t kPadding = kLineFloats;
 
 // Four floats from every fourth row, one row in each 128-bit block. Loading them there is cheaper than shuffling.
 template <int kBlock = kLanes / 4 - 1>
@@ -70,27 +71,32 @@ void Copy(const float* from, int64_t from_stride, int64_t rows, int64_t columns,
   }
 }
 
-// Asks for the memory of the next panel a little at a time, while this one is being used. Weights come from main
-// memory.
+// Asks for the memory of the next panel a line at a time, while this one is being used. Weights come from main memory.
 class Prefetcher {
  public:
-  Prefetcher(const Operand& b, int64_t depth, int64_t columns, int64_t turns)
-      : b_(b),
+  Prefetcher(const Operand& b, int64_t depth, int64_t columns)
+      : run_(b.data),
+        stride_(b.stride),
         runs_(b.transposed ? columns : depth),
-        run_length_(b.transposed ? depth : columns),
-        per_turn_((runs_ + turns - 1) / turns) {}
+        length_(b.transposed ? depth : columns) {}
 
-  void Turn() {
-    for (const int64_t end = std::min(runs_, next_ + per_turn_); next_ < end; ++next_) {
-      for (int64_t i = 0; i < run_length_; i += 16) __builtin_prefetch(b_.data + next_ * b_.stride + i, 0, 2);
-    }
+  int64_t lines() const { return runs_ * ((length_ + kLineFloats - 1) / kLineFloats); }
+
+  HWY_INLINE void Line() {
+    if (runs_ == 0) return;
+    __builtin_prefetch(run_ + next_, 0, 2);
+    next_ += kLineFloats;
+    if (next_ < length_) return;
+    next_ = 0;
+    run_ += stride_;
+    --runs_;
   }
 
  private:
-  const Operand b_;
-  const int64_t runs_;
-  const int64_t run_length_;
-  const int64_t per_turn_;
+  const float* run_;
+  int64_t stride_;
+  int64_t runs_;
+  int64_t length_;
   int64_t next_ = 0;
 };
 
@@ -108,40 +114,85 @@ struct Tile {
   int64_t base_stride;
 };
 
+// A tile's sums.
+template <int kRows, int kVectors>
+class Sums {
+ public:
+  HWY_INLINE Sums() {
+    SLUICE_UNROLL for (int i = 0; i < kRows * kVectors; ++i) sums_[i / kVectors][i % kVectors] = hn::Zero(kTag);
+  }
+
+  // A column of `a` times a row of `b`, which is also copied to `copy` unless that is null.
+  HWY_INLINE void Add(const float* a, int64_t a_stride, const float* b, float* copy = nullptr) {
+    Vector row[kVectors];
+    SLUICE_UNROLL for (int j = 0; j < kVectors; ++j) {
+      row[j] = hn::LoadU(kTag, b + j * kLanes);
+      if (copy != nullptr) hn::Store(row[j], kTag, copy + j * kLanes);
+    }
+    SLUICE_UNROLL for (int i = 0; i < kRows; ++i) {
+      const Vector factor = Splat(a[i * a_stride]);
+      SLUICE_UNROLL for (int j = 0; j < kVectors; ++j) sums_[i][j] = hn::MulAdd(factor, row[j], sums_[i][j]);
+    }
+  }
+
+  // `last` is the number of columns in the last vector. It moves `tile` down to the next.
+  HWY_INLINE void Write(Tile& tile, bool based, int64_t last) {
+    SLUICE_UNROLL for (int i = 0; i < kRows; ++i, tile.out += tile.out_stride, tile.base += tile.base_stride) {
+      SLUICE_UNROLL for (int j = 0; j < kVectors; ++j) {
+        const int64_t count = j + 1 < kVectors ? kLanes : last;
+        if (based) sums_[i][j] += Load(tile.base + j * kLanes, count);
+        Store(sums_[i][j], tile.out + j * kLanes, count);
+      }
+    }
+    tile.a += kRows * tile.a_stride;
+  }
+
+ private:
+  Vector sums_[kRows][kVectors];
+};
+
+// The last float too, since a row of the result need not start on a line.
+HWY_INLINE void PrefetchResult(const float* row, int64_t columns) {
+  SLUICE_UNROLL for (int64_t j = 0; j < columns; j += kLineFloats) __builtin_prefetch(row + j, 1);
+  __builtin_prefetch(row + columns - 1, 1);
+}
+
 // Inlined, it would share 16 registers with its caller's constants, and keep one of its sums in memory.
 // With `kPacks` it fills the panel from `source` as it goes, which hides the copy behind the arithmetic.
 template <int kRows, int kVectors, bool kPacks = false>
-HWY_NOINLINE void MultiplyTile(const Tile& tile, const float* source = nullptr, int64_t source_stride = 0) {
-  Vector sums[kRows][kVectors];
-  SLUICE_UNROLL for (int i = 0; i < kRows; ++i) {
-    SLUICE_UNROLL for (int j = 0; j < kVectors; ++j) {
-      sums[i][j] = hn::Zero(kTag);
-      __builtin_prefetch(tile.out + i * tile.out_stride + j * kLanes, 1, 2);
-    }
-  }
-  float* panel = tile.panel;
-  const int64_t a_stride = tile.a_stride;
-  for (const float *a = tile.a, *end = a + tile.depth; a < end; ++a, panel += kPanelColumns) {
-    Vector b[kVectors];
-    SLUICE_UNROLL for (int j = 0; j < kVectors; ++j) {
-      b[j] = hn::LoadU(kTag, (kPacks ? source : panel) + j * kLanes);
-      if constexpr (kPacks) hn::Store(b[j], kTag, panel + j * kLanes);
-    }
-    source += kPacks ? source_stride : 0;
-    SLUICE_UNROLL for (int i = 0; i < kRows; ++i) {
-      const Vector factor = Splat(a[i * a_stride]);
-      SLUICE_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::MulAdd(factor, b[j], sums[i][j]);
-    }
-  }
+HWY_NOINLINE void MultiplyTile(const Tile& given, const float* source = nullptr, int64_t source_stride = 0) {
   // Copied, since a vector store could change anything as far as the compiler knows.
-  const Tile own = tile;
-  const int64_t last = own.columns - (kVectors - 1) * kLanes;
-  SLUICE_UNROLL for (int i = 0; i < kRows; ++i) {
-    SLUICE_UNROLL for (int j = 0; j < kVectors; ++j) {
-      const int64_t count = j + 1 < kVectors ? kLanes : last;
-      if (own.base != nullptr) sums[i][j] += Load(own.base + i * own.base_stride + j * kLanes, count);
-      Store(sums[i][j], own.out + i * own.out_stride + j * kLanes, count);
+  Tile tile = given;
+  Sums<kRows, kVectors> sums;
+  SLUICE_UNROLL for (int i = 0; i < kRows; ++i) PrefetchResult(tile.out + i * tile.out_stride, kVectors * kLanes);
+  float* panel = tile.panel;
+  for (const float *a = tile.a, *end = a + tile.depth; a < end; ++a, panel += kPanelColumns, source += source_stride)
+    sums.Add(a, tile.a_stride, kPacks ? source : panel, kPacks ? panel : nullptr);
+  sums.Write(tile, tile.base != nullptr, tile.columns - (kVectors - 1) * kLanes);
+}
+
+// `count` whole tiles, from `given` down. This is where the time goes. Its prefetches are spread through the
+// arithmetic, which a burst of them would stall.
+template <bool kBased>
+HWY_NOINLINE void MultiplyStrip(const Tile& given, int64_t count, Prefetcher next) {
+  constexpr int64_t kStretch = 32;
+  Tile tile = given;
+  const int64_t stretches = tile.depth / kStretch;
+  const int64_t extra_lines = (next.lines() + count - 1) / count - stretches;
+  for (; count > 0; --count) {
+    for (int64_t i = 0; i < extra_lines; ++i) next.Line();
+    for (int64_t i = stretches; i < kTileRows; ++i) PrefetchResult(tile.out + i * tile.out_stride, kPanelColumns);
+    Sums<kTileRows, kTileVectors> sums;
+    const float* a = tile.a;
+    const float* panel = tile.panel;
+    for (int64_t i = 0; i < stretches; ++i) {
+      if (i < kTileRows) PrefetchResult(tile.out + i * tile.out_stride, kPanelColumns);
+      next.Line();
+#pragma GCC unroll 2
+      for (const float* end = a + kStretch; a != end; ++a, panel += kPanelColumns) sums.Add(a, tile.a_stride, panel);
     }
+    for (; a != tile.a + tile.depth; ++a, panel += kPanelColumns) sums.Add(a, tile.a_stride, panel);
+    sums.Write(tile, kBased, kLanes);
   }
 }
 
@@ -170,12 +221,11 @@ void MultiplyBlock(const Product& p, float* panel) {
       }
       const int64_t next_k = k + kDepth < p.inner ? k + kDepth : 0;
       const int64_t next_column = next_k == 0 ? std::min(column + kPanelColumns, p.columns) : column;
-      Prefetcher next(p.b.From(next_k, next_column), std::min(kDepth, p.inner - next_k),
-                      std::min(kPanelColumns, p.columns - next_column), p.rows / kTileRows + 1);
+      const Prefetcher next(p.b.From(next_k, next_column), std::min(kDepth, p.inner - next_k),
+                            std::min(kPanelColumns, p.columns - next_column));
       const bool adds = p.accumulate || k > 0;
       const float* bias = p.bias == nullptr ? nullptr : p.bias + column;
       for (int64_t row = 0, rows = 0; row < p.rows; row += rows) {
-        next.Turn();
         // A tile of one or two rows has too few sums to keep the multipliers busy.
         const int64_t left = p.rows - row;
         rows = left > kTileRows + 2 ? kTileRows : left > kTileRows ? 4 : left;
@@ -184,6 +234,10 @@ void MultiplyBlock(const Product& p, float* panel) {
                         adds ? p.out_stride : 0};
         if (row == 0 && first_tile_packs) {
           MultiplyTile<kTileRows, kTileVectors, /*kPacks=*/true>(tile, p.b.At(k, column), p.b.stride);
+        } else if (columns == kPanelColumns && left > kTileRows + 2) {
+          const int64_t count = (left - 3) / kTileRows;
+          (tile.base == nullptr ? MultiplyStrip<false> : MultiplyStrip<true>)(tile, count, next);
+          rows *= count;
         } else {
           MultiplyAnyTile(tile, rows);
         }

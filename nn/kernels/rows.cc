@@ -27,9 +27,14 @@ HWY_INLINE Sigmoid SigmoidOf(Vector x) {
   return {hn::IfThenElse(x < hn::Zero(kTag), lower, upper), lower * upper};
 }
 
-HWY_INLINE Vector Biased(const float* row, const float* bias, int64_t j, int64_t count) {
-  return bias == nullptr ? Load(row + j, count) : Load(row + j, count) + Load(bias + j, count);
+// Calls `body` with a function that loads from `row`, plus `bias` if there is one. So no branch is left inside a loop.
+template <typename Body>
+HWY_INLINE void WithBias(const float* row, const float* bias, const Body& body) {
+  if (bias == nullptr) return body([row](int64_t j, int64_t lanes) SLUICE_LAMBDA { return Load(row + j, lanes); });
+  body([=](int64_t j, int64_t lanes) SLUICE_LAMBDA { return Load(row + j, lanes) + Load(bias + j, lanes); });
 }
+
+HWY_INLINE Sigmoid GeluGate(Vector x) { return SigmoidOf(x * hn::MulAdd(x * x, Splat(kCubic), Splat(kLinear))); }
 
 HWY_INLINE Vector Normalised(const float* row, const float* moments, int64_t count) {
   return (Load(row, count) - Splat(moments[0])) * Splat(moments[1]);
@@ -39,13 +44,18 @@ HWY_INLINE Vector Normalised(const float* row, const float* moments, int64_t cou
 
 void ActivateRows(Activation kind, const float* input, const float* bias, int64_t rows, int64_t width, float* output) {
   for (int64_t i = 0; i < rows; ++i, input += kind == Activation::kGelu ? width : 2 * width, output += width) {
-    for (int64_t j = 0; j < width; j += kLanes) {
-      const Vector x = Biased(input, bias, j, width - j);
-      const Vector factor = kind == Activation::kGelu
-                                ? SigmoidOf(x * hn::MulAdd(x * x, Splat(kCubic), Splat(kLinear))).value
-                                : SigmoidOf(x).value * Biased(input, bias, width + j, width - j);
-      Store(x * factor, output + j, width - j);
-    }
+    WithBias(input, bias, [=](const auto& load) SLUICE_LAMBDA {
+      if (kind == Activation::kGelu) {
+        return Fill(output, width, [&](int64_t j, int64_t lanes) SLUICE_LAMBDA {
+          const Vector x = load(j, lanes);
+          return x * GeluGate(x).value;
+        });
+      }
+      Fill(output, width, [&](int64_t j, int64_t lanes) SLUICE_LAMBDA {
+        const Vector x = load(j, lanes);
+        return x * (SigmoidOf(x).value * load(width + j, lanes));
+      });
+    });
   }
 }
 
@@ -53,20 +63,23 @@ void ActivateRowsBackward(Activation kind, const float* input, const float* bias
                           int64_t width, float* result) {
   const int64_t input_width = kind == Activation::kGelu ? width : 2 * width;
   for (int64_t i = 0; i < rows; ++i, input += input_width, result += input_width, gradient += width) {
-    for (int64_t j = 0; j < width; j += kLanes) {
-      const Vector x = Biased(input, bias, j, width - j);
-      const Vector outer = Load(gradient + j, width - j);
+    WithBias(input, bias, [=](const auto& load) SLUICE_LAMBDA {
       if (kind == Activation::kGelu) {
-        const Sigmoid gate = SigmoidOf(x * hn::MulAdd(x * x, Splat(kCubic), Splat(kLinear)));
-        Store(outer * hn::MulAdd(x * gate.slope, hn::MulAdd(x * x, Splat(3 * kCubic), Splat(kLinear)), gate.value),
-              result + j, width - j);
-      } else {
+        return Fill(result, width, [&](int64_t j, int64_t lanes) SLUICE_LAMBDA {
+          const Vector x = load(j, lanes);
+          const Sigmoid gate = GeluGate(x);
+          return Load(gradient + j, lanes) *
+                 hn::MulAdd(x * gate.slope, hn::MulAdd(x * x, Splat(3 * kCubic), Splat(kLinear)), gate.value);
+        });
+      }
+      for (int64_t j = 0; j < width; j += kLanes) {
+        const Vector x = load(j, width - j);
+        const Vector outer = Load(gradient + j, width - j);
         const Sigmoid gate = SigmoidOf(x);
-        Store(outer * Biased(input, bias, width + j, width - j) * hn::MulAdd(x, gate.slope, gate.value), result + j,
-              width - j);
+        Store(outer * load(width + j, width - j) * hn::MulAdd(x, gate.slope, gate.value), result + j, width - j);
         Store(outer * x * gate.value, result + width + j, width - j);
       }
-    }
+    });
   }
 }
 
@@ -143,16 +156,18 @@ float RowLogSumExp(const float* row, int64_t count, float scale) {
                       count - j >= kLanes ? hn::LoadU(kTag, row + j) : hn::LoadNOr(largest, kTag, row + j, count - j));
   const float shift = scale * hn::ReduceMax(kTag, largest);
   Vector sum = hn::Zero(kTag);
-  for (int64_t j = 0; j < count; j += kLanes)
-    sum += First(ExpOfNegative(hn::MulSub(Load(row + j, count - j), Splat(scale), Splat(shift))), count - j);
+  ForEachVector(
+      count,
+      [=](int64_t j, int64_t lanes)
+          SLUICE_LAMBDA { return ExpOfNegative(hn::MulSub(Load(row + j, lanes), Splat(scale), Splat(shift))); },
+      [&sum](int64_t, int64_t lanes, Vector term) SLUICE_LAMBDA { sum += First(term, lanes); });
   return shift + std::log(hn::ReduceSum(kTag, sum));
 }
 
 void ExponentiateRow(float* row, int64_t count, float scale, float shift, float factor) {
-  for (int64_t j = 0; j < count; j += kLanes) {
-    Store(ExpOfNegative(hn::MulSub(Load(row + j, count - j), Splat(scale), Splat(shift))) * Splat(factor), row + j,
-          count - j);
-  }
+  Fill(row, count, [=](int64_t j, int64_t lanes) SLUICE_LAMBDA {
+    return ExpOfNegative(hn::MulSub(Load(row + j, lanes), Splat(scale), Splat(shift))) * Splat(factor);
+  });
 }
 
 void RowSoftmaxBackward(const float* probabilities, float* gradient, int64_t count, float scale) {
