@@ -18,8 +18,10 @@
 namespace sluice {
 namespace {
 
-// For each kind of layer, unless one pass takes longer.
+// For each kind of layer, unless its fewest passes take longer. An error in a layer that stands for others adds up.
 constexpr double kBudgetMs = 250;
+constexpr int64_t kFewestPasses = 2;
+constexpr int64_t kFewestPassesOfAKind = 5;
 constexpr int64_t kMostPasses = 50;
 // More than a processor's share of its caches.
 constexpr double kMostCacheBytes = 48 << 20;
@@ -30,9 +32,10 @@ constexpr std::array kFields = {&LayerProfile::forward, &LayerProfile::input_gra
                                 &LayerProfile::step,    &LayerProfile::held,         &LayerProfile::held_for_weights,
                                 &LayerProfile::scratch, &LayerProfile::output_bytes, &LayerProfile::state_bytes};
 
-double Median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return values[values.size() / 2];
+// Whatever else the machine does only ever adds time, and may do so to most of a few passes.
+double Undisturbed(std::vector<double> times) {
+  std::ranges::sort(times);
+  return times[(times.size() - 1) / 5];
 }
 
 double BytesOf(const Value& value) {
@@ -99,20 +102,21 @@ class Specimen {
     gauge.reset();
 
     const auto wanted = static_cast<int64_t>(kBudgetMs / (first_pass.Lap() + 1e-3));
+    const int64_t fewest = spec.kind.empty() ? kFewestPasses : kFewestPassesOfAKind;
     SLUICE_ASSIGN_OR_RETURN(const Value passes, BroadcastValue(world, "the number of timed passes",
-                                                               std::clamp<int64_t>(wanted, 1, kMostPasses)));
+                                                               std::clamp(wanted, fewest, kMostPasses)));
     std::array<std::vector<double>, 4> times;
     for (int64_t i = 0; i < passes.toInt(); ++i) {
       SLUICE_ASSIGN_OR_RETURN(const Times pass, Pass([](bool, double) {}));
       for (size_t part = 0; part < pass.size(); ++part) times[part].push_back(pass[part]);
     }
-    for (int i = 0; i < 2; ++i) {
+    for (int i = 0; i < fewest; ++i) {
       others_.add_(1);
       Stopwatch watch(world);
       optimizer_->Step(/*squared_norm=*/0, /*weight=*/1);
-      times[3] = {watch.Lap()};
+      times[3].push_back(watch.Lap());
     }
-    for (size_t part = 0; part < times.size(); ++part) profile.*kFields[part] = Median(times[part]);
+    for (size_t part = 0; part < times.size(); ++part) profile.*kFields[part] = Undisturbed(times[part]);
 
     // The last layer's output goes nowhere.
     if (loss) return std::pair(profile, Value());
@@ -204,7 +208,7 @@ absl::StatusOr<double> TimeLinks(Communicator& pipeline, double bytes) {
       SLUICE_ASSIGN_OR_RETURN(const Value echo, ReceiveValue(pipeline, peer, "probe"));
       if (!leads) SLUICE_RETURN_IF_ERROR(SendValue(pipeline, peer, "probe", echo));
     }
-    slowest = std::max(slowest, Median(trips) / 2);
+    slowest = std::max(slowest, Undisturbed(trips) / 2);
   }
   SLUICE_RETURN_IF_ERROR(pipeline.Flush());
   return slowest;
@@ -304,7 +308,7 @@ absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model
   SLUICE_RETURN_IF_ERROR(session.AllGather("").status());
   std::vector<double> outputs(profile.layers.size());
   std::ranges::transform(profile.layers, outputs.begin(), &LayerProfile::output_bytes);
-  SLUICE_ASSIGN_OR_RETURN(profile.transfer, TimeLinks(groups.pipeline->communicator(), Median(outputs)));
+  SLUICE_ASSIGN_OR_RETURN(profile.transfer, TimeLinks(groups.pipeline->communicator(), Undisturbed(outputs)));
   if (device.is_cpu()) profile.base_bytes = static_cast<double>(ResidentBytesInUse());
   SLUICE_RETURN_IF_ERROR(Agree(groups.world->communicator(), profile));
   return profile;
