@@ -110,7 +110,9 @@ void AddExport(CLI::App& app, ExportFlags& flags) {
   CLI::App& command = *app.add_subcommand("export", "Turn a checkpoint into a Hugging Face folder");
   command.add_option("checkpoint", flags.source, "A checkpoint, or a job's YAML file or output folder for its newest")
       ->required();
-  command.add_option("destination,-o,--output", flags.destination, "A new folder")->required();
+  command.add_option("destination,-o,--output", flags.destination, "A new folder, with or without -o")
+      ->required()
+      ->option_text("FOLDER");
   command.add_option("--dtype", flags.dtype, "Of the weights (default: the job's model.export_dtype)")
       ->check(CLI::IsMember({"source", "fp32", "bf16", "fp16"}));
   command.add_option("--lora", flags.lora, "For an adapter's checkpoint (default: the job's lora.export)")

@@ -48,6 +48,17 @@ def test_plan_compares_the_candidates_and_draws_the_choice(job, tmp_path):
     assert {"0F0", "1F4"} < titles
 
 
+def test_stalls_during_the_timing_do_not_move_the_split(job):
+    timed = ["model.name=stalling", "parallel.pipeline=2", "schedule.memory_limit=10GiB"]
+    result = harness.sluice("plan", job, *timed, program=harness.REGISTERED)
+    assert "5: table to d" in result.stdout, result.stdout + result.stderr
+
+
+def test_a_run_says_how_many_microbatches_its_batch_fills(job):
+    result = harness.sluice("run", job, "train.steps=1", "train.batch_size=3")
+    assert "1 step of 3 x 16 tokens in 3 microbatches\n" in result.stdout
+
+
 def test_plan_needs_no_model():
     plan = ["plan", "--kind", "gpipe", "--ranks", 2, "--microbatches", 3]
     assert harness.sluice(*plan, "--csv").stdout == "0F0,0F1,0F2,0B0,0B1,0B2\n1F0,1F1,1F2,1B0,1B1,1B2\n"

@@ -35,12 +35,31 @@ at::Tensor WrongGradient(const at::Tensor& x) {
                           {[](const at::Tensor& gradient, const at::Tensor&) { return gradient.mul(1.01); }});
 }
 
+// Four layers of one kind, and one that takes as long as they do together. The first few calls of the four are slow.
+Task Stalling() {
+  Task task = Bigram([](const at::Tensor& x) {
+    absl::SleepFor(absl::Milliseconds(200));
+    return x;
+  });
+  for (const char* name : {"d", "c", "b", "a"}) {
+    LayerSpec layer = FunctionLayer(name, [](const at::Tensor& x) {
+      static int calls = 0;
+      absl::SleepFor(absl::Milliseconds(++calls <= 4 ? 300 : 50));
+      return x;
+    });
+    layer.kind = "nap";
+    task.model.layers.insert(task.model.layers.begin() + 1, layer);
+  }
+  return task;
+}
+
 }  // namespace
 }  // namespace sluice
 
 int main(int argc, char** argv) {
   using sluice::TaskSettings;
   sluice::RegisterModel("planted", [](const TaskSettings&) { return sluice::Bigram(sluice::WrongGradient); });
+  sluice::RegisterModel("stalling", [](const TaskSettings&) { return sluice::Stalling(); });
   // Its gradient is not finite for as long as model.path exists.
   sluice::RegisterModel("poisoned", [](const TaskSettings& settings) {
     return sluice::Bigram(

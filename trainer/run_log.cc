@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iostream>
+#include <thread>
 
 #include "ATen/Parallel.h"
 #include "sluice/base/clock.h"
@@ -112,7 +113,10 @@ absl::StatusOr<StepMetrics> RunLog::Record(const StepResult& result, int64_t tok
 }
 
 void RunLog::Summarise() const {
-  std::cout << summary_.Text(pipeline_->plan(), job_->task.takes_tokens() ? "tokens" : "samples") << std::flush;
+  const int threads = pipeline_->session().options().launch.local_size.value_or(1) * at::get_num_threads();
+  const bool crowded = job_->device_type == at::kCPU && threads > std::thread::hardware_concurrency();
+  std::cout << summary_.Text(pipeline_->plan(), job_->task.takes_tokens() ? "tokens" : "samples", crowded)
+            << std::flush;
 }
 
 absl::Status RunLog::WriteModel() const {

@@ -26,7 +26,7 @@ void Summary::Add(const StepMetrics& metrics) {
   peak_memory_bytes_ = metrics.peak_memory_bytes;
 }
 
-std::string Summary::Text(const Plan& plan, const std::string& unit) const {
+std::string Summary::Text(const Plan& plan, const std::string& unit, bool crowded) const {
   if (idle_ms_.empty()) return "";
   std::string text = absl::StrFormat("%s at %.0f %s/s\n  rank  idle  peak memory\n", Count(steps_, "step"),
                                      1000 * tokens_ / ms_, unit);
@@ -35,12 +35,14 @@ std::string Summary::Text(const Plan& plan, const std::string& unit) const {
                           FormatBytes(static_cast<double>(peak_memory_bytes_[rank])));
   }
   if (idle_ms_.size() > kMostRows) text += "  metrics.jsonl has the other ranks\n";
-  return text + Advice(plan);
+  return text + Advice(plan, crowded);
 }
 
-std::string Summary::Advice(const Plan& plan) const {
+std::string Summary::Advice(const Plan& plan, bool crowded) const {
   if (idle_ms_.size() < 2) return "";
   const auto [least, most] = std::ranges::minmax_element(idle_ms_);
+  if (crowded && *most / ms_ > kNotable)
+    return "The ranks on this host have more threads than it has cores. Use fewer ranks, or lower train.threads.\n";
   if ((*most - *least) / ms_ > kNotable) {
     const int64_t rank = least - idle_ms_.begin();
     const int64_t place = rank * (std::ranges::max(plan.layout.family.stage_ranks) + 1) / std::ssize(idle_ms_);

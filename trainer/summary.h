@@ -17,10 +17,11 @@ class Summary {
   void Add(const StepMetrics& metrics);
 
   // The throughput, each rank's idle share and memory, and what to change if ranks wait much. Empty without a step.
-  std::string Text(const Plan& plan, const std::string& unit) const;
+  // `crowded` says that the ranks on this host have more threads than it has cores.
+  std::string Text(const Plan& plan, const std::string& unit, bool crowded) const;
 
  private:
-  std::string Advice(const Plan& plan) const;
+  std::string Advice(const Plan& plan, bool crowded) const;
 
   int64_t steps_ = 0;
   // These leave out the first step, which pays for warming up, unless it is the only one.

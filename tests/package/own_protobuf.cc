@@ -1,5 +1,6 @@
-// Linked into a trainer, this uses the system's protobuf and OpenSSL before main() and after it.
+// Linked into a trainer, this uses the system's protobuf, gRPC and OpenSSL before main() and after it.
 #include <google/protobuf/struct.pb.h>
+#include <grpcpp/grpcpp.h>
 #include <openssl/crypto.h>
 #include <openssl/ssl.h>
 
@@ -19,7 +20,12 @@ void Use() {
 }
 
 const struct User {
-  User() { Use(); }
+  User() {
+    Use();
+    // It never connects.
+    const auto channel = grpc::CreateChannel("127.0.0.1:1", grpc::InsecureChannelCredentials());
+    if (channel->GetState(false) == GRPC_CHANNEL_IDLE) std::cout << "gRPC " + grpc::Version() + "\n";
+  }
   ~User() { Use(); }
 } kUser;
 

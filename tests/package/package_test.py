@@ -97,12 +97,25 @@ def test_a_cmake_project_trains_also_beside_another_protobuf(archive, tmp_path):
     assert_mlp_learned(follow("From CMake", tmp_path, SLUICE=archive))
     with (tmp_path / "CMakeLists.txt").open("a") as file:
         file.write(f"target_sources(mlp PRIVATE {ROOT}/tests/package/own_protobuf.cc)\n")
-        file.write("target_link_libraries(mlp protobuf ssl crypto)\n")
+        file.write("target_link_libraries(mlp grpc++ grpc gpr absl_synchronization protobuf ssl crypto)\n")
         # Ahead of ours, so that its symbols would be the ones found.
-        file.write("target_link_options(mlp PRIVATE -Wl,--no-as-needed -lprotobuf -lssl -lcrypto)\n")
+        file.write("target_link_options(mlp PRIVATE -Wl,--no-as-needed -lgrpc++ -lprotobuf -lssl -lcrypto)\n")
     printed = shell("cmake --build build && mpirun -n 2 build/mlp", tmp_path)
     assert_mlp_learned(printed)
     assert len(re.findall(r"protobuf \d+ Value with its own OpenSSL", printed)) == 4
+    version = shell("pkg-config --modversion grpc++", tmp_path).strip()
+    assert printed.count(f"gRPC {version}\n") == 2
+
+
+def test_an_older_libtorch_is_refused(tmp_path):
+    for name, text in {
+        "lib/libtorch_cpu.so": "",
+        "include/torch/headeronly/version.h": "#define TORCH_VERSION_MAJOR 2\n#define TORCH_VERSION_MINOR 9\n",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    printed = shell("! tools/bazel query @sluice_libtorch//:torch 2>&1", ROOT, SLUICE_LIBTORCH=tmp_path)
+    assert "has no headers of LibTorch 2.11 or newer" in printed
 
 
 def test_a_pkg_config_build_trains(archive, tmp_path):
