@@ -43,10 +43,11 @@ void Attend(const AttentionHead& head, float* output, float* log_sums) {
   for (int64_t first = 0; first < head.length; first += at_once) {
     const int64_t end = std::min(head.length, first + at_once);
     Score(head, first, end, weights);
-    for (int64_t query = first; query < end; ++query)
-      log_sums[query] = LogSumExp(weights + (query - first) * end, query + 1, head.scale);
-    for (int64_t query = first; query < end; ++query)
-      Normalise(head, query, end, log_sums[query], weights + (query - first) * end);
+    for (int64_t query = first; query < end; ++query) {
+      float* const row = weights + (query - first) * end;
+      log_sums[query] = Softmax(row, query + 1, head.scale);
+      std::fill(row + query + 1, row + end, 0);
+    }
     Gemm({end - first,
           head.width,
           end,

@@ -1,6 +1,7 @@
 #include "sluice/nn/kernels/gemm.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "hwy/aligned_allocator.h"
 
@@ -207,8 +208,9 @@ void MultiplyAnyTile(const Tile& tile, int64_t rows) {
   MultiplyTile<kRows, kVectors>(tile);
 }
 
-// For a product whose `a` is row-major and fits the cache.
-void MultiplyBlock(const Product& p, float* panel) {
+// For a product whose `a` is row-major and fits the cache. With `copy`, the first panel's tiles leave their rows of `a`
+// there for the others, so that the arithmetic hides the wait for them.
+void MultiplyBlock(Product p, float* panel, float* copy = nullptr, int64_t copy_stride = 0) {
   for (int64_t column = 0; column < p.columns; column += kPanelColumns) {
     const int64_t columns = std::min(kPanelColumns, p.columns - column);
     for (int64_t k = 0; k < p.inner; k += kDepth) {
@@ -234,15 +236,17 @@ void MultiplyBlock(const Product& p, float* panel) {
                         adds ? p.out_stride : 0};
         if (row == 0 && first_tile_packs) {
           MultiplyTile<kTileRows, kTileVectors, /*kPacks=*/true>(tile, p.b.At(k, column), p.b.stride);
-        } else if (columns == kPanelColumns && left > kTileRows + 2) {
+        } else if (copy == nullptr && columns == kPanelColumns && left > kTileRows + 2) {
           const int64_t count = (left - 3) / kTileRows;
           (tile.base == nullptr ? MultiplyStrip<false> : MultiplyStrip<true>)(tile, count, next);
           rows *= count;
         } else {
           MultiplyAnyTile(tile, rows);
         }
+        if (copy != nullptr) Copy(tile.a, p.a.stride, rows, depth, copy + row * copy_stride + k, copy_stride);
       }
     }
+    if (copy != nullptr) p.a = {std::exchange(copy, nullptr), copy_stride};
   }
 }
 
@@ -268,11 +272,9 @@ void Multiply(const Product& p) {
       if (p.a.transposed) {
         Transpose(block.a.data, p.a.stride, block.inner, block.rows, copy, copy_stride);
         block.a = {copy, copy_stride};
-      } else if (p.a.stride > copy_stride && p.columns > 2 * kPanelColumns) {
-        Copy(block.a.data, p.a.stride, block.rows, block.inner, copy, copy_stride);
-        block.a = {copy, copy_stride};
       }
-      MultiplyBlock(block, panel);
+      const bool spread = block.a.stride > copy_stride && p.columns > 2 * kPanelColumns;
+      MultiplyBlock(block, panel, spread ? copy : nullptr, copy_stride);
     }
   }
 }

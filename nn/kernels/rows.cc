@@ -1,6 +1,7 @@
 #include "sluice/nn/kernels/rows.h"
 
 #include <cmath>
+#include <utility>
 
 #define HWY_TARGET_INCLUDE "nn/kernels/rows.cc"
 #include "hwy/foreach_target.h"
@@ -149,7 +150,9 @@ void NormaliseRowsBackward(const float* input, const float* weight, const float*
   }
 }
 
-float RowLogSumExp(const float* row, int64_t count, float scale) {
+// With `kKeeps` it also writes the terms of the sum to `terms`. Returns the sum and the shift of its exponents.
+template <bool kKeeps>
+HWY_INLINE std::pair<float, float> SumExponentials(const float* row, int64_t count, float scale, float* terms) {
   Vector largest = Splat(row[0]);
   for (int64_t j = 0; j < count; j += kLanes)
     largest = hn::Max(largest,
@@ -160,8 +163,23 @@ float RowLogSumExp(const float* row, int64_t count, float scale) {
       count,
       [=](int64_t j, int64_t lanes)
           SLUICE_LAMBDA { return ExpOfNegative(hn::MulSub(Load(row + j, lanes), Splat(scale), Splat(shift))); },
-      [&sum](int64_t, int64_t lanes, Vector term) SLUICE_LAMBDA { sum += First(term, lanes); });
-  return shift + std::log(hn::ReduceSum(kTag, sum));
+      [&](int64_t j, int64_t lanes, Vector term) SLUICE_LAMBDA {
+        sum += First(term, lanes);
+        if constexpr (kKeeps) Store(term, terms + j, lanes);
+      });
+  return {hn::ReduceSum(kTag, sum), shift};
+}
+
+float RowLogSumExp(const float* row, int64_t count, float scale) {
+  const auto [sum, shift] = SumExponentials<false>(row, count, scale, nullptr);
+  return shift + std::log(sum);
+}
+
+float RowSoftmax(float* row, int64_t count, float scale) {
+  const auto [sum, shift] = SumExponentials<true>(row, count, scale, row);
+  const Vector factor = Splat(1 / sum);
+  for (int64_t j = 0; j < count; j += kLanes) Store(Load(row + j, count - j) * factor, row + j, count - j);
+  return shift + std::log(sum);
 }
 
 void ExponentiateRow(float* row, int64_t count, float scale, float shift, float factor) {
@@ -194,6 +212,7 @@ HWY_EXPORT(SumNormalisedColumns);
 HWY_EXPORT(NormaliseRows);
 HWY_EXPORT(NormaliseRowsBackward);
 HWY_EXPORT(RowLogSumExp);
+HWY_EXPORT(RowSoftmax);
 HWY_EXPORT(ExponentiateRow);
 HWY_EXPORT(RowSoftmaxBackward);
 
@@ -228,6 +247,8 @@ void AddLayerNormWeightGradient(const float* input, const float* moments, const 
 float LogSumExp(const float* row, int64_t count, float scale) {
   return HWY_DYNAMIC_DISPATCH(RowLogSumExp)(row, count, scale);
 }
+
+float Softmax(float* row, int64_t count, float scale) { return HWY_DYNAMIC_DISPATCH(RowSoftmax)(row, count, scale); }
 
 void Exponentiate(float* row, int64_t count, float scale, float shift, float factor) {
   HWY_DYNAMIC_DISPATCH(ExponentiateRow)(row, count, scale, shift, factor);

@@ -33,6 +33,8 @@ void AddLayerNormWeightGradient(const float* input, const float* moments, const 
 
 // log(sum(exp(scale * row))), for a positive scale.
 float LogSumExp(const float* row, int64_t count, float scale);
+// Returns the same, and replaces the row by the softmax of scale * row.
+float Softmax(float* row, int64_t count, float scale);
 // Replaces each x of a row by factor * exp(scale * x - shift). No exponent may be much above zero.
 void Exponentiate(float* row, int64_t count, float scale, float shift, float factor);
 // Replaces the gradient of a row's softmax by `scale` times that of its input.
