@@ -308,7 +308,8 @@ absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model
   SLUICE_RETURN_IF_ERROR(session.AllGather("").status());
   std::vector<double> outputs(profile.layers.size());
   std::ranges::transform(profile.layers, outputs.begin(), &LayerProfile::output_bytes);
-  SLUICE_ASSIGN_OR_RETURN(profile.transfer, TimeLinks(groups.pipeline->communicator(), Undisturbed(outputs)));
+  std::ranges::sort(outputs);
+  SLUICE_ASSIGN_OR_RETURN(profile.transfer, TimeLinks(groups.pipeline->communicator(), outputs[outputs.size() / 2]));
   if (device.is_cpu()) profile.base_bytes = static_cast<double>(ResidentBytesInUse());
   SLUICE_RETURN_IF_ERROR(Agree(groups.world->communicator(), profile));
   return profile;

@@ -210,7 +210,7 @@ void MultiplyAnyTile(const Tile& tile, int64_t rows) {
 
 // For a product whose `a` is row-major and fits the cache. With `copy`, the first panel's tiles leave their rows of `a`
 // there for the others, so that the arithmetic hides the wait for them.
-void MultiplyBlock(Product p, float* panel, float* copy = nullptr, int64_t copy_stride = 0) {
+void MultiplyBlock(Product p, float* panel, float* copy, int64_t copy_stride) {
   for (int64_t column = 0; column < p.columns; column += kPanelColumns) {
     const int64_t columns = std::min(kPanelColumns, p.columns - column);
     for (int64_t k = 0; k < p.inner; k += kDepth) {
