@@ -101,11 +101,21 @@ absl::StatusOr<SafetensorsFile> SafetensorsFile::Open(const std::filesystem::pat
 
 void SafetensorsFile::CopyTo(const Entry& entry, const at::Tensor& destination) const {
   CHECK(destination.sizes() == at::IntArrayRef(entry.info.shape)) << entry.info.name;
-  // Older writers do not align tensors, and kernels may assume that elements are.
-  at::Tensor bytes = at::from_blob(const_cast<char*>(entry.bytes.data()), {std::ssize(entry.bytes)}, at::kByte);
-  if (reinterpret_cast<uintptr_t>(entry.bytes.data()) % c10::elementSize(entry.info.dtype) != 0) bytes = bytes.clone();
-  destination.copy_(at::from_blob(bytes.mutable_data_ptr(), entry.info.shape, entry.info.dtype));
-  Evict(entry);
+  // A few rows at a time, so that neither the file's pages nor a cast of them add much to the resident memory.
+  constexpr int64_t kPieceBytes = 8 << 20;
+  const at::Tensor all = destination.dim() == 0 ? destination.unsqueeze(0) : destination;
+  if (all.numel() == 0) return;
+  const int64_t row_bytes = std::ssize(entry.bytes) / all.size(0);
+  const int64_t rows = std::max<int64_t>(1, kPieceBytes / row_bytes);
+  for (int64_t first = 0; first < all.size(0); first += rows) {
+    const std::string_view piece = entry.bytes.substr(first * row_bytes, rows * row_bytes);
+    at::Tensor bytes = at::from_blob(const_cast<char*>(piece.data()), {std::ssize(piece)}, at::kByte);
+    // Older writers do not align tensors, and kernels may assume that elements are.
+    if (reinterpret_cast<uintptr_t>(piece.data()) % c10::elementSize(entry.info.dtype) != 0) bytes = bytes.clone();
+    const at::Tensor part = all.slice(0, first, first + rows);
+    part.copy_(at::from_blob(bytes.mutable_data_ptr(), part.sizes(), entry.info.dtype));
+    file_.Evict(piece);
+  }
 }
 
 absl::Status WriteSafetensors(const std::filesystem::path& path, const std::vector<TensorInfo>& tensors,

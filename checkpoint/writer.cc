@@ -24,7 +24,9 @@ namespace fs = std::filesystem;
 
 constexpr size_t kAlignment = 64;
 
-size_t Padded(const at::Tensor& tensor) { return (tensor.nbytes() / kAlignment + 1) * kAlignment; }
+size_t Padded(const Snapshot::Piece& piece) {
+  return (piece.elements.value.numel() * c10::elementSize(piece.dtype) / kAlignment + 1) * kAlignment;
+}
 
 std::string ShardName(int rank) { return absl::StrCat("rank-", rank, ".safetensors"); }
 
@@ -36,12 +38,13 @@ CheckpointWriter::CheckpointWriter(Session& session, const fs::path& folder, Sna
       snapshot_(std::move(snapshot)) {
   // One block that goes back to the system afterwards, which the tensors' allocator would keep.
   size_t bytes = kAlignment;
-  for (const at::Tensor& piece : snapshot_.pieces) bytes += Padded(piece);
+  for (const Snapshot::Piece& piece : snapshot_.pieces) bytes += Padded(piece);
   memory_.reset(std::aligned_alloc(kAlignment, bytes), std::free);
   if (memory_ == nullptr) throw std::bad_alloc();
   AskForHugePages(memory_.get(), bytes);
-  for (auto* next = static_cast<char*>(memory_.get()); at::Tensor& piece : snapshot_.pieces) {
-    piece = at::from_blob(next, piece.sizes(), piece.scalar_type()).copy_(piece);
+  for (auto* next = static_cast<char*>(memory_.get());
+       const Snapshot::Piece& piece : std::exchange(snapshot_.pieces, {})) {
+    piece.elements.CopyTo(copies_.emplace_back(at::from_blob(next, piece.elements.value.sizes(), piece.dtype)));
     next += Padded(piece);
   }
   thread_ = std::jthread([this] {
@@ -98,7 +101,7 @@ absl::Status CheckpointWriter::Write() {
                             announce(begun.ok() ? absl::StatusOr<std::string>(partial.filename()) : begun));
     partial.replace_filename(name);
     const absl::StatusOr<std::string> share = CatchExceptions([&] { return WriteShard(partial); });
-    snapshot_.pieces.clear();
+    copies_.clear();
     memory_.reset();
     SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> shares, confer(share));
     const absl::Status committed = leads ? Commit(partial, shares) : absl::OkStatus();
@@ -128,15 +131,15 @@ absl::StatusOr<std::string> CheckpointWriter::WriteShard(const fs::path& partial
   proto::Manifest& manifest = snapshot_.manifest;
   const std::string file = ShardName(session_.rank());
   std::vector<TensorInfo> tensors;
-  tensors.reserve(snapshot_.pieces.size());
-  for (int i = 0; const at::Tensor& piece : snapshot_.pieces)
+  tensors.reserve(copies_.size());
+  for (int i = 0; const at::Tensor& piece : copies_)
     tensors.push_back({KeyOf(manifest.pieces(i++)), piece.scalar_type(), piece.sizes().vec()});
   if (tensors.empty()) return manifest.SerializeAsString();
   absl::Status written =
       WriteSafetensors(partial / file, tensors, [&](const TensorInfo& info) -> absl::StatusOr<at::Tensor> {
         SLUICE_RETURN_IF_ERROR(session_.status());
         const auto index = static_cast<int>(&info - tensors.data());
-        const at::Tensor& piece = snapshot_.pieces[index];
+        const at::Tensor& piece = copies_[index];
         manifest.mutable_pieces(index)->set_file(file);
         manifest.mutable_pieces(index)->set_crc32c(
             Crc32c({static_cast<const char*>(piece.const_data_ptr()), piece.nbytes()}));

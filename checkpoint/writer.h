@@ -14,6 +14,7 @@
 #include "ATen/core/Tensor.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "sluice/nn/master.h"
 #include "sluice/proto/checkpoint.pb.h"
 #include "sluice/rpc/session.h"
 
@@ -21,10 +22,16 @@ namespace sluice {
 
 // One rank's share of a checkpoint.
 struct Snapshot {
+  struct Piece {
+    // Flat, and on any device.
+    StoredWeight elements;
+    // As it is written.
+    at::ScalarType dtype;
+  };
+
   // All ranks' are merged. Its pieces lack their file and checksum.
   proto::Manifest manifest;
-  // The elements of each piece, on any device.
-  std::vector<at::Tensor> pieces;
+  std::vector<Piece> pieces;
   // Only rank 0's are written.
   std::map<std::string, std::string> files;
 };
@@ -53,6 +60,8 @@ class CheckpointWriter {
   Session& session_;
   const std::filesystem::path folder_;
   Snapshot snapshot_;
+  // The pieces' copies, which lie in `memory_`.
+  std::vector<at::Tensor> copies_;
   std::shared_ptr<void> memory_;
 
   mutable absl::Mutex mutex_;

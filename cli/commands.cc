@@ -17,6 +17,7 @@
 #include "sluice/base/text.h"
 #include "sluice/base/version.h"
 #include "sluice/cli/bench.h"
+#include "sluice/cli/bench_kernels.h"
 #include "sluice/cli/exit.h"
 #include "sluice/cli/export.h"
 #include "sluice/cli/generate.h"
@@ -38,6 +39,7 @@ struct Arguments {
   LaunchFlags launch;
   PlanFlags plan;
   BenchFlags bench;
+  KernelBenchFlags kernel_bench;
   PlanOutput plan_output;
   StatusFlags status;
   ExportFlags exporting;
@@ -62,10 +64,18 @@ void AddLaunch(CLI::App& command, LaunchFlags& flags) {
 }
 
 void AddBench(CLI::App& app, Arguments& arguments) {
+  CLI::App& bench = *app.add_subcommand("bench", "Measure this machine or cluster")->require_subcommand(1);
+  CLI::App& kernels = *bench.add_subcommand("kernels", "Check and time each fused kernel against its reference");
+  KernelBenchFlags& of_kernels = arguments.kernel_bench;
+  kernels.add_option("--device", of_kernels.device, "auto, cpu or cuda")->check(CLI::IsMember({"auto", "cpu", "cuda"}));
+  kernels.add_option("--precision", of_kernels.precision, "As train.precision")
+      ->transform(CLI::IsMember({"auto", "fp32", "bf16", "fp16"}, CLI::ignore_case));
+  kernels.add_option("--tokens", of_kernels.tokens, "In a microbatch (default: 4096 on a GPU, 256 on the CPU)")
+      ->check(CLI::Range(1, 1 << 16));
+  kernels.add_flag("--json", of_kernels.json, "Print a line of JSON for each row");
+
   CLI::App& comm =
-      *app.add_subcommand("bench", "Measure this machine or cluster")
-           ->require_subcommand(1)
-           ->add_subcommand("comm", "Time the collectives and check their values, here or under a launcher");
+      *bench.add_subcommand("comm", "Time the collectives and check their values, here or under a launcher");
   BenchFlags& flags = arguments.bench;
   comm.add_option("--ranks", flags.ranks,
                   "Start this many workers on this host (default: one for each GPU, at least 2)")
@@ -209,7 +219,9 @@ void AddCommands(CLI::App& app, Arguments& arguments) {
   plan.add_flag("--csv", arguments.plan_output.csv, "Print only the schedule, in PyTorch's compute-only CSV");
 }
 
-absl::Status Dispatch(const std::string& command, const Arguments& arguments) {
+absl::Status Dispatch(const CLI::App& given, const Arguments& arguments) {
+  const std::string& command = given.get_name();
+  if (command == "bench" && given.got_subcommand("kernels")) return BenchKernels(arguments.kernel_bench);
   if (command == "bench") return BenchComm(arguments.bench, arguments.launch);
   if (command == "run" && arguments.serve)
     return RunLocally({"worker", "--serve"}, arguments.config, arguments.overrides, Job::Purpose::kServe);
@@ -272,7 +284,7 @@ int Main(int argc, char** argv) {
   }
   StartOpenMp();
   const absl::Status ready = ReturnToUsersFolder();
-  return Conclude(ready.ok() ? Dispatch(app.get_subcommands()[0]->get_name(), arguments) : ready);
+  return Conclude(ready.ok() ? Dispatch(*app.get_subcommands()[0], arguments) : ready);
 }
 
 }  // namespace sluice

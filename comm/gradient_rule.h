@@ -3,6 +3,7 @@
 #define SLUICE_COMM_GRADIENT_RULE_H_
 
 #include <functional>
+#include <vector>
 
 #include "ATen/core/Tensor.h"
 #include "absl/functional/function_ref.h"
@@ -21,6 +22,22 @@ struct GradientRule {
 
 // Returns `forward()`, which runs without autograd, with `rule` as its derivative with respect to `input`.
 at::Tensor WithGradientRule(const at::Tensor& input, absl::FunctionRef<at::Tensor()> forward, GradientRule rule);
+
+using Tensors = std::vector<at::Tensor>;
+
+// For an operation with several inputs or outputs, or one that saves more than its input.
+struct MultiGradientRule {
+  // From the outputs' gradients and what the forward pass saved, to a gradient for each input. Any gradient may be
+  // undefined, but it is called only if some output has one.
+  std::function<Tensors(const Tensors& gradients, const Tensors& saved)> backward;
+  // Whether `backward` adds to the gradients of parameters. The outputs then require a gradient even if no input does.
+  bool trains = false;
+};
+
+// Returns `forward(saved)`, which runs without autograd, with `rule` as its derivative with respect to `inputs`, of
+// which some may be undefined. What `forward` puts in `saved` is freed as soon as `backward` has run.
+Tensors WithGradientRule(const Tensors& inputs, absl::FunctionRef<Tensors(Tensors& saved)> forward,
+                         MultiGradientRule rule);
 
 }  // namespace sluice
 

@@ -106,7 +106,10 @@ absl::Status Group::Dispatch(const Collective& operation) {
 
   const bool sums = (operation.kind == Kind::kAllReduce || operation.kind == Kind::kReduceScatter) &&
                     (operation.reduction == Reduction::kSum || operation.reduction == Reduction::kMean);
-  SLUICE_ASSIGN_OR_RETURN(const bool done, options_.deterministic&& sums ? false : communicator_->RunNative(plain));
+  // A sum of integers is the same in any order.
+  const bool keeps_order =
+      options_.deterministic && sums && !at::isIntegralType(plain.inputs[0].scalar_type(), /*includeBool=*/true);
+  SLUICE_ASSIGN_OR_RETURN(const bool done, keeps_order ? false : communicator_->RunNative(plain));
   if (!done) SLUICE_RETURN_IF_ERROR(RunComposed(*communicator_, plain));
 
   for (size_t i = 0; i < plain.outputs.size(); ++i) {

@@ -33,6 +33,11 @@ class CountingAllocator final : public c10::Allocator {
   }
 };
 
+c10::CachingAllocator::Stat GpuBytes(c10::Device device) {
+  const auto statistics = c10::getDeviceAllocator(device.type())->getDeviceStats(device.index());
+  return statistics.allocated_bytes[static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE)];
+}
+
 }  // namespace
 
 MemoryGauge::MemoryGauge(c10::Device device) : device_(device), replaced_(c10::GetCPUAllocator()) {
@@ -51,9 +56,9 @@ MemoryGauge::~MemoryGauge() { c10::SetCPUAllocator(replaced_); }
 
 int64_t MemoryGauge::Read(bool peak) const {
   if (device_.is_cpu()) return peak ? bytes_peak : bytes_now;
-  const auto statistics = c10::getDeviceAllocator(device_.type())->getDeviceStats(device_.index());
-  const auto& bytes = statistics.allocated_bytes[static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE)];
-  return peak ? bytes.peak : bytes.current;
+  return peak ? GpuBytes(device_).peak : GpuBytes(device_).current;
 }
+
+int64_t AllocatedBytes(c10::Device device) { return GpuBytes(device).current; }
 
 }  // namespace sluice

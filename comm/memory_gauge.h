@@ -28,6 +28,9 @@ class MemoryGauge {
   int64_t start_ = 0;
 };
 
+// What the tensors on a GPU hold now.
+int64_t AllocatedBytes(c10::Device device);
+
 }  // namespace sluice
 
 #endif  // SLUICE_COMM_MEMORY_GAUGE_H_

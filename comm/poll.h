@@ -2,6 +2,7 @@
 #define SLUICE_COMM_POLL_H_
 
 #include <algorithm>
+#include <thread>
 
 #include "absl/time/clock.h"
 #include "sluice/base/clock.h"
@@ -9,15 +10,23 @@
 
 namespace sluice {
 
-// Asks `busy`, which returns a StatusOr<bool>, until it says no or fails. For what offers no event to sleep on. Each
-// pause is a small share of the time waited so far, which bounds both the delay and the use of the core.
+// Asks `busy`, which returns a StatusOr<bool>, until it says no or fails. For what offers no event to sleep on.
+//
+// At first it only yields, since a non-blocking NCCL call is usually ready within microseconds and the shortest real
+// sleep takes 50 to 100. Then each pause is a small share of the time waited so far, which bounds both the delay and
+// the use of the core.
 template <typename Busy>
 absl::Status PollWhile(const Busy& busy) {
+  constexpr int kPollsBeforeSleeping = 500;
   const absl::Duration start = MonotonicNow();
-  while (true) {
+  for (int64_t polls = 0;; ++polls) {
     SLUICE_ASSIGN_OR_RETURN(const bool again, busy());
     if (!again) return absl::OkStatus();
-    absl::SleepFor(std::clamp((MonotonicNow() - start) / 64, absl::Microseconds(5), absl::Microseconds(500)));
+    if (polls < kPollsBeforeSleeping) {
+      std::this_thread::yield();
+    } else {
+      absl::SleepFor(std::clamp((MonotonicNow() - start) / 64, absl::Microseconds(5), absl::Microseconds(500)));
+    }
   }
 }
 

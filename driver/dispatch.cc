@@ -78,13 +78,22 @@ absl::StatusOr<Command> SendCommand(const Pipeline& pipeline, const Order& order
   SLUICE_ASSIGN_OR_RETURN(const Mesh mesh, Mesh::Make(world.size(), replicas, groups.tensor->size()));
   // NCCL carries only device memory.
   const auto upload = [&](const at::Tensor& tensor) { return tensor.to(world.device()); };
+  // Token targets travel in the header instead, so that the head's host can see which tokens have one.
+  constexpr size_t kMostHostBytes = 16 << 20;
+  size_t host_bytes = 0;
+  const auto upload_target = [&](const at::Tensor& tensor) {
+    return tensor.scalar_type() == at::kLong && (host_bytes += tensor.nbytes()) <= kMostHostBytes ? tensor
+                                                                                                  : upload(tensor);
+  };
   world.session().Await("the other ranks to take the driver's call");
   for (int rank = 1; rank < world.size(); ++rank) {
+    host_bytes = 0;
     const int place = mesh.RankIn(Axis::kPipeline, rank);
     std::vector<Value> items = {static_cast<int64_t>(order.kind), order.request};
     for (const Microbatch& data : ShareOf(microbatches, mesh.RankIn(Axis::kData, rank), replicas)) {
       items.push_back(place == layout.RankOfStage(0) ? MapTensors(data.input, upload) : Value());
-      items.push_back(place == layout.RankOfStage(layout.stages() - 1) ? MapTensors(data.target, upload) : Value());
+      items.push_back(place == layout.RankOfStage(layout.stages() - 1) ? MapTensors(data.target, upload_target)
+                                                                       : Value());
     }
     SLUICE_RETURN_IF_ERROR(SendValue(world, rank, kLabel, c10::ivalue::Tuple::create(std::move(items))));
   }

@@ -28,13 +28,14 @@ class Executor {
       if (computes) ++next_action_;
       // What is left when both sides of a transfer skip it is still in the global order, and so cannot deadlock.
       if (pass_.forward_only && action.kind != ActionKind::kForward) continue;
-      if (action.microbatch >= pass_.microbatches) {
-        if (const Stage::LayerListener listener = ListenerFor(action); listener && computes && action.Releases())
-          listener(rank_.stages.at(action.stage).first_layer());
-        continue;
+      const bool skipped = action.microbatch >= pass_.microbatches;
+      if (!skipped) {
+        const TraceRange range(Describe(instruction));
+        SLUICE_RETURN_IF_ERROR(computes ? Compute(action) : Transfer(instruction));
       }
-      const TraceRange range(Describe(instruction));
-      SLUICE_RETURN_IF_ERROR(computes ? Compute(action) : Transfer(instruction));
+      const bool tells = SendsGradient(action) ? instruction.kind == Instruction::Kind::kSend : skipped && computes;
+      if (pass_.listener && tells && IsLast(action) && action.Releases())
+        pass_.listener(rank_.stages.at(action.stage).first_layer());
     }
     rank_.session.Await("its last sends");
     SLUICE_RETURN_IF_ERROR(rank_.communicator.Flush());
@@ -97,9 +98,12 @@ class Executor {
     const Action& next = schedule_.actions[rank_.communicator.rank()][next_action_];
     const bool needed_next = next.stage == action.stage && next.microbatch == action.microbatch;
     if (action.stage == 0) operand = pass_.feeder.Get(action.microbatch).input;
-    Stage::Work work{std::move(operand), last ? pass_.feeder.Get(action.microbatch).target : Value(),
-                     pass_.random_key(action.microbatch), pass_.recompute[action.stage] && !needed_next,
-                     pass_.loss_scale};
+    Stage::Work work{std::move(operand),
+                     last ? pass_.feeder.Get(action.microbatch).target : Value(),
+                     pass_.random_key(action.microbatch),
+                     pass_.recompute[action.stage] && !needed_next,
+                     pass_.loss_scale,
+                     last ? pass_.feeder.HostTarget(action.microbatch) : Value()};
     SLUICE_ASSIGN_OR_RETURN(Stage::Result result, pass_.forward_only
                                                       ? stage.Evaluate(std::move(work), pass_.forward_only->loss)
                                                       : stage.Forward(action.microbatch, std::move(work)));
@@ -109,8 +113,18 @@ class Executor {
     return Value();
   }
 
+  bool IsLast(const Action& action) const { return action.microbatch + 1 == schedule_.microbatches; }
+
+  // Whether it is a whole backward pass whose result goes to another rank. The listener is then told only after that
+  // send. NCCL's communicators launch in the host's order, so the stage before would wait for the listener's
+  // all-reduces.
+  bool SendsGradient(const Action& action) const {
+    const std::optional<int> stage = schedule_.Destination(action);
+    return action.Releases() && stage && schedule_.stage_ranks[*stage] != schedule_.stage_ranks[action.stage];
+  }
+
   Stage::LayerListener ListenerFor(const Action& action) const {
-    return action.microbatch + 1 == schedule_.microbatches ? pass_.listener : nullptr;
+    return IsLast(action) && !SendsGradient(action) ? pass_.listener : nullptr;
   }
 
   absl::StatusOr<Value> TakeResult(const Action& producer) {

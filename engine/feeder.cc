@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "sluice/comm/streams.h"
+#include "sluice/nn/backend.h"
 
 namespace sluice {
 
@@ -12,23 +13,21 @@ void Feeder::Load(const Batch& batch, bool inputs, bool targets) {
   if (!device_.is_cpu() && !stream_)
     stream_ = c10::impl::VirtualGuardImpl(device_.type()).getStreamFromGlobalPool(device_);
   Clear();
-  const auto upload = std::bind_front(&Feeder::Upload, this);
+  const auto upload = std::bind_front(&Feeder::CopyToDevice, this);
   for (const Microbatch& data : batch) {
     batch_.push_back(
         {inputs ? MapTensors(data.input, upload) : Value(), targets ? MapTensors(data.target, upload) : Value()});
+    host_targets_.push_back(data.target);
     if (stream_) arrivals_.emplace_back(device_.type()).record(*stream_);
   }
 }
 
-at::Tensor Feeder::Upload(const at::Tensor& tensor) const {
+at::Tensor Feeder::CopyToDevice(const at::Tensor& tensor) const {
   // Always a copy, since a layer or the loss may change it in place.
   if (!stream_ || !tensor.is_cpu())
     return tensor.detach().to(at::device(device_), /*non_blocking=*/false, /*copy=*/true);
-  // A copy even of pinned memory, since the caller may reuse its own as soon as the call returns.
-  const at::Tensor pinned =
-      tensor.new_empty(tensor.sizes(), tensor.options().pinned_memory(true)).copy_(tensor.detach());
   const c10::StreamGuard on(*stream_);
-  return pinned.to(device_, tensor.scalar_type(), /*non_blocking=*/true);
+  return Upload(tensor.detach(), device_);
 }
 
 const Microbatch& Feeder::Get(int index) {
@@ -42,6 +41,7 @@ const Microbatch& Feeder::Get(int index) {
 
 void Feeder::Clear() {
   batch_.clear();
+  host_targets_.clear();
   arrivals_.clear();
 }
 

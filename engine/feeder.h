@@ -21,14 +21,17 @@ class Feeder {
   void Load(const Batch& batch, bool inputs, bool targets);
   // A copy of a microbatch of that batch, without autograd history and ready for the current stream.
   const Microbatch& Get(int index);
+  // The caller's own target, which is valid until Clear().
+  const Value& HostTarget(int index) const { return host_targets_[index]; }
   void Clear();
 
  private:
-  at::Tensor Upload(const at::Tensor& tensor) const;
+  at::Tensor CopyToDevice(const at::Tensor& tensor) const;
 
   const at::Device device_;
   std::optional<c10::Stream> stream_;
   Batch batch_;
+  std::vector<Value> host_targets_;
   std::vector<c10::Event> arrivals_;
 };
 

@@ -4,6 +4,7 @@
 #include "sluice/base/status.h"
 #include "sluice/comm/value_codec.h"
 #include "sluice/comm/value_collectives.h"
+#include "sluice/nn/master.h"
 #include "sluice/nn/parameter.h"
 #include "sluice/optimizer/ties.h"
 
@@ -37,16 +38,27 @@ absl::StatusOr<at::Tensor> Fetch(const MeshGroups& groups, const ParameterInfo& 
 
 }  // namespace
 
-absl::StatusOr<at::Tensor> FetchValue(const MeshGroups& groups, const ParameterInfo& info) {
-  return Fetch(groups, info, [&](Communicator& pipeline) -> absl::StatusOr<at::Tensor> {
-    if (pipeline.rank() == info.owner()) {
-      if (info.owner() != 0) SLUICE_RETURN_IF_ERROR(SendValue(pipeline, 0, info.name, info.FirstLocal()->value));
-      return info.FirstLocal()->value;
-    }
-    if (pipeline.rank() != 0) return at::Tensor();
-    SLUICE_ASSIGN_OR_RETURN(const Value value, ReceiveValue(pipeline, info.owner(), info.name));
-    return value.toTensor();
-  });
+absl::StatusOr<at::Tensor> FetchValue(const MeshGroups& groups, const ParameterInfo& info, bool has_remainder) {
+  const auto fetch = [&](at::Tensor Parameter::* half) {
+    return Fetch(groups, info, [&](Communicator& pipeline) -> absl::StatusOr<at::Tensor> {
+      if (pipeline.rank() == info.owner()) {
+        if (info.owner() != 0) SLUICE_RETURN_IF_ERROR(SendValue(pipeline, 0, info.name, info.FirstLocal()->*half));
+        return info.FirstLocal()->*half;
+      }
+      if (pipeline.rank() != 0) return at::Tensor();
+      SLUICE_ASSIGN_OR_RETURN(const Value value, ReceiveValue(pipeline, info.owner(), info.name));
+      return value.toTensor();
+    });
+  };
+  StoredWeight stored;
+  SLUICE_ASSIGN_OR_RETURN(stored.value, fetch(&Parameter::value));
+  if (has_remainder) {
+    SLUICE_ASSIGN_OR_RETURN(stored.remainder, fetch(&Parameter::remainder));
+  }
+  if (!stored.value.defined() || stored.value.scalar_type() == info.dtype) return stored.value;
+  at::Tensor whole = stored.value.new_empty(info.shape, info.dtype);
+  stored.CopyTo(whole);
+  return whole;
 }
 
 absl::StatusOr<at::Tensor> FetchMeanGradient(const MeshGroups& groups, const ParameterInfo& info,

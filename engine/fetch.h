@@ -15,7 +15,8 @@
 
 namespace sluice {
 
-absl::StatusOr<at::Tensor> FetchValue(const MeshGroups& groups, const ParameterInfo& info);
+// In the parameter's declared dtype, however it is stored.
+absl::StatusOr<at::Tensor> FetchValue(const MeshGroups& groups, const ParameterInfo& info, bool has_remainder);
 
 // The sum over a trainable parameter's uses, which must each have been summed over the replicas, divided by the sum of
 // the replicas' scalar `weight` if that is defined.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "ATen/ops/ones.h"
 #include "ATen/ops/zeros.h"
 #include "c10/util/accumulate.h"
 #include "sluice/base/clock.h"
@@ -13,6 +14,7 @@
 #include "sluice/comm/value_collectives.h"
 #include "sluice/engine/local_model.h"
 #include "sluice/engine/stage.h"
+#include "sluice/nn/matmul.h"
 #include "sluice/optimizer/optimizer.h"
 
 namespace sluice {
@@ -44,6 +46,16 @@ double BytesOf(const Value& value) {
   return bytes;
 }
 
+// For one layer alone.
+BucketOptions BucketingFor(const OptimizerOptions& options, int replicas, Precision precision) {
+  return {.stages = {0},
+          .replicas = replicas,
+          .zero = options.shard,
+          .bytes = INT64_MAX,
+          .precision = precision.matmul,
+          .whole_masters = static_cast<bool>(options.torch)};
+}
+
 // Milliseconds from one Lap() to the next, with the device run dry at each.
 class Stopwatch {
  public:
@@ -68,13 +80,14 @@ using Times = std::array<double, 3>;
 class Specimen {
  public:
   // `others` stands for the rank's other layers, which pass through the caches between two turns of this one.
-  Specimen(const MeshGroups& groups, at::ScalarType precision, const at::Tensor& others, Value input, Value target)
+  Specimen(const MeshGroups& groups, Precision precision, const at::Tensor& others, Value input, const Value& target)
       : groups_(groups),
         precision_(precision),
         others_(others),
         device_(groups.world->device()),
         input_(std::move(input)),
-        target_(std::move(target)) {}
+        host_target_(target),
+        target_(MapTensors(target, [&](const at::Tensor& tensor) { return tensor.detach().to(device_); })) {}
 
   Specimen(const Specimen&) = delete;
   Specimen& operator=(const Specimen&) = delete;
@@ -96,9 +109,10 @@ class Specimen {
     Stopwatch first_pass(world);
     SLUICE_RETURN_IF_ERROR(Pass([&](bool forward, double others) {
                              (forward ? profile.held : profile.held_for_weights) =
-                                 std::max(0.0, static_cast<double>(gauge->now()) - others);
+                                 std::max(0.0, static_cast<double>(gauge->now()) - others - CastBytes());
                            }).status());
-    profile.scratch = std::max(0.0, static_cast<double>(gauge->peak()) - profile.held);
+    profile.scratch = std::max(0.0, static_cast<double>(gauge->peak()) - profile.held - CastBytes());
+    profile.state_bytes += CastBytes();
     gauge.reset();
 
     const auto wanted = static_cast<int64_t>(kBudgetMs / (first_pass.Lap() + 1e-3));
@@ -110,10 +124,11 @@ class Specimen {
       SLUICE_ASSIGN_OR_RETURN(const Times pass, Pass([](bool, double) {}));
       for (size_t part = 0; part < pass.size(); ++part) times[part].push_back(pass[part]);
     }
+    const at::Tensor divisor = at::ones({}, at::device(device_).dtype(at::kDouble));
     for (int i = 0; i < fewest; ++i) {
       others_.add_(1);
       Stopwatch watch(world);
-      optimizer_->Step(/*squared_norm=*/0, /*weight=*/1);
+      optimizer_->Step(divisor);
       times[3].push_back(watch.Lap());
     }
     for (size_t part = 0; part < times.size(); ++part) profile.*kFields[part] = Undisturbed(times[part]);
@@ -133,8 +148,7 @@ class Specimen {
                                 loss, Metrics(), device_, tensor.size() > 1 ? &tensor : nullptr, precision_);
     SLUICE_ASSIGN_OR_RETURN(table_, ParameterTable::Merge({ParameterTable::Declare(parameters_)}, 0, parameters_,
                                                           tensor.rank(), tensor.size()));
-    buckets_ = AllocateParameters(table_, device_,
-                                  {.stages = {0}, .replicas = replicas, .zero = options.shard, .bytes = INT64_MAX});
+    buckets_ = AllocateParameters(table_, device_, BucketingFor(options, replicas, precision_));
     options.lr = options.min_lr = 0;
     // The user's own optimizer is taken to cost what AdamW does.
     options.torch = nullptr;
@@ -142,10 +156,15 @@ class Specimen {
     for (const ParameterInfo& info : table_.entries()) {
       if (info.numel() <= kLargestInitialised || info.buffer)
         SetLocalPart(info, info.FirstLocal()->InitialValue(0), tensor);
-      // Now, so that it counts once and not for each microbatch.
-      if (info.shape.size() >= 2) info.FirstLocal()->ValueIn(precision_);
     }
     return absl::OkStatus();
+  }
+
+  // Of the 16-bit casts of fp32 weights, which count once and not for each microbatch.
+  double CastBytes() const {
+    double bytes = 0;
+    for (const Parameter& parameter : parameters_) bytes += BytesOf(parameter.rounded);
+    return bytes;
   }
 
   // A layer may change its input in place.
@@ -161,7 +180,9 @@ class Specimen {
     others_.add_(1);
     Value input = Fresh();
     Stopwatch watch(groups_.world->communicator());
-    SLUICE_ASSIGN_OR_RETURN(Stage::Result result, stage_->Forward(0, {std::move(input), target_}));
+    SLUICE_ASSIGN_OR_RETURN(
+        Stage::Result result,
+        stage_->Forward(0, {.input = std::move(input), .target = target_, .host_target = host_target_}));
     times[0] = watch.Lap();
     after(/*forward=*/true, BytesOf(input_));
     others_.add_(1);
@@ -181,10 +202,11 @@ class Specimen {
   }
 
   const MeshGroups& groups_;
-  const at::ScalarType precision_;
+  const Precision precision_;
   const at::Tensor& others_;
   const at::Device device_;
   const Value input_;
+  const Value host_target_;
   const Value target_;
   std::deque<Parameter> parameters_;
   ParameterTable table_;
@@ -214,19 +236,25 @@ absl::StatusOr<double> TimeLinks(Communicator& pipeline, double bytes) {
   return slowest;
 }
 
-double LocalBytes(const ParameterSpec& spec, int tensor) {
-  return static_cast<double>(c10::multiply_integers(spec.shape) * c10::elementSize(spec.dtype)) /
+// Of its value and any remainder.
+double LocalBytes(const ParameterSpec& spec, int tensor, Precision precision) {
+  const ParameterInfo info{
+      .dtype = spec.dtype, .trainable = spec.trainable, .buffer = spec.buffer, .compact = spec.compact};
+  const at::ScalarType dtype = spec.trainable ? spec.dtype : StoredDtype(info, {.precision = precision.matmul});
+  return static_cast<double>(c10::multiply_integers(spec.shape) * c10::elementSize(dtype)) /
          (spec.partition ? tensor : 1);
 }
 
 // `state` is the optimizer's, in copies of a parameter.
-void NoteTies(const std::deque<Parameter>& parameters, double state, int tensor, ModelProfile& profile) {
+void NoteTies(const std::deque<Parameter>& parameters, double state, int tensor, Precision precision,
+              ModelProfile& profile) {
   std::map<std::string, int> first_users;
   for (const Parameter& parameter : parameters) {
     const int first = first_users.try_emplace(parameter.spec.name, parameter.layer).first->second;
     if (first != parameter.layer)
       profile.ties.push_back(
-          {first, parameter.layer, LocalBytes(parameter.spec, tensor) * (1 + (parameter.spec.trainable ? state : 0))});
+          {first, parameter.layer,
+           LocalBytes(parameter.spec, tensor, precision) * (1 + (parameter.spec.trainable ? state : 0))});
   }
 }
 
@@ -261,17 +289,24 @@ ModelProfile EstimateLayers(const Model& model) {
 }
 
 absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model& model, const Microbatch& sample,
-                                           const OptimizerOptions& optimizer, int replicas, at::ScalarType precision) {
+                                           const OptimizerOptions& optimizer, int replicas, Precision precision) {
   Session& session = groups.world->communicator().session();
   const at::Device device = groups.world->device();
   const auto upload = [&](const at::Tensor& tensor) { return tensor.detach().to(device); };
-  const Value target = MapTensors(sample.target, upload);
+
+  // cuBLAS takes its workspace at its first call, which would count as the first layer's activations. On a GPU, all
+  // that outlasts the layers counts once for the rank instead.
+  if (!device.is_cpu()) {
+    const at::Tensor square = at::zeros({16, 16}, at::device(device).dtype(precision.matmul));
+    // With a bias it goes through cuBLASLt, which has a workspace of its own.
+    for (const at::Tensor& bias : {at::Tensor(), square[0]}) Matmul(square.clone(), square, square, {.added = bias});
+  }
 
   double own_bytes = 0;
   const std::deque<Parameter> parameters = model.DeclaredParameters();
   // With their gradients.
   for (const Parameter& parameter : parameters)
-    own_bytes += 2 * LocalBytes(parameter.spec, groups.tensor->size()) / groups.pipeline->size();
+    own_bytes += 2 * LocalBytes(parameter.spec, groups.tensor->size(), precision) / groups.pipeline->size();
   at::Tensor others = at::zeros({device.is_cpu() ? static_cast<int64_t>(std::min(own_bytes, kMostCacheBytes) / 4) : 0});
 
   // What every action costs, even with nothing to do, is counted once for a stage and not for each of its layers.
@@ -291,7 +326,7 @@ absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model
     if (kinds.contains(spec.kind) && !is_last) {
       last = kinds[spec.kind];
     } else {
-      SLUICE_ASSIGN_OR_RETURN(last, Specimen(groups, precision, others, last.second, is_last ? target : Value())
+      SLUICE_ASSIGN_OR_RETURN(last, Specimen(groups, precision, others, last.second, is_last ? sample.target : Value())
                                         .Measure(spec, is_last ? model.loss : nullptr, optimizer, replicas));
       last.first.forward = std::max(0.0, last.first.forward - empty.first.forward);
       last.first.input_grad = std::max(0.0, last.first.input_grad - empty.first.input_grad);
@@ -303,14 +338,14 @@ absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model
   others.reset();
 
   NoteTies(parameters, 1.0 * optimizer.StateTensors() / (optimizer.shard ? replicas : 1), groups.tensor->size(),
-           profile);
+           precision, profile);
   // A probe that came early would count as part of the layer that its receiver is measuring.
   SLUICE_RETURN_IF_ERROR(session.AllGather("").status());
   std::vector<double> outputs(profile.layers.size());
   std::ranges::transform(profile.layers, outputs.begin(), &LayerProfile::output_bytes);
   std::ranges::sort(outputs);
   SLUICE_ASSIGN_OR_RETURN(profile.transfer, TimeLinks(groups.pipeline->communicator(), outputs[outputs.size() / 2]));
-  if (device.is_cpu()) profile.base_bytes = static_cast<double>(ResidentBytesInUse());
+  profile.base_bytes = static_cast<double>(device.is_cpu() ? ResidentBytesInUse() : AllocatedBytes(device));
   SLUICE_RETURN_IF_ERROR(Agree(groups.world->communicator(), profile));
   return profile;
 }

@@ -6,6 +6,7 @@
 #include "absl/status/statusor.h"
 #include "sluice/comm/mesh_groups.h"
 #include "sluice/engine/batch.h"
+#include "sluice/engine/precision.h"
 #include "sluice/engine/schedule/profile.h"
 #include "sluice/nn/layer.h"
 #include "sluice/optimizer/options.h"
@@ -19,7 +20,7 @@ ModelProfile EstimateLayers(const Model& model);
 // layer at a time, so all are as busy as they will be in training. `replicas` shares the optimizer's state under ZeRO.
 // The links along the pipeline are timed too.
 absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model& model, const Microbatch& sample,
-                                           const OptimizerOptions& optimizer, int replicas, at::ScalarType precision);
+                                           const OptimizerOptions& optimizer, int replicas, Precision precision);
 
 }  // namespace sluice
 

@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "sluice/base/status.h"
 #include "sluice/comm/coalesced.h"
+#include "sluice/nn/master.h"
 #include "sluice/optimizer/ties.h"
 
 namespace sluice {
@@ -71,14 +72,15 @@ absl::Status CheckModel(const Model& model) {
 }
 
 void SetLocalPart(const ParameterInfo& info, const at::Tensor& whole, const Group& tensor_group) {
-  const at::Tensor& value = info.FirstLocal()->value;
-  if (whole.is_same(value)) return;
-  value.copy_(info.partition ? info.partition->PartOf(whole, tensor_group.rank(), tensor_group.size()) : whole);
+  const Parameter& own = *info.FirstLocal();
+  if (whole.is_same(own.value)) return;
+  StoredWeight{own.value, own.remainder}.Set(
+      info.partition ? info.partition->PartOf(whole, tensor_group.rank(), tensor_group.size()) : whole);
 }
 
 absl::StatusOr<std::unique_ptr<LocalModel>> LocalModel::Build(const MeshGroups& groups, const Model& model,
                                                               const Layout& layout, uint64_t seed,
-                                                              at::ScalarType precision) {
+                                                              Precision precision) {
   const Group& pipeline = *groups.pipeline;
   Session& session = pipeline.communicator().session();
   const at::Device device = pipeline.device();
@@ -124,7 +126,10 @@ absl::Status LocalModel::Fill(const MeshGroups& groups, uint64_t seed, const Par
     if (load ? info.buffer : info.owner() == pipeline.rank())
       SetLocalPart(info, first->InitialValue(seed), *groups.tensor);
     if (!load) continue;
-    const at::Tensor whole = info.local_shape == info.shape ? first->value : at::empty(info.shape, info.dtype);
+    const bool split = first->remainder.defined();
+    const at::Tensor whole = info.local_shape == info.shape && !split
+                                 ? first->value
+                                 : at::empty(info.shape, split ? info.dtype : first->value.scalar_type());
     SLUICE_RETURN_IF_ERROR(load(info, whole));
     SetLocalPart(info, whole, *groups.tensor);
   }

@@ -26,8 +26,7 @@ struct LocalModel {
   // Collective. Ranks that differ on the layers' names or on the layout are bad input. The parameters have no memory
   // yet.
   static absl::StatusOr<std::unique_ptr<LocalModel>> Build(const MeshGroups& groups, const Model& model,
-                                                           const Layout& layout, uint64_t seed,
-                                                           at::ScalarType precision);
+                                                           const Layout& layout, uint64_t seed, Precision precision);
 
   // Collective, once the parameters have memory. Gives them their first values, through `load` if it is set.
   absl::Status Fill(const MeshGroups& groups, uint64_t seed, const ParameterLoader& load);

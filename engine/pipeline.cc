@@ -4,6 +4,7 @@
 #include <map>
 #include <utility>
 
+#include "ATen/ops/empty.h"
 #include "ATen/ops/zeros.h"
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
@@ -19,6 +20,7 @@
 #include "sluice/comm/value_collectives.h"
 #include "sluice/engine/executor.h"
 #include "sluice/engine/fetch.h"
+#include "sluice/engine/kernel_check.h"
 #include "sluice/engine/layer_timing.h"
 #include "sluice/engine/local_model.h"
 #include "sluice/engine/schedule/planner.h"
@@ -57,18 +59,25 @@ class RankPipeline final : public Pipeline {
                                                 mesh.size(Axis::kPipeline), options_.microbatches));
       session_.Await("its connections");
       SLUICE_ASSIGN_OR_RETURN(groups_, MeshGroups::Open(session_, mesh, options_.device, options_.communication));
+      SLUICE_RETURN_IF_ERROR(CheckKernelsAtStartUp(session_, options_.device, options_.precision));
       SLUICE_ASSIGN_OR_RETURN(plan_, ChoosePlan(model));
-      SLUICE_ASSIGN_OR_RETURN(local_, LocalModel::Build(groups_, model, layout_, options_.seed, options_.precision));
+      SLUICE_ASSIGN_OR_RETURN(local_, LocalModel::Build(groups_, model, layout_, options_.seed, precision()));
       SLUICE_RETURN_IF_ERROR(CheckGroups(options_.optimizer, local_->table));
       session_.Await("its connections");
       SLUICE_RETURN_IF_ERROR(groups_.pipeline->communicator().Connect(local_->peers));
       const auto index = [](std::string* out, const auto& entry) { absl::StrAppend(out, entry.first); };
       session_.Work(
           absl::StrCat("the allocation of the parameters of stage ", absl::StrJoin(local_->stages, " and ", index)));
-      const BucketOptions bucketing{layout_.LayerStages(), groups_.data->rank(), groups_.data->size(),
-                                    options_.optimizer.shard, options_.bucket_bytes};
-      buckets_ = AllocateParameters(local_->table, options_.device, bucketing);
-      replicas_ = std::make_unique<Replicas>(*groups_.data, buckets_, bucketing);
+      bucketing_ = {layout_.LayerStages(),
+                    groups_.data->rank(),
+                    groups_.data->size(),
+                    options_.optimizer.shard,
+                    options_.bucket_bytes,
+                    options_.precision,
+                    /*whole_masters=*/static_cast<bool>(options_.optimizer.torch)};
+      buckets_ = AllocateParameters(local_->table, options_.device, bucketing_);
+      replicas_ = std::make_unique<Replicas>(*groups_.data, buckets_, bucketing_);
+      totaller_ = std::make_unique<Totaller>(groups_, buckets_);
       for (const auto& [name, metric] : model.metrics) metrics_.push_back(name);
       terms_ = at::zeros({2 + 2 * std::ssize(metrics_)}, at::device(options_.device).dtype(at::kDouble));
       SLUICE_RETURN_IF_ERROR(local_->Fill(groups_, options_.seed, options_.load));
@@ -134,27 +143,26 @@ class RankPipeline final : public Pipeline {
       SLUICE_RETURN_IF_ERROR(replicas_->FinishSums());
       session_.Await("the gradients of tied weights");
       SLUICE_RETURN_IF_ERROR(SumTiedGradients(groups_.pipeline->communicator(), local_->table, buckets_));
-      const at::Tensor norms = Timed("the gradient norm", [&] { return BlockNorms(buckets_, groups_); });
+      const at::Tensor squares = Timed("the gradient norm", [&] { return totaller_->OwnSquares(); });
       session_.Await("the other ranks' gradient norms");
-      SLUICE_ASSIGN_OR_RETURN(const StepTotals totals, ReduceTotals(groups_, norms, terms_));
+      const bool mean = reduction_ == LossReduction::kMean;
+      SLUICE_ASSIGN_OR_RETURN(const StepTotals on_device,
+                              totaller_->Reduce(squares, terms_, {mean, LossFactor(), optimizer().clip_norm}));
       terms_.zero_();
       microbatches_in_step_ = 0;
-      const Scores scores = ScoresOf(totals.terms, metrics_);
-      const double weight = reduction_ == LossReduction::kMean ? scores.loss.weight : 1;
-      StepResult result =
-          Timed("the optimizer step", [&] { return optimizer_->Step(totals.squared_norm, weight * LossFactor()); });
-      result.loss_scale = LossFactor();
-      if (loss_scale_) loss_scale_->Update(std::isfinite(totals.squared_norm));
-      result.step = ++steps_;
-      result.loss = scores.loss.sum / weight;
+      SLUICE_ASSIGN_OR_RETURN(const auto updated, Update(on_device));
+      const auto& [totals, lr] = updated;
+      const at::Tensor terms = totals.terms();
+      const Scores scores = ScoresOf({terms.const_data_ptr<double>(), static_cast<size_t>(terms.numel())}, metrics_);
+      StepResult result{.step = ++steps_,
+                        .loss = mean ? scores.loss.mean() : scores.loss.sum,
+                        .grad_norm = totals.grad_norm().item<double>(),
+                        .lr = lr,
+                        .skipped = std::isnan(totals.divisor().item<double>()),
+                        .loss_scale = LossFactor()};
       for (const auto& [name, metric] : scores.metrics) result.metrics[name] = metric.mean();
-      session_.Await("the other ranks' parameters");
-      if (optimizer_->steps_owners_only())
-        SLUICE_RETURN_IF_ERROR(ShareTiedValues(groups_.pipeline->communicator(), local_->table));
-      SLUICE_RETURN_IF_ERROR(replicas_->EndStep());
-      if (options_.data == 1) return result;
-      if (const std::vector<at::Tensor> buffers = local_->Buffers(); !buffers.empty())
-        SLUICE_RETURN_IF_ERROR(BroadcastCoalesced(*groups_.data, buffers, /*root=*/0));
+      optimizer_->CountStep(result.skipped);
+      if (loss_scale_) loss_scale_->Update(std::isfinite(totals.squared_norm().item<double>()));
       return result;
     });
   }
@@ -174,6 +182,11 @@ class RankPipeline final : public Pipeline {
     SLUICE_RETURN_IF_ERROR(options.Check());
     SLUICE_RETURN_IF_ERROR(CheckGroups(options, local_->table));
     if (options.shard != options_.optimizer.shard) return BadInput("shard cannot change once a pipeline is made");
+    for (const ParameterInfo& info : local_->table.entries()) {
+      if (options.torch && HasRemainder(info))
+        return BadInput(info.name,
+                        " is stored in bf16, so a torch::optim optimizer must be given when the pipeline is made");
+    }
     return Guarded([&] {
       StartOptimizer(options);
       return absl::OkStatus();
@@ -248,9 +261,10 @@ class RankPipeline final : public Pipeline {
 
   absl::StatusOr<at::Tensor> FetchParameter(std::string_view name) override {
     SLUICE_ASSIGN_OR_RETURN(const ParameterInfo* info, local_->table.Find(name));
-    return Guarded([&] {
+    return Guarded([&]() -> absl::StatusOr<at::Tensor> {
       session_.Await("the parameter " + info->name);
-      return FetchValue(groups_, *info);
+      SLUICE_RETURN_IF_ERROR(replicas_->ShareRemainders());
+      return FetchValue(groups_, *info, HasRemainder(*info));
     });
   }
 
@@ -348,6 +362,33 @@ class RankPipeline final : public Pipeline {
     return Execute({session_, groups_.pipeline->communicator(), local_->stages, limiter_, timer_}, pass);
   }
 
+  Precision precision() const { return {options_.precision, options_.fp32_residual}; }
+  bool HasRemainder(const ParameterInfo& info) const {
+    return info.trainable && StoredDtype(info, bucketing_) != info.dtype;
+  }
+
+  // Launches the optimizer's step and what follows it, and then waits for the device, for the only time in the step.
+  // Returns the totals on the CPU, and the learning rate.
+  absl::StatusOr<std::pair<StepTotals, double>> Update(const StepTotals& totals) {
+    Communicator& pipeline = groups_.pipeline->communicator();
+    const at::Tensor& numbers = totals.numbers;
+    const StepTotals on_host{numbers.is_cpu() ? numbers
+                                              : at::empty(numbers.sizes(), at::dtype(at::kDouble).pinned_memory(true))
+                                                    .copy_(numbers, /*non_blocking=*/true)};
+    // A torch::optim optimizer cannot skip a step on the device, so for one the wait comes first.
+    const bool waits_first = optimizer_->steps_owners_only();
+    if (waits_first) SLUICE_RETURN_IF_ERROR(pipeline.Synchronize());
+    const double lr =
+        Timed("the optimizer step", [&] { return optimizer_->Step((waits_first ? on_host : totals).divisor()); });
+    session_.Await("the other ranks' parameters");
+    if (optimizer_->steps_owners_only()) SLUICE_RETURN_IF_ERROR(ShareTiedValues(pipeline, local_->table));
+    SLUICE_RETURN_IF_ERROR(replicas_->EndStep());
+    if (const std::vector<at::Tensor> buffers = local_->Buffers(); options_.data > 1 && !buffers.empty())
+      SLUICE_RETURN_IF_ERROR(BroadcastCoalesced(*groups_.data, buffers, /*root=*/0));
+    if (!waits_first) SLUICE_RETURN_IF_ERROR(pipeline.Synchronize());
+    return std::pair(on_host, lr);
+  }
+
   double LossFactor() const { return loss_scale_ ? loss_scale_->factor : 1; }
 
   RankState State(bool weights_only) {
@@ -367,8 +408,8 @@ class RankPipeline final : public Pipeline {
     if (layout.memory_limit && !options_.sample) return BadInput("a memory limit needs a sample microbatch");
     ModelProfile profile = EstimateLayers(model);
     if (options_.sample && WantsTimings(layout, groups_.pipeline->size())) {
-      SLUICE_ASSIGN_OR_RETURN(profile, MeasureLayers(groups_, model, *options_.sample, options_.optimizer,
-                                                     options_.data, options_.precision));
+      SLUICE_ASSIGN_OR_RETURN(
+          profile, MeasureLayers(groups_, model, *options_.sample, options_.optimizer, options_.data, precision()));
     }
     session_.Work("the planning");
     SLUICE_ASSIGN_OR_RETURN(std::vector<Plan> plans,
@@ -421,6 +462,7 @@ class RankPipeline final : public Pipeline {
         " bytes, a plan for ", options_.microbatches, " microbatches", options_.sample ? " and a sample" : "",
         options_.optimizer.shard ? ", shard" : "", options_.optimizer.torch ? ", a torch::optim optimizer" : "",
         options_.load ? ", a loader" : "", ", seed ", options_.seed, ", ", c10::toString(options_.precision),
+        options_.fp32_residual ? ", an fp32 residual stream" : "",
         options_.communication.deterministic ? ", deterministic" : "", options_.communication.check ? ", check" : "");
     SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> all, session_.AllGather(own));
     for (size_t rank = 1; rank < all.size(); ++rank) {
@@ -434,8 +476,10 @@ class RankPipeline final : public Pipeline {
   Plan plan_;
   const Layout& layout_ = plan_.layout;
   std::unique_ptr<LocalModel> local_;
+  BucketOptions bucketing_;
   std::vector<Bucket> buckets_;
   std::unique_ptr<Replicas> replicas_;
+  std::unique_ptr<Totaller> totaller_;
   std::unique_ptr<Optimizer> optimizer_;
   std::optional<LossScale> loss_scale_;
   std::unique_ptr<CheckpointWriter> writer_;

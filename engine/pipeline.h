@@ -46,9 +46,11 @@ struct PipelineOptions {
   // How much gradient the replicas sum at a time. It does not change the result.
   int64_t bucket_bytes = int64_t{25} << 20;
   GroupOptions communication;
-  // With kBFloat16 or kHalf, layers compute as under autocast, and float32 weights and their gradients stay so. kHalf
-  // brings a dynamic loss scale, and a step that overflows is skipped.
+  // With kBFloat16 or kHalf, layers compute as under autocast. Float32 weights stay so unless they are declared
+  // compact, and their gradients always do. kHalf brings a dynamic loss scale, and a step that overflows is skipped.
   at::ScalarType precision = at::kFloat;
+  // With kBFloat16, makes LayerContext::residual_precision float32 all the same.
+  bool fp32_residual = false;
 };
 
 // By name.

@@ -28,7 +28,7 @@ Value AsLeaves(const Value& value) {
 }  // namespace
 
 Stage::Stage(std::vector<NamedLayer> layers, Loss loss, Metrics metrics, at::Device device, Group* tensor_group,
-             at::ScalarType precision)
+             Precision precision)
     : layers_(std::move(layers)),
       loss_(std::move(loss)),
       metrics_(std::move(metrics)),
@@ -37,20 +37,25 @@ Stage::Stage(std::vector<NamedLayer> layers, Loss loss, Metrics metrics, at::Dev
       precision_(precision) {}
 
 absl::StatusOr<Stage::Result> Stage::RunLayers(Flight& flight, const Value& input, Mode mode) const {
-  const bool training = mode == Mode::kTrain || mode == Mode::kRecompute;
+  const bool keeps_graph = mode == Mode::kTrain || mode == Mode::kRecompute;
+  const bool training = keeps_graph || mode == Mode::kBeforeRecompute;
   // Also for a pass whose graph is dropped: without it, some operations choose other kernels.
   const c10::AutoGradMode record(training);
-  const AutocastScope autocast(device_.type(), precision_);
+  const AutocastScope autocast(device_.type(), precision_.matmul);
   RandomScope random(device_);
   LayerContext context{.weight_gradients = flight.weight_gradients,
                        .tensor_group = tensor_group_,
                        .target = loss_ ? &flight.work.target : nullptr,
                        .training = training,
-                       .precision = precision_};
+                       .precision = precision_.matmul,
+                       .residual_precision = precision_.residual,
+                       .host_target = loss_ ? &flight.work.host_target : nullptr,
+                       .loss_gradient = keeps_graph ? std::optional(flight.work.loss_scale) : std::nullopt};
   Value value = CrossBoundary(input, [] {});
   for (const NamedLayer& named : layers_) {
     context.random_key = HashText(flight.work.random_key, named.name);
     random.Seed(context.random_key);
+    context.ends_stage = &named == &layers_.back();
     const absl::Status status = CatchExceptions([&] {
       value = CrossBoundary(named.layer(value, context), [&flight, index = named.index, last = layers_.back().index] {
         if (index < last) flight.Reach(index + 1);
@@ -120,7 +125,7 @@ absl::StatusOr<Stage::Result> Stage::Forward(int microbatch, Work work) {
   const Value copy = MapTensors(flight.work.input, [](const at::Tensor& tensor) {
     return tensor.detach().clone().requires_grad_(tensor.requires_grad());
   });
-  absl::StatusOr<Result> result = RunLayers(flight, copy, Mode::kTrain);
+  absl::StatusOr<Result> result = RunLayers(flight, copy, Mode::kBeforeRecompute);
   flight.roots.clear();
   return result;
 }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "sluice/engine/precision.h"
 #include "sluice/nn/layer.h"
 
 namespace sluice {
@@ -35,6 +36,8 @@ class Stage {
     bool recompute = false;
     // A factor on the loss's gradient.
     double loss_scale = 1;
+    // As in LayerContext.
+    Value host_target;
   };
 
   struct Result {
@@ -47,9 +50,9 @@ class Stage {
   // Told that a layer, and those after it in the stage, have added a microbatch's gradients to their parameters.
   using LayerListener = std::function<void(int layer)>;
 
-  // Only the last stage has a `loss` and `metrics`. The last two are as in LayerContext.
+  // Only the last stage has a `loss` and `metrics`. `tensor_group` is as in LayerContext.
   Stage(std::vector<NamedLayer> layers, Loss loss, Metrics metrics, at::Device device, Group* tensor_group,
-        at::ScalarType precision);
+        Precision precision);
 
   int first_layer() const { return layers_[0].index; }
 
@@ -79,7 +82,8 @@ class Stage {
     }
   };
 
-  enum class Mode : uint8_t { kTrain, kRecompute, kEvaluate, kOutputOnly };
+  // kBeforeRecompute is a training pass whose graph is dropped, and kRecompute the pass that repeats it.
+  enum class Mode : uint8_t { kTrain, kBeforeRecompute, kRecompute, kEvaluate, kOutputOnly };
 
   absl::StatusOr<Result> RunLayers(Flight& flight, const Value& input, Mode mode) const;
   absl::StatusOr<at::Tensor> Score(Flight& flight, const Value& output, LayerContext& context, Mode mode) const;
@@ -93,7 +97,7 @@ class Stage {
   const Metrics metrics_;
   const at::Device device_;
   Group* const tensor_group_;
-  const at::ScalarType precision_;
+  const Precision precision_;
   std::map<int, Flight> flights_;
 };
 

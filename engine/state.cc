@@ -35,7 +35,7 @@ absl::StatusOr<Snapshot> RankState::Share(int64_t step, bool without_frozen) con
   manifest.set_without_frozen(without_frozen);
   const int part = groups.tensor->rank();
   // `flat` starts at the element `first`.
-  const auto add = [&](const ParameterInfo& info, const std::string& slot, const at::Tensor& flat, int64_t first,
+  const auto add = [&](const ParameterInfo& info, const std::string& slot, const StoredWeight& flat, int64_t first,
                        Range range) {
     if (range.size() <= 0 || info.owner() != groups.pipeline->rank() || (part != 0 && !info.partition)) return;
     proto::Manifest::Piece& piece = *manifest.add_pieces();
@@ -44,26 +44,26 @@ absl::StatusOr<Snapshot> RankState::Share(int64_t step, bool without_frozen) con
     piece.set_part(part);
     piece.set_start(range.start);
     piece.set_end(range.end);
-    snapshot.pieces.push_back(flat.detach().narrow(0, range.start - first, range.size()));
+    snapshot.pieces.push_back({flat.Slice(range.start - first, range.end - first), info.dtype});
   };
   for (const ParameterInfo& info : table.entries()) {
     if (without_frozen && IsFrozen(info)) continue;
     if (groups.world->rank() == 0)
       SLUICE_RETURN_IF_ERROR(Describe(info, groups.tensor->size(), *manifest.add_tensors()));
     if (info.trainable || info.FirstLocal() == nullptr) continue;
-    add(info, "", info.FirstLocal()->value.flatten(), 0,
+    add(info, "", {info.FirstLocal()->value.contiguous()}, 0,
         EvenPart(info.local_numel(), groups.data->size(), groups.data->rank()));
   }
   for (const Bucket& bucket : buckets) {
     if (!bucket.values.defined()) continue;
     for (const Bucket::Member& member : bucket.members)
-      add(*member.info, "", bucket.values, -member.range.start, member.ElementsIn(bucket.shard));
+      add(*member.info, "", {bucket.values, bucket.remainders}, -member.range.start, member.ElementsIn(bucket.shard));
   }
   if (optimizer == nullptr) return snapshot;
 
   SLUICE_RETURN_IF_ERROR(optimizer->Slots().status());
   for (const Optimizer::StatePart& state : optimizer->State())
-    add(*state.member->info, state.slot, state.flat, state.elements.start,
+    add(*state.member->info, state.slot, {state.flat}, state.elements.start,
         state.member->ElementsIn(state.bucket->shard));
   const Optimizer::Progress progress = optimizer->progress();
   proto::Manifest::Optimizer& saved = *manifest.mutable_optimizer();

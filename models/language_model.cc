@@ -1,8 +1,9 @@
 #include "sluice/models/language_model.h"
 
+#include "ATen/ops/constant_pad_nd.h"
 #include "absl/strings/str_join.h"
 #include "sluice/base/status.h"
-#include "sluice/nn/head.h"
+#include "sluice/nn/ops/lm_head.h"
 #include "sluice/nn/tensor_parallel.h"
 
 namespace sluice {
@@ -18,17 +19,34 @@ bool IsTokenMatrix(const Value& value) {
   return value.isTensor() && value.toTensor().dim() == 2 && value.toTensor().scalar_type() == at::kLong;
 }
 
+// Like LmHeadLosses(), for a table of which this rank has some rows.
+at::Tensor ShardedLosses(LayerContext& context, const at::Tensor& input, const Parameter& table,
+                         const at::Tensor& targets, const at::Tensor& host_targets) {
+  const int64_t vocabulary_size = table.spec.shape[0];
+  const ScoredTokens scored(targets, host_targets, kIgnoredTarget, vocabulary_size);
+  const at::Tensor logits = ColumnParallelLinear(context, scored.Gather(input.flatten(0, -2)), table, nullptr);
+  const at::Tensor losses = VocabularyParallelCrossEntropy(
+      context, logits.to(table.spec.dtype), scored.Gather(targets.flatten()), vocabulary_size, kIgnoredTarget);
+  return scored.Scatter(scored.count() == targets.numel() ? losses : at::constant_pad_nd(losses, {0, 1}))
+      .view(targets.sizes());
+}
+
 }  // namespace
 
 at::Tensor TargetLogProbabilities(LayerContext& context, const at::Tensor& input, const Parameter& table) {
   if (context.decoding != nullptr) return Linear(context, input.select(1, -1), table, nullptr);
   TORCH_CHECK(context.target != nullptr && !context.target->isNone(), "the head needs targets");
-  const at::Tensor targets = Unpack(*context.target).first.toTensor();
-  if (context.tensor_group == nullptr) return HeadCrossEntropy(context, input, table, targets, kIgnoredTarget).neg();
-  const at::Tensor logits = ColumnParallelLinear(context, input, table, nullptr).to(table.spec.dtype);
-  return VocabularyParallelCrossEntropy(context, logits.flatten(0, -2), targets.flatten(), table.spec.shape[0],
-                                        kIgnoredTarget)
-      .view(targets.sizes())
+  const auto [tokens, weights] = Unpack(*context.target);
+  const at::Tensor& targets = tokens.toTensor();
+  const at::Tensor on_host = context.host_target == nullptr || context.host_target->isNone()
+                                 ? at::Tensor()
+                                 : Unpack(*context.host_target).first.toTensor();
+  if (context.tensor_group != nullptr) return ShardedLosses(context, input, table, targets, on_host).neg();
+  return LmHeadLosses(context, input, table, targets,
+                      {.ignored = kIgnoredTarget,
+                       .host_targets = on_host,
+                       .known_gradient = context.loss_gradient,
+                       .weights = weights.isNone() ? at::Tensor() : weights.toTensor()})
       .neg();
 }
 

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "absl/status/status.h"
+#include "sluice/models/flops.h"
 #include "sluice/models/lora.h"
 #include "sluice/nn/layer.h"
 
@@ -27,6 +28,7 @@ struct LanguageModel {
   bool transposed = false;
   // Whether a tensor that some files carry is no parameter, and can be left unread without losing anything.
   std::function<bool(std::string_view name)> is_redundant;
+  ModelWork work;
 };
 
 // A target that is left out.
@@ -37,7 +39,7 @@ inline constexpr int64_t kIgnoredTarget = -100;
 
 // The last step of a model's head, from its normalised input to the log-probability of each of the context's targets,
 // or zero for one that is left out. The table is partitioned by row. While decoding, it gives the logits after the last
-// token instead.
+// token instead. In training it forms its gradients at once, so the model's loss must be NextTokenLoss().
 at::Tensor TargetLogProbabilities(LayerContext& context, const at::Tensor& input, const Parameter& table);
 
 // The weighted sum of the targets' cross-entropies, and the sum of their weights.

@@ -1,85 +1,119 @@
 #include "sluice/models/parts.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <functional>
 #include <utility>
 
 #include "ATen/ops/cat.h"
 #include "ATen/ops/dropout.h"
-#include "ATen/ops/ones.h"
-#include "ATen/ops/scaled_dot_product_attention.h"
+#include "sluice/nn/shards.h"
 #include "sluice/nn/tensor_parallel.h"
 
 namespace sluice {
 
-Projection::Projection(const Parts& parts, const Spec& spec) : by_output_(spec.by_output), layout_(spec.layout) {
-  const bool in_out = layout_ == WeightLayout::kInOut;
-  const auto cut = [&](bool wanted, int dim) {
-    return wanted ? std::optional(Partition{dim, spec.sections, spec.unit}) : std::nullopt;
-  };
-  weight_ = &parts.Declare({.name = spec.name + ".weight",
-                            .shape = in_out ? std::vector{spec.in, spec.out} : std::vector{spec.out, spec.in},
-                            .initializer = Normal(spec.deviation),
-                            .partition = cut(true, by_output_ == in_out ? 1 : 0)});
-  if (spec.biased)
-    bias_ = &parts.Declare({.name = spec.name + ".bias", .shape = {spec.out}, .partition = cut(by_output_, 0)});
-  if (!parts.lora) return;
-  const Lora& lora = *parts.lora;
-  const auto matches = [&](const std::string& target) { return Lora::Matches(target, spec.name); };
-  if (!lora.targets.empty() && std::ranges::none_of(lora.targets, matches)) return;
-  const auto uniform = [bound = 1 / std::sqrt(spec.in)](at::Tensor& tensor, const at::Generator& generator) {
-    tensor.uniform_(-bound, bound, generator);
-  };
-  a_ = &parts.builder.Declare({.name = spec.name + Lora::kA,
-                               .shape = {lora.rank, spec.in},
-                               .initializer = uniform,
-                               .partition = cut(!by_output_, 1)});
-  b_ = &parts.builder.Declare(
-      {.name = spec.name + Lora::kB, .shape = {spec.out, lora.rank}, .partition = cut(by_output_, 0)});
-  scale_ = lora.scale();
-  dropout_ = lora.dropout;
+NormWeights Parts::DeclareNorm(const std::string& name, int64_t size, bool biased, double epsilon) const {
+  const Parameter& weight = Declare({name + ".weight", {size}, Constant(1)});
+  return {&weight, biased ? &Declare({name + ".bias", {size}}) : nullptr, epsilon};
 }
 
-at::Tensor Projection::operator()(LayerContext& context, const at::Tensor& input, const at::Tensor& entered) const {
-  const at::Tensor output =
-      by_output_ ? Linear(context, entered.defined() ? entered : EnterShards(context, input), *weight_, bias_, layout_)
-                 : RowParallelLinear(context, input, *weight_, bias_, layout_);
-  return a_ == nullptr ? output : output.add(Adapt(context, input), scale_);
-}
-
-at::Tensor Projection::Adapt(LayerContext& context, const at::Tensor& input) const {
-  std::optional<ShardedRandomScope> own_masks;
-  if (!by_output_ && dropout_ > 0) own_masks.emplace(context, input.device());
-  const at::Tensor kept = at::dropout(input, dropout_, context.training);
-  return by_output_ ? ColumnParallelLinear(context, Linear(context, kept, *a_, nullptr), *b_, nullptr)
-                    : Linear(context, RowParallelLinear(context, kept, *a_, nullptr), *b_, nullptr);
-}
-
-at::Tensor Attend(LayerContext& context, const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
-                  const AttentionOptions& options) {
-  std::vector<at::Tensor> seen = {keys, values};
-  if (context.decoding != nullptr) {
-    std::vector<at::Tensor>& memory = context.decoding->memory;
-    for (size_t i = 0; i < memory.size(); ++i) seen[i] = at::cat({memory[i], seen[i]}, 1);
-    memory = seen;
+Projection::Projection(const Parts& parts, const Spec& spec)
+    : by_output_(spec.by_output), base_{.layout = spec.layout} {
+  const bool in_out = spec.layout == WeightLayout::kInOut;
+  const auto stack = [&](const char* kind) { return spec.outputs.size() > 1 ? spec.outputs[0].name + kind : ""; };
+  for (const Output& output : spec.outputs) {
+    const auto cut = [&](bool wanted, int dim) {
+      return wanted ? std::optional(Partition{dim, output.sections, output.unit}) : std::nullopt;
+    };
+    base_.weights.push_back(
+        &parts.Declare({.name = output.name + ".weight",
+                        .shape = in_out ? std::vector{spec.in, output.size} : std::vector{output.size, spec.in},
+                        .initializer = Normal(spec.deviation),
+                        .partition = cut(true, by_output_ == in_out ? 1 : 0),
+                        .compact = true,
+                        .stack = stack(".weight")}));
+    if (spec.biased) {
+      base_.biases.push_back(&parts.Declare({.name = output.name + ".bias",
+                                             .shape = {output.size},
+                                             .partition = cut(by_output_, 0),
+                                             .compact = true,
+                                             .stack = stack(".bias")}));
+    }
+    const Parameter*& lora_b = lora_b_.emplace_back();
+    if (!parts.lora) continue;
+    const Lora& lora = *parts.lora;
+    const auto matches = [&](const std::string& target) { return Lora::Matches(target, output.name); };
+    if (!lora.targets.empty() && std::ranges::none_of(lora.targets, matches)) continue;
+    const auto uniform = [bound = 1 / std::sqrt(spec.in)](at::Tensor& tensor, const at::Generator& generator) {
+      tensor.uniform_(-bound, bound, generator);
+    };
+    lora_a_.weights.push_back(&parts.builder.Declare({.name = output.name + Lora::kA,
+                                                      .shape = {lora.rank, spec.in},
+                                                      .initializer = uniform,
+                                                      .partition = cut(!by_output_, 1),
+                                                      .compact = true,
+                                                      .stack = stack(Lora::kA)}));
+    lora_b = &parts.builder.Declare({.name = output.name + Lora::kB,
+                                     .shape = {output.size, lora.rank},
+                                     .partition = cut(by_output_, 0),
+                                     .compact = true});
+    scale_ = lora.scale();
+    dropout_ = lora.dropout;
   }
-  const int64_t length = queries.size(1);
-  const int64_t total = seen[0].size(1);
-  // The kernels that take fewer heads as they are do not take every dtype or a mask.
-  for (at::Tensor& each : seen)
-    each = each.unsqueeze(3).expand({-1, -1, -1, queries.size(2) / keys.size(2), -1}).flatten(2, 3).transpose(1, 2);
-  std::optional<at::Tensor> mask;
-  if (total != length || (options.window > 0 && total > options.window)) {
-    const at::Tensor causal = at::ones({length, total}, queries.options().dtype(at::kBool)).tril(total - length);
-    mask = options.window > 0 ? causal.triu(total - length - options.window + 1) : causal;
+}
+
+at::Tensor Projection::operator()(LayerContext& context, const at::Tensor& input, bool with_bias) const {
+  const bool sums_shards = !by_output_ && context.tensor_group != nullptr;
+  const bool adapted = !lora_a_.weights.empty();
+  std::array layers = {base_, lora_a_};
+  if (!with_bias || sums_shards) layers[0].biases.clear();
+  // The base and the adapters then add to one gradient for the input.
+  const bool together = adapted && context.tensor_group == nullptr && (dropout_ == 0 || !context.training);
+  const Tensors outputs = ApplyLinears(context, by_output_ ? EnterShards(context, input) : input,
+                                       std::span(layers).first(together ? 2 : 1));
+  at::Tensor output = sums_shards ? LeaveShards(*context.tensor_group, outputs[0]) : outputs[0];
+  if (sums_shards && with_bias && !base_.biases.empty()) output = output.add(bias()->value).to(output.scalar_type());
+  if (!adapted) return output;
+
+  std::vector<LoraUp> adapters;
+  for (int64_t i = 0, column = 0; i < std::ssize(lora_b_); column += base_.weights[i++]->value.size(0)) {
+    if (lora_b_[i] != nullptr) adapters.push_back({lora_b_[i], column});
   }
-  const ShardedRandomScope own_masks(context, queries.device());
-  return at::scaled_dot_product_attention(queries.transpose(1, 2), seen[0], seen[1], mask,
-                                          context.training ? options.dropout : 0,
-                                          /*is_causal=*/!mask, options.scale)
-      .transpose(1, 2)
-      .flatten(2);
+  return AddLora(context, output, together ? outputs[1] : AdapterHidden(context, input), adapters, scale_);
+}
+
+at::Tensor Projection::AdapterHidden(LayerContext& context, const at::Tensor& input) const {
+  at::Tensor hidden;
+  if (dropout_ > 0 && context.training) {
+    std::optional<ShardedRandomScope> own_masks;
+    if (!by_output_) own_masks.emplace(context, input.device());
+    // As in PEFT, each adapter has a mask of its own.
+    Tensors each;
+    for (const Parameter* a : lora_a_.weights)
+      each.push_back(ApplyLinear(context, at::dropout(input, dropout_, /*train=*/true), {{a}}));
+    hidden = each.size() == 1 ? each[0] : at::cat(each, -1);
+  } else {
+    hidden = ApplyLinear(context, input, lora_a_);
+  }
+  if (context.tensor_group == nullptr) return hidden;
+  return by_output_ ? EnterShards(context, hidden) : LeaveShards(*context.tensor_group, hidden);
+}
+
+NormResult EnterResidual(const LayerContext& context, const Value& input, const NormWeights& norm) {
+  if (input.isTensor()) return AddAndNorm(input.toTensor(), {}, norm, context.precision);
+  const auto& terms = input.toTupleRef().elements();
+  return AddAndNorm(terms[0].toTensor(), terms[1].toTensor(), norm, context.precision);
+}
+
+Value LeaveResidual(const LayerContext& context, const at::Tensor& stream, const at::Tensor& update) {
+  return context.ends_stage ? Value(stream.add(update)) : Value(c10::ivalue::Tuple::create(stream, update));
+}
+
+at::Tensor ShardedAttention(LayerContext& context, const at::Tensor& qkv, AttentionSpec spec) {
+  if (!context.training) spec.dropout = 0;
+  const ShardedRandomScope own_masks(context, qkv.device());
+  return SelfAttention(context, qkv, spec);
 }
 
 void AddLayer(Model& model, std::string name, std::string kind, std::function<Layer(LayerBuilder&)> build,

@@ -5,10 +5,13 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "sluice/models/lora.h"
 #include "sluice/nn/layer.h"
-#include "sluice/nn/ops.h"
+#include "sluice/nn/ops/attention.h"
+#include "sluice/nn/ops/linear.h"
+#include "sluice/nn/ops/norm.h"
 
 namespace sluice {
 
@@ -19,62 +22,70 @@ struct Parts {
     return builder.Declare(std::move(spec));
   }
 
+  // A norm's weight, and for LayerNorm its bias. They stay fp32: in bf16, a gain near 1 would not show a small update.
+  NormWeights DeclareNorm(const std::string& name, int64_t size, bool biased, double epsilon) const;
+
   LayerBuilder& builder;
   const std::optional<Lora>& lora;
 };
 
-// A linear layer in a block, with its adapter if it has one. Under tensor parallelism, a layer's first projections are
-// cut by output and its last by input.
+// Linear layers of one input, with their adapters, that run as one matmul. The result holds their outputs side by side.
+// Under tensor parallelism, a layer's first projection is cut by output and its last by input.
 class Projection {
  public:
-  struct Spec {
+  struct Output {
+    // Of the module.
     std::string name;
+    int64_t size;
+    // As in Partition. It concerns the input of a projection that is cut by input.
+    int64_t unit = 1;
+    int64_t sections = 1;
+  };
+
+  struct Spec {
+    // Only one for kInOut, or if it is cut by input.
+    std::vector<Output> outputs;
     int64_t in;
-    int64_t out;
     bool biased;
     double deviation;
     bool by_output;
-    // As in Partition.
-    int64_t unit = 1;
-    int64_t sections = 1;
     WeightLayout layout = WeightLayout::kOutIn;
   };
 
   Projection(const Parts& parts, const Spec& spec);
 
-  // For one that is cut by output, `entered` may be EnterShards() of the input, which several can share.
-  at::Tensor operator()(LayerContext& context, const at::Tensor& input, const at::Tensor& entered = {}) const;
+  // Without `with_bias`, the caller adds bias() itself.
+  at::Tensor operator()(LayerContext& context, const at::Tensor& input, bool with_bias = true) const;
+
+  // That of a projection with one output.
+  const Parameter* bias() const { return base_.biases.at(0); }
 
  private:
-  at::Tensor Adapt(LayerContext& context, const at::Tensor& input) const;
+  // The adapters' hidden activations, side by side.
+  at::Tensor AdapterHidden(LayerContext& context, const at::Tensor& input) const;
 
   bool by_output_;
-  WeightLayout layout_;
-  const Parameter* weight_ = nullptr;
-  const Parameter* bias_ = nullptr;
-  // Null without an adapter.
-  const Parameter* a_ = nullptr;
-  const Parameter* b_ = nullptr;
+  LinearWeights base_;
+  // The adapters' A matrices, and each output's B matrix or null.
+  LinearWeights lora_a_;
+  std::vector<const Parameter*> lora_b_;
   double scale_ = 1;
   double dropout_ = 0;
 };
+
+// A block's layer takes the residual stream, normalises it, and adds an update to it. Within a stage the update passes
+// to the next layer beside the stream, so that one kernel does the add and the next norm. The bits are the same either
+// way.
+NormResult EnterResidual(const LayerContext& context, const Value& input, const NormWeights& norm);
+Value LeaveResidual(const LayerContext& context, const at::Tensor& stream, const at::Tensor& update);
+
+// SelfAttention() on this rank's heads, with dropout only in training and with masks of the rank's own.
+at::Tensor ShardedAttention(LayerContext& context, const at::Tensor& qkv, AttentionSpec spec);
 
 // The place of the input's first token in its sequence.
 inline int64_t FirstPosition(const LayerContext& context) {
   return context.decoding == nullptr ? 0 : context.decoding->position;
 }
-
-struct AttentionOptions {
-  double scale;
-  double dropout = 0;
-  // How many keys a query sees, its own included. 0: all before it.
-  int64_t window = 0;
-};
-
-// Causal attention, from [batch, length, heads, head width] to [batch, length, heads * head width]. Keys and values may
-// have fewer heads, each for a run of the queries'. While decoding, it remembers them.
-at::Tensor Attend(LayerContext& context, const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
-                  const AttentionOptions& options);
 
 // Adds a layer, with its multiply-adds and the numbers that it writes, both for each token.
 void AddLayer(Model& model, std::string name, std::string kind, std::function<Layer(LayerBuilder&)> build,

@@ -1,13 +1,15 @@
 #include "sluice/nn/autocast.h"
 
+#include "ATen/Context.h"
 #include "ATen/autocast_mode.h"
+#include "sluice/nn/backend.h"
 
 namespace sluice {
 
 namespace autocast = at::autocast;
 
 AutocastScope::AutocastScope(c10::DeviceType device, c10::ScalarType precision)
-    : device_(device), active_(precision != c10::kFloat && (device == c10::kCPU || device == c10::kCUDA)) {
+    : device_(device), active_(precision != c10::kFloat && (device == c10::kCPU || IsCudaType(device))) {
   if (!active_) return;
   enabled_ = autocast::is_autocast_enabled(device);
   cached_ = autocast::is_autocast_cache_enabled();
@@ -16,6 +18,8 @@ AutocastScope::AutocastScope(c10::DeviceType device, c10::ScalarType precision)
   // A cached copy of a weight would join the graphs of different microbatches.
   autocast::set_autocast_cache_enabled(false);
   autocast::set_autocast_dtype(device, precision);
+  cudnn_attention_ = at::globalContext().userEnabledCuDNNSDP();
+  if (device != c10::kCPU) at::globalContext().setSDPUseCuDNN(false);
 }
 
 AutocastScope::~AutocastScope() {
@@ -23,6 +27,7 @@ AutocastScope::~AutocastScope() {
   autocast::set_autocast_enabled(device_, enabled_);
   autocast::set_autocast_cache_enabled(cached_);
   autocast::set_autocast_dtype(device_, dtype_);
+  if (device_ != c10::kCPU) at::globalContext().setSDPUseCuDNN(cudnn_attention_);
 }
 
 }  // namespace sluice

@@ -6,8 +6,10 @@
 
 namespace sluice {
 
-// While it lives, LibTorch's own operations on this thread run as under torch.autocast. For float32, or a device other
-// than the CPU and CUDA, it does nothing.
+// While it lives, LibTorch's own operations on this thread run as under torch.autocast. For float32 it does nothing.
+//
+// On a GPU it also keeps scaled_dot_product_attention() from choosing cuDNN, which takes about a second to plan for
+// each new shape. Chat data has a new length in nearly every microbatch.
 class AutocastScope {
  public:
   AutocastScope(c10::DeviceType device, c10::ScalarType precision);
@@ -21,6 +23,7 @@ class AutocastScope {
   // As they were.
   bool enabled_ = false;
   bool cached_ = false;
+  bool cudnn_attention_ = false;
   c10::ScalarType dtype_ = c10::kFloat;
 };
 

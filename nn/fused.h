@@ -1,4 +1,4 @@
-// Layers that take one pass over their data, with our own kernels for float32 on the CPU and ATen's for anything else.
+// Layers that take one pass over their data, with our own kernels on the CPU and on a GPU.
 //
 // The gradients of their small parameters are added to Parameter::gradient at once, so they hold nothing for W. The
 // rule of ops.h on mixing such operations with plain autograd holds here too.

@@ -25,6 +25,7 @@ const Parameter& LayerBuilder::Adopt(ParameterSpec spec, const at::Tensor& tenso
   spec.shape = tensor.sizes().vec();
   spec.dtype = tensor.scalar_type();
   spec.trainable = tensor.requires_grad();
+  spec.compact = false;
   Declare(std::move(spec));
   Parameter& parameter = parameters_.back();
   if (device_.is_meta()) return parameter;

@@ -5,6 +5,7 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -37,6 +38,15 @@ struct LayerContext {
   at::ScalarType precision = at::kFloat;
   // Null except in `sluice generate`.
   Decoding* decoding = nullptr;
+  // Of the built-in models' residual stream, and so of the messages between their stages.
+  at::ScalarType residual_precision = at::kFloat;
+  // `target` as the caller gave it, usually on the CPU, where a layer can read it without waiting for the device.
+  const Value* host_target = nullptr;
+  // False if the next layer runs straight after this one, so that this one's output is not sent anywhere.
+  bool ends_stage = true;
+  // The gradient that the loss's sum will get. It is set only if exactly one backward pass will follow this very call,
+  // and so not in a forward pass that recompute runs again.
+  std::optional<double> loss_gradient;
 };
 
 // Any differentiable LibTorch code, which may throw. While it runs, the default generators are keyed by the seed, the

@@ -1,10 +1,11 @@
 #include "sluice/nn/matmul.h"
 
-#include <optional>
-
+#include "ATen/Context.h"
 #include "ATen/ops/addmm.h"
+#include "ATen/ops/mm.h"
 #include "c10/util/accumulate.h"
-#include "sluice/nn/kernels/gemm.h"
+#include "sluice/nn/backend.h"
+#include "sluice/nn/kernels/cpu/gemm.h"
 #include "sluice/nn/parallel.h"
 
 namespace sluice {
@@ -14,16 +15,16 @@ namespace {
 constexpr int64_t kSmallProduct = int64_t{1} << 20;
 
 struct Sized {
-  kernels::Operand operand;
+  kernels::cpu::Operand operand;
   int64_t rows;
   int64_t columns;
 };
 
 std::optional<Sized> AsOperand(Matrix matrix) {
   const at::Tensor& tensor = matrix.tensor;
-  if (!SuitsKernels(tensor) || tensor.dim() == 0) return std::nullopt;
+  if (!tensor.is_cpu() || !HasKernelDtype(tensor) || tensor.dim() == 0) return std::nullopt;
   const int64_t columns = tensor.size(-1);
-  Sized sized{{tensor.const_data_ptr<float>(), columns},
+  Sized sized{{tensor.const_data_ptr(), columns, false, KernelDtype(tensor)},
               c10::multiply_integers(tensor.sizes().begin(), tensor.sizes().end() - 1),
               columns};
   if (!tensor.is_contiguous()) {
@@ -31,29 +32,34 @@ std::optional<Sized> AsOperand(Matrix matrix) {
     sized.operand.transposed = tensor.stride(1) != 1;
     sized.operand.stride = tensor.stride(sized.operand.transposed ? 1 : 0);
   }
-  if (matrix.transposed)
-    sized = {{sized.operand.data, sized.operand.stride, !sized.operand.transposed}, columns, sized.rows};
+  if (matrix.transposed) {
+    sized.operand.transposed = !sized.operand.transposed;
+    std::swap(sized.rows, sized.columns);
+  }
   return sized;
 }
 
-// Returns false, having done nothing, for operands that it does not take. ATen then also reports any mismatch.
+// All but `b` must be fp32. Returns false, having done nothing, for operands that it does not take.
 bool OwnMatmul(const at::Tensor& out, Matrix a, Matrix b, const at::Tensor& base) {
   const std::optional<Sized> left = AsOperand(a);
   const std::optional<Sized> right = AsOperand(b);
-  if (!left || !right || !SuitsKernels(out) || !out.is_contiguous()) return false;
+  const std::optional<Sized> result = AsOperand(out);
+  if (!left || !right || !result || result->operand.transposed) return false;
   const int64_t rows = left->rows;
   const int64_t inner = left->columns;
   const int64_t columns = right->columns;
   const bool biased = base.defined() && !base.is_same(out);
-  if (right->rows != inner || out.size(-1) != columns || out.numel() != rows * columns) return false;
-  if (biased && (!SuitsKernels(base) || !base.is_contiguous() || base.sizes() != at::IntArrayRef{columns}))
+  if (right->rows != inner || result->rows != rows || result->columns != columns) return false;
+  if (biased && (!AsOperand(base) || base.scalar_type() != at::kFloat || !base.is_contiguous() ||
+                 base.sizes() != at::IntArrayRef{columns}))
     return false;
 
-  float* const result = out.mutable_data_ptr<float>();
+  float* const sums = out.mutable_data_ptr<float>();
+  const int64_t stride = result->operand.stride;
   const float* const bias = biased ? base.const_data_ptr<float>() : nullptr;
   const auto part = [&](int64_t top, int64_t bottom, int64_t first, int64_t end) {
-    kernels::Gemm({bottom - top, end - first, inner, left->operand.From(top, 0), right->operand.From(0, first),
-                   result + top * columns + first, columns, base.is_same(out), biased ? bias + first : nullptr});
+    kernels::cpu::Gemm({bottom - top, end - first, inner, left->operand.From(top, 0), right->operand.From(0, first),
+                        sums + top * stride + first, stride, base.is_same(out), biased ? bias + first : nullptr});
   };
   const int64_t grain = rows * inner * columns < kSmallProduct ? rows + columns : 64;
   if (rows > columns) {
@@ -64,10 +70,45 @@ bool OwnMatmul(const at::Tensor& out, Matrix a, Matrix b, const at::Tensor& base
   return true;
 }
 
+// For matrices. ATen also reports operands that do not fit.
+void AtenMatmul(const at::Tensor& result, const at::Tensor& a, const at::Tensor& b, const at::Tensor& base,
+                double scale) {
+  at::Tensor out = result;
+  const int beta = base.defined() ? 1 : 0;
+  if (!at::isReducedFloatingType(a.scalar_type()) || out.scalar_type() != at::kFloat) {
+    // On a GPU, this adds a bias inside the matmul's kernel.
+    at::addmm_out(out, base.defined() ? base : out, a, b, beta, scale);
+  } else if (!out.is_cpu() && KernelsFor(out) != nullptr) {
+    // cuBLAS adds its fp32 sums to the result without rounding them to 16 bits.
+    at::addmm_out(out, out, a, b, at::kFloat, beta, scale);
+  } else {
+    (base.defined() ? out : out.zero_()).add_(a.mm(b), scale);
+  }
+}
+
+// With our kernel, for matrices of one dtype. Of the casts to fp32, that of `b` happens inside the kernel.
+void MatmulInFloat(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, const at::Tensor& base,
+                   double scale) {
+  const bool accumulates = base.is_same(out);
+  const at::Tensor wide =
+      out.scalar_type() == at::kFloat || accumulates ? out.to(at::kFloat) : out.new_empty(out.sizes(), at::kFloat);
+  const at::Tensor wide_base = accumulates ? wide : base.defined() ? base.to(at::kFloat) : base;
+  at::Tensor left = a.to(at::kFloat);
+  at::Tensor right = b;
+  if (at::Tensor& smaller = a.numel() < b.numel() ? left : right; scale != 1)
+    smaller = smaller.to(at::kFloat).mul(scale);
+  if (!OwnMatmul(wide, left, right, wide_base)) AtenMatmul(wide, left, right.to(at::kFloat), wide_base, 1);
+  if (!wide.is_same(out)) out.copy_(wide);
+}
+
 }  // namespace
 
-MatmulLibrary PreferredMatmulLibrary() {
-  return __builtin_cpu_is("intel") ? MatmulLibrary::kAten : MatmulLibrary::kOwn;
+MatmulLibrary PreferredMatmulLibrary(at::ScalarType dtype) {
+  // Intel's AVX512-BF16 instructions do no more work in a cycle than its fp32 ones.
+  static const bool kFastBf16 = at::hasMKLDNN() && (__builtin_cpu_supports("amx-bf16") ||
+                                                    (__builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16")));
+  const bool aten = dtype == at::kBFloat16 ? kFastBf16 : dtype == at::kFloat && __builtin_cpu_is("intel");
+  return aten ? MatmulLibrary::kAten : MatmulLibrary::kOwn;
 }
 
 at::Tensor Matrix::View() const {
@@ -76,35 +117,15 @@ at::Tensor Matrix::View() const {
   return transposed ? rows.t() : rows;
 }
 
-void Matmul(const at::Tensor& whole, Matrix left, Matrix right, const at::Tensor& added, MatmulLibrary library) {
-  if (library == MatmulLibrary::kOwn && OwnMatmul(whole, left, right, added)) return;
-  const at::Tensor out = Matrix(whole).View();
-  const at::Tensor& base = added.is_same(whole) ? out : added;
-  const at::Tensor a = left.View();
-  const at::Tensor b = right.View();
-  // The views may be copies, which it can take.
-  if (library == MatmulLibrary::kOwn && OwnMatmul(out, a, b, base)) return;
-  const bool narrow = at::isReducedFloatingType(a.scalar_type()) && a.scalar_type() == b.scalar_type();
-  if (narrow && a.is_cpu()) {
-    // Few processors multiply these themselves, and ATen's stand-in is far slower than widening them.
-    const at::Tensor wide = out.scalar_type() == at::kFloat || base.is_same(out)
-                                ? out.to(at::kFloat)
-                                : out.new_empty(out.sizes(), at::kFloat);
-    Matmul(wide, a.to(at::kFloat), b.to(at::kFloat),
-           base.is_same(out) ? wide
-           : base.defined()  ? base.to(at::kFloat)
-                             : base,
-           library);
-    out.copy_(wide);
-    return;
-  }
-  if (narrow && out.scalar_type() == at::kFloat) {
-    base.defined() ? out.add_(a.mm(b)) : out.copy_(a.mm(b));
-    return;
-  }
-  at::Tensor result = out;
-  // On a GPU, this adds a bias inside the product's kernel.
-  at::addmm_out(result, base.defined() ? base : out, a, b, /*beta=*/base.defined() ? 1 : 0);
+void Matmul(const at::Tensor& result, Matrix left, Matrix right, const MatmulOptions& options) {
+  const at::ScalarType dtype = left.tensor.scalar_type();
+  const bool own = result.is_cpu() && HasKernelDtype(left.tensor) && right.tensor.scalar_type() == dtype &&
+                   options.library.value_or(PreferredMatmulLibrary(dtype)) == MatmulLibrary::kOwn;
+  // The usual case needs no view.
+  if (own && dtype == at::kFloat && options.scale == 1 && OwnMatmul(result, left, right, options.added)) return;
+  const at::Tensor out = Matrix(result).View();
+  (own ? MatmulInFloat : AtenMatmul)(out, left.View(), right.View(),
+                                     options.added.is_same(result) ? out : options.added, options.scale);
 }
 
 }  // namespace sluice

@@ -1,27 +1,25 @@
-// The matrix product behind the linear layers.
+// The matmul behind the linear layers.
 
 #ifndef SLUICE_NN_MATMUL_H_
 #define SLUICE_NN_MATMUL_H_
 
 #include <cstdint>
+#include <optional>
 
 #include "ATen/core/Tensor.h"
 
 namespace sluice {
 
+// What multiplies matrices on the CPU. A GPU always uses cuBLAS.
 enum class MatmulLibrary : uint8_t {
   kAten,
-  // Our kernel, for float32 on the CPU. Anything else falls back to ATen.
+  // Our kernel, which computes in fp32 whatever the operands' dtype. Doubles fall back to ATen.
   kOwn,
 };
 
-// Our own, except on Intel processors, for which ATen's MKL is tuned.
-MatmulLibrary PreferredMatmulLibrary();
-
-// Whether the kernels of nn/kernels can read it.
-inline bool SuitsKernels(const at::Tensor& tensor) {
-  return tensor.is_cpu() && tensor.scalar_type() == at::kFloat && !tensor.is_neg();
-}
+// ATen where its library suits the processor: for fp32 on Intel's, and for bf16 on those that multiply it quickly. The
+// choice never depends on timing, which would change the results from run to run.
+MatmulLibrary PreferredMatmulLibrary(at::ScalarType dtype);
 
 // A tensor as the rows of its last dimension, or their transpose. On small tensors, making a view to say so would cost
 // more than the arithmetic.
@@ -35,10 +33,17 @@ struct Matrix {
   bool transposed;
 };
 
-// Sets the rows of the contiguous `whole` to the product, plus `added` if that is defined: either `whole` itself, or a
-// bias to add to each row. Without autograd. The factors may have 16 bits and `whole` 32, if `added` is not a bias.
-void Matmul(const at::Tensor& whole, Matrix left, Matrix right, const at::Tensor& added = {},
-            MatmulLibrary library = PreferredMatmulLibrary());
+struct MatmulOptions {
+  // Undefined, or the result itself to accumulate, or a bias to add to each row.
+  at::Tensor added;
+  // A factor on the product.
+  double scale = 1;
+  std::optional<MatmulLibrary> library;
+};
+
+// Sets the rows of `result` to the product, without autograd. `result` is contiguous, or some columns of a contiguous
+// matrix. The factors may have 16 bits and `result` 32, unless there is a bias.
+void Matmul(const at::Tensor& result, Matrix left, Matrix right, const MatmulOptions& options = {});
 
 }  // namespace sluice
 

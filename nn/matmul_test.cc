@@ -31,13 +31,34 @@ TEST_P(MatmulTest, BothLibrariesAreExactOnSmallIntegersInEveryLayout) {
         const at::Tensor expected = a.mm(b);
         for (const MatmulLibrary library : {MatmulLibrary::kAten, MatmulLibrary::kOwn}) {
           const at::Tensor out = at::full({rows, columns}, NAN);
-          Matmul(out, a, b, {}, library);
+          Matmul(out, a, b, {.library = library});
           EXPECT_TRUE(out.equal(expected));
-          Matmul(out, a, b, out, library);
+          Matmul(out, a, b, {.added = out, .library = library});
           EXPECT_TRUE(out.equal(expected.mul(2)));
           const at::Tensor bias = at::randint(9, {columns}, generator, at::kFloat);
-          Matmul(out, a, b, bias, library);
+          Matmul(out, a, b, {.added = bias, .library = library});
           EXPECT_TRUE(out.equal(expected.add(bias)));
+        }
+      }
+    }
+  }
+}
+
+// Sums of up to 270 ones and minus ones, which 16 bits hold exactly at these seeds.
+TEST_P(MatmulTest, SixteenBitFactorsAccumulateIntoSomeColumnsOfEitherWidth) {
+  const at::Generator generator = at::detail::createCPUGenerator(1);
+  for (const at::ScalarType dtype : {at::kBFloat16, at::kHalf}) {
+    const at::Tensor a = at::randint(-1, 2, {19, 270}, generator, dtype);
+    const at::Tensor b = at::randint(-1, 2, {270, 77}, generator, dtype);
+    const at::Tensor expected = a.to(at::kFloat).mm(b.to(at::kFloat)).mul(2).add(3);
+    for (const at::Tensor& right : {b, b.t().contiguous().t()}) {
+      for (const MatmulLibrary library : {MatmulLibrary::kAten, MatmulLibrary::kOwn}) {
+        for (const at::ScalarType result : {dtype, at::kFloat}) {
+          const at::Tensor whole = at::full({19, 80}, 3, result);
+          const at::Tensor out = whole.slice(1, 3);
+          Matmul(out, a, right, {out, 2, library});
+          EXPECT_TRUE(out.to(at::kFloat).equal(expected));
+          EXPECT_TRUE(whole.slice(1, 0, 3).eq(3).all().item<bool>());
         }
       }
     }
@@ -46,7 +67,7 @@ TEST_P(MatmulTest, BothLibrariesAreExactOnSmallIntegersInEveryLayout) {
 
 TEST_P(MatmulTest, ShapesThatDoNotFitThrow) {
   const at::Tensor square = at::full({200, 200}, 1.0F);
-  EXPECT_THROW(Matmul(square.clone(), square, square.slice(0, 1), {}, MatmulLibrary::kOwn), c10::Error);
+  EXPECT_THROW(Matmul(square.clone(), square, square.slice(0, 1), {.library = MatmulLibrary::kOwn}), c10::Error);
 }
 
 }  // namespace

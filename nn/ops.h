@@ -9,13 +9,9 @@
 #include <cstdint>
 
 #include "sluice/nn/layer.h"
+#include "sluice/nn/weight_layout.h"
 
 namespace sluice {
-
-enum class WeightLayout : uint8_t {
-  kOutIn,  // As in torch::nn::Linear.
-  kInOut,  // As in GPT-2's files.
-};
 
 // `input` times the weight, over its last dimension, plus the bias if there is one.
 at::Tensor Linear(LayerContext& context, const at::Tensor& input, const Parameter& weight, const Parameter* bias,

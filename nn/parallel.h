@@ -10,9 +10,6 @@ namespace sluice {
 // Calls `body` on stretches that cover 0 to `count`, on LibTorch's own threads. Each starts at a multiple of `grain`.
 void ParallelFor(int64_t count, int64_t grain, absl::FunctionRef<void(int64_t start, int64_t end)> body);
 
-// The number of rows of that width that are worth a thread.
-inline int64_t RowGrain(int64_t width) { return 1 + 16384 / (width + 1); }
-
 }  // namespace sluice
 
 #endif  // SLUICE_NN_PARALLEL_H_

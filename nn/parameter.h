@@ -34,6 +34,13 @@ struct ParameterSpec {
   bool buffer = false;
   // Refuses a model in which no other layer declares the name.
   bool must_be_tied = false;
+  // Lets the engine hold an fp32 parameter's `value` in the 16 bits that matmuls read. A frozen one is then rounded to
+  // bf16 or fp16, as the precision says. In bf16 a trained one keeps its exact fp32 master, and its gradient stays
+  // fp32.
+  bool compact = false;
+  // A layer's parameters with the same stack, unless it is empty, lie end to end in the order of their declarations, so
+  // that one matmul can read them all. They must be alike in dtype, trainability and `compact`, and cannot be tied.
+  std::string stack;
 };
 
 // One layer's use of a parameter. The engine sets the tensors after all layers are built.
@@ -45,8 +52,7 @@ struct Parameter {
   // The whole parameter's. It depends on nothing but the declaration and the seed.
   at::Tensor InitialValue(uint64_t seed) const;
 
-  // Its value for a product in that precision, which concerns only float32 ones. It is outside autograd if it is a
-  // copy.
+  // The value for a matmul in that precision. An fp32 value is cast to it, outside autograd, and any other is not.
   const at::Tensor& ValueIn(at::ScalarType precision) const;
 
   ParameterSpec spec;
@@ -58,8 +64,11 @@ struct Parameter {
   at::Tensor gradient;
   // What an adopted tensor held at first, until the initial value has been taken from it.
   at::Tensor original;
-  // That copy. The engine drops it after each pass.
+  // The value cast to bf16 or fp16 by ValueIn(), cached for the current pass.
   mutable at::Tensor rounded;
+  // For a compact parameter that is trained in bf16: the int16 that completes each element of `value` to its fp32
+  // master. Under ZeRO, only this replica's shard of it is up to date.
+  at::Tensor remainder;
 };
 
 }  // namespace sluice

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 #include <set>
+#include <tuple>
 
 #include "c10/util/accumulate.h"
 #include "sluice/base/status.h"
@@ -11,6 +12,26 @@
 #include "sluice/proto/parameter.pb.h"
 
 namespace sluice {
+namespace {
+
+absl::Status CheckStacks(const std::vector<ParameterInfo>& entries) {
+  const auto kind = [](const ParameterInfo& info) {
+    return std::tuple(info.dtype, info.trainable, info.compact, info.shape.size());
+  };
+  std::map<std::pair<int, std::string>, const ParameterInfo*> firsts;
+  for (const ParameterInfo& info : entries) {
+    if (info.stack.empty()) continue;
+    if (info.uses.size() > 1) return BadInput(info.name, " is tied, so it cannot be in the stack ", info.stack);
+    const ParameterInfo& first = *firsts.try_emplace({info.uses[0].layer, info.stack}, &info).first->second;
+    if (kind(first) != kind(info)) {
+      return BadInput(first.name, " and ", info.name, " are in the stack ", info.stack,
+                      ", but differ in dtype, trainability, storage or their number of dimensions");
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 int64_t ParameterInfo::numel() const { return c10::multiply_integers(shape); }
 
@@ -37,6 +58,8 @@ std::string ParameterTable::Declare(const std::deque<Parameter>& local) {
     item.set_dtype(static_cast<int>(parameter.spec.dtype));
     item.set_trainable(parameter.spec.trainable);
     item.set_buffer(parameter.spec.buffer);
+    item.set_compact(parameter.spec.compact);
+    item.set_stack(parameter.spec.stack);
     if (const std::optional<Partition>& partition = parameter.spec.partition) {
       item.mutable_partition()->set_dim(partition->dim);
       item.mutable_partition()->set_sections(partition->sections);
@@ -63,6 +86,8 @@ absl::StatusOr<ParameterTable> ParameterTable::Merge(const std::vector<std::stri
       ParameterInfo& info = all.back();
       info.local_shape = info.shape;
       info.buffer = item.buffer();
+      info.compact = item.compact();
+      info.stack = item.stack();
       if (!item.has_partition()) continue;
       if (info.buffer) return BadInput("the buffer ", info.name, " cannot be partitioned");
       const Partition& partition =
@@ -87,12 +112,13 @@ absl::StatusOr<ParameterTable> ParameterTable::Merge(const std::vector<std::stri
       return BadInput("layers ", first.uses[0].layer, " and ", info.uses[0].layer, " cannot share the buffer ",
                       info.name);
     if (first.shape != info.shape || first.dtype != info.dtype || first.trainable != info.trainable ||
-        first.partition != info.partition) {
+        first.partition != info.partition || first.compact != info.compact) {
       return BadInput("layers ", first.uses[0].layer, " and ", info.uses[0].layer, " share the parameter ", info.name,
-                      " but differ on its shape, dtype, trainability or partition");
+                      " but differ on its shape, dtype, trainability, partition or storage");
     }
     first.uses.push_back(info.uses[0]);
   }
+  SLUICE_RETURN_IF_ERROR(CheckStacks(table.entries_));
   return table;
 }
 

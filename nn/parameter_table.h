@@ -46,9 +46,12 @@ struct ParameterInfo {
   // Of the part that this pipeline holds.
   std::vector<int64_t> local_shape;
   bool buffer = false;
+  // As in ParameterSpec.
+  bool compact = false;
+  std::string stack;
 };
 
-// Fills a whole parameter or buffer, of its shape and dtype, on any device.
+// Fills a whole parameter or buffer, of its shape and dtype, on any device. A compact, frozen one may have 16 bits.
 using ParameterLoader = std::function<absl::Status(const ParameterInfo& info, const at::Tensor& destination)>;
 
 class ParameterTable {

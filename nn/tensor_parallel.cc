@@ -6,21 +6,10 @@
 #include "sluice/comm/exceptions.h"
 #include "sluice/comm/gradient_rule.h"
 #include "sluice/comm/sharded_tensor.h"
+#include "sluice/nn/shards.h"
 
 namespace sluice {
 namespace {
-
-at::Tensor SumOver(Group& group, const at::Tensor& term) {
-  at::Tensor sum = term.new_empty(term.sizes());
-  ThrowIfError(group.Run(AllReduce(term, sum)));
-  return sum;
-}
-
-// From each rank's term to their replicated sum.
-at::Tensor LeaveShards(Group& group, const at::Tensor& term) {
-  return WithGradientRule(term, [&] { return SumOver(group, term); },
-                          {.backward = [](const at::Tensor& gradient, const at::Tensor&) { return gradient; }});
-}
 
 void CheckCut(const Parameter* parameter, std::optional<int> dim) {
   if (parameter == nullptr) return;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <ranges>
+#include <string>
 #include <tuple>
 
 #include "ATen/ops/empty.h"
@@ -13,9 +14,6 @@
 namespace sluice {
 namespace {
 
-// A GPU sums a row in another order if there are only a few.
-constexpr int64_t kFewestBlocks = 16;
-
 int64_t RoundUp(int64_t size, int64_t multiple) { return (size + multiple - 1) / multiple * multiple; }
 
 // A tensor over part of `flat` that is no view to autograd, and so has a version counter of its own.
@@ -23,37 +21,69 @@ at::Tensor Part(const at::Tensor& flat, const Bucket::Member& member) {
   return flat.narrow(0, member.range.start, member.info->local_numel()).view(member.info->local_shape).variable_data();
 }
 
-void SetValue(const ParameterInfo& info, const at::Tensor& value) {
-  for (const ParameterInfo::Use& use : info.uses) {
-    if (use.local != nullptr) use.local->Bind(value);
+// Points all local uses of the member's parameter at its part of the buffers.
+void Bind(const Bucket::Member& member, const at::Tensor& values, const at::Tensor& remainders) {
+  const at::Tensor value = Part(values, member);
+  for (const ParameterInfo::Use& use : member.info->uses) {
+    if (use.local == nullptr) continue;
+    use.local->Bind(value);
+    if (remainders.defined()) use.local->remainder = Part(remainders, member);
   }
 }
 
-// Without their tensors. It fills them from the last layer, so that those which are complete first are full.
-std::vector<Bucket> PlanBuckets(const ParameterTable& table, const BucketOptions& options) {
-  std::vector<Bucket> buckets;
-  // By stage, dtype and decay, the index of the one that still has room.
-  std::map<std::tuple<int, at::ScalarType, bool>, size_t> open;
-  for (const ParameterInfo& info : std::views::reverse(table.entries())) {
-    for (const ParameterInfo::Use& use : info.uses) {
-      if (use.local == nullptr || !info.trainable) continue;
-      const bool tied = info.uses.size() > 1;
-      const std::tuple key(options.stages[use.layer], info.dtype, info.shape.size() >= 2);
-      const size_t index = tied ? buckets.size() : open.try_emplace(key, buckets.size()).first->second;
-      if (index == buckets.size()) buckets.push_back({.stage = options.stages[use.layer]});
-      Bucket& bucket = buckets[index];
-      const int64_t start = bucket.members.empty() ? 0 : bucket.members.back().range.end;
-      const int64_t end = start + RoundUp(info.local_numel(), kBlock);
-      bucket.members.push_back({&info, use.local, {start, end}});
-      bucket.first_layer = use.layer;
-      if (!tied && options.replicas > 1 && end * c10::elementSize(info.dtype) >= options.bytes) open.erase(key);
+// This rank's uses of parameters, in the table's order, in runs that must lie end to end: a stack, or one use alone.
+// Their ranges start from zero in each run.
+std::vector<std::vector<Bucket::Member>> RunsOf(const ParameterTable& table) {
+  std::vector<std::vector<Bucket::Member>> runs;
+  // By layer and stack, the index of its run.
+  std::map<std::pair<int, std::string>, size_t> stacks;
+  for (const ParameterInfo& info : table.entries()) {
+    // Backwards, since buckets are filled from the last run, and a tied parameter's first use is to come first.
+    for (const ParameterInfo::Use& use : std::views::reverse(info.uses)) {
+      if (use.local == nullptr) continue;
+      const size_t index =
+          info.stack.empty() ? runs.size() : stacks.try_emplace({use.layer, info.stack}, runs.size()).first->second;
+      if (index == runs.size()) runs.emplace_back();
+      const int64_t start = runs[index].empty() ? 0 : runs[index].back().range.end;
+      runs[index].push_back({&info, use.local, {start, start + info.local_numel()}});
     }
+  }
+  return runs;
+}
+
+// Without their tensors. It fills them from the last layer, so that those which are complete first are full.
+std::vector<Bucket> PlanBuckets(const std::vector<std::vector<Bucket::Member>>& runs, const BucketOptions& options) {
+  std::vector<Bucket> buckets;
+  // By stage, dtype, stored dtype and decay, the index of the one that still has room.
+  std::map<std::tuple<int, at::ScalarType, at::ScalarType, bool>, size_t> open;
+  for (const std::vector<Bucket::Member>& run : std::views::reverse(runs)) {
+    const ParameterInfo& info = *run[0].info;
+    if (!info.trainable) continue;
+    const int layer = run[0].use->layer;
+    const bool tied = info.uses.size() > 1;
+    const std::tuple key(options.stages[layer], info.dtype, StoredDtype(info, options), info.shape.size() >= 2);
+    const size_t index = tied ? buckets.size() : open.try_emplace(key, buckets.size()).first->second;
+    if (index == buckets.size()) buckets.push_back({.stage = options.stages[layer]});
+    Bucket& bucket = buckets[index];
+    const int64_t start = bucket.members.empty() ? 0 : bucket.members.back().range.end;
+    for (const Bucket::Member& member : run)
+      bucket.members.push_back({member.info, member.use, {start + member.range.start, start + member.range.end}});
+    const int64_t end = bucket.members.back().range.end = RoundUp(bucket.members.back().range.end, kBlock);
+    bucket.first_layer = layer;
+    if (!tied && options.replicas > 1 && end * c10::elementSize(info.dtype) >= options.bytes) open.erase(key);
   }
   std::ranges::stable_sort(buckets, std::greater(), &Bucket::first_layer);
   return buckets;
 }
 
 }  // namespace
+
+at::ScalarType StoredDtype(const ParameterInfo& info, const BucketOptions& options) {
+  if (!info.compact || info.buffer || info.dtype != at::kFloat) return info.dtype;
+  if (!info.trainable) return options.precision;
+  // fp16 has too small a range to be half of an fp32 number.
+  return options.precision == at::kBFloat16 && !options.whole_masters ? at::kBFloat16 : at::kFloat;
+}
 
 at::Tensor FlatZeros(int64_t size, const at::TensorOptions& options) {
   const at::Tensor flat = at::empty({size}, options);
@@ -62,20 +92,25 @@ at::Tensor FlatZeros(int64_t size, const at::TensorOptions& options) {
 }
 
 std::vector<Bucket> AllocateParameters(const ParameterTable& table, at::Device device, const BucketOptions& options) {
-  for (const ParameterInfo& info : table.entries()) {
-    if (!info.trainable && info.FirstLocal() != nullptr)
-      SetValue(info, at::zeros(info.local_shape, at::device(device).dtype(info.dtype)));
+  const std::vector<std::vector<Bucket::Member>> runs = RunsOf(table);
+  for (const std::vector<Bucket::Member>& run : runs) {
+    const ParameterInfo& info = *run[0].info;
+    if (info.trainable || run[0].use != info.FirstLocal()) continue;
+    const at::Tensor values = at::zeros({run.back().range.end}, at::device(device).dtype(StoredDtype(info, options)));
+    for (const Bucket::Member& member : run) Bind(member, values, {});
   }
-  std::vector<Bucket> buckets = PlanBuckets(table, options);
+  std::vector<Bucket> buckets = PlanBuckets(runs, options);
   for (Bucket& bucket : buckets) {
     const Bucket::Member& last = bucket.members.back();
-    const int64_t size = RoundUp(last.range.end, options.replicas * kFewestBlocks * kBlock);
+    const int64_t size = RoundUp(last.range.end, options.replicas * kBlock);
     bucket.shard = EvenPart(size, options.replicas, options.replica);
     bucket.stepped = options.zero ? bucket.shard : Range{0, size};
     bucket.gradients = FlatZeros(size, at::device(device).dtype(last.info->dtype));
     if (last.use != last.info->FirstLocal()) continue;
-    bucket.values = FlatZeros(size, bucket.gradients.options());
-    for (const Bucket::Member& member : bucket.members) SetValue(*member.info, Part(bucket.values, member));
+    bucket.values = FlatZeros(size, bucket.gradients.options().dtype(StoredDtype(*last.info, options)));
+    if (bucket.values.scalar_type() != last.info->dtype)
+      bucket.remainders = FlatZeros(size, bucket.values.options().dtype(at::kShort));
+    for (const Bucket::Member& member : bucket.members) Bind(member, bucket.values, bucket.remainders);
   }
   for (const Bucket& bucket : buckets) {
     for (const Bucket::Member& member : bucket.members) member.use->gradient = Part(bucket.gradients, member);

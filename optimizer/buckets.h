@@ -9,16 +9,19 @@
 
 #include "ATen/core/Tensor.h"
 #include "sluice/comm/shard_spec.h"
+#include "sluice/nn/kernels/args.h"
+#include "sluice/nn/master.h"
 #include "sluice/nn/parameter_table.h"
 
 namespace sluice {
 
-// In elements. Every parameter and every shard starts on a block and is padded to one with zeros. So a kernel treats
-// each element alike on every layout (its vector body and its scalar tail round differently), and the gradient's norm
-// is taken over the same blocks. Changing it changes the bits of every clipped run.
-inline constexpr int64_t kBlock = 256;
+// In elements. Every parameter, stack of parameters and shard starts on a block and is padded to one with zeros. So a
+// kernel treats each element alike on every layout (its vector body and its scalar tail round differently), and the
+// gradient's norm is taken over the same blocks. Changing it changes the bits of every clipped run.
+inline constexpr int64_t kBlock = kernels::SumOfSquares::kBlock;
 
-// Trainable parameters of one stage, dtype and decay setting, end to end. Each use of a tied one is alone in a bucket.
+// Trainable parameters of one stage, dtype, storage and decay setting, end to end. Each use of a tied one is alone in a
+// bucket.
 struct Bucket {
   struct Member {
     // Those of its own that lie in that part of the bucket, without padding. The size may be negative.
@@ -32,8 +35,12 @@ struct Bucket {
     Range range;
   };
 
+  StoredWeight Weights(Range range) const { return StoredWeight{values, remainders}.Slice(range.start, range.end); }
+
   // Undefined for a use whose values another bucket of this rank holds.
   at::Tensor values;
+  // As in Parameter. Undefined unless `values` holds the bf16 halves of fp32 masters.
+  at::Tensor remainders;
   at::Tensor gradients;
   std::vector<Member> members;
   int stage = 0;
@@ -53,7 +60,14 @@ struct BucketOptions {
   bool zero = false;
   // With several replicas, a bucket is closed once it has this many.
   int64_t bytes = 0;
+  // Of the matmuls. It decides how compact parameters are stored.
+  at::ScalarType precision = at::kFloat;
+  // Keeps even compact parameters in fp32 if they are trained, as a torch::optim optimizer needs.
+  bool whole_masters = false;
 };
+
+// The dtype of the parameter's `value`. If that of a trained one is not the declared one, it has a remainder too.
+at::ScalarType StoredDtype(const ParameterInfo& info, const BucketOptions& options);
 
 // Allocates this rank's parameters, as zeros, and sets the tensors of all their uses. The buckets are the same on all
 // replicas, and come in the order in which a backward pass completes them.

@@ -53,7 +53,7 @@ Optimizer::Optimizer(const std::vector<Bucket>& buckets, const OptimizerOptions&
 // One for each run of members with the same settings.
 void Optimizer::AddRules(const Bucket& bucket) {
   std::vector<at::Tensor>& state = state_.emplace_back(&bucket, options_.StateTensors()).second;
-  for (at::Tensor& slot : state) slot = FlatZeros(bucket.stepped.size(), bucket.values.options());
+  for (at::Tensor& slot : state) slot = FlatZeros(bucket.stepped.size(), bucket.gradients.options());
   int64_t start = bucket.stepped.start;
   for (size_t i = 0; i < bucket.members.size(); ++i) {
     const std::pair settings = SettingsOf(*bucket.members[i].info, options_);
@@ -63,7 +63,7 @@ void Optimizer::AddRules(const Bucket& bucket) {
     if (range.size() <= 0) continue;
     std::vector<at::Tensor> parts = state;
     for (at::Tensor& part : parts) part = part.narrow(0, start - bucket.stepped.start, range.size());
-    rules_.emplace_back(MakeUpdateRule(Within(bucket.values, range), Within(bucket.gradients, range), std::move(parts),
+    rules_.emplace_back(MakeUpdateRule(bucket.Weights(range), Within(bucket.gradients, range), std::move(parts),
                                        options_, settings.second),
                         settings.first);
     start = range.end;
@@ -170,30 +170,27 @@ void Optimizer::Reset(const Progress& progress) {
   }
 }
 
-StepResult Optimizer::Step(double squared_norm, double weight) {
-  StepResult result{.grad_norm = std::sqrt(squared_norm) / std::abs(weight),
-                    .lr = fixed_lr_.value_or(options_.torch ? NAN : options_.LearningRate(steps_))};
-  result.skipped = !std::isfinite(result.grad_norm);
-  if (!result.skipped) {
-    // The margin is that of PyTorch's clip_grad_norm_.
-    const double excess = options_.clip_norm == 0 ? 1 : std::max(1.0, (result.grad_norm + 1e-6) / options_.clip_norm);
-    ++updates_;
-    for (const auto& [rule, scale] : rules_) rule(result.lr * scale, static_cast<float>(weight * excess), updates_);
-    if (options_.torch) {
-      AttachGradients(buckets_);
-      for (const Bucket& bucket : buckets_) bucket.gradients.div_(weight * excess);
-      for (const auto& optimizer : torch_) optimizer->step();
-    }
+double Optimizer::Step(const at::Tensor& divisor) {
+  const double lr = fixed_lr_.value_or(options_.torch ? NAN : options_.LearningRate(steps_));
+  for (const auto& [rule, scale] : rules_) rule(lr * scale, divisor, updates_ + 1);
+  if (options_.torch && !std::isnan(divisor.item<double>())) {
+    AttachGradients(buckets_);
+    for (const Bucket& bucket : buckets_) bucket.gradients.div_(divisor.item<double>());
+    for (const auto& optimizer : torch_) optimizer->step();
   }
   for (const Bucket& bucket : buckets_) {
     // A rule has zeroed what it stepped.
-    const Range done = result.skipped || options_.torch || !bucket.values.defined() ? Range() : bucket.stepped;
+    const Range done = options_.torch || !bucket.values.defined() ? Range() : bucket.stepped;
     for (const Range rest : {Range{0, done.start}, Range{done.end, bucket.gradients.numel()}}) {
       if (rest.size() > 0) Within(bucket.gradients, rest).zero_();
     }
   }
+  return lr;
+}
+
+void Optimizer::CountStep(bool skipped) {
   ++steps_;
-  return result;
+  updates_ += skipped ? 0 : 1;
 }
 
 }  // namespace sluice

@@ -13,7 +13,6 @@
 #include "sluice/nn/parameter_table.h"
 #include "sluice/optimizer/buckets.h"
 #include "sluice/optimizer/options.h"
-#include "sluice/optimizer/step_result.h"
 #include "sluice/optimizer/torch_state.h"
 #include "sluice/optimizer/update_rule.h"
 
@@ -48,15 +47,19 @@ class Optimizer {
   // Allocates the state for the `stepped` ranges of `buckets`, which must outlive it.
   Optimizer(const std::vector<Bucket>& buckets, const OptimizerOptions& options);
 
-  // Divides the gradients, whose norm is the root of `squared_norm`, by `weight`, clips them, steps and zeroes them.
+  // Divides the gradients by `divisor`, steps and zeroes them. `divisor` is a double on their device, or on the CPU if
+  // steps_owners_only(). If it is NaN, the gradients are only zeroed. The host does not wait for the device.
   // A parameter that the batch did not reach has a gradient of zero, so it still decays and keeps its momentum.
-  // It leaves the result's step, loss and metrics to the caller.
-  StepResult Step(double squared_norm, double weight);
+  // Returns the learning rate. CountStep() must follow.
+  double Step(const at::Tensor& divisor);
+  // Once the host knows whether that divisor was NaN.
+  void CountStep(bool skipped);
 
   // Replaces the schedule.
   void SetLearningRate(double lr);
 
-  // Whether only the first use of a tied parameter is stepped, so that the other holders need its new value.
+  // True of a torch::optim optimizer. Only the first use of a tied parameter is then stepped, so the other holders need
+  // its new value.
   bool steps_owners_only() const { return static_cast<bool>(options_.torch); }
 
   const OptimizerOptions& options() const { return options_; }

@@ -39,7 +39,12 @@ absl::Status Replicas::Reopen() {
 absl::Status Replicas::EndStep() {
   started_.assign(started_.size(), false);
   whole_ = false;
+  remainders_shared_ = false;
   return ShareShards(&Bucket::values);
+}
+
+absl::Status Replicas::ShareRemainders() {
+  return std::exchange(remainders_shared_, true) ? absl::OkStatus() : ShareShards(&Bucket::remainders);
 }
 
 absl::Status Replicas::Start(size_t index) {

@@ -30,6 +30,8 @@ class Replicas {
 
   // After the optimizer's step. Under ZeRO, it gives every replica the others' new values.
   absl::Status EndStep();
+  // Under ZeRO, gives every replica the others' remainders of fp32 masters, which no pass reads.
+  absl::Status ShareRemainders();
 
  private:
   absl::Status Start(size_t index);
@@ -43,6 +45,7 @@ class Replicas {
   std::vector<Work> unfinished_;
   // Whether the sums of the other replicas' shards have been fetched.
   bool whole_ = false;
+  bool remainders_shared_ = true;
 };
 
 }  // namespace sluice

@@ -1,39 +1,55 @@
 #include "sluice/optimizer/sum_of_squares.h"
 
-#include <random>
-#include <vector>
+#include <cmath>
+#include <optional>
 
+#include "ATen/CPUGeneratorImpl.h"
+#include "ATen/ops/randint.h"
+#include "ATen/ops/randn.h"
+#include "ATen/ops/randperm.h"
+#include "ATen/ops/zeros.h"
 #include "gtest/gtest.h"
+#include "sluice/nn/plain.h"
 
 namespace sluice {
 namespace {
 
-TEST(SumOfSquaresTest, IsAccurateAndTheSameInAnyOrderAndGrouping) {
-  std::mt19937 random(3);
-  std::vector<float> terms(10'000);
-  double exact = 0;
-  SumOfSquares whole;
-  for (float& term : terms) {
-    term = std::ldexp(std::normal_distribution<float>()(random), static_cast<int>(random() % 40) - 20);
-    exact += static_cast<double>(term) * term;
-    whole.Add(term);
-  }
-  EXPECT_NEAR(whole.Total() / exact, 1, 1e-9);
-
-  std::ranges::shuffle(terms, random);
-  std::vector<SumOfSquares> parts(7);
-  for (const float term : terms) parts[random() % 7].Add(term);
-  SumOfSquares merged;
-  for (const SumOfSquares& part : parts) merged.Merge(part.Serialise());
-  EXPECT_EQ(merged.Total(), whole.Total());
+double Total(const std::vector<at::Tensor>& parts) {
+  const at::Tensor bins = at::zeros(BinUnits().sizes(), at::kLong);
+  for (const at::Tensor& part : parts) AddSquares(part.flatten(), bins);
+  return TotalOfSquares(bins, BinUnits()).item<double>();
 }
 
-TEST(SumOfSquaresTest, HandlesTheExtremes) {
+// With the kernel and with the reference.
+class SumOfSquaresTest : public testing::TestWithParam<bool> {
+ protected:
+  void SetUp() override {
+    if (GetParam()) plain_.emplace();
+  }
+
+ private:
+  std::optional<PlainAutogradScope> plain_;
+};
+
+INSTANTIATE_TEST_SUITE_P(Backends, SumOfSquaresTest, testing::Bool());
+
+TEST_P(SumOfSquaresTest, IsAccurateAndTheSameInAnyOrderAndGrouping) {
+  const at::Generator generator = at::detail::createCPUGenerator(3);
+  // One number in each block, whose norm is then exact.
+  const at::Tensor blocks = at::zeros({10'000, 256});
+  blocks.select(1, 7).copy_(
+      at::randn({10'000}, generator).mul(at::randint(-20, 20, {10'000}, generator, at::kFloat).exp2()));
+  EXPECT_NEAR(Total({blocks}) / blocks.to(at::kDouble).square().sum().item<double>(), 1, 1e-9);
+  const at::Tensor shuffled = blocks.index_select(0, at::randperm(10'000, generator, at::kLong));
+  EXPECT_EQ(Total(shuffled.split_with_sizes({1, 4000, 5, 5994})), Total({blocks}));
+}
+
+TEST_P(SumOfSquaresTest, HandlesTheExtremes) {
   for (const auto& [term, total] :
-       {std::pair(0.0F, 0.0), {0x1p127F, 0x1p254}, {0x1p-127F, 0x1p-254}, {NAN, INFINITY}, {-INFINITY, INFINITY}}) {
-    SumOfSquares sum;
-    sum.Add(term);
-    EXPECT_EQ(sum.Total(), total);
+       {std::pair(0.0F, 0.0), {0x1p63F, 0x1p126}, {0x1p-63F, 0x1p-126}, {NAN, INFINITY}, {-INFINITY, INFINITY}}) {
+    const at::Tensor block = at::zeros({256});
+    block[200].fill_(term);
+    EXPECT_EQ(Total({block}), total);
   }
 }
 

@@ -59,13 +59,16 @@ absl::Status ShareTiedValues(Communicator& communicator, const ParameterTable& t
   for (const ParameterInfo& info : table.entries()) {
     const Parameter* first = info.FirstLocal();
     if (first == nullptr) continue;
-    if (info.owner() != communicator.rank()) {
-      SLUICE_ASSIGN_OR_RETURN(const Value value, ReceiveValue(communicator, info.owner(), info.name));
-      first->value.copy_(value.toTensor());
-      continue;
-    }
-    for (const int holder : info.Holders()) {
-      if (holder != info.owner()) SLUICE_RETURN_IF_ERROR(SendValue(communicator, holder, info.name, first->value));
+    for (const at::Tensor& half : {first->value, first->remainder}) {
+      if (!half.defined()) continue;
+      if (info.owner() != communicator.rank()) {
+        SLUICE_ASSIGN_OR_RETURN(const Value value, ReceiveValue(communicator, info.owner(), info.name));
+        half.copy_(value.toTensor());
+        continue;
+      }
+      for (const int holder : info.Holders()) {
+        if (holder != info.owner()) SLUICE_RETURN_IF_ERROR(SendValue(communicator, holder, info.name, half));
+      }
     }
   }
   return communicator.Flush();

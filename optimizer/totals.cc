@@ -1,26 +1,27 @@
 #include "sluice/optimizer/totals.h"
 
 #include <algorithm>
-#include <span>
+#include <cmath>
 
 #include "ATen/ops/cat.h"
-#include "ATen/ops/empty.h"
-#include "ATen/ops/linalg_vector_norm.h"
+#include "ATen/ops/stack.h"
 #include "sluice/base/status.h"
 #include "sluice/comm/value_collectives.h"
+#include "sluice/nn/backend.h"
 #include "sluice/optimizer/sum_of_squares.h"
 
 namespace sluice {
 namespace {
 
-// The blocks of the bucket's shard that count here, from the shard's start, with neighbours joined.
-std::vector<Range> CountedBlocks(const Bucket& bucket, const MeshGroups& groups) {
+// The parts of the bucket's shard that count here, with neighbours joined.
+std::vector<Range> CountedRanges(const Bucket& bucket, const MeshGroups& groups) {
   std::vector<Range> counted;
-  const auto block = [&](int64_t element) {
-    return (std::clamp(element, bucket.shard.start, bucket.shard.end) - bucket.shard.start) / kBlock;
+  // Where two members of a stack share a block, it goes with the second.
+  const auto clamp = [&](int64_t element) {
+    return std::clamp(element / kBlock * kBlock, bucket.shard.start, bucket.shard.end);
   };
   for (const Bucket::Member& member : bucket.members) {
-    const Range range{block(member.range.start), block(member.range.end)};
+    const Range range{clamp(member.range.start), clamp(member.range.end)};
     if (member.use != member.info->uses[0].local || (!member.info->partition && groups.tensor->rank() != 0) ||
         range.size() == 0)
       continue;
@@ -30,51 +31,51 @@ std::vector<Range> CountedBlocks(const Bucket& bucket, const MeshGroups& groups)
   return counted;
 }
 
-// Each rank's value holds its terms and its squares. The result has the total of the squares last.
-std::vector<double> Sum(const std::vector<Value>& by_rank, size_t terms) {
-  std::vector<double> totals(terms);
-  SumOfSquares squares;
-  for (const Value& value : by_rank) {
-    const auto& items = value.toTupleRef().elements();
-    for (size_t i = 0; const double term : items[0].toDoubleVector()) totals.at(i++) += term;
-    squares.Merge(items[1].toStringRef());
-  }
-  totals.push_back(squares.Total());
-  return totals;
-}
-
 }  // namespace
 
-at::Tensor BlockNorms(const std::vector<Bucket>& buckets, const MeshGroups& groups) {
-  std::vector<at::Tensor> norms = {at::empty({0}, at::device(groups.world->device()).dtype(at::kFloat))};
+Totaller::Totaller(const MeshGroups& groups, const std::vector<Bucket>& buckets)
+    : groups_(groups), bin_units_(Upload(BinUnits(), groups.world->device())) {
   for (const Bucket& bucket : buckets) {
-    const std::vector<Range> counted = CountedBlocks(bucket, groups);
-    if (counted.empty()) continue;
-    const at::Tensor all =
-        at::linalg_vector_norm(Within(bucket.gradients, bucket.shard).view({-1, kBlock}), 2, 1, /*keepdim=*/false,
-                               c10::promoteTypes(bucket.gradients.scalar_type(), at::kFloat));
-    for (const Range range : counted) norms.push_back(Within(all, range));
+    for (const Range range : CountedRanges(bucket, groups)) counted_.push_back(Within(bucket.gradients, range));
   }
-  return at::cat(norms).to(at::kDouble);
 }
 
-absl::StatusOr<StepTotals> ReduceTotals(const MeshGroups& groups, const at::Tensor& block_norms,
-                                        const at::Tensor& terms) {
-  Communicator& world = groups.world->communicator();
-  const at::Tensor on_device = at::cat({terms, block_norms});
-  SLUICE_RETURN_IF_ERROR(world.Synchronize());
-  const at::Tensor on_host = on_device.cpu();
-  const std::span numbers(on_host.const_data_ptr<double>(), on_host.numel());
-  SumOfSquares squares;
-  for (const double norm : numbers.subspan(terms.numel())) squares.Add(static_cast<float>(norm));
-  // The ranks of a tensor group all have the same loss.
-  const std::vector<double> own(numbers.begin(), numbers.begin() + (groups.tensor->rank() == 0 ? terms.numel() : 0));
-  SLUICE_ASSIGN_OR_RETURN(
-      const std::vector<Value> by_rank,
-      GatherValues(world, "share of the step's totals", c10::ivalue::Tuple::create(own, squares.Serialise())));
-  SLUICE_ASSIGN_OR_RETURN(const Value shared, BroadcastValue(world, "the step's totals", Sum(by_rank, terms.numel())));
-  const std::vector<double> totals = shared.toDoubleVector();
-  return StepTotals{{totals.begin(), totals.end() - 1}, totals.back()};
+at::Tensor Totaller::OwnSquares() const {
+  const at::Tensor bins = bin_units_.new_zeros(bin_units_.sizes(), at::kLong);
+  for (const at::Tensor& gradients : counted_) AddSquares(gradients, bins);
+  return bins;
+}
+
+absl::StatusOr<StepTotals> Totaller::Reduce(const at::Tensor& squares, const at::Tensor& terms,
+                                            const StepScaling& scaling) const {
+  // The bits of each replica's terms have a row of their own, which is zero on all ranks but one. So adding everything
+  // as integers is exact, in any order. The ranks of a tensor group all have the same loss.
+  const at::Tensor rows = squares.new_zeros({groups_.data->size(), terms.numel()});
+  if (groups_.tensor->rank() == 0) rows[groups_.data->rank()].copy_(terms.view(at::kLong));
+  const at::Tensor sums = at::cat({squares, rows.view(-1)});
+  for (Group* group : {groups_.tensor.get(), groups_.data.get()}) {
+    if (group->size() > 1) SLUICE_RETURN_IF_ERROR(group->Run(AllReduce(sums)));
+  }
+  // Through the pipeline's first rank, to which all its others are connected. The labels also catch a rank that has
+  // made another call.
+  Communicator& pipeline = groups_.pipeline->communicator();
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<Value> by_rank, GatherValues(pipeline, "share of the step's totals", sums));
+  for (size_t rank = 1; rank < by_rank.size(); ++rank) sums.add_(by_rank[rank].toTensor());
+  SLUICE_ASSIGN_OR_RETURN(const Value numbers,
+                          BroadcastValue(pipeline, "the step's totals",
+                                         pipeline.rank() == 0 ? Value(Finish(sums, scaling).numbers) : Value()));
+  return StepTotals{numbers.toTensor()};
+}
+
+StepTotals Totaller::Finish(const at::Tensor& sums, const StepScaling& scaling) const {
+  const at::Tensor squared_norm = TotalOfSquares(sums.slice(0, 0, bin_units_.numel()), bin_units_);
+  const at::Tensor terms = sums.slice(0, bin_units_.numel()).view(at::kDouble).view({groups_.data->size(), -1}).sum(0);
+  at::Tensor divisor = scaling.mean ? terms[1].mul(scaling.loss_scale) : terms.new_full({}, scaling.loss_scale);
+  const at::Tensor norm = squared_norm.sqrt().div_(divisor.abs());
+  // The margin is that of PyTorch's clip_grad_norm_.
+  if (scaling.clip_norm != 0) divisor.mul_(norm.add(1e-6).div_(scaling.clip_norm).clamp_min_(1));
+  divisor.masked_fill_(norm.lt(INFINITY).logical_not_(), NAN);
+  return {at::cat({at::stack({squared_norm, norm, divisor}), terms})};
 }
 
 }  // namespace sluice

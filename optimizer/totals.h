@@ -1,4 +1,4 @@
-// The sums over the whole job that a step needs.
+// The sums over the whole job that a step needs. They stay on the device until the step has been launched.
 
 #ifndef SLUICE_OPTIMIZER_TOTALS_H_
 #define SLUICE_OPTIMIZER_TOTALS_H_
@@ -12,21 +12,49 @@
 
 namespace sluice {
 
+// A tensor of doubles, on any device.
 struct StepTotals {
+  // Of the gradient of the loss's sum, under the loss scale.
+  at::Tensor squared_norm() const { return numbers[0]; }
+  // Of the gradient that is stepped on, before clipping.
+  at::Tensor grad_norm() const { return numbers[1]; }
+  // What the gradients are divided by: the loss's weight, its scale and the clipping. NaN if the step is to be skipped.
+  at::Tensor divisor() const { return numbers[2]; }
   // The sum and the weight of the loss, and then of each metric.
-  std::vector<double> terms;
-  // Of the gradient of the loss's sum.
-  double squared_norm = 0;
+  at::Tensor terms() const { return numbers.slice(0, 3); }
+
+  at::Tensor numbers;
 };
 
-// The norms of the blocks of gradient that this rank speaks for, left on its device. Each block counts on one rank,
-// however many hold it. The gradients must have been summed over replicas and ties.
-at::Tensor BlockNorms(const std::vector<Bucket>& buckets, const MeshGroups& groups);
+struct StepScaling {
+  // Whether the loss is divided by its weight.
+  bool mean;
+  double loss_scale;
+  // 0: none.
+  double clip_norm;
+};
 
-// Collective, and the same bits on every rank and layout, because the blocks' squares are summed as integers. `terms`
-// holds this rank's, as doubles. This is where the host waits for the device.
-absl::StatusOr<StepTotals> ReduceTotals(const MeshGroups& groups, const at::Tensor& block_norms,
-                                        const at::Tensor& terms);
+// None of its calls makes the host wait for the device. The arguments must outlive it.
+class Totaller {
+ public:
+  Totaller(const MeshGroups& groups, const std::vector<Bucket>& buckets);
+
+  // The bins of the blocks of gradient that this rank speaks for. Each block counts on one rank, however many hold it.
+  // The gradients must have been summed over replicas and ties.
+  at::Tensor OwnSquares() const;
+
+  // Collective, and the same bits on every rank and layout. `terms` holds this rank's, as doubles.
+  absl::StatusOr<StepTotals> Reduce(const at::Tensor& squares, const at::Tensor& terms,
+                                    const StepScaling& scaling) const;
+
+ private:
+  StepTotals Finish(const at::Tensor& sums, const StepScaling& scaling) const;
+
+  const MeshGroups& groups_;
+  // The parts of the gradients that count here.
+  std::vector<at::Tensor> counted_;
+  const at::Tensor bin_units_;
+};
 
 }  // namespace sluice
 

@@ -1,65 +1,91 @@
 #include "sluice/optimizer/update_rule.h"
 
+#include <cmath>
+
 #include "ATen/ops/_fused_adamw.h"
 #include "ATen/ops/_fused_sgd.h"
-#include "sluice/nn/kernels/update.h"
-#include "sluice/nn/matmul.h"
-#include "sluice/nn/parallel.h"
-#include "sluice/optimizer/buckets.h"
+#include "sluice/nn/backend.h"
 
 namespace sluice {
 namespace {
 
 class Rule {
  public:
-  Rule(at::Tensor values, at::Tensor gradients, std::vector<at::Tensor> state, OptimizerOptions options, double decay)
+  Rule(StoredWeight weights, at::Tensor gradients, std::vector<at::Tensor> state, OptimizerOptions options,
+       double decay)
       : options_(std::move(options)),
         decay_(decay),
-        values_(std::move(values)),
+        weights_(std::move(weights)),
         gradients_(std::move(gradients)),
         state_(std::move(state)) {}
 
-  void operator()(double lr, float divisor, int64_t step) const {
-    SuitsKernels(values_) ? StepInOnePass(lr, divisor, step) : StepWithAten(lr, divisor, step);
+  void operator()(double lr, const at::Tensor& divisor, int64_t step) const {
+    const kernels::Kernels* backend = gradients_.scalar_type() == at::kFloat ? KernelsFor(gradients_) : nullptr;
+    backend != nullptr ? RunKernel(*backend, gradients_, KernelArgs(lr, divisor, step))
+                       : StepWithAten(lr, divisor, step);
   }
 
  private:
-  void StepInOnePass(double lr, float divisor, int64_t step) const {
-    ParallelFor(values_.numel(), 64 * kBlock, [&](int64_t start, int64_t end) {
-      const auto from = [&](const at::Tensor& tensor) { return tensor.mutable_data_ptr<float>() + start; };
-      const kernels::Update update{from(values_), from(gradients_), end - start, divisor, lr, decay_};
-      if (options_.kind == OptimizerOptions::Kind::kSgd)
-        return kernels::Sgd(update, state_.empty() ? nullptr : from(state_[0]), options_.momentum);
-      kernels::AdamW(update, from(state_[0]), from(state_[1]), options_.beta1, options_.beta2, options_.eps, step);
-    });
+  bool is_sgd() const { return options_.kind == OptimizerOptions::Kind::kSgd; }
+
+  kernels::Update KernelArgs(double lr, const at::Tensor& divisor, int64_t step) const {
+    const auto slot = [&](size_t i) { return i < state_.size() ? Address<float>(state_[i]) : nullptr; };
+    return {.count = gradients_.numel(),
+            .values = Address(weights_.value),
+            .remainders = static_cast<uint16_t*>(Address(weights_.remainder)),
+            .gradients = Address<float>(gradients_),
+            .first = slot(0),
+            .second = slot(1),
+            .divisor = Address<double>(divisor),
+            .lr = static_cast<float>(is_sgd() ? lr : lr / (1 - std::pow(options_.beta1, step))),
+            .decay = static_cast<float>(is_sgd() ? decay_ : 1 - lr * decay_),
+            .momentum = static_cast<float>(options_.momentum),
+            .beta2 = static_cast<float>(options_.beta2),
+            .one_minus_beta1 = static_cast<float>(1 - options_.beta1),
+            .one_minus_beta2 = static_cast<float>(1 - options_.beta2),
+            .correction = static_cast<float>(1 / std::sqrt(1 - std::pow(options_.beta2, step))),
+            .epsilon = static_cast<float>(options_.eps)};
   }
 
-  void StepWithAten(double lr, float divisor, int64_t step) const {
-    const auto scalar = [&](double value) { return values_.new_full({}, value, values_.options().dtype(at::kFloat)); };
-    if (options_.kind == OptimizerOptions::Kind::kSgd) {
-      // From zero velocity and without dampening, the first step needs no special case.
-      at::_fused_sgd_(values_, gradients_, state_, decay_, options_.momentum, lr, /*dampening=*/0, /*nesterov=*/false,
-                      /*maximize=*/false, /*is_first_step=*/false, scalar(divisor));
-    } else {
-      at::_fused_adamw_(values_, gradients_, state_[0], state_[1], {}, scalar(static_cast<double>(step)), lr,
-                        options_.beta1, options_.beta2, decay_, options_.eps, /*amsgrad=*/false,
-                        /*maximize=*/false, scalar(divisor));
+  // The reference.
+  void StepWithAten(double lr, const at::Tensor& divisor, int64_t step) const {
+    const at::Tensor scale = divisor.to(at::kFloat);
+    const at::Tensor skips = divisor.isnan().to(at::kFloat);
+    const bool split = weights_.remainder.defined();
+    // Masters that are stored in halves are joined a piece at a time.
+    const int64_t piece = split ? 1 << 24 : gradients_.numel();
+    for (int64_t start = 0; start < gradients_.numel(); start += piece) {
+      const StoredWeight stored = weights_.Slice(start, start + piece);
+      const at::Tensor gradients = gradients_.slice(0, start, start + piece);
+      const at::Tensor values = split ? gradients.new_empty(gradients.sizes()) : stored.value;
+      std::vector<at::Tensor> state = state_;
+      for (at::Tensor& slot : state) slot = slot.slice(0, start, start + piece);
+      if (split) stored.CopyTo(values);
+      if (is_sgd()) {
+        // From zero velocity and without dampening, the first step needs no special case.
+        at::_fused_sgd_(values, gradients, state, decay_, options_.momentum, lr, /*dampening=*/0, /*nesterov=*/false,
+                        /*maximize=*/false, /*is_first_step=*/false, scale, skips);
+      } else {
+        at::_fused_adamw_(values, gradients, state[0], state[1], {}, scale.new_full({}, step), lr, options_.beta1,
+                          options_.beta2, decay_, options_.eps, /*amsgrad=*/false, /*maximize=*/false, scale, skips);
+      }
+      if (split) stored.Set(values);
     }
     gradients_.zero_();
   }
 
   OptimizerOptions options_;
   double decay_;
-  at::Tensor values_;
+  StoredWeight weights_;
   at::Tensor gradients_;
   std::vector<at::Tensor> state_;
 };
 
 }  // namespace
 
-UpdateRule MakeUpdateRule(at::Tensor values, at::Tensor gradients, std::vector<at::Tensor> state,
+UpdateRule MakeUpdateRule(StoredWeight weights, at::Tensor gradients, std::vector<at::Tensor> state,
                           const OptimizerOptions& options, double weight_decay) {
-  return Rule(std::move(values), std::move(gradients), std::move(state), options, weight_decay);
+  return Rule(std::move(weights), std::move(gradients), std::move(state), options, weight_decay);
 }
 
 }  // namespace sluice

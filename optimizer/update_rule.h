@@ -6,15 +6,17 @@
 #include <functional>
 #include <vector>
 
+#include "sluice/nn/master.h"
 #include "sluice/optimizer/options.h"
 
 namespace sluice {
 
-// Takes its `step`th step, from 1, with the gradients divided by `divisor`, and zeroes them.
-using UpdateRule = std::function<void(double lr, float divisor, int64_t step)>;
+// Takes its `step`th step, from 1, with the gradients divided by `divisor`, and zeroes them. `divisor` is a double on
+// their device. If it is NaN, the step is skipped, and the gradients are only zeroed. The host does not wait.
+using UpdateRule = std::function<void(double lr, const at::Tensor& divisor, int64_t step)>;
 
 // `state` is AdamW's mean and square, or SGD's velocity if it has momentum.
-UpdateRule MakeUpdateRule(at::Tensor values, at::Tensor gradients, std::vector<at::Tensor> state,
+UpdateRule MakeUpdateRule(StoredWeight weights, at::Tensor gradients, std::vector<at::Tensor> state,
                           const OptimizerOptions& options, double weight_decay);
 
 }  // namespace sluice

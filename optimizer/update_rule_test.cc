@@ -25,12 +25,12 @@ TEST_P(UpdateRuleTest, OnePassMatchesAtenAndZeroesTheGradients) {
     const auto rule_for = [&](const auto& side) {
       std::vector<at::Tensor> state(options.StateTensors());
       for (at::Tensor& slot : state) slot = side.values.new_zeros(side.values.sizes());
-      return MakeUpdateRule(side.values, side.gradients, state, options, options.weight_decay);
+      return MakeUpdateRule({side.values}, side.gradients, state, options, options.weight_decay);
     };
     const std::array rules = {rule_for(ours), rule_for(plain)};
     for (int step = 0; step < 5; ++step) {
       plain.gradients.copy_(ours.gradients.copy_(at::randn({50'000}, generator)));
-      for (const UpdateRule& rule : rules) rule(0.05, 3, step + 1);
+      for (const UpdateRule& rule : rules) rule(0.05, plain.values.new_full({}, 3), step + 1);
       EXPECT_TRUE(ours.values.to(at::kDouble).allclose(plain.values, 1e-6, 1e-6));
       EXPECT_FALSE(ours.gradients.any().item<bool>() || plain.gradients.any().item<bool>());
     }

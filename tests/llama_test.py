@@ -168,6 +168,45 @@ def test_mixed_precision_follows_fp32(tmp_path, family):
     assert not table.equal(table.bfloat16().float())
 
 
+@pytest.mark.parametrize("family", ["llama3", "qwen3", "gpt2"])
+def test_bf16_gradients(tmp_path, family):
+    job = make_job(tmp_path, family, dtype=torch.bfloat16)
+    layouts = [(1, []), (2, ["schedule.kind=zbv"]), (3, ["schedule.kind=gpipe", "schedule.recompute=true"])]
+    oracle.check_bf16_gradients(job, tmp_path / "out", layouts)
+    oracle.check_bf16_gradients(job, tmp_path / "out", [(2, ["parallel.tensor=2", "train.fp32_residual=true"])])
+
+
+def test_a_bf16_job_resumes_to_the_bit_on_another_layout(tmp_path):
+    job = make_job(tmp_path, "qwen2")
+    settings = ["train.precision=bf16", "parallel.data=2", "checkpoint.every=9"]
+    harness.train(job, tmp_path / "whole", *settings, "train.steps=4")
+    harness.train(job, tmp_path / "out", *settings, "train.steps=2", "optimizer.shard=true")
+    harness.train(job, tmp_path / "out", *settings, "train.steps=4", "parallel.pipeline=2")
+    assert harness.weights(tmp_path / "out") == harness.weights(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_merged_adapter_keeps_the_bits_that_training_rounded_off_its_base(tmp_path, precision):
+    job = make_job(tmp_path, "qwen2")
+    settings = ["lora.rank=2", "lora.export=merged", "lora.dropout=0.1", "checkpoint.every=9", "train.steps=3"]
+    harness.train(job, tmp_path / "out", f"train.precision={precision}", *settings)
+    assert harness.sluice("export", tmp_path / "out", tmp_path / "from files").returncode == 0
+    merged, expected, base = (oracle.load(tmp_path / name).state_dict() for name in ("out/model", "from files", "gpt"))
+    torch.testing.assert_close(merged, expected, rtol=0, atol=0)
+    assert [name for name in base if not merged[name].equal(base[name])] == [
+        name for name in base if "proj.weight" in name
+    ]
+
+
+def test_bench_kernels():
+    result = harness.sluice("bench", "kernels", "--tokens=8", "--precision=BF16", "--device=cpu", "--json")
+    rows = {row["case"]: row for row in map(json.loads, result.stdout.splitlines())}
+    assert (result.returncode, result.stderr) == (0, "")
+    assert 0 < rows["SwiGLU"]["error"] <= 1
+    assert min(rows["AdamW"]["microseconds"], rows["AdamW"]["reference_microseconds"]) > 0
+    assert harness.sluice("bench", "kernels", "--precision=fp8").returncode == 2
+
+
 @pytest.mark.parametrize("family", ["mistral", "qwen3", "gpt2"])
 def test_generate(tmp_path, family):
     job = make_job(tmp_path, family, vocab_size=texts.VOCABULARY)

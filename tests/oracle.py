@@ -9,6 +9,7 @@ from tests import harness
 
 TOKENS = harness.random_tokens(1000)
 SHAPE = {"batch_size": 7, "length": 16}
+GRADIENT_WORKER = ("tests/gradient_worker",)
 NO_DROPOUT = "model.dropout=0"
 LLAMA = {"model_type": "llama", "vocab_size": harness.VOCABULARY, "max_position_embeddings": 512, "hidden_size": 32}
 LLAMA |= {"intermediate_size": 41, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -27,7 +28,7 @@ def load(folder):
 def loss_of(model, tokens, step, batch_size, length):
     rows = torch.tensor(tokens).unfold(0, length + 1, length)
     rows = rows[torch.arange(step * batch_size, (step + 1) * batch_size) % len(rows)]
-    return torch.nn.functional.cross_entropy(model(rows[:, :-1]).logits.flatten(0, 1), rows[:, 1:].flatten())
+    return torch.nn.functional.cross_entropy(model(rows[:, :-1]).logits.flatten(0, 1).float(), rows[:, 1:].flatten())
 
 
 def train(model, tokens, rates, batch_size, length, kind=torch.optim.AdamW, weight_decay=0.0, clip=1.0, **settings):
@@ -69,18 +70,39 @@ def make_job(folder, dtype=torch.float32, shard_size="1GB", model=harness.MODEL,
     return harness.write_job(folder, init="pretrained", tokens=TOKENS)
 
 
-def check_gradients(job, output, ranks, settings):
-    command = ["tests/gradient_worker", job, f"output={output}", NO_DROPOUT, *settings]
-    with harness.workers(command, ranks) as processes:
+def run_workers(program, job, output, ranks, settings):
+    with harness.workers([*program, job, f"output={output}", NO_DROPOUT, *settings], ranks) as processes:
         assert [harness.finish(process) for process in processes] == [(0, "")] * ranks
-    model = load(job.parent / "gpt")
+
+
+def our_gradients(job, output, ranks, settings, program=GRADIENT_WORKER):
+    run_workers(program, job, output, ranks, settings)
+    return safetensors.torch.load((output / "gradients.safetensors").read_bytes())
+
+
+def gradients_of(model):
     loss_of(model, TOKENS, 0, **SHAPE).backward()
-    torch.testing.assert_close(
-        safetensors.torch.load_file(output / "gradients.safetensors"),
-        {name: parameter.grad for name, parameter in model.named_parameters()},
-        rtol=1e-4,
-        atol=1e-6,
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+def check_gradients(job, output, ranks, settings):
+    expected = gradients_of(load(job.parent / "gpt"))
+    torch.testing.assert_close(our_gradients(job, output, ranks, settings), expected, rtol=1e-4, atol=1e-6)
+
+
+def check_bf16_gradients(job, output, layouts, program=GRADIENT_WORKER):
+    """For a model that is stored in bf16. Each gradient is the same bits on all layouts, and at most twice as far from
+    fp32 as that of `transformers` in bf16."""
+    exact, theirs = (gradients_of(load(job.parent / "gpt").to(dtype)) for dtype in (torch.float32, torch.bfloat16))
+    ours, *others = (
+        our_gradients(job, output, ranks, ["train.precision=bf16", *settings], program) for ranks, settings in layouts
     )
+    for other in others:
+        torch.testing.assert_close(other, ours, rtol=0, atol=0)
+    ratios = {name: ((ours[name] - exact[name]).norm() / (theirs[name] - exact[name]).norm()).item() for name in exact}
+    print(f"distance from fp32 over that of transformers: {min(ratios.values()):.2f} to {max(ratios.values()):.2f}")
+    # Without the lower bound, ignoring the precision would pass.
+    assert all(0.05 < ratio <= 2 for ratio in ratios.values()), ratios
 
 
 def check_metrics(metrics, losses, norms):

@@ -57,14 +57,16 @@ def test_real_tokenizers(name, tmp_path):
     assert [line["input_ids"] for line in texts.tokenized(job)] == expected
 
 
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 3e-2)])
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-def test_the_chat_example_follows_transformers(tmp_path, lora):
+def test_the_chat_example_follows_transformers(tmp_path, lora, precision, tolerance):
+    """`transformers` runs in fp32 either way."""
     job = pathlib.Path("examples/chat.yaml")
     settings = [
         "train.steps=6",
         "data.shuffle=false",
         f"data.cache={tmp_path}",
-        "train.precision=fp32",
+        f"train.precision={precision}",
         "model.export_dtype=fp32",
     ]
     settings += ["lora.rank=8", "optimizer.lr=1e-3"] * lora
@@ -84,14 +86,14 @@ def test_the_chat_example_follows_transformers(tmp_path, lora):
     theirs = oracle.train_on_examples(model, examples, batch_size=4, lr=1e-3 if lora else 1e-4)
     gap = max(abs(a - b) for a, b in zip(ours, theirs, strict=True))
     print(f"loss {ours[0]:.4f} to {ours[-1]:.4f}, largest difference {gap:.1e}")
-    assert ours == pytest.approx(theirs, abs=1e-3, rel=0)
+    assert ours == pytest.approx(theirs, abs=tolerance, rel=0)
 
     result = (
         peft.PeftModel.from_pretrained(base(), tmp_path / "out/model") if lora else oracle.load(tmp_path / "out/model")
     )
     with torch.no_grad():
         exported, trained = (oracle.example_loss(each, examples[:4]).item() for each in (result, model))
-    assert exported == pytest.approx(trained, abs=1e-3, rel=0)
+    assert exported == pytest.approx(trained, abs=tolerance, rel=0)
     assert exported < ours[0] - 0.5
 
     question = chats[0][:1]

@@ -61,10 +61,10 @@ def test_a_driver_selects_the_cuda_build(run, tmp_path):
     assert "sluice_device=cuda\n" in run("tools/bazel").stdout
 
 
-def find_torch(packages, version, cuda):
+def find_torch(packages, version, cuda, cuda_home="toolkit"):
     (packages / "torch/version.py").write_text(f"__version__ = '{version}'\ncuda: Optional[str] = {cuda!r}\n")
-    environment = {"CUDA_HOME": str(packages / "toolkit")}
-    command = [sys.executable, "-S", "third_party/find_torch.py", packages / "torch"]
+    environment = {"CUDA_HOME": str(packages / cuda_home)}
+    command = [sys.executable, "-S", "third_party/find_torch.py", packages / "pinned", packages / "torch"]
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
@@ -77,6 +77,7 @@ def test_a_users_wheel_is_found_or_refused_with_the_cause(tmp_path):
     create("torch/__init__.py", "torch/lib/libtorch_cuda.so", "nvidia/nvtx/include/nvtx3/nvToolsExt.h")
     create("nvidia/nccl/lib/libnccl.so.2", "nvidia/nccl/include/nccl.h")
     create("nvidia/cuda_runtime/lib/libcudart.so.12", "nvidia/cuda_runtime/include/cuda_runtime.h")
+    create("nvidia/cuda_nvrtc/lib/libnvrtc.so.12", "nvidia/cuda_nvrtc/lib/libnvrtc-builtins.so.12.8")
     assert "not one of PyTorch's official CUDA wheels" in find_torch(tmp_path, "2.12.0+cpu", None).stderr
     assert "set CUDA_HOME to a CUDA 12 Toolkit" in find_torch(tmp_path, "2.12.0", "12.8").stderr
     create(*(f"toolkit/include/{name}" for name in ("crt/host_config.h", "nv/target", "cuda_runtime.h", "nccl.h")))
@@ -85,3 +86,8 @@ def test_a_users_wheel_is_found_or_refused_with_the_cause(tmp_path):
     assert found["links"]["toolkit/cuda_runtime.h"] == f"{tmp_path}/nvidia/cuda_runtime/include/cuda_runtime.h"
     assert found["links"]["toolkit/crt"] == f"{tmp_path}/toolkit/include/crt"
     assert "toolkit/nccl.h" not in found["links"]
+    assert found["builtins"] == "libnvrtc-builtins.so.12.8"
+    # Without a Toolkit of the user's own, the headers come with the pinned compiler.
+    create("pinned/include/crt/host_config.h", "pinned/include/cccl/nv/target")
+    found = json.loads(find_torch(tmp_path, "2.12.0", "12.8", cuda_home="absent").stdout)
+    assert found["links"]["toolkit/crt"] == f"{tmp_path}/pinned/include/crt"

@@ -67,6 +67,11 @@ void CheckTraining(const char* model, const Arrangement& layout, double loss_tol
     ASSERT_OK(Train(reference, *alone));
     ASSERT_EQ(Losses(job).size(), 4);
     EXPECT_THAT(Losses(job), testing::Pointwise(testing::DoubleNear(loss_tolerance), Losses(reference)));
+    // Sixteen bits must also show.
+    if (job.config.train().precision() != "fp32") {
+      EXPECT_THAT(Losses(job),
+                  testing::Not(testing::Pointwise(testing::DoubleNear(loss_tolerance / 1000), Losses(reference))));
+    }
     for (const Parameter& parameter : job.task.model.DeclaredParameters()) {
       EXPECT_TRUE(Exported(job, parameter.spec).allclose(Exported(reference, parameter.spec), 1e-4, weight_tolerance))
           << parameter.spec.name;

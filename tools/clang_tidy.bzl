@@ -45,7 +45,7 @@ def _clang_tidy_impl(target, ctx):
     context = target[CcInfo].compilation_context
     if ctx.rule.kind == "precompiled_header":
         return _parse(ctx, target.files.to_list()[0], context)
-    if not hasattr(ctx.rule.attr, "srcs"):
+    if not hasattr(ctx.rule.attr, "srcs") or "no-lint" in ctx.rule.attr.tags:
         return []
     flags = _flags(ctx, context)
     parsed = [dep[_ParsedInfo].file for dep in ctx.rule.attr.deps if _ParsedInfo in dep]

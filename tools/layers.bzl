@@ -25,9 +25,14 @@ def _own_place():
     package = native.package_name()
     return [i for i, folder in enumerate(_ORDER) if (package + "/").startswith(folder + "/")][0]
 
-def uses_torch():
-    """Returns whether this package is built on LibTorch."""
-    return _own_place() >= _ORDER.index("comm") and native.package_name() != "nn/kernels"
+def prelude_group():
+    """Returns the group of this package, whose precompiled header //third_party has, or None if it needs none."""
+    package = native.package_name()
+    if package.startswith("nn/kernels"):
+        return None
+    if package in ("checkpoint", "driver", "models", "trainer", "cli"):
+        return "trainer"
+    return "torch" if _own_place() >= _ORDER.index("comm") else "grpc" if package == "rpc" else "standard"
 
 def later_folders():
     """Returns the visibility that opens this package to its own folder and to those after it."""

@@ -1,6 +1,6 @@
 """The project's build rules. Targets carry their own flags, since another workspace does not read our .bazelrc."""
 
-load(":layers.bzl", "uses_torch")
+load(":layers.bzl", "prelude_group")
 
 # Abseil and protobuf are built with NDEBUG, and their headers ask for other functions and layouts without it.
 _LIKE_THE_LIBRARIES = select({
@@ -10,7 +10,14 @@ _LIKE_THE_LIBRARIES = select({
 COPTS = ["-std=c++20", "-Wall", "-Wextra", "-Wno-missing-field-initializers", "-Wno-sign-compare"] + _LIKE_THE_LIBRARIES
 
 # The tests' own code takes much longer to optimise than to run.
-TEST_COPTS = COPTS + ["-O0", "-U_FORTIFY_SOURCE"]
+_UNOPTIMISED = ["-O0", "-U_FORTIFY_SOURCE"]
+TEST_COPTS = COPTS + _UNOPTIMISED
+
+# For the code that is built on LibTorch.
+TORCH_COPTS = COPTS + select({
+    Label("//third_party:quick"): _UNOPTIMISED + ["-w"],
+    "//conditions:default": [],
+})
 _PYTHON = "@sluice_oracle//:bin/python"
 
 # For target_compatible_with: leaves a target out of //... unless the build has --config=cuda.
@@ -22,9 +29,13 @@ CUDA_ONLY = select({
 def _compiling(name, srcs, for_tests, kwargs):
     """The arguments of a rule that compiles NAME.cc, unless told otherwise."""
     srcs = [name + ".cc"] if srcs == None else srcs
-    copts = (TEST_COPTS if for_tests else COPTS) + kwargs.get("copts", [])
-    if srcs and uses_torch():
-        header = Label("//third_party:test_prelude" if for_tests else "//third_party:prelude")
+    group = prelude_group()
+    uses_torch = group in ("torch", "trainer")
+    copts = (TEST_COPTS if for_tests else TORCH_COPTS if uses_torch else COPTS) + kwargs.get("copts", [])
+    if srcs and group:
+        if for_tests:
+            group = "torch_test" if uses_torch else "standard_test"
+        header = Label("//third_party:%s_prelude" % group)
         copts = copts + ["-fpch-deps", "-include$(execpath %s)" % header]
         kwargs = kwargs | {"deps": kwargs.get("deps", []) + [header]}
     return kwargs | {"copts": copts, "name": name, "srcs": srcs}
@@ -33,13 +44,15 @@ def sluice_library(name, srcs = None, hdrs = None, **kwargs):
     """A library of NAME.cc and NAME.h, unless told otherwise. Its headers are included as sluice/PACKAGE/NAME.h."""
     native.cc_library(
         hdrs = [name + ".h"] if hdrs == None else hdrs,
+        # Spares a shared library for each unit.
+        linkstatic = True,
         include_prefix = "sluice/" + native.package_name(),
         strip_include_prefix = "/" + native.package_name(),
         **_compiling(name, srcs, kwargs.get("testonly"), kwargs)
     )
 
 def sluice_binary(name, srcs = None, **kwargs):
-    native.cc_binary(**_compiling(name, srcs, False, kwargs))
+    native.cc_binary(**_compiling(name, srcs, kwargs.get("testonly"), kwargs))
 
 def sluice_test(name, deps, srcs = None, size = "small", main = "//third_party:gtest_main", **kwargs):
     native.cc_test(size = size, **_compiling(name, srcs, True, kwargs | {"deps": deps + [main]}))
@@ -70,6 +83,17 @@ def sluice_proto(name, grpc = False, **kwargs):
         includes = ["."],
         deps = ["//third_party:grpc" if grpc else "//third_party:protobuf"],
         **kwargs
+    )
+
+def python_stubs(name, schema):
+    """The Python modules for the messages and services of SCHEMA.proto."""
+    native.genrule(
+        name = name,
+        srcs = [schema + ".proto"],
+        outs = [schema + "_pb2.py", schema + "_pb2_grpc.py"],
+        cmd = "$(location @sluice_cxx//:bin/protoc) -I$$(dirname $<) --python_out=$(RULEDIR) --grpc_out=$(RULEDIR) " +
+              "--plugin=protoc-gen-grpc=$(location @sluice_cxx//:bin/grpc_python_plugin) $<",
+        tools = ["@sluice_cxx//:bin/grpc_python_plugin", "@sluice_cxx//:bin/protoc"],
     )
 
 def python_test(name, data, size = "medium", **kwargs):

@@ -39,6 +39,12 @@ int64_t InputsOf(const TokenCache& cache, int64_t index, int64_t length) {
   return std::min<int64_t>(std::ssize(ExampleAt(cache, index)) / 2, length) - 1;
 }
 
+SequenceSize SizeOfExample(const TokenCache& cache, int64_t length, int64_t index) {
+  const std::span<const int32_t> numbers = ExampleAt(cache, index);
+  const int64_t count = InputsOf(cache, index, length);
+  return {count, count - std::ranges::count(numbers.subspan(numbers.size() / 2 + 1, count), kIgnoredTarget)};
+}
+
 Microbatch ReadExamples(const TokenCache& cache, int64_t length, std::span<const int64_t> samples) {
   int64_t width = 1;
   for (const int64_t index : samples) width = std::max(width, InputsOf(cache, index, length));
@@ -117,7 +123,7 @@ absl::StatusOr<Dataset> TokenData::Cut(int64_t length, bool truncate) const {
                     length, " needs ", length + 1);
   }
   return Dataset{(stream_->size() - 1) / length, std::bind_front(ReadStream, *stream_, length),
-                 [length](std::span<const int64_t> samples) { return length * std::ssize(samples); }};
+                 [length](int64_t) { return SequenceSize{length, length}; }};
 }
 
 absl::StatusOr<Dataset> TokenData::CutExamples(int64_t length, bool truncate) const {
@@ -141,11 +147,7 @@ absl::StatusOr<Dataset> TokenData::CutExamples(int64_t length, bool truncate) co
   if (emptied == summary.examples)
     return BadInput(path_.string(), ": no example has anything to train on within ", Count(length, "token"));
   Dataset dataset{summary.examples, std::bind_front(ReadExamples, cache_, length),
-                  [cache = cache_, length](std::span<const int64_t> samples) {
-                    int64_t tokens = 0;
-                    for (const int64_t index : samples) tokens += InputsOf(cache, index, length);
-                    return tokens;
-                  }};
+                  std::bind_front(SizeOfExample, cache_, length)};
   if (too_long > 0) {
     dataset.notes.push_back(
         absl::StrCat(path_.string(), ": truncated ", share, " to ", length, " tokens",

@@ -14,6 +14,7 @@
 #include "absl/status/statusor.h"
 #include "sluice/base/config.h"
 #include "sluice/engine/batch.h"
+#include "sluice/models/flops.h"
 #include "sluice/text/token_cache.h"
 #include "sluice/trainer/tokens.h"
 
@@ -26,8 +27,7 @@ struct Dataset {
   int64_t samples = 0;
   // As in Task.
   std::function<absl::StatusOr<Microbatch>(std::span<const int64_t> samples)> read;
-  // Their input tokens, without padding.
-  std::function<int64_t(std::span<const int64_t> samples)> count_tokens;
+  std::function<SequenceSize(int64_t sample)> size_of;
   // What the user should know, such as how many examples are truncated.
   std::vector<std::string> notes;
 };

@@ -58,6 +58,7 @@ absl::Status EventFile::Add(const StepMetrics& metrics) {
   add("train/grad_norm", metrics.result.grad_norm);
   add("train/lr", metrics.result.lr);
   add("train/tokens_per_s", metrics.TokensPerSecond());
+  if (metrics.mfu) add("train/mfu", *metrics.mfu);
   for (const auto& [name, value] : metrics.result.metrics) add("metrics/" + name, value);
   for (const auto& [name, value] : metrics.held_out) add("eval/" + name, value);
   return file_.Append(Record(event));

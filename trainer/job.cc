@@ -15,7 +15,6 @@
 #include "sluice/comm/cores.h"
 #include "sluice/comm/device.h"
 #include "sluice/comm/exceptions.h"
-#include "sluice/comm/transports.h"
 #include "sluice/driver/serve.h"
 #include "sluice/engine/layer_timing.h"
 #include "sluice/engine/local_model.h"
@@ -36,8 +35,7 @@ absl::Status ResolveMachine(LoadedConfig& loaded, Job::Purpose purpose, at::Devi
   const absl::StatusOr<at::DeviceType> chosen = ChooseDeviceType(config.train().device());
   device_type = chosen.value_or(at::kCPU);
   config.mutable_train()->set_device(c10::DeviceTypeName(device_type, /*lower_case=*/true));
-  if (config.train().precision() == "auto")
-    config.mutable_train()->set_precision(device_type == at::kCUDA && CudaHasBf16() ? "bf16" : "fp32");
+  config.mutable_train()->set_precision(ResolvePrecision(config.train().precision(), device_type));
   if (purpose == Job::Purpose::kPlan) return absl::OkStatus();
   if (!chosen.ok()) return loaded.Refuse("train.device", chosen.status().message());
   if (const absl::Status tls = CheckTls(TlsFilesOf(config)); !tls.ok())
@@ -199,7 +197,8 @@ absl::StatusOr<PipelineOptions> Job::Prepare(Session& session) const {
       .tensor = config.parallel().tensor(),
       .bucket_bytes = ParseBytes(config.parallel().bucket_size()).value_or(0),
       .communication = {.deterministic = config.train().deterministic(), .check = config.network().check()},
-      .precision = PrecisionOf(config)};
+      .precision = PrecisionNamed(config.train().precision()),
+      .fp32_residual = fp32_residual()};
 }
 
 absl::StatusOr<std::vector<Plan>> Job::PlanAlone() const {
@@ -212,7 +211,7 @@ absl::StatusOr<std::vector<Plan>> Job::PlanAlone() const {
                             const c10::NoGradGuard no_graph;
                             return MeasureLayers(groups, model, sample.value_or(Microbatch()),
                                                  OptimizerOptionsOf(config), mesh.size(Axis::kData),
-                                                 PrecisionOf(config));
+                                                 {PrecisionNamed(config.train().precision()), fp32_residual()});
                           }));
   SLUICE_RETURN_IF_ERROR(session->Leave());
   for (LayerProfile& layer : profile.layers) {

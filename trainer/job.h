@@ -36,6 +36,9 @@ struct Job {
   // Goes on after `step` steps, which took `position` samples.
   absl::Status ResumeAt(int64_t step, int64_t position);
 
+  bool fp32_residual() const {
+    return config.train().has_fp32_residual() ? config.train().fp32_residual() : began_with_fp32_residual;
+  }
   int world_size() const { return mesh.world_size(); }
   SessionOptions MakeSessionOptions(const Launch& launch) const;
   // Collective. Gives this rank its cores and kernels, and returns what its pipeline is to be made with.
@@ -63,6 +66,8 @@ struct Job {
   Mesh mesh;
   LayoutOptions layout;
   at::DeviceType device_type = at::kCPU;
+  // Whether Sluice 0.1 began it, which is the default of train.fp32_residual.
+  bool began_with_fp32_residual = false;
   // When it began, restarts included, and when it must have ended.
   absl::Time started;
   std::optional<absl::Time> deadline;

@@ -6,6 +6,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
+#include "c10/util/accumulate.h"
 #include "sluice/base/hash.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
@@ -77,7 +78,7 @@ absl::Status AttachTokens(LoadedConfig& config, bool needs_data, const std::stri
   }
   task.samples = trained.samples;
   task.read = trained.read;
-  task.count_tokens = trained.count_tokens;
+  task.size_of = trained.size_of;
   task.has_examples = sources[0].has_examples();
   for (const auto& notes : {trained.notes, task.held_out.notes})
     task.warnings.insert(task.warnings.end(), notes.begin(), notes.end());
@@ -148,6 +149,10 @@ absl::StatusOr<JobTask> OpenFolder(LoadedConfig& config, bool needs_data) {
   SLUICE_ASSIGN_OR_RETURN(const std::optional<Lora> lora, ResolveLora(config, folder));
   SLUICE_RETURN_IF_ERROR(AttachTokens(config, needs_data, model.path() + "/config.json", task));
   task.model = folder.model().make(task.sequence_length, lora);
+  task.work = folder.model().work;
+  for (const Parameter& parameter : lora ? task.model.DeclaredParameters() : std::deque<Parameter>()) {
+    if (parameter.spec.trainable) task.work->adapter_weights += c10::multiply_integers(parameter.spec.shape);
+  }
   // A base model that learns to chat must also stop where a turn ends.
   std::vector<int32_t> ends;
   if (const proto::DataConfig& data = config.values.data(); task.has_examples && data.tokenizer() != "bytes") {
@@ -158,6 +163,7 @@ absl::StatusOr<JobTask> OpenFolder(LoadedConfig& config, bool needs_data) {
                        config.values.lora().export_() == "merged"};
   if (const std::shared_ptr<const HfWeights>& weights = folder.weights()) {
     task.model_export.base_fingerprint = weights->Fingerprint();
+    task.model_export.base_weights = weights;
     task.load = [weights, adapts = lora.has_value(), seed = config.values.train().seed()](
                     const ParameterInfo& info, const at::Tensor& destination) {
       if (!adapts || !info.trainable) return weights->CopyTo(info.name, destination);
@@ -198,7 +204,7 @@ absl::Status AttachOwnData(const LoadedConfig& config, bool needs_data, JobTask&
   task.read = [read = task.read](std::span<const int64_t> samples) {
     return CatchExceptions([&] { return read(samples); });
   };
-  task.count_tokens = [](std::span<const int64_t> samples) { return std::ssize(samples); };
+  task.size_of = [](int64_t) { return SequenceSize{.tokens = 1}; };
   task.facts.emplace_back(kDataFact, Count(task.samples, "sample"));
   if (task.check) return absl::OkStatus();
   SLUICE_ASSIGN_OR_RETURN(const Microbatch example, task.read(std::vector<int64_t>{0}));

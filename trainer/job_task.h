@@ -31,7 +31,9 @@ struct JobTask : Task {
   // Whether samples differ in length.
   bool has_examples = false;
   // As in Dataset. A sample that has no tokens counts as one.
-  std::function<int64_t(std::span<const int64_t> samples)> count_tokens;
+  std::function<SequenceSize(int64_t sample)> size_of;
+  // Of a built-in model.
+  std::optional<ModelWork> work;
   // It may have no samples.
   Dataset held_out;
   std::filesystem::path tokenizer_folder;

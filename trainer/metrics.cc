@@ -16,6 +16,8 @@ std::string StepMetrics::ToJsonLine() const {
                       {"idle_fraction", idle_fraction},
                       {"peak_outstanding", peak_outstanding},
                       {"peak_memory_bytes", peak_memory_bytes}};
+  if (targets) line["tokens"] = *targets;
+  if (mfu) line["mfu"] = *mfu;
   if (!result.metrics.empty()) line["metrics"] = result.metrics;
   for (const auto& [name, value] : held_out) line["eval_" + name] = value;
   if (result.loss_scale != 1) line["loss_scale"] = result.loss_scale;

@@ -2,6 +2,7 @@
 #define SLUICE_TRAINER_METRICS_H_
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -26,6 +27,10 @@ struct StepMetrics {
   std::vector<int64_t> peak_memory_bytes;
   // From Job::Evaluate(), after the steps that have it.
   std::map<std::string, double> held_out;
+  // The tokens that had a target, for a model that takes tokens.
+  std::optional<int64_t> targets;
+  // The model's FLOPs over what the GPUs' data sheets allow in that time, where both are known.
+  std::optional<double> mfu;
 };
 
 // Of the start of metrics.jsonl that holds the whole lines up to that step.

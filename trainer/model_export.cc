@@ -9,6 +9,7 @@
 #include "absl/strings/strip.h"
 #include "sluice/base/json.h"
 #include "sluice/base/status.h"
+#include "sluice/comm/exceptions.h"
 #include "sluice/engine/export.h"
 #include "sluice/engine/weights.h"
 #include "sluice/models/hf_folder.h"
@@ -52,6 +53,17 @@ absl::StatusOr<Export> Arrange(const ModelExport& plan, const std::vector<Tensor
     SLUICE_ASSIGN_OR_RETURN(config->second, ConfigWithDtype(config->second, result.tensors[0].info.dtype));
   }
   return result;
+}
+
+// The pipeline holds frozen weights rounded to 16 bits. Makes `tensor` take each element from the base model's file
+// instead, unless it has been set to something else since.
+void UndoRounding(const HfWeights& base, at::ScalarType precision, Export::Tensor& tensor) {
+  tensor.make = [&base, precision, name = tensor.sources[0], make = tensor.make](std::vector<at::Tensor> parts) {
+    const at::Tensor original = at::empty(parts[0].sizes());
+    ThrowIfError(base.CopyTo(name, original));
+    parts[0] = original.where(original.to(precision).eq(parts[0]), parts[0]);
+    return make ? make(parts) : parts[0];
+  };
 }
 
 }  // namespace
@@ -98,7 +110,10 @@ absl::StatusOr<ModelExport> ModelExport::Unpack(const Files& packed) {
 absl::Status ModelExport::Write(Pipeline& pipeline, const std::filesystem::path& folder) const {
   std::vector<TensorInfo> all;
   for (const ParameterInfo& info : pipeline.parameters().entries()) all.push_back({info.name, info.dtype, info.shape});
-  SLUICE_ASSIGN_OR_RETURN(const Export arranged, Arrange(*this, all, folder));
+  SLUICE_ASSIGN_OR_RETURN(Export arranged, Arrange(*this, all, folder));
+  if (const at::ScalarType precision = pipeline.options().precision; lora && merged && precision != at::kFloat) {
+    for (Export::Tensor& tensor : arranged.tensors) UndoRounding(*base_weights, precision, tensor);
+  }
   return arranged.Write(pipeline);
 }
 

@@ -5,12 +5,14 @@
 
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "sluice/checkpoint/checkpoint.h"
 #include "sluice/engine/pipeline.h"
+#include "sluice/models/hf_weights.h"
 #include "sluice/models/lora.h"
 
 namespace sluice {
@@ -38,6 +40,8 @@ struct ModelExport {
   bool merged = false;
   // HfWeights::Fingerprint() of the adapter's base, which a checkpoint lacks.
   uint64_t base_fingerprint = 0;
+  // In a running job, the pretrained model's files. Pack() leaves them out.
+  std::shared_ptr<const HfWeights> base_weights;
 };
 
 }  // namespace sluice

@@ -59,6 +59,8 @@ absl::Status ReadFiles(const Job& job, Resume& resume) {
   SLUICE_RETURN_IF_ERROR(CheckIdentity(job, resume.checkpoint, (*saved)["identity"]));
   resume.position = (*saved)["position"];
   resume.samples = (*saved)["samples"];
+  // Sluice 0.1 did not write this.
+  resume.began_with_fp32_residual = TextAt(*saved, "default_residual") != "bf16";
   resume.data = TextAt((*saved)["identity"], kDataFact);
   // Another sequence length cuts the same data into another number of samples.
   if (resume.samples > 0 && job.task.samples > 0 && resume.samples != job.task.samples)
@@ -108,7 +110,8 @@ Files FilesToSave(const Job& job, const Pipeline& pipeline) {
   const bool serves = job.purpose == Job::Purpose::kServe;
   Files files = job.task.model_export.Pack();
   files[kTrainerFile] =
-      ToText(Json{{"identity", AsObject(job.task.facts)},
+      ToText(Json{{"default_residual", job.began_with_fp32_residual ? "fp32" : "bf16"},
+                  {"identity", AsObject(job.task.facts)},
                   {"position", serves ? job.sampler.first_position : job.sampler.Position(pipeline.steps())},
                   {"samples", job.sampler.samples},
                   {"settings", AsObject(ListSettings(job.config))}},

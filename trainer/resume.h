@@ -37,6 +37,8 @@ struct Resume {
   // Of the data that it was trained on.
   int64_t samples = 0;
   std::string data;
+  // As in Job.
+  bool began_with_fp32_residual = false;
   // Such as "optimizer.lr: 3e-04 -> 1e-04".
   std::vector<std::string> changes;
   // For a served job: what a driver had chosen, unless the config has changed the optimizer since, or else the

@@ -1,6 +1,7 @@
 #include "sluice/trainer/run_log.h"
 
 #include <algorithm>
+#include <cmath>
 #include <iostream>
 #include <thread>
 
@@ -8,8 +9,10 @@
 #include "sluice/base/clock.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
+#include "sluice/nn/backend.h"
 #include "sluice/rpc/job_file.h"
 #include "sluice/trainer/output.h"
+#include "sluice/trainer/peak_flops.h"
 
 namespace sluice {
 namespace {
@@ -54,6 +57,10 @@ void Announce(const Job& job, const Pipeline& pipeline) {
 
 absl::StatusOr<RunLog> RunLog::Begin(const Job& job, Pipeline& pipeline, const Resume* resume) {
   RunLog log(job, pipeline);
+  const PipelineOptions& options = pipeline.options();
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> gpus,
+                          pipeline.session().AllGather(GpuModelOf(options.device).name));
+  for (const std::string& name : gpus) log.peak_flops_ += PeakFlops(name, options.precision).value_or(NAN);
   if (pipeline.session().rank() != 0) return log;
   Announce(job, pipeline);
   if (resume != nullptr) {
@@ -93,10 +100,19 @@ absl::Status RunLog::Rewind() {
 
 absl::Status RunLog::Sync() { return pipeline_->session().rank() == 0 ? metrics_.Sync() : absl::OkStatus(); }
 
-absl::StatusOr<StepMetrics> RunLog::Record(const StepResult& result, int64_t tokens, absl::Duration start) {
+absl::StatusOr<StepMetrics> RunLog::Record(const StepResult& result, const std::vector<SequenceSize>& samples,
+                                           absl::Duration start) {
   SLUICE_ASSIGN_OR_RETURN(const std::vector<RankStatistics> ranks, pipeline_->FetchStatistics());
   const absl::Duration elapsed = MonotonicNow() - start;
-  StepMetrics metrics{result, tokens, absl::ToDoubleMilliseconds(elapsed)};
+  StepMetrics metrics{.result = result, .step_ms = absl::ToDoubleMilliseconds(elapsed)};
+  const JobTask& task = job_->task;
+  double flops = 0;
+  for (const SequenceSize sample : samples) {
+    metrics.tokens += sample.tokens;
+    if (task.takes_tokens()) metrics.targets = metrics.targets.value_or(0) + sample.targets;
+    if (task.work) flops += task.work->Flops(sample);
+  }
+  if (task.work && peak_flops_ > 0) metrics.mfu = flops / (peak_flops_ * absl::ToDoubleSeconds(elapsed));
   for (const RankStatistics& rank : ranks) {
     metrics.idle_fraction.push_back(std::max(0.0, 1 - absl::FDivDuration(rank.busy, elapsed)));
     metrics.peak_outstanding.push_back(rank.peak_outstanding);

@@ -19,7 +19,7 @@ namespace sluice {
 // For all ranks, of which only rank 0 writes.
 class RunLog {
  public:
-  // Sets an earlier run's results aside, and writes config.yaml and plan.json. `resume` may be null. The
+  // Collective. Sets an earlier run's results aside, and writes config.yaml and plan.json. `resume` may be null. The
   // other arguments must outlive it.
   static absl::StatusOr<RunLog> Begin(const Job& job, Pipeline& pipeline, const Resume* resume);
 
@@ -29,7 +29,8 @@ class RunLog {
   absl::Status Sync();
 
   // Collective. Logs a step that began at `start`, by MonotonicNow(), and evaluates first if that is due.
-  absl::StatusOr<StepMetrics> Record(const StepResult& result, int64_t tokens, absl::Duration start);
+  absl::StatusOr<StepMetrics> Record(const StepResult& result, const std::vector<SequenceSize>& samples,
+                                     absl::Duration start);
 
   // Collective. A failure to write is the same on all ranks, and does not fail the session.
   absl::Status WriteModel() const;
@@ -44,6 +45,8 @@ class RunLog {
   OutputFile metrics_;
   EventFile events_;
   Summary summary_;
+  // Of all ranks together, in FLOP/s. Not a number if that of any is unknown.
+  double peak_flops_ = 0;
 };
 
 }  // namespace sluice

@@ -8,6 +8,7 @@
 #include "sluice/base/hash.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
+#include "sluice/comm/transports.h"
 #include "sluice/engine/schedule/csv.h"
 #include "sluice/engine/schedule/generators.h"
 #include "sluice/trainer/output.h"
@@ -150,8 +151,11 @@ absl::StatusOr<Mesh> ResolveRanks(LoadedConfig& config, std::optional<int> world
   return mesh;
 }
 
-at::ScalarType PrecisionOf(const proto::Config& config) {
-  const std::string& name = config.train().precision();
+std::string ResolvePrecision(const std::string& name, at::DeviceType device) {
+  return name != "auto" ? name : device == at::kCUDA && CudaHasBf16() ? "bf16" : "fp32";
+}
+
+at::ScalarType PrecisionNamed(const std::string& name) {
   return name == "bf16" ? at::kBFloat16 : name == "fp16" ? at::kHalf : at::kFloat;
 }
 

@@ -28,7 +28,9 @@ absl::StatusOr<Mesh> ResolveRanks(LoadedConfig& config, std::optional<int> world
                                   const std::optional<ScheduleFamily>& file);
 
 // Of a resolved config.
-at::ScalarType PrecisionOf(const proto::Config& config);
+// Replaces auto by what it means on that kind of device.
+std::string ResolvePrecision(const std::string& name, at::DeviceType device);
+at::ScalarType PrecisionNamed(const std::string& name);
 LayoutOptions LayoutOptionsOf(const proto::Config& config);
 OptimizerOptions OptimizerOptionsOf(const proto::Config& config);
 

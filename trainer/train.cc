@@ -13,6 +13,7 @@
 #include "sluice/comm/exceptions.h"
 #include "sluice/comm/profile.h"
 #include "sluice/driver/serve.h"
+#include "sluice/models/language_model.h"
 #include "sluice/optimizer/loss_scale.h"
 #include "sluice/rpc/agree.h"
 #include "sluice/trainer/progress.h"
@@ -35,8 +36,10 @@ absl::StatusOr<StepMetrics> TakeStep(const Job& job, Pipeline& pipeline, RunLog&
   // Here a GPU is still working through the pass.
   pipeline.session().Work("the reading of the next batch");
   if (step + 1 < job.config.train().steps()) batch = job.ReadBatch(pipeline, step + 1);
+  std::vector<SequenceSize> sizes;
+  for (const int64_t sample : job.sampler.Step(step)) sizes.push_back(job.task.size_of(sample));
   SLUICE_ASSIGN_OR_RETURN(const StepResult result, pipeline.Step());
-  return log.Record(result, job.task.count_tokens(job.sampler.Step(step)), start);
+  return log.Record(result, sizes, start);
 }
 
 // Called once `done` steps are over. The first is left out where it can be, since it pays for warming up.
@@ -109,18 +112,26 @@ absl::Status LoadForDriver(const Job& job, Pipeline& pipeline, RunLog& log, Save
   return Agree(session, log.Rewind());
 }
 
+// Appends the size of each sample in a driver's microbatch.
+void AddSizes(const JobTask& task, const Microbatch& data, std::vector<SequenceSize>& sizes) {
+  const std::vector<at::Tensor> inputs = TensorsOf(data.input);
+  const std::vector<at::Tensor> targets = TensorsOf(data.target);
+  if (inputs.empty() || inputs[0].dim() == 0) return;
+  const bool scored = task.takes_tokens() && !targets.empty() && targets[0].sizes() == inputs[0].sizes();
+  for (int64_t row = 0; row < inputs[0].size(0); ++row) {
+    sizes.push_back({task.takes_tokens() ? inputs[0][row].numel() : 1,
+                     scored ? targets[0][row].ne(kIgnoredTarget).sum().item<int64_t>() : 0});
+  }
+}
+
 Ending AwaitDriver(const Job& job, Pipeline& pipeline, RunLog& log, Saver& saver) {
-  int64_t tokens = 0;
+  std::vector<SequenceSize> sizes;
   const auto count = [&](const Batch& batch) {
-    for (const Microbatch& data : batch) {
-      const std::vector<at::Tensor> tensors = TensorsOf(data.input);
-      if (!tensors.empty() && tensors[0].dim() > 0)
-        tokens += job.task.takes_tokens() ? tensors[0].numel() : tensors[0].size(0);
-    }
+    for (const Microbatch& data : batch) AddSizes(job.task, data, sizes);
   };
   const auto record = [&](const StepResult& result, absl::Duration spent) -> absl::Status {
     SLUICE_ASSIGN_OR_RETURN(const StepMetrics metrics,
-                            log.Record(result, std::exchange(tokens, 0), MonotonicNow() - spent));
+                            log.Record(result, std::exchange(sizes, {}), MonotonicNow() - spent));
     return saver.BetweenSteps(&metrics).status();
   };
   const auto finish = [&] {
@@ -163,6 +174,7 @@ absl::StatusOr<std::optional<Resume>> FindStart(Job& job, Session& session) {
   SLUICE_ASSIGN_OR_RETURN(std::optional<Resume> resume, Resume::Find(job, session));
   if (!resume) return resume;
   SLUICE_RETURN_IF_ERROR(job.ResumeAt(resume->step(), resume->position));
+  job.began_with_fp32_residual = resume->began_with_fp32_residual;
   // A job that is served without data hands on what it was told of that.
   if (job.task.samples == 0 && resume->samples > 0) {
     job.sampler.samples = resume->samples;

@@ -4,13 +4,16 @@
 #include <utility>
 
 #include "absl/synchronization/notification.h"
+#include "cuda_runtime_api.h"
+#include "sluice/base/clock.h"
 #include "sluice/base/status.h"
 #include "sluice/comm/poll.h"
 
 namespace sluice {
 namespace {
 
-constexpr absl::Duration kAbortTimeout = absl::Seconds(10);
+// For an abort, and for each part of an orderly close.
+constexpr absl::Duration kClosingTimeout = absl::Seconds(10);
 
 absl::Status NcclStatus(ncclResult_t result) {
   if (result == ncclSuccess || result == ncclInProgress) return absl::OkStatus();
@@ -20,7 +23,29 @@ absl::Status NcclStatus(ncclResult_t result) {
           absl::StrCat("NCCL: ", ncclGetErrorString(result), detail.empty() ? "" : ": ", detail)};
 }
 
+// Ends a communicator on a thread of its own, since that can hang. Returns false if it has not ended in time, and then
+// leaves the thread behind for the end of the process.
+bool EndInTime(ncclResult_t (*end)(ncclComm_t), ncclComm_t communicator, int device) {
+  const auto done = std::make_shared<absl::Notification>();
+  std::thread([=] {
+    // A new thread starts on device 0, where its first CUDA call would make a stray context.
+    cudaSetDevice(device);
+    end(communicator);
+    done->Notify();
+  }).detach();
+  return done->WaitForNotificationWithTimeout(kClosingTimeout);
+}
+
 }  // namespace
+
+absl::Status NcclHandle::CheckVersion() {
+  int version = 0;
+  SLUICE_RETURN_IF_ERROR(NcclStatus(ncclGetVersion(&version)));
+  if (version >= NCCL_VERSION(2, 26, 0)) return absl::OkStatus();
+  return BadInput(
+      "this process has loaded NCCL ", version / 10000, ".", version / 100 % 100,
+      ", but several communicators need 2.26 or newer to avoid deadlock; check LD_LIBRARY_PATH and LD_PRELOAD");
+}
 
 absl::StatusOr<std::string> NcclHandle::NewId() {
   ncclUniqueId id = {};
@@ -35,6 +60,7 @@ absl::StatusOr<std::unique_ptr<NcclHandle>> NcclHandle::Create(Session& session,
   id.copy(unique.internal, id.size());
 
   std::unique_ptr<NcclHandle> handle(new NcclHandle(session));
+  cudaGetDevice(&handle->device_);
   SLUICE_RETURN_IF_ERROR(handle->Initialise(unique, rank, ranks));
   SLUICE_RETURN_IF_ERROR(handle->Settle());
   handle->watchdog_.emplace(absl::Milliseconds(50), [self = handle.get()] { self->Watch(); });
@@ -43,8 +69,22 @@ absl::StatusOr<std::unique_ptr<NcclHandle>> NcclHandle::Create(Session& session,
 
 NcclHandle::~NcclHandle() {
   watchdog_.reset();
-  // Its owner has waited for what was in flight, so this loses nothing, and unlike ncclCommDestroy() it needs no peer.
-  Abort(absl::CancelledError("the communicator is closed"));
+  if (!Finalise().ok()) {
+    Abort(absl::CancelledError("the communicator is closed"));
+    return;
+  }
+  const absl::MutexLock lock(mutex_);
+  EndInTime(ncclCommDestroy, communicator_, device_);
+}
+
+absl::Status NcclHandle::Finalise() {
+  SLUICE_RETURN_IF_ERROR(session_.status());
+  {
+    const absl::MutexLock lock(mutex_);
+    SLUICE_RETURN_IF_ERROR(failure_);
+    SLUICE_RETURN_IF_ERROR(Record(ncclCommFinalize(communicator_)));
+  }
+  return Settle(MonotonicNow() + kClosingTimeout);
 }
 
 absl::Status NcclHandle::Initialise(const ncclUniqueId& id, int rank, int ranks) {
@@ -66,9 +106,10 @@ absl::Status NcclHandle::Issue(absl::FunctionRef<ncclResult_t(ncclComm_t)> calls
   return Settle();
 }
 
-absl::Status NcclHandle::Settle() {
+absl::Status NcclHandle::Settle(absl::Duration deadline) {
   return PollWhile([&]() -> absl::StatusOr<bool> {
     SLUICE_RETURN_IF_ERROR(session_.status());
+    if (MonotonicNow() > deadline) return absl::DeadlineExceededError("NCCL did not finish in time");
     return Poll();
   });
 }
@@ -101,16 +142,10 @@ void NcclHandle::Abort(const absl::Status& cause) {
     failure_.Update(cause);
     communicator = std::exchange(communicator_, nullptr);
   }
-  if (communicator == nullptr) return;
-  // The abort can itself hang, and is then left behind for the end of the process.
-  const auto done = std::make_shared<absl::Notification>();
-  std::thread([done, communicator] {
-    ncclCommAbort(communicator);
-    done->Notify();
-  }).detach();
-  if (done->WaitForNotificationWithTimeout(kAbortTimeout) || !session_.options().on_stuck) return;
+  if (communicator == nullptr || EndInTime(ncclCommAbort, communicator, device_) || !session_.options().on_stuck)
+    return;
   session_.options().on_stuck(absl::DeadlineExceededError(
-      absl::StrCat("NCCL could not be aborted within ", absl::FormatDuration(kAbortTimeout), ": ", cause.message())));
+      absl::StrCat("NCCL could not be aborted within ", absl::FormatDuration(kClosingTimeout), ": ", cause.message())));
 }
 
 }  // namespace sluice

@@ -18,6 +18,9 @@ namespace sluice {
 // communicator, which ends the kernels that would otherwise wait for a dead peer for ever.
 class NcclHandle {
  public:
+  // Bad input if the library that is loaded is too old for NCCL_LAUNCH_ORDER_IMPLICIT.
+  static absl::Status CheckVersion();
+
   // One rank makes it, and tells the others.
   static absl::StatusOr<std::string> NewId();
 
@@ -35,7 +38,10 @@ class NcclHandle {
 
   absl::Status Initialise(const ncclUniqueId& id, int rank, int ranks);
   // Polls while the last call is in progress. The session's timeouts bound that.
-  absl::Status Settle();
+  absl::Status Settle(absl::Duration deadline = absl::InfiniteDuration());
+  // Flushes the communicator. A send can be complete on its stream while NCCL's proxy thread still holds the data,
+  // which an abort would lose.
+  absl::Status Finalise();
   // OK, whether or not a call is in progress, or the first error.
   absl::Status Record(ncclResult_t result) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Whether a call is in progress.
@@ -44,6 +50,7 @@ class NcclHandle {
   void Abort(const absl::Status& cause);
 
   Session& session_;
+  int device_ = 0;
   // Held around every NCCL call, because ncclCommAbort() is safe only while no thread is inside NCCL.
   absl::Mutex mutex_;
   ncclComm_t communicator_ ABSL_GUARDED_BY(mutex_) = nullptr;

@@ -63,7 +63,7 @@ class NcclCommunicator final : public Communicator {
   NcclCommunicator(Session& session, at::Device device, Membership membership, std::shared_ptr<Mailbox> mailbox)
       : Communicator(session, device, std::move(membership)), mailbox_(std::move(mailbox)) {}
 
-  // The handle's abort would cut short what the host has issued and the GPU has yet to do.
+  // Closing the handle must not cut short what the host has issued and the GPU has yet to do.
   ~NcclCommunicator() override {
     if (nccl_ == nullptr) return;
     const Session::Interruption waiting(session(), "its last transfers");
@@ -232,6 +232,7 @@ int ComputeCapability(int device) {
 absl::StatusOr<std::unique_ptr<Communicator>> OpenNcclCommunicator(Session& session, at::Device device) {
   if (device.is_cpu() || !device.has_index())
     return absl::FailedPreconditionError("NCCL needs a GPU with an index, such as cuda:0");
+  if (session.world_size() > 1) SLUICE_RETURN_IF_ERROR(NcclHandle::CheckVersion());
   ConfigureNccl(session.interface());
   SLUICE_RETURN_IF_ERROR(CheckOwnGpu(session, device));
   SLUICE_ASSIGN_OR_RETURN(std::shared_ptr<Mailbox> mailbox, Mailbox::Open(session));

@@ -1,9 +1,10 @@
 // Shows that the double catches mistakes, and that the real NCCL communicator and the engine survive NCCL's failures.
 #include "ATen/ops/ones.h"
 #include "sluice/base/testing.h"
-#include "sluice/comm/device.h"
+#include "sluice/comm/memory_gauge.h"
 #include "sluice/comm/testing.h"
 #include "sluice/comm/transports.h"
+#include "sluice/engine/kernel_check.h"
 #include "sluice/engine/pipeline.h"
 #include "sluice/engine/verify.h"
 #include "sluice/tests/awkward_model.h"
@@ -36,7 +37,7 @@ void WithFault(int rank, Fault fault, const std::function<void(const absl::Statu
         absl::Status status = TakeStep(*pipeline);
         if (status.ok()) status = session.Leave();
         pipeline.reset();
-        EXPECT_EQ(controls().aborts, 1);
+        EXPECT_EQ(controls().aborts, status.ok() ? 0 : 1);
         if (session.rank() == rank || fault >= Fault::kInitFails) check(status);
       },
       kShortTimeout);
@@ -152,7 +153,8 @@ TEST(NcclFailureTest, AnAbortThatHangsIsLeftBehindAndTheUserIsTold) {
             ASSERT_OK_AND_ASSIGN(auto pipeline, Create(session));
             if (session.rank() == 1) controls().fault = Fault::kAbortHangs;
             ASSERT_OK(TakeStep(*pipeline));
-            ASSERT_OK(session.Leave());
+            ASSERT_OK(session.AllGather(""));
+            session.Fail(absl::InternalError("a failure")).IgnoreError();
             pipeline.reset();
             EXPECT_THAT(FailureOf(told), HasSubstr(session.rank() == 1 ? "could not be aborted" : "succeeded"));
           },
@@ -184,6 +186,24 @@ TEST(NcclFailureTest, TheStartFails) {
   });
 }
 
+TEST(NcclClosingTest, AHealthyCommunicatorIsFlushedAndNotAborted) {
+  OnRanks(2, [](Session& session) {
+    ASSERT_OK_AND_ASSIGN(auto pipeline, Create(session));
+    ASSERT_OK(TakeStep(*pipeline));
+    ASSERT_OK(session.Leave());
+    pipeline.reset();
+    EXPECT_EQ(controls().finalised, 1);
+    EXPECT_EQ(controls().aborts, 0);
+  });
+}
+
+TEST(NcclVersionTest, OneWithoutALaunchOrderIsRefused) {
+  OnRanks(2, [](Session& session) {
+    controls().nccl_version = 22501;
+    EXPECT_THAT(RefusalOf(Create(session)), HasSubstr("has loaded NCCL 2.25, but several communicators need 2.26"));
+  });
+}
+
 TEST(GpuSharingTest, TwoRanksOnOneGpuAreRefused) {
   OnRanks(3, [](Session& session) {
     controls().device_count = 2;
@@ -205,7 +225,7 @@ TEST(OutOfMemoryTest, InAPassItNamesTheStageAndTheRemedies) {
   OnRanks(2, [](Session& session) {
     ASSERT_OK_AND_ASSIGN(const auto pipeline, Create(session));
     const at::Tensor tokens = at::ones({64, 64}, at::kLong);
-    if (session.rank() == 0) controls().memory_limit = PeakMemoryBytes(TestDevice(session)) + 200'000;
+    if (session.rank() == 0) controls().memory_limit = AllocatedBytes(TestDevice(session)) + 200'000;
     const absl::Status failure = pipeline->ForwardBackward({{tokens, tokens}});
     EXPECT_TRUE(absl::IsResourceExhausted(failure));
     EXPECT_THAT(FailureOf(failure), ContainsRegex("^rank 0 .* forward of microbatch 0 on stage 0: layer embed: Fake "
@@ -215,6 +235,7 @@ TEST(OutOfMemoryTest, InAPassItNamesTheStageAndTheRemedies) {
 
 TEST(OutOfMemoryTest, ForParametersItAsksForAnotherSplit) {
   OnRanks(2, [](Session& session) {
+    ASSERT_OK(CheckKernelsAtStartUp(session, TestDevice(session), at::kFloat));
     if (session.rank() == 1) controls().memory_limit = 1000;
     EXPECT_THAT(FailureOf(Create(session)),
                 ContainsRegex("^rank 1 .* parameters of stage 1: Fake GPU out of memory.*more ranks"));

@@ -10,10 +10,10 @@
 #include "ATen/ops/_reshape_alias_native.h"
 #include "ATen/ops/as_strided_native.h"
 #include "ATen/ops/empty.h"
-#include "ATen/ops/from_blob.h"
 #include "ATen/ops/unfold_native.h"
 #include "ATen/ops/view_native.h"
 #include "c10/core/DeviceGuard.h"
+#include "sluice/tests/fake_gpu/launch.h"
 #include "sluice/tests/fake_gpu/memory.h"
 #include "sluice/tests/fake_gpu/stream.h"
 #include "torch/library.h"
@@ -55,46 +55,6 @@ const at::Tensor& Resize(const at::Tensor& self, at::IntArrayRef sizes, std::opt
 }
 
 // NOLINTEND(bugprone-return-const-ref-from-parameter)
-
-// One operation's view of its operands.
-class Launch {
- public:
-  explicit Launch(std::string name) : name_(std::move(name)) {}
-
-  // A CPU tensor over the same memory, once the stream has got this far.
-  at::Tensor OnHost(const at::Tensor& tensor, bool writes) {
-    if (!tensor.defined() || tensor.is_cpu()) return tensor;
-    if (!device_) {
-      device_ = tensor.device();
-      clock_ = stream().Tick();
-      stream().Drain();
-    }
-    TORCH_CHECK(tensor.device() == device_, name_, " has tensors on both ", *device_, " and ", tensor.device());
-    if (tensor.numel() == 0) return at::empty(tensor.sizes(), tensor.scalar_type());
-    Touch({tensor.data_ptr(), at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize()),
-           writes},
-          name_, stream(), clock_);
-    at::Tensor alias = at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(), tensor.scalar_type());
-    alias._set_conj(tensor.is_conj());
-    alias._set_neg(tensor.is_neg());
-    return alias;
-  }
-
-  at::Tensor ToDevice(const at::Tensor& result) {
-    if (!result.defined()) return result;
-    at::Tensor tensor = EmptyStrided(result.sizes(), result.strides(), result.scalar_type(), {}, device_, {});
-    OnHost(tensor, /*writes=*/true).copy_(result);
-    return tensor;
-  }
-
-  at::Device device() const { return device_.value_or(at::Device(at::kPrivateUse1, 0)); }
-  Stream& stream() const { return Stream::Current(device().index()); }
-
- private:
-  const std::string name_;
-  std::optional<at::Device> device_;
-  Clock clock_;
-};
 
 at::Tensor CopyFrom(const at::Tensor& source, const at::Tensor& destination, bool non_blocking) {
   Launch launch("a copy");

@@ -145,6 +145,12 @@ bool IsPinned(const void* address) {
   return block != nullptr && block->home == nullptr;
 }
 
+bool IsDeviceMemory(const void* address) {
+  const std::scoped_lock lock(heap().mutex);
+  const Block* block = heap().Find(address);
+  return block != nullptr && block->home != nullptr;
+}
+
 std::shared_ptr<void> Touch(const Access& access, std::string_view what, const Stream& stream, const Clock& clock) {
   if (access.bytes == 0) return nullptr;
   const std::scoped_lock lock(heap().mutex);

@@ -18,6 +18,8 @@ c10::DeviceAllocator& DeviceMemory();
 c10::Allocator& PinnedMemory();
 bool IsPinned(const void* address);
 
+bool IsDeviceMemory(const void* address);
+
 struct Access {
   const void* address;
   size_t bytes;

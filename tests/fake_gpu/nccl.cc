@@ -41,6 +41,7 @@ struct ncclComm {  // NOLINT(readability-identifier-naming): NCCL's name.
   int polls_left = 0;
   sluice::fake_gpu::Group unlaunched;
   std::optional<std::thread::id> issuer;
+  bool finalised = false;
 
   std::atomic<ncclResult_t> error = ncclSuccess;
   std::atomic<int> threads_inside = 0;
@@ -66,6 +67,15 @@ ncclResult_t Inside(ncclComm_t communicator, const Body& body) {
       communicator->wire == nullptr ? Misuse("an NCCL communicator is used after its abort") : body();
   --communicator->threads_inside;
   return result;
+}
+
+ncclResult_t End(ncclComm_t communicator) {
+  if (Stream::CurrentDevice() != communicator->device)
+    Violation("an NCCL communicator is ended on another device, which makes a stray context there");
+  return Inside(communicator, [&] {
+    std::exchange(communicator->wire, nullptr)->Abort();
+    return ncclSuccess;
+  });
 }
 
 // On the stream's thread. The transfers of a group progress together, except those of one peer and direction.
@@ -103,7 +113,9 @@ void RunGroup(const Group& group, Wire& wire, Fault fault) {
 void Launch(ncclComm& communicator) {
   const Group group = std::exchange(communicator.unlaunched, {});
   if (group.stream == nullptr) return;
-  const Clock clock = group.stream->Tick();
+  const Clock clock = group.stream->Launch({group.collective              ? group.collective->Name()
+                                            : group.transfers.at(0).sends ? "ncclSend"
+                                                                          : "ncclRecv"});
   std::vector<std::shared_ptr<void>> memory;
   memory.reserve(group.transfers.size());
   for (const Transfer& transfer : group.transfers) {
@@ -208,13 +220,30 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t* state)
   });
 }
 
+ncclResult_t ncclGetVersion(int* version) {
+  *version = fake::controls().nccl_version;
+  return ncclSuccess;
+}
+
 ncclResult_t ncclCommAbort(ncclComm_t communicator) {
   ++fake::controls().aborts;
   while (fake::controls().fault == fake::Fault::kAbortHangs) absl::SleepFor(absl::Milliseconds(10));
+  return fake::End(communicator);
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t communicator) {
   return fake::Inside(communicator, [&] {
-    std::exchange(communicator->wire, nullptr)->Abort();
-    return ncclSuccess;
+    ++fake::controls().finalised;
+    communicator->finalised = true;
+    communicator->polls_left = 1 + fake::Random(2);
+    return ncclInProgress;
   });
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t communicator) {
+  if (!communicator->finalised || communicator->polls_left > 0)
+    return fake::Misuse("an NCCL communicator is destroyed before it is finalised");
+  return fake::End(communicator);
 }
 
 ncclResult_t ncclGroupStart() {

@@ -5,6 +5,7 @@
 #include "sluice/comm/testing.h"
 #include "sluice/engine/pipeline.h"
 #include "sluice/models/gpt2.h"
+#include "sluice/models/llama.h"
 #include "sluice/tests/fake_gpu/control.h"
 
 namespace sluice::fake_gpu {
@@ -33,26 +34,44 @@ struct Layout {
   int data = 1;
   int tensor = 1;
   bool shard = false;
+  // A Llama in bf16, in place of GPT-2 in fp32.
+  bool llama = false;
+  std::optional<Lora> lora;
 };
 
 class OverlapTest : public testing::TestWithParam<Layout> {};
 
-TEST_P(OverlapTest, Gpt2SynchronisesOnceAStep) {
+TEST_P(OverlapTest, TheHostWaitsOnceAStep) {
   const Layout& layout = GetParam();
   OnRanks(layout.ranks, [&](Session& session) {
-    const Model model =
-        Gpt2({.vocabulary_size = 50, .positions = 8, .width = 8, .blocks = 2, .heads = 2, .inner_width = 16})
-            .make(8, std::nullopt);
+    const LanguageModel family =
+        layout.llama
+            ? Llama({.vocabulary_size = 50,
+                     .positions = 8,
+                     .width = 8,
+                     .inner_width = 16,
+                     .heads = 4,
+                     .key_heads = 2,
+                     .head_width = 8,
+                     .windows = {0, 3},
+                     .frequencies = {1, 0.5, 0.1, 0.01},
+                     .head_norms = true,
+                     .tied = true,
+                     .padding_token = 0})
+            : Gpt2({.vocabulary_size = 50, .positions = 8, .width = 8, .blocks = 2, .heads = 2, .inner_width = 16});
+    const Model model = family.make(8, layout.lora);
     const PipelineOptions options{.layout = {.schedule = layout.schedule, .recompute = layout.schedule == "gpipe"},
                                   .optimizer = {.shard = layout.shard},
                                   .device = TestDevice(session),
                                   .data = layout.data,
-                                  .tensor = layout.tensor};
+                                  .tensor = layout.tensor,
+                                  .precision = layout.llama ? at::kBFloat16 : at::kFloat};
     const int place = session.rank() / (layout.data * layout.tensor);
     ASSERT_OK_AND_ASSIGN(const auto pipeline, Pipeline::Create(session, model, options));
     controls().host_synchronisations = 0;
     controls().handshakes = 0;
     const at::Tensor rows = at::ones({12, 9}, at::kLong);
+    rows.select(1, 8).fill_(kIgnoredTarget);
     ASSERT_OK_AND_ASSIGN(const Batch batch, SplitBatch(rows.narrow(1, 0, 8), rows.narrow(1, 1, 8), 6));
     for (int step = 0; step < 2; ++step) {
       ASSERT_OK(pipeline->ForwardBackward(batch));
@@ -61,8 +80,7 @@ TEST_P(OverlapTest, Gpt2SynchronisesOnceAStep) {
       ASSERT_OK(pipeline->FetchStatistics());
       EXPECT_EQ(controls().host_synchronisations, step + 1);
     }
-    ASSERT_OK(pipeline->FetchParameter("transformer.h.0.mlp.c_fc.weight"));
-    ASSERT_OK(pipeline->FetchParameter("transformer.ln_f.weight"));
+    for (const ParameterInfo& info : pipeline->parameters().entries()) ASSERT_OK(pipeline->FetchParameter(info.name));
     EXPECT_EQ(controls().handshakes, 0);
 
     EXPECT_THAT(ranges, testing::IsSupersetOf({absl::StrCat(place, "F5"),
@@ -76,7 +94,18 @@ TEST_P(OverlapTest, Gpt2SynchronisesOnceAStep) {
 
 INSTANTIATE_TEST_SUITE_P(Schedules, OverlapTest,
                          testing::Values(Layout{"gpipe"}, Layout{"1f1b"}, Layout{"interleaved"}, Layout{"zbv"},
-                                         Layout{"1f1b", 4, 2}, Layout{"interleaved", 4, 2, 2, true}));
+                                         Layout{"1f1b", 4, 2}, Layout{"interleaved", 4, 2, 2, true},
+                                         Layout{.schedule = "zbv", .llama = true},
+                                         Layout{.schedule = "gpipe", .llama = true, .lora = Lora()},
+                                         Layout{"1f1b", 4, 2, 2, true, true}));
+
+TEST(HostWaitTest, PollingAStreamCountsAsOne) {
+  OnGroup(1, [](Group& group) {
+    at::ones({1}, at::device(group.device()));
+    for (int call = 0; call < 2; ++call) ASSERT_OK(group.communicator().Synchronize());
+    EXPECT_EQ(controls().host_synchronisations, 1);
+  });
+}
 
 // NVTX calls this at its first use, as it would a profiler's library.
 [[maybe_unused]] const bool kAttached = (InitializeInjectionNvtx2_fnptr = AttachProfiler, true);

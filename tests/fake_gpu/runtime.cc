@@ -5,7 +5,7 @@
 #include "ATen/CPUGeneratorImpl.h"
 #include "ATen/detail/PrivateUse1HooksInterface.h"
 #include "c10/core/impl/DeviceGuardImplInterface.h"
-#include "cuda_runtime_api.h"
+#include "sluice/nn/backend.h"
 #include "sluice/tests/fake_gpu/control.h"
 #include "sluice/tests/fake_gpu/memory.h"
 #include "sluice/tests/fake_gpu/stream.h"
@@ -56,7 +56,12 @@ class Runtime final : public c10::impl::DeviceGuardImplInterface {
                        std::exchange(Stream::CurrentId(stream.device_index()), stream.id()));
   }
   void* getStreamNativeHandle(c10::Stream stream) const override { return &Own(stream); }
-  bool queryStream(const c10::Stream& stream) const override { return Own(stream).Query(); }
+  bool queryStream(const c10::Stream& stream) const override {
+    if (!Own(stream).Query()) return false;
+    // This is how Communicator::Synchronize() waits.
+    if (Own(stream).TakeNewWork()) ++controls().host_synchronisations;
+    return true;
+  }
   void synchronizeStream(const c10::Stream& stream) const override { SynchroniseHost(Own(stream)); }
   void recordDataPtrOnStream(const c10::DataPtr& pointer, const c10::Stream& stream) const override {
     DeviceMemory().recordStream(pointer, stream);
@@ -97,17 +102,10 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   c10::register_privateuse1_backend("fake");
   const c10::impl::DeviceGuardImplRegistrar registrar(c10::kPrivateUse1, new Runtime);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
+  TreatAsCuda(c10::kPrivateUse1);
   c10::SetAllocator(c10::kPrivateUse1, &DeviceMemory());
   return true;
 }();
 
 }  // namespace
 }  // namespace sluice::fake_gpu
-
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
-  const sluice::fake_gpu::Controls& controls = sluice::fake_gpu::controls();
-  if (device < 0 || device >= controls.device_count) return cudaErrorInvalidDevice;
-  *properties = {};
-  properties->uuid.bytes[15] = static_cast<char>(controls.first_uuid + device);
-  return cudaSuccess;
-}

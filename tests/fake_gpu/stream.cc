@@ -82,6 +82,12 @@ Clock Stream::Tick() {
   return clock_;
 }
 
+Clock Stream::Launch(Launched launched) {
+  NoteLaunch(std::move(launched));
+  new_work_ = true;
+  return Tick();
+}
+
 void Stream::Enqueue(std::function<void()> task) {
   const absl::MutexLock lock(mutex_);
   queue_.push_back(std::move(task));
@@ -116,6 +122,7 @@ void Stream::Drain() {
 
 void SynchroniseHost(Stream& stream) {
   ++controls().host_synchronisations;
+  stream.TakeNewWork();
   while (!stream.Query()) stream.Drain();
 }
 

@@ -5,6 +5,7 @@
 #ifndef SLUICE_TESTS_FAKE_GPU_STREAM_H_
 #define SLUICE_TESTS_FAKE_GPU_STREAM_H_
 
+#include <atomic>
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -13,6 +14,7 @@
 
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
+#include "sluice/tests/fake_gpu/control.h"
 
 namespace sluice::fake_gpu {
 
@@ -45,6 +47,10 @@ class Stream {
 
   // Counts a new operation, and returns the clock at which it runs.
   Clock Tick();
+  // Like Tick(), for work that the host would have to wait for.
+  Clock Launch(Launched launched);
+  // Whether there has been any since the last call.
+  bool TakeNewWork() { return new_work_.exchange(false); }
   void Enqueue(std::function<void()> task);
   std::shared_ptr<Mark> Record();
   void Wait(const std::shared_ptr<Mark>& mark);
@@ -58,6 +64,7 @@ class Stream {
 
   const int device_;
   const int64_t id_;
+  std::atomic<bool> new_work_ = false;
   absl::Mutex mutex_;
   // The front one stays while it runs.
   std::deque<std::function<void()>> queue_ ABSL_GUARDED_BY(mutex_);

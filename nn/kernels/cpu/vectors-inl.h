@@ -1,9 +1,9 @@
 // What the kernels share. Highway includes it once for each target, so its guard toggles.
-#if defined(SLUICE_NN_KERNELS_VECTORS_INL_H_) == defined(HWY_TARGET_TOGGLE)
-#ifdef SLUICE_NN_KERNELS_VECTORS_INL_H_
-#undef SLUICE_NN_KERNELS_VECTORS_INL_H_
+#if defined(SLUICE_NN_KERNELS_CPU_VECTORS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef SLUICE_NN_KERNELS_CPU_VECTORS_INL_H_
+#undef SLUICE_NN_KERNELS_CPU_VECTORS_INL_H_
 #else
-#define SLUICE_NN_KERNELS_VECTORS_INL_H_
+#define SLUICE_NN_KERNELS_CPU_VECTORS_INL_H_
 #endif
 
 #include <cstdint>
@@ -17,7 +17,7 @@
 #define SLUICE_LAMBDA HWY_ATTR __attribute__((always_inline))
 
 HWY_BEFORE_NAMESPACE();
-namespace sluice::kernels::HWY_NAMESPACE {
+namespace sluice::kernels::cpu::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
@@ -76,7 +76,7 @@ HWY_INLINE Vector ExpOfNegative(Vector x) {
   return hn::IfThenZeroElse(x < Splat(-87), series * scale);
 }
 
-}  // namespace sluice::kernels::HWY_NAMESPACE
+}  // namespace sluice::kernels::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #endif

@@ -1,23 +1,31 @@
 // The float32 matrix product. Like all kernels here, it runs on the calling thread, with the widest vectors that the
 // processor has.
 
-#ifndef SLUICE_NN_KERNELS_GEMM_H_
-#define SLUICE_NN_KERNELS_GEMM_H_
+#ifndef SLUICE_NN_KERNELS_CPU_GEMM_H_
+#define SLUICE_NN_KERNELS_CPU_GEMM_H_
 
 #include <cstdint>
 
-namespace sluice::kernels {
+#include "sluice/nn/kernels/args.h"
+
+namespace sluice::kernels::cpu {
 
 // A matrix in row-major order, or with `transposed` in column-major order.
 struct Operand {
-  const float* data;
+  const void* data;
   int64_t stride;
   bool transposed = false;
+  // Only the right operand may have 16 bits. It is cast to fp32 a panel at a time, so no wide copy of a weight exists.
+  DType dtype = DType::kFloat;
 
-  const float* At(int64_t row, int64_t column) const {
-    return data + (transposed ? column * stride + row : row * stride + column);
+  Operand From(int64_t row, int64_t column) const {
+    const int64_t index = transposed ? column * stride + row : row * stride + column;
+    return {static_cast<const char*>(data) + index * SizeOf(dtype), stride, transposed, dtype};
   }
-  Operand From(int64_t row, int64_t column) const { return {At(row, column), stride, transposed}; }
+  // For fp32.
+  const float* At(int64_t row, int64_t column) const {
+    return static_cast<const float*>(data) + (transposed ? column * stride + row : row * stride + column);
+  }
 };
 
 // `out` [rows, columns] = `a` [rows, inner] times `b` [inner, columns], plus what it held if `accumulate`, or else plus
@@ -37,6 +45,6 @@ struct Product {
 // An element's bits do not depend on the number of rows or columns, so the work may be cut along either.
 void Gemm(const Product& product);
 
-}  // namespace sluice::kernels
+}  // namespace sluice::kernels::cpu
 
-#endif  // SLUICE_NN_KERNELS_GEMM_H_
+#endif  // SLUICE_NN_KERNELS_CPU_GEMM_H_

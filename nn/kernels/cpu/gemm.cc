@@ -1,17 +1,18 @@
-#include "sluice/nn/kernels/gemm.h"
+#include "sluice/nn/kernels/cpu/gemm.h"
 
 #include <algorithm>
 #include <utility>
 
 #include "hwy/aligned_allocator.h"
+#include "sluice/nn/kernels/cpu/elementwise.h"
 
-#define HWY_TARGET_INCLUDE "nn/kernels/gemm.cc"
+#define HWY_TARGET_INCLUDE "nn/kernels/cpu/gemm.cc"
 #include "hwy/foreach_target.h"
 // Then the rest, once for each target.
-#include "sluice/nn/kernels/vectors-inl.h"
+#include "sluice/nn/kernels/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace sluice::kernels::HWY_NAMESPACE {
+namespace sluice::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
 // A tile of the result stays in registers: 24 of AVX-512's 32, or 12 of the 16 that narrower targets have.
@@ -72,21 +73,39 @@ void Copy(const float* from, int64_t from_stride, int64_t rows, int64_t columns,
   }
 }
 
+// Packs a panel of a 16-bit operand as Transpose() and Copy() do one of fp32.
+void PackNarrow(const Operand& b, int64_t depth, int64_t columns, float* panel) {
+  const auto* from = static_cast<const uint16_t*>(b.data);
+  if (!b.transposed) {
+    for (int64_t k = 0; k < depth; ++k, panel += kPanelColumns) {
+      Widen(b.dtype, from + k * b.stride, columns, panel);
+      std::fill(panel + columns, panel + kPanelColumns, 0.0F);
+    }
+    return;
+  }
+  float wide[kLanes * kDepth];
+  for (int64_t first = 0; first < columns; first += kLanes) {
+    const int64_t count = std::min(kLanes, columns - first);
+    for (int64_t j = 0; j < count; ++j) Widen(b.dtype, from + (first + j) * b.stride, depth, wide + j * kDepth);
+    Transpose(wide, kDepth, count, depth, panel + first, kPanelColumns);
+  }
+}
+
 // Asks for the memory of the next panel a line at a time, while this one is being used. Weights come from main memory.
 class Prefetcher {
  public:
   Prefetcher(const Operand& b, int64_t depth, int64_t columns)
-      : run_(b.data),
-        stride_(b.stride),
+      : run_(static_cast<const char*>(b.data)),
+        stride_(b.stride * SizeOf(b.dtype)),
         runs_(b.transposed ? columns : depth),
-        length_(b.transposed ? depth : columns) {}
+        length_((b.transposed ? depth : columns) * SizeOf(b.dtype)) {}
 
-  int64_t lines() const { return runs_ * ((length_ + kLineFloats - 1) / kLineFloats); }
+  int64_t lines() const { return runs_ * ((length_ + kLineBytes - 1) / kLineBytes); }
 
   HWY_INLINE void Line() {
     if (runs_ == 0) return;
     __builtin_prefetch(run_ + next_, 0, 2);
-    next_ += kLineFloats;
+    next_ += kLineBytes;
     if (next_ < length_) return;
     next_ = 0;
     run_ += stride_;
@@ -94,7 +113,10 @@ class Prefetcher {
   }
 
  private:
-  const float* run_;
+  static constexpr int64_t kLineBytes = kLineFloats * sizeof(float);
+
+  // The stride and the length are in bytes.
+  const char* run_;
   int64_t stride_;
   int64_t runs_;
   int64_t length_;
@@ -215,8 +237,11 @@ void MultiplyBlock(Product p, float* panel, float* copy, int64_t copy_stride) {
     const int64_t columns = std::min(kPanelColumns, p.columns - column);
     for (int64_t k = 0; k < p.inner; k += kDepth) {
       const int64_t depth = std::min(kDepth, p.inner - k);
-      const bool first_tile_packs = !p.b.transposed && columns == kPanelColumns && p.rows > kTileRows + 2;
-      if (p.b.transposed) {
+      const bool narrow = p.b.dtype != DType::kFloat;
+      const bool first_tile_packs = !narrow && !p.b.transposed && columns == kPanelColumns && p.rows > kTileRows + 2;
+      if (narrow) {
+        PackNarrow(p.b.From(k, column), depth, columns, panel);
+      } else if (p.b.transposed) {
         Transpose(p.b.At(k, column), p.b.stride, columns, depth, panel, kPanelColumns);
       } else if (!first_tile_packs) {
         Copy(p.b.At(k, column), p.b.stride, depth, columns, panel, kPanelColumns);
@@ -270,7 +295,7 @@ void Multiply(const Product& p) {
                     p.accumulate || k > 0,
                     p.bias};
       if (p.a.transposed) {
-        Transpose(block.a.data, p.a.stride, block.inner, block.rows, copy, copy_stride);
+        Transpose(block.a.At(0, 0), p.a.stride, block.inner, block.rows, copy, copy_stride);
         block.a = {copy, copy_stride};
       }
       const bool spread = block.a.stride > copy_stride && p.columns > 2 * kPanelColumns;
@@ -279,11 +304,11 @@ void Multiply(const Product& p) {
   }
 }
 
-}  // namespace sluice::kernels::HWY_NAMESPACE
+}  // namespace sluice::kernels::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace sluice::kernels {
+namespace sluice::kernels::cpu {
 
 HWY_EXPORT(Multiply);
 
@@ -295,5 +320,5 @@ void Gemm(const Product& product) {
   HWY_DYNAMIC_DISPATCH(Multiply)(product);
 }
 
-}  // namespace sluice::kernels
+}  // namespace sluice::kernels::cpu
 #endif

@@ -1,0 +1,19 @@
+// GELU and SwiGLU of one row, in fp32.
+
+#ifndef SLUICE_NN_KERNELS_CPU_ACTIVATION_H_
+#define SLUICE_NN_KERNELS_CPU_ACTIVATION_H_
+
+#include <cstdint>
+
+#include "sluice/nn/kernels/args.h"
+
+namespace sluice::kernels::cpu {
+
+// `width` is that of the output. `bias`, which is added to the input first, may be null.
+void Activate(Activation::Kind kind, const float* input, const float* bias, int64_t width, float* output);
+void ActivateBackward(Activation::Kind kind, const float* input, const float* bias, const float* gradient,
+                      int64_t width, float* result);
+
+}  // namespace sluice::kernels::cpu
+
+#endif  // SLUICE_NN_KERNELS_CPU_ACTIVATION_H_

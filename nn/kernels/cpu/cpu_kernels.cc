@@ -1,0 +1,254 @@
+#include "sluice/nn/kernels/cpu/cpu_kernels.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <bit>
+#include <cmath>
+#include <vector>
+
+#include "sluice/nn/kernels/cpu/activation.h"
+#include "sluice/nn/kernels/cpu/elementwise.h"
+#include "sluice/nn/kernels/cpu/norm.h"
+#include "sluice/nn/kernels/cpu/optimizer.h"
+#include "sluice/nn/kernels/cpu/softmax.h"
+#include "sluice/nn/kernels/square_bins.h"
+
+namespace sluice::kernels {
+namespace {
+
+// One row at a time of a matrix of any dtype, as floats: the row itself in fp32, and otherwise a copy.
+class FloatRows {
+ public:
+  // `data` may be null, and then every row is.
+  FloatRows(DType dtype, const void* data, int64_t stride, int64_t width)
+      : dtype_(dtype),
+        data_(const_cast<void*>(data)),
+        stride_(stride),
+        width_(width),
+        copy_(dtype == DType::kFloat || data == nullptr ? 0 : width) {}
+
+  float* Read(int64_t row) {
+    if (!copy_.empty()) cpu::Widen(dtype_, static_cast<uint16_t*>(data_) + row * stride_, width_, copy_.data());
+    return Blank(row);
+  }
+
+  // Room for a row, which counts only after Write().
+  float* Blank(int64_t row) {
+    if (!copy_.empty()) return copy_.data();
+    return data_ == nullptr ? nullptr : static_cast<float*>(data_) + row * stride_;
+  }
+
+  void Write(int64_t row) {
+    if (!copy_.empty()) cpu::Narrow(dtype_, copy_.data(), width_, static_cast<uint16_t*>(data_) + row * stride_);
+  }
+
+ private:
+  const DType dtype_;
+  void* const data_;
+  const int64_t stride_;
+  const int64_t width_;
+  std::vector<float> copy_;
+};
+
+// A sum over rows that is kept apart for each group of them, so that its order does not depend on the threads.
+class PartialSums {
+ public:
+  static constexpr int64_t kGroupRows = 32;
+
+  // `total` may be null, and then nothing is kept.
+  PartialSums(float* total, int64_t rows, int64_t width)
+      : total_(total), width_(width), sums_(total == nullptr ? 0 : (rows + kGroupRows - 1) / kGroupRows * width) {}
+
+  // Threads that start at multiples of this share no group.
+  static int64_t Grain(int64_t width) { return kGroupRows * RowGrain(kGroupRows * width); }
+
+  float* For(int64_t row) { return sums_.empty() ? nullptr : sums_.data() + row / kGroupRows * width_; }
+
+  void AddToTotal() const {
+    for (size_t start = 0; start < sums_.size(); start += width_) cpu::Add(total_, &sums_[start], width_, total_);
+  }
+
+ private:
+  float* const total_;
+  const int64_t width_;
+  std::vector<float> sums_;
+};
+
+// The heads of the tokens from `start` to just before `end`.
+void RotateTokens(const Rope& args, const Rope::Part& part, int64_t start, int64_t end, PartialSums& of_weight) {
+  const int64_t head_dim = args.head_dim;
+  const int64_t width = part.heads * head_dim;
+  const bool has_norm = part.norm_weight != nullptr;
+  FloatRows inputs(args.dtype, !args.backward || has_norm ? part.input : nullptr, part.input_stride, width);
+  FloatRows gradients(args.dtype, part.output_gradient, part.gradient_stride, width);
+  FloatRows results(args.dtype, part.result, part.result_stride, width);
+  for (int64_t token = start; token < end; ++token) {
+    const int64_t position = args.positions != nullptr ? args.positions[token] : token % args.length;
+    const float* const input = inputs.Read(token);
+    const float* const source = args.backward ? gradients.Read(token) : input;
+    float* const result = results.Blank(token);
+    for (int64_t j = 0; j < width; j += head_dim) {
+      const cpu::Moments moments =
+          has_norm ? cpu::MomentsOf(input + j, head_dim, /*centred=*/false, args.epsilon) : cpu::Moments();
+      const float* head = source + j;
+      if (has_norm && !args.backward) {
+        cpu::Normalise(head, head_dim, moments, part.norm_weight, nullptr, result + j);
+        head = result + j;
+      }
+      if (part.table != nullptr) {
+        cpu::Rotate(head, part.table + position * head_dim, head_dim / 2, args.backward ? -1 : 1, result + j);
+      } else if (head != result + j) {
+        std::copy_n(head, head_dim, result + j);
+      }
+      if (has_norm && args.backward) {
+        cpu::NormaliseBackward(input + j, head_dim, /*centred=*/false, moments, part.norm_weight,
+                               {.output = result + j, .input = result + j, .weight = of_weight.For(token)});
+      }
+    }
+    results.Write(token);
+  }
+}
+
+}  // namespace
+
+void CpuKernels::Run(const NormForward& args, const Queue& /*queue*/) const {
+  const int64_t width = args.width;
+  parallel_for_(args.rows, RowGrain(width), [&](int64_t start, int64_t end) {
+    FloatRows residuals(args.residual_dtype, args.residual, width, width);
+    FloatRows updates(args.dtype, args.update, width, width);
+    FloatRows sums(args.residual_dtype, args.sum, width, width);
+    FloatRows outputs(args.dtype, args.output, width, width);
+    for (int64_t row = start; row < end; ++row) {
+      const float* input = residuals.Read(row);
+      if (args.update != nullptr) {
+        cpu::Add(input, updates.Read(row), width, sums.Blank(row));
+        sums.Write(row);
+        // The norm sees the rounded sum, as it does if a stage ends between the add and the norm.
+        input = sums.Read(row);
+      }
+      const cpu::Moments moments = cpu::MomentsOf(input, width, args.mean != nullptr, args.epsilon);
+      args.rstd[row] = moments.rstd;
+      if (args.mean != nullptr) args.mean[row] = moments.mean;
+      cpu::Normalise(input, width, moments, args.weight, args.bias, outputs.Blank(row));
+      outputs.Write(row);
+    }
+  });
+}
+
+void CpuKernels::Run(const NormBackward& args, const Queue& /*queue*/) const {
+  const int64_t width = args.width;
+  const bool centred = args.mean != nullptr;
+  PartialSums of_weight(args.weight_gradient, args.rows, width);
+  PartialSums of_bias(args.bias_gradient, args.rows, width);
+  parallel_for_(args.rows, PartialSums::Grain(width), [&](int64_t start, int64_t end) {
+    FloatRows sums(args.residual_dtype, args.sum, width, width);
+    FloatRows outers(args.dtype, args.output_gradient, width, width);
+    FloatRows extras(args.residual_dtype, args.sum_gradient, width, width);
+    FloatRows results(args.residual_dtype, args.input_gradient, width, width);
+    for (int64_t row = start; row < end; ++row) {
+      const float* const outer = outers.Read(row);
+      cpu::NormaliseBackward(sums.Read(row), width, centred, {centred ? args.mean[row] : 0, args.rstd[row]},
+                             args.weight, {outer, extras.Read(row), results.Blank(row), of_weight.For(row)});
+      results.Write(row);
+      if (float* const sum = of_bias.For(row)) cpu::Add(sum, outer, width, sum);
+    }
+  });
+  of_weight.AddToTotal();
+  of_bias.AddToTotal();
+}
+
+void CpuKernels::Run(const Rope& args, const Queue& /*queue*/) const {
+  for (const Rope::Part& part : args.parts) {
+    if (part.heads == 0) continue;
+    PartialSums of_weight(part.weight_gradient, args.tokens, args.head_dim);
+    parallel_for_(args.tokens, PartialSums::Grain(part.heads * args.head_dim),
+                  [&](int64_t start, int64_t end) { RotateTokens(args, part, start, end, of_weight); });
+    of_weight.AddToTotal();
+  }
+}
+
+void CpuKernels::Run(const Activation& args, const Queue& /*queue*/) const {
+  const int64_t in = args.input_width();
+  const bool backward = args.output_gradient != nullptr;
+  FloatRows biases(args.dtype, args.bias, 0, in);
+  const float* const bias = biases.Read(0);
+  parallel_for_(args.rows, RowGrain(args.width), [&](int64_t start, int64_t end) {
+    const int64_t out = backward ? in : args.width;
+    FloatRows inputs(args.dtype, args.input, in, in);
+    FloatRows outers(args.dtype, args.output_gradient, args.width, args.width);
+    FloatRows results(args.dtype, args.result, out, out);
+    for (int64_t row = start; row < end; ++row) {
+      if (backward) {
+        cpu::ActivateBackward(args.kind, inputs.Read(row), bias, outers.Read(row), args.width, results.Blank(row));
+      } else {
+        cpu::Activate(args.kind, inputs.Read(row), bias, args.width, results.Blank(row));
+      }
+      results.Write(row);
+    }
+  });
+}
+
+void CpuKernels::Run(const CrossEntropy& args, const Queue& /*queue*/) const {
+  parallel_for_(args.rows, RowGrain(args.classes), [&](int64_t start, int64_t end) {
+    FloatRows rows(args.dtype, args.logits, args.stride, args.classes);
+    // Softmax() works in place, but logits that are not differentiated must stay.
+    std::vector<float> copy;
+    for (int64_t row = start; row < end; ++row) {
+      const int64_t target = args.targets[row];
+      float* logits = rows.Read(row);
+      if (!args.differentiate) {
+        copy.assign(logits, logits + args.classes);
+        logits = copy.data();
+      }
+      float loss = target == args.ignored ? 0 : NAN;
+      if (target == args.ignored || target < 0 || target >= args.classes) {
+        std::fill_n(logits, args.classes, loss);
+      } else {
+        const float factor = args.weights != nullptr ? args.scale * args.weights[row] : args.scale;
+        const float chosen = logits[target];
+        loss = cpu::Softmax(logits, args.classes, 1, factor) - chosen;
+        logits[target] -= factor;
+      }
+      if (args.losses != nullptr) args.losses[row] = loss;
+      if (args.differentiate) rows.Write(row);
+    }
+  });
+}
+
+void CpuKernels::Run(const EmbeddingBackward& args, const Queue& /*queue*/) const {
+  FloatRows gradients(args.dtype, args.gradient, args.width, args.width);
+  for (int64_t i = 0; i < args.tokens; ++i) {
+    float* const sum = args.table_gradient + args.ids[i] * args.width;
+    cpu::Add(sum, gradients.Read(i), args.width, sum);
+  }
+}
+
+void CpuKernels::Run(const ColumnSums& args, const Queue& /*queue*/) const {
+  PartialSums sums(args.sums, args.rows, args.columns);
+  parallel_for_(args.rows, PartialSums::Grain(args.columns), [&](int64_t start, int64_t end) {
+    FloatRows rows(args.dtype, args.matrix, args.columns, args.columns);
+    for (int64_t row = start; row < end; ++row) cpu::Add(sums.For(row), rows.Read(row), args.columns, sums.For(row));
+  });
+  sums.AddToTotal();
+}
+
+void CpuKernels::Run(const SumOfSquares& args, const Queue& /*queue*/) const {
+  parallel_for_(args.blocks, RowGrain(SumOfSquares::kBlock), [&](int64_t start, int64_t end) {
+    std::array<uint64_t, kSquareBins> bins = {};
+    for (int64_t block = start; block < end; ++block) {
+      const float norm = cpu::Norm(args.values + block * SumOfSquares::kBlock, SumOfSquares::kBlock);
+      const BinnedSquare square = BinSquare(std::bit_cast<uint32_t>(norm));
+      bins[square.bin] += square.amount;
+    }
+    for (int bin = 0; bin < kSquareBins; ++bin) {
+      if (bins[bin] != 0) std::atomic_ref(args.bins[bin]) += bins[bin];
+    }
+  });
+}
+
+void CpuKernels::Run(const Update& args, const Queue& /*queue*/) const {
+  parallel_for_(args.count, /*grain=*/16384, [&](int64_t start, int64_t end) { cpu::Step(args, start, end); });
+}
+
+}  // namespace sluice::kernels

@@ -1,0 +1,90 @@
+#include "sluice/nn/kernels/cpu/elementwise.h"
+
+#define HWY_TARGET_INCLUDE "nn/kernels/cpu/elementwise.cc"
+#include "hwy/foreach_target.h"
+// Then the rest, once for each target.
+#include "sluice/nn/kernels/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace sluice::kernels::cpu::HWY_NAMESPACE {
+namespace {
+
+template <typename Narrow>
+void WidenFrom(const Narrow* from, int64_t count, float* to) {
+  const hn::Rebind<Narrow, hn::ScalableTag<float>> narrow;
+  int64_t j = 0;
+  for (; j + kLanes <= count; j += kLanes) hn::StoreU(hn::PromoteTo(kTag, hn::LoadU(narrow, from + j)), kTag, to + j);
+  for (; j < count; ++j) to[j] = hwy::ConvertScalarTo<float>(from[j]);
+}
+
+template <typename Narrow>
+void NarrowTo(const float* from, int64_t count, Narrow* to) {
+  const hn::Rebind<Narrow, hn::ScalableTag<float>> narrow;
+  for (int64_t j = 0; j < count; j += kLanes) {
+    const auto rounded = hn::DemoteTo(narrow, Load(from + j, count - j));
+    if (count - j >= kLanes) {
+      hn::StoreU(rounded, narrow, to + j);
+    } else {
+      Narrow last[kLanes];
+      hn::StoreU(rounded, narrow, last);
+      hwy::CopyBytes(last, to + j, (count - j) * sizeof(Narrow));
+    }
+  }
+}
+
+}  // namespace
+
+void Widen(DType dtype, const uint16_t* from, int64_t count, float* to) {
+  if (dtype == DType::kHalf) return WidenFrom(reinterpret_cast<const hwy::float16_t*>(from), count, to);
+  WidenFrom(reinterpret_cast<const hwy::bfloat16_t*>(from), count, to);
+}
+
+void Narrow(DType dtype, const float* from, int64_t count, uint16_t* to) {
+  if (dtype == DType::kBFloat16) return NarrowTo(from, count, reinterpret_cast<hwy::bfloat16_t*>(to));
+  // Without F16C, Highway's vector code truncates and never overflows to infinity, on which loss scaling relies.
+  if (HWY_TARGET != HWY_SSE2) return NarrowTo(from, count, reinterpret_cast<hwy::float16_t*>(to));
+  for (int64_t j = 0; j < count; ++j) to[j] = hwy::BitCastScalar<uint16_t>(static_cast<_Float16>(from[j]));
+}
+
+void Add(const float* a, const float* b, int64_t count, float* sum) {
+  Fill(sum, count, [=](int64_t j, int64_t lanes) SLUICE_LAMBDA { return Load(a + j, lanes) + Load(b + j, lanes); });
+}
+
+void Rotate(const float* head, const float* table, int64_t half, float sign, float* result) {
+  for (int64_t j = 0; j < half; j += kLanes) {
+    const Vector lower = Load(head + j, half - j);
+    const Vector upper = Load(head + half + j, half - j);
+    const Vector cosine = Load(table + j, half - j);
+    const Vector sine = Load(table + half + j, half - j) * Splat(sign);
+    Store(hn::MulSub(lower, cosine, upper * sine), result + j, half - j);
+    Store(hn::MulAdd(upper, cosine, lower * sine), result + half + j, half - j);
+  }
+}
+
+}  // namespace sluice::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace sluice::kernels::cpu {
+
+HWY_EXPORT(Widen);
+HWY_EXPORT(Narrow);
+HWY_EXPORT(Add);
+HWY_EXPORT(Rotate);
+
+void Widen(DType dtype, const uint16_t* from, int64_t count, float* to) {
+  HWY_DYNAMIC_DISPATCH(Widen)(dtype, from, count, to);
+}
+
+void Narrow(DType dtype, const float* from, int64_t count, uint16_t* to) {
+  HWY_DYNAMIC_DISPATCH(Narrow)(dtype, from, count, to);
+}
+
+void Add(const float* a, const float* b, int64_t count, float* sum) { HWY_DYNAMIC_DISPATCH(Add)(a, b, count, sum); }
+
+void Rotate(const float* head, const float* table, int64_t half, float sign, float* result) {
+  HWY_DYNAMIC_DISPATCH(Rotate)(head, table, half, sign, result);
+}
+
+}  // namespace sluice::kernels::cpu
+#endif

@@ -1,0 +1,74 @@
+#include "sluice/nn/kernels/cpu/softmax.h"
+
+#include <cmath>
+
+#define HWY_TARGET_INCLUDE "nn/kernels/cpu/softmax.cc"
+#include "hwy/foreach_target.h"
+// Then the rest, once for each target.
+#include "sluice/nn/kernels/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace sluice::kernels::cpu::HWY_NAMESPACE {
+
+float Softmax(float* row, int64_t count, float scale, float factor) {
+  Vector largest = Splat(row[0]);
+  for (int64_t j = 0; j < count; j += kLanes)
+    largest = hn::Max(largest,
+                      count - j >= kLanes ? hn::LoadU(kTag, row + j) : hn::LoadNOr(largest, kTag, row + j, count - j));
+  const float shift = scale * hn::ReduceMax(kTag, largest);
+  Vector sum = hn::Zero(kTag);
+  ForEachVector(
+      count,
+      [=](int64_t j, int64_t lanes)
+          SLUICE_LAMBDA { return ExpOfNegative(hn::MulSub(Load(row + j, lanes), Splat(scale), Splat(shift))); },
+      [&](int64_t j, int64_t lanes, Vector term) SLUICE_LAMBDA {
+        sum += First(term, lanes);
+        Store(term, row + j, lanes);
+      });
+  const float total = hn::ReduceSum(kTag, sum);
+  const Vector share = Splat(factor / total);
+  for (int64_t j = 0; j < count; j += kLanes) Store(Load(row + j, count - j) * share, row + j, count - j);
+  return shift + std::log(total);
+}
+
+void Exponentiate(float* row, int64_t count, float scale, float shift) {
+  Fill(row, count, [=](int64_t j, int64_t lanes) SLUICE_LAMBDA {
+    return ExpOfNegative(hn::MulSub(Load(row + j, lanes), Splat(scale), Splat(shift)));
+  });
+}
+
+void SoftmaxBackward(const float* probabilities, float* gradient, int64_t count, float scale) {
+  Vector mean = hn::Zero(kTag);
+  for (int64_t j = 0; j < count; j += kLanes)
+    mean = hn::MulAdd(Load(probabilities + j, count - j), Load(gradient + j, count - j), mean);
+  mean = hn::SumOfLanes(kTag, mean);
+  for (int64_t j = 0; j < count; j += kLanes) {
+    Store(Load(probabilities + j, count - j) * (Load(gradient + j, count - j) - mean) * Splat(scale), gradient + j,
+          count - j);
+  }
+}
+
+}  // namespace sluice::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace sluice::kernels::cpu {
+
+HWY_EXPORT(Softmax);
+HWY_EXPORT(Exponentiate);
+HWY_EXPORT(SoftmaxBackward);
+
+float Softmax(float* row, int64_t count, float scale, float factor) {
+  return HWY_DYNAMIC_DISPATCH(Softmax)(row, count, scale, factor);
+}
+
+void Exponentiate(float* row, int64_t count, float scale, float shift) {
+  HWY_DYNAMIC_DISPATCH(Exponentiate)(row, count, scale, shift);
+}
+
+void SoftmaxBackward(const float* probabilities, float* gradient, int64_t count, float scale) {
+  HWY_DYNAMIC_DISPATCH(SoftmaxBackward)(probabilities, gradient, count, scale);
+}
+
+}  // namespace sluice::kernels::cpu
+#endif

@@ -1,0 +1,19 @@
+// Softmax of one row, in fp32, for attention and cross-entropy.
+
+#ifndef SLUICE_NN_KERNELS_CPU_SOFTMAX_H_
+#define SLUICE_NN_KERNELS_CPU_SOFTMAX_H_
+
+#include <cstdint>
+
+namespace sluice::kernels::cpu {
+
+// Replaces the row by `factor` * softmax(`scale` * row), and returns log(sum(exp(`scale` * row))). `scale` is positive.
+float Softmax(float* row, int64_t count, float scale, float factor);
+// Replaces each x of a row by exp(scale * x - shift). No exponent may be much above zero.
+void Exponentiate(float* row, int64_t count, float scale, float shift);
+// Replaces the gradient of a row's softmax by `scale` times that of its input.
+void SoftmaxBackward(const float* probabilities, float* gradient, int64_t count, float scale);
+
+}  // namespace sluice::kernels::cpu
+
+#endif  // SLUICE_NN_KERNELS_CPU_SOFTMAX_H_

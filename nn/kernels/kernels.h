@@ -1,0 +1,41 @@
+// The kernels of one kind of device. cpu/ and cuda/ implement them, and nn/ops wraps them for tensors and autograd.
+//
+// A kernel's result depends only on its arguments' sizes and values: reductions have a fixed order, whatever the
+// addresses and the number of threads. No size may be zero.
+
+#ifndef SLUICE_NN_KERNELS_KERNELS_H_
+#define SLUICE_NN_KERNELS_KERNELS_H_
+
+#include <cstdint>
+
+#include "absl/functional/function_ref.h"
+#include "sluice/nn/kernels/args.h"
+
+namespace sluice::kernels {
+
+// Where a GPU's kernel runs. The CPU's kernels ignore it, and are done when they return.
+struct Queue {
+  void* stream;
+  // Returns device memory for that many floats, which work on `stream` may use until the call to Run() returns.
+  absl::FunctionRef<float*(int64_t count)> scratch;
+};
+
+// A kernel that cannot be launched throws std::runtime_error.
+class Kernels {
+ public:
+  virtual ~Kernels() = default;
+
+  virtual void Run(const NormForward& args, const Queue& queue) const = 0;
+  virtual void Run(const NormBackward& args, const Queue& queue) const = 0;
+  virtual void Run(const Rope& args, const Queue& queue) const = 0;
+  virtual void Run(const Activation& args, const Queue& queue) const = 0;
+  virtual void Run(const CrossEntropy& args, const Queue& queue) const = 0;
+  virtual void Run(const EmbeddingBackward& args, const Queue& queue) const = 0;
+  virtual void Run(const ColumnSums& args, const Queue& queue) const = 0;
+  virtual void Run(const SumOfSquares& args, const Queue& queue) const = 0;
+  virtual void Run(const Update& args, const Queue& queue) const = 0;
+};
+
+}  // namespace sluice::kernels
+
+#endif  // SLUICE_NN_KERNELS_KERNELS_H_

@@ -1,0 +1,34 @@
+// A sum of squares whose bits do not depend on the order or the grouping of its terms, of which it takes up to 2^31.
+// Each square is cut to 32 bits and added, as an integer, to a bin with the others of the same exponent.
+
+#ifndef SLUICE_NN_KERNELS_SQUARE_BINS_H_
+#define SLUICE_NN_KERNELS_SQUARE_BINS_H_
+
+#include <cstdint>
+
+#include "sluice/nn/kernels/args.h"
+
+namespace sluice::kernels {
+
+// The last one is not empty if any term was infinite or NaN.
+inline constexpr int kSquareBins = 256;
+inline constexpr int kDroppedBits = 16;
+
+struct BinnedSquare {
+  uint32_t bin;
+  uint64_t amount;
+};
+
+// From the bits of an fp32 number.
+SLUICE_HOST_DEVICE BinnedSquare BinSquare(uint32_t bits) {
+  const uint32_t exponent = bits >> 23 & 0xff;
+  const uint64_t mantissa = (bits & 0x7fffff) | (exponent == 0 ? 0 : 0x800000);
+  return {exponent, mantissa * mantissa >> kDroppedBits};
+}
+
+// An amount of 1 in this bin stands for two to this power.
+constexpr int BinExponent(int bin) { return 2 * ((bin == 0 ? 1 : bin) - 150) + kDroppedBits; }
+
+}  // namespace sluice::kernels
+
+#endif  // SLUICE_NN_KERNELS_SQUARE_BINS_H_

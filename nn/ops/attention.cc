@@ -1,0 +1,156 @@
+#include "sluice/nn/ops/attention.h"
+
+#include <algorithm>
+
+#include "ATen/ops/arange.h"
+#include "ATen/ops/cat.h"
+#include "ATen/ops/scaled_dot_product_attention.h"
+#include "ATen/ops/tensor.h"
+#include "sluice/nn/backend.h"
+#include "sluice/nn/ops/attention_kernel.h"
+#include "sluice/nn/ops/norm.h"
+#include "sluice/nn/ops/rope.h"
+
+namespace sluice {
+namespace {
+
+// With autograd.
+Qkv Split(const at::Tensor& qkv, const AttentionSpec& spec) {
+  const int64_t kv_heads = qkv.size(2) / (spec.head_dim * (spec.group_size + 2));
+  const Tensors parts = qkv.unflatten(2, {(spec.group_size + 2) * kv_heads, spec.head_dim})
+                            .split_with_sizes({spec.group_size * kv_heads, kv_heads, kv_heads}, 2);
+  return {parts[0], parts[1], parts[2]};
+}
+
+// Like Split(), but quicker, for a contiguous tensor inside a gradient rule. The tensor may end before the values.
+Qkv Views(const at::Tensor& packed, const AttentionSpec& spec, int64_t kv_heads) {
+  if (!packed.defined()) return {};
+  const int64_t width = packed.size(2);
+  const auto view = [&](int64_t first, int64_t heads) {
+    if (first * spec.head_dim >= width) return at::Tensor();
+    return packed.as_strided({packed.size(0), packed.size(1), heads, spec.head_dim},
+                             {packed.size(1) * width, width, spec.head_dim, 1},
+                             packed.storage_offset() + first * spec.head_dim);
+  };
+  const int64_t heads = spec.group_size * kv_heads;
+  return {view(0, heads), view(heads, kv_heads), view(heads + kv_heads, kv_heads)};
+}
+
+// Which keys each query sees, unless the causal rule alone says that.
+std::optional<at::Tensor> MaskFor(const AttentionSpec& spec, const at::Tensor& queries, int64_t keys) {
+  const int64_t length = queries.size(1);
+  const bool windowed = spec.window > 0 && keys > spec.window;
+  if (keys == length && !windowed && !spec.documents) return std::nullopt;
+  const at::Tensor places = at::arange(keys, queries.options().dtype(at::kInt));
+  const at::Tensor distances = places.slice(0, keys - length).unsqueeze(1).sub(places);
+  at::Tensor mask = distances.ge(0);
+  if (windowed) mask = mask.logical_and(distances.lt(spec.window));
+  return spec.documents ? mask.logical_and(distances.le(spec.documents->positions.unsqueeze(1))) : mask;
+}
+
+// On a GPU, LibTorch picks its memory-efficient kernel for this where flash attention does not apply.
+at::Tensor ReferenceAttention(LayerContext& context, const Qkv& input, const AttentionSpec& spec) {
+  Tensors seen = {input.keys, input.values};
+  if (context.decoding != nullptr) {
+    Tensors& memory = context.decoding->memory;
+    for (size_t i = 0; i < memory.size(); ++i) seen[i] = at::cat({memory[i], seen[i]}, 1);
+    memory = seen;
+  }
+  const std::optional<at::Tensor> mask = MaskFor(spec, input.queries, seen[0].size(1));
+  // The memory-efficient kernel does not take grouped keys and values.
+  for (at::Tensor& each : seen)
+    each = each.unsqueeze(3).expand({-1, -1, -1, spec.group_size, -1}).flatten(2, 3).transpose(1, 2);
+  return at::scaled_dot_product_attention(input.queries.transpose(1, 2), seen[0], seen[1], mask, spec.dropout,
+                                          /*is_causal=*/!mask, spec.scale)
+      .transpose(1, 2)
+      .flatten(2);
+}
+
+bool Rotates(const AttentionSpec& spec) { return spec.rope_table.defined() || spec.query_norm != nullptr; }
+
+bool SuitsRopeKernel(const at::Tensor& qkv, const AttentionSpec& spec) {
+  if (spec.head_dim % 2 != 0 || spec.head_dim > kernels::Rope::kMaxHeadDim) return false;
+  return spec.query_norm == nullptr || (IsFloatVector(*spec.query_norm, spec.head_dim, qkv.device()) &&
+                                        IsFloatVector(*spec.key_norm, spec.head_dim, qkv.device()));
+}
+
+// The rotation and then `attention` as one node of the graph, so that their gradients pass between them uncopied. If
+// `attention` is null, it returns the rotated `qkv`.
+at::Tensor RunKernels(const kernels::Kernels& backend, const AttentionKernel* attention, Group* tensor_group,
+                      const at::Tensor& qkv, const AttentionSpec& spec) {
+  const int64_t kv_heads = qkv.size(2) / (spec.head_dim * (spec.group_size + 2));
+  const bool has_norms = spec.query_norm != nullptr;
+  // From the input, which is saved only for the norms, and from what the rotation wrote.
+  const auto operands = [kv_heads](const at::Tensor& raw, const at::Tensor& rotated, const AttentionSpec& of) {
+    Qkv parts = Views(rotated, of, kv_heads);
+    if (!parts.values.defined()) parts.values = Views(raw, of, kv_heads).values;
+    return parts;
+  };
+  const auto forward = [&](Tensors& saved) {
+    const Untracked untracked;
+    const at::Tensor raw = qkv.contiguous();
+    at::Tensor rotated = raw;
+    if (Rotates(spec)) {
+      // The values are copied too if that lets the input be freed.
+      const bool leaves_values = has_norms && attention != nullptr;
+      rotated = raw.new_empty({raw.size(0), raw.size(1), raw.size(2) - (leaves_values ? kv_heads * spec.head_dim : 0)});
+      RopeForward(backend, Views(raw, spec, kv_heads), spec, Views(rotated, spec, kv_heads));
+    }
+    saved = {has_norms ? raw : at::Tensor()};
+    if (attention == nullptr) return Tensors{rotated};
+    saved.push_back(rotated);
+    return Tensors{attention->Forward(operands(raw, rotated, spec), spec, saved).flatten(2)};
+  };
+  const auto backward = [=, &backend, width = qkv.size(2)](const Tensors& gradients, const Tensors& saved) {
+    const Untracked untracked;
+    const at::Tensor outer = gradients[0].contiguous();
+    at::Tensor result = outer.new_empty({outer.size(0), outer.size(1), width});
+    const Qkv room = Views(result, spec, kv_heads);
+    const Qkv of_rotated = attention == nullptr ? Views(outer, spec, kv_heads)
+                                                : attention->Backward(operands(saved[0], saved[1], spec), spec,
+                                                                      at::TensorList(saved).slice(2),
+                                                                      outer.view(room.queries.sizes()), room);
+    // Without a rotation this only gathers the three gradients, unless they are in place already.
+    RopeBackward(backend, Views(saved[0], spec, kv_heads), spec, of_rotated, tensor_group, room);
+    return Tensors{std::move(result)};
+  };
+  return WithGradientRule(Tensors{qkv}, forward, {backward, has_norms && spec.query_norm->spec.trainable})[0];
+}
+
+}  // namespace
+
+at::Tensor SelfAttention(LayerContext& context, const at::Tensor& qkv, const AttentionSpec& spec) {
+  TORCH_CHECK(qkv.dim() == 3 && spec.head_dim > 0 && qkv.size(2) % (spec.head_dim * (spec.group_size + 2)) == 0,
+              "attention takes [batch, length, whole heads of size ", spec.head_dim, "], not ", qkv.sizes());
+  TORCH_CHECK(!spec.documents || (qkv.size(0) == 1 && qkv.size(1) == spec.documents->offsets.back()),
+              "the documents do not fill the one row of an input of ", qkv.sizes());
+  TORCH_CHECK(!spec.rope_table.defined() ||
+                  (spec.rope_table.device() == qkv.device() && spec.rope_table.size(1) == spec.head_dim &&
+                   spec.rope_table.size(0) >= (spec.documents ? spec.documents->longest : qkv.size(1))),
+              "the rotary embedding's table does not fit an input of ", qkv.sizes());
+  const kernels::Kernels* backend = context.decoding == nullptr ? KernelsFor(qkv) : nullptr;
+  if (backend != nullptr && (!Rotates(spec) || SuitsRopeKernel(qkv, spec))) {
+    if (const AttentionKernel* attention = AttentionKernelFor(qkv, spec))
+      return RunKernels(*backend, attention, context.tensor_group, qkv, spec);
+    if (Rotates(spec))
+      return ReferenceAttention(context, Split(RunKernels(*backend, nullptr, context.tensor_group, qkv, spec), spec),
+                                spec);
+  }
+  return ReferenceAttention(context, ReferenceRope(context, Split(qkv, spec), spec), spec);
+}
+
+Documents MakeDocuments(std::span<const int64_t> lengths, at::Device device) {
+  Documents documents{.offsets = {0}};
+  std::vector<int32_t> positions;
+  for (const int64_t length : lengths) {
+    TORCH_CHECK(length > 0, "a document needs at least one token");
+    for (int32_t position = 0; position < length; ++position) positions.push_back(position);
+    documents.offsets.push_back(static_cast<int32_t>(positions.size()));
+    documents.longest = std::max(documents.longest, length);
+  }
+  documents.device_offsets = Upload(at::tensor(documents.offsets), device);
+  documents.positions = Upload(at::tensor(positions), device);
+  return documents;
+}
+
+}  // namespace sluice

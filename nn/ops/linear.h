@@ -1,0 +1,55 @@
+// Linear layers. The input's gradient is returned at once, and the weights' are queued, as nn/ops.h describes.
+
+#ifndef SLUICE_NN_OPS_LINEAR_H_
+#define SLUICE_NN_OPS_LINEAR_H_
+
+#include <cstdint>
+#include <span>
+
+#include "absl/container/inlined_vector.h"
+#include "sluice/comm/gradient_rule.h"
+#include "sluice/nn/layer.h"
+#include "sluice/nn/weight_layout.h"
+
+namespace sluice {
+
+// One parameter, or several that were declared with one ParameterSpec::stack. They act as their concatenation along the
+// first dimension.
+using ParameterStack = absl::InlinedVector<const Parameter*, 3>;
+
+struct LinearWeights {
+  // With kInOut, only one.
+  ParameterStack weights;
+  // None, or one for each weight.
+  ParameterStack biases;
+  WeightLayout layout = WeightLayout::kOutIn;
+};
+
+// Applies each linear layer to the last dimension of `input`, in one matmul each. The backward matmuls all accumulate
+// into one gradient for the input. A result is no view to autograd, so the caller may change it in place.
+Tensors ApplyLinears(LayerContext& context, const at::Tensor& input, std::span<const LinearWeights> layers);
+
+inline at::Tensor ApplyLinear(LayerContext& context, const at::Tensor& input, const LinearWeights& layer) {
+  return ApplyLinears(context, input, {&layer, 1})[0];
+}
+
+// The B matrix [out, rank] of a LoRA adapter, and where its columns start in the output that it adds to.
+struct LoraUp {
+  const Parameter* weight;
+  int64_t first_column;
+};
+
+// Adds `scale` times each adapter's product to its columns of `output`, in place where it can. `hidden` has `rank`
+// columns for each adapter.
+at::Tensor AddLora(LayerContext& context, const at::Tensor& output, const at::Tensor& hidden,
+                   const std::vector<LoraUp>& adapters, double scale);
+
+// Adds the sum of `gradient` over all its dimensions but the last to the vector `sums`.
+void AddColumnSums(const at::Tensor& gradient, const at::Tensor& sums);
+
+// Casts the input of a matmul with `weight` to the precision, unless the weight is of a dtype of its own.
+at::Tensor CastForMatmul(const LayerContext& context, const at::Tensor& input, const Parameter& weight);
+
+}  // namespace sluice
+
+#endif  // SLUICE_NN_OPS_LINEAR_H_

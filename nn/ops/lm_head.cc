@@ -1,0 +1,202 @@
+#include "sluice/nn/ops/lm_head.h"
+
+#include <algorithm>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "ATen/core/Reduction.h"
+#include "ATen/ops/cross_entropy_loss.h"
+#include "ATen/ops/tensor.h"
+#include "sluice/comm/gradient_rule.h"
+#include "sluice/nn/backend.h"
+#include "sluice/nn/matmul.h"
+#include "sluice/nn/ops/linear.h"
+#include "sluice/nn/plain.h"
+
+namespace sluice {
+namespace {
+
+// The tokens whose logits exist at one time.
+class Chunk {
+ public:
+  // `matrix` is the table in the precision of the inputs.
+  Chunk(at::Tensor matrix, at::Tensor inputs, at::Tensor targets, int64_t ignored)
+      : matrix_(std::move(matrix)), inputs_(std::move(inputs)), targets_(std::move(targets)), ignored_(ignored) {}
+
+  // Writes `losses` unless that is undefined. With a `scale`, it turns the logits into the gradient of the losses'
+  // sum, in which each counts that much times its entry in `weights`.
+  void CrossEntropy(const at::Tensor& losses, std::optional<double> scale, const at::Tensor& weights) {
+    if (!logits_.defined()) ComputeLogits();
+    const kernels::Kernels* backend = KernelsFor(logits_);
+    if (backend == nullptr || (losses.defined() && losses.scalar_type() != at::kFloat))
+      return ReferenceCrossEntropy(losses, scale, weights);
+    const at::Tensor factors = weights.defined() ? weights.to(at::kFloat) : weights;
+    RunKernel(*backend, logits_,
+              kernels::CrossEntropy{KernelDtype(logits_), logits_.size(0), logits_.size(1), Address(logits_),
+                                    logits_.stride(0), Address<int64_t>(targets_), ignored_, Address<float>(losses),
+                                    scale.has_value(), static_cast<float>(scale.value_or(0)), Address<float>(factors)});
+  }
+
+  // These two need the logits' gradient.
+  void WriteInputGradient(const at::Tensor& result) const { Matmul(result, logits_, matrix_); }
+  void AddTableGradient(const at::Tensor& sums) const {
+    Matmul(sums, {logits_, /*turned=*/true}, inputs_, {.added = sums});
+  }
+
+  bool has_logits() const { return logits_.defined(); }
+  void DropLogits() { logits_.reset(); }
+
+ private:
+  void ComputeLogits() {
+    // cuBLAS and the kernel's vector loads need aligned rows, which a vocabulary such as GPT-2's would not give.
+    constexpr int64_t kAlignment = 64;
+    const int64_t classes = matrix_.size(0);
+    const int64_t stride = (classes + kAlignment - 1) / kAlignment * kAlignment;
+    logits_ = inputs_.new_empty({inputs_.size(0), stride}).narrow(1, 0, classes);
+    Matmul(logits_, inputs_, {matrix_, /*turned=*/true});
+  }
+
+  void ReferenceCrossEntropy(const at::Tensor& losses, std::optional<double> scale, const at::Tensor& weights) const {
+    const at::Tensor left_out = targets_.eq(ignored_).unsqueeze(1);
+    const at::Tensor places = targets_.unsqueeze(1).masked_fill(left_out, 0);
+    const at::Tensor scores = logits_.log_softmax(1, c10::promoteTypes(logits_.scalar_type(), at::kFloat));
+    if (losses.defined()) losses.copy_(scores.gather(1, places).neg().masked_fill(left_out, 0).squeeze(1));
+    if (!scale) return;
+    const at::Tensor each =
+        weights.defined() ? weights.to(scores.scalar_type()).unsqueeze(1) : scores.new_ones(places.sizes());
+    const at::Tensor factors = each.mul(*scale).masked_fill(left_out, 0);
+    logits_.copy_(scores.exp_().mul_(factors).scatter_add_(1, places, factors.neg()));
+  }
+
+  const at::Tensor matrix_;
+  const at::Tensor inputs_;
+  const at::Tensor targets_;
+  const int64_t ignored_;
+  // Or their gradient.
+  at::Tensor logits_;
+};
+
+// Cuts the scored tokens into chunks of nearly equal size.
+struct Chunking {
+  Chunking(int64_t tokens, const at::Tensor& matrix, std::optional<int64_t> chunk_bytes) : tokens(tokens) {
+    const int64_t bytes = chunk_bytes.value_or(matrix.is_cpu() ? int64_t{64} << 20 : int64_t{1} << 30);
+    // The CPU's 16-bit matmuls go through an fp32 result.
+    const int64_t element = std::max<int64_t>(matrix.element_size(), matrix.is_cpu() ? sizeof(float) : 0);
+    const int64_t most = std::max<int64_t>(1, bytes / (std::max<int64_t>(1, matrix.size(0)) * element));
+    chunks = (tokens + most - 1) / most;
+  }
+
+  // Of a tensor with a row for each scored token. It may be undefined.
+  at::Tensor Part(const at::Tensor& rows, int64_t chunk) const {
+    return rows.defined() ? rows.slice(0, tokens * chunk / chunks, tokens * (chunk + 1) / chunks) : rows;
+  }
+
+  int64_t tokens;
+  int64_t chunks;
+};
+
+at::Tensor Flat(const at::Tensor& tensor) { return tensor.contiguous().view(-1); }
+
+}  // namespace
+
+ScoredTokens::ScoredTokens(const at::Tensor& targets, const at::Tensor& host_targets, int64_t ignored, int64_t classes)
+    : count_(targets.numel()) {
+  const at::Tensor& known = targets.is_cpu() ? targets : host_targets;
+  if (!known.defined() || !known.is_cpu()) return;
+  const at::Tensor flat = known.contiguous();
+  std::vector<int64_t> tokens;
+  for (int64_t token = 0; const int64_t target : std::span(flat.const_data_ptr<int64_t>(), flat.numel())) {
+    TORCH_CHECK(target == ignored || (target >= 0 && target < classes), "the target ", target,
+                " is outside the vocabulary of ", classes);
+    if (target != ignored) tokens.push_back(token);
+    ++token;
+  }
+  if (std::ssize(tokens) == count_) return;
+  std::vector<int64_t> rows(count_, std::ssize(tokens));
+  count_ = std::ssize(tokens);
+  for (int64_t row = 0; row < count_; ++row) rows[tokens[row]] = row;
+  tokens_ = Upload(at::tensor(tokens), targets.device());
+  rows_ = Upload(at::tensor(rows), targets.device());
+}
+
+at::Tensor ScoredTokens::Gather(const at::Tensor& all) const {
+  return tokens_.defined() ? all.index_select(0, tokens_) : all;
+}
+
+at::Tensor ScoredTokens::Room(const at::Tensor& like, at::IntArrayRef row_shape, at::ScalarType dtype) const {
+  at::DimVector shape = {count_ + (rows_.defined() ? 1 : 0)};
+  shape.append(row_shape.begin(), row_shape.end());
+  at::Tensor room = like.new_empty(shape, dtype);
+  if (rows_.defined()) room[count_].zero_();
+  return room;
+}
+
+at::Tensor ScoredTokens::Scatter(const at::Tensor& rows) const {
+  return rows_.defined() ? rows.index_select(0, rows_) : rows;
+}
+
+at::Tensor LmHeadLosses(LayerContext& context, const at::Tensor& given, const Parameter& table,
+                        const at::Tensor& targets, const HeadOptions& options) {
+  const at::Tensor input = CastForMatmul(context, given, table);
+  TORCH_CHECK(input.dim() > 0 && input.sizes().slice(0, input.dim() - 1) == targets.sizes(), "targets ",
+              targets.sizes(), " do not fit an input of ", input.sizes());
+  TORCH_CHECK(targets.device() == input.device(), "the targets are on ", targets.device(), ", but the input is on ",
+              input.device());
+  if (PlainAutogradScope::active()) {
+    const at::Tensor logits = input.reshape({targets.numel(), input.size(-1)}).matmul(table.value.t());
+    return at::cross_entropy_loss(logits, targets.flatten(), {}, at::Reduction::None, options.ignored)
+        .view(targets.sizes());
+  }
+  const at::Tensor& matrix = table.ValueIn(context.precision);
+  const ScoredTokens scored(targets, options.host_targets, options.ignored, matrix.size(0));
+  const Chunking chunking(scored.count(), matrix, options.chunk_bytes);
+  const bool eager = options.known_gradient.has_value();
+  const auto chunks = std::make_shared<std::vector<Chunk>>();
+
+  const auto forward = [&](Tensors& saved) {
+    const Untracked untracked;
+    const at::Tensor inputs = scored.Gather(input.detach().reshape({targets.numel(), input.size(-1)}));
+    const at::Tensor wanted = scored.Gather(Flat(targets));
+    const at::Tensor weights = eager && options.weights.defined()
+                                   ? scored.Gather(Flat(options.weights.expand(targets.sizes())))
+                                   : at::Tensor();
+    const at::Tensor losses = scored.Room(input, {}, table.spec.dtype);
+    const at::Tensor of_inputs = eager ? scored.Room(input, input.size(-1), input.scalar_type()) : at::Tensor();
+    for (int64_t i = 0; i < chunking.chunks; ++i) {
+      Chunk chunk(matrix, chunking.Part(inputs, i), chunking.Part(wanted, i), options.ignored);
+      chunk.CrossEntropy(chunking.Part(losses, i), options.known_gradient, chunking.Part(weights, i));
+      if (eager) chunk.WriteInputGradient(chunking.Part(of_inputs, i));
+      if (eager && table.spec.trainable) chunk.AddTableGradient(table.gradient);
+      if (chunking.chunks > 1) chunk.DropLogits();
+      if (!eager) chunks->push_back(std::move(chunk));
+    }
+    saved = {eager ? of_inputs : input};
+    return Tensors{scored.Scatter(losses).view(targets.sizes())};
+  };
+  const auto backward = [=, &queue = context.weight_gradients, &table, shape = input.sizes().vec()](
+                            const Tensors& gradients, const Tensors& saved) {
+    const Untracked untracked;
+    if (eager) return Tensors{scored.Scatter(saved[0]).view(shape)};
+    const at::Tensor weights = scored.Gather(Flat(gradients[0]));
+    const at::Tensor of_inputs = scored.Room(saved[0], shape.back(), saved[0].scalar_type());
+    for (int64_t i = 0; Chunk& chunk : *chunks) {
+      const at::Tensor factors = chunking.Part(weights, i);
+      chunk.CrossEntropy({}, 1, factors);
+      chunk.WriteInputGradient(chunking.Part(of_inputs, i++));
+      if (table.spec.trainable) {
+        queue.Submit([chunks, &chunk, &table, factors] {
+          const Untracked still;
+          if (!chunk.has_logits()) chunk.CrossEntropy({}, 1, factors);
+          chunk.AddTableGradient(table.gradient);
+          chunk.DropLogits();
+        });
+      }
+      if (chunks->size() > 1 || !table.spec.trainable) chunk.DropLogits();
+    }
+    return Tensors{scored.Scatter(of_inputs).view(shape)};
+  };
+  return WithGradientRule(Tensors{input}, forward, {backward, table.spec.trainable})[0];
+}
+
+}  // namespace sluice

@@ -1,0 +1,36 @@
+// RMSNorm and LayerNorm over the last dimension, fused with the residual add before them.
+
+#ifndef SLUICE_NN_OPS_NORM_H_
+#define SLUICE_NN_OPS_NORM_H_
+
+#include "sluice/nn/parameter.h"
+
+namespace sluice {
+
+struct NormWeights {
+  const Parameter* weight;
+  // Null for RMSNorm.
+  const Parameter* bias;
+  double epsilon;
+};
+
+struct NormResult {
+  // The residual stream after the add. The backward pass adds its gradient to the norm's in the same kernel.
+  at::Tensor sum;
+  at::Tensor normalised;
+};
+
+// Adds `update`, unless it is undefined, to `residual`, and normalises the sum in fp32 to give a result of `dtype`. The
+// bits are those of a separate add followed by the norm.
+NormResult AddAndNorm(const at::Tensor& residual, const at::Tensor& update, const NormWeights& weights,
+                      at::ScalarType dtype);
+
+// RMSNorm in plain LibTorch, in the weight's dtype.
+at::Tensor ReferenceRmsNorm(const at::Tensor& input, const at::Tensor& weight, double epsilon);
+
+// Whether a kernel can read the parameter as fp32 numbers, one for each of `width` columns on that device.
+bool IsFloatVector(const Parameter& parameter, int64_t width, at::Device device);
+
+}  // namespace sluice
+
+#endif  // SLUICE_NN_OPS_NORM_H_

@@ -1,0 +1,131 @@
+// The CUDA kernels under the emulator and AddressSanitizer, and proof that mistakes in them are caught.
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "ATen/ops/zeros.h"
+#include "sluice/base/testing.h"
+#include "sluice/comm/testing.h"
+#include "sluice/engine/kernel_testing.h"
+#include "sluice/engine/pipeline.h"
+#include "sluice/engine/verify.h"
+#include "sluice/models/llama.h"
+#include "sluice/nn/backend.h"
+#include "sluice/tests/fake_gpu/control.h"
+
+namespace sluice::fake_gpu {
+namespace {
+
+using testing::HasSubstr;
+
+at::Device Gpu() { return {at::kPrivateUse1, 0}; }
+
+// The worst of all cases. NaN counts as infinite.
+double WorstError(const CaseSizes& sizes) {
+  double worst = 0;
+  for (const KernelCase& each : KernelCases()) {
+    const double error = each.ErrorOf({sizes, Gpu(), at::kBFloat16, at::kBFloat16});
+    worst = std::isnan(error) ? INFINITY : std::max(worst, error);
+  }
+  return worst;
+}
+
+// tests/operation_cases.cc has the other order.
+TEST(EmulatorTest, KernelsMatchWithTheThreadsInReverse) {
+  OnRanks(1, [](Session&) {
+    controls().reverse_threads = true;
+    for (const at::ScalarType precision : kPrecisions) ExpectCasesMatch(Gpu(), precision);
+  });
+}
+
+TEST(EmulatorTest, LeavingOutAnyBarrierIsCaught) {
+  OnRanks(1, [](Session&) {
+    constexpr CaseSizes kSizes{1, 20, 520, 8, 1, 1, 8, 600};
+    ASSERT_LE(WorstError(kSizes), 1);
+    ASSERT_EQ(controls().barriers.size(), 5);
+    for (const std::string& place : std::set(controls().barriers)) {
+      controls().skipped_barrier = place;
+      double worst = 0;
+      for (const bool reverse : {false, true}) {
+        controls().reverse_threads = reverse;
+        worst = std::max(worst, WorstError(kSizes));
+      }
+      EXPECT_GT(worst, 1) << place;
+    }
+  });
+}
+
+TEST(EmulatorTest, AReadPastTheEndIsCaught) {
+  const auto overrun = [] {
+    const at::Tensor sums = at::zeros({8}, at::device(Gpu()));
+    RunKernel(*KernelsFor(sums), sums,
+              kernels::ColumnSums{kernels::DType::kFloat, 2, 8, Address(sums), Address<float>(sums)});
+  };
+  EXPECT_DEATH(overrun(), "heap-buffer-overflow");
+}
+
+TEST(EmulatorTest, IndicesPassTwoToThe31) {
+  OnRanks(1, [](Session&) {
+    constexpr int64_t kStride = (int64_t{1} << 31) + 8;
+    // Only two of its pages are ever touched.
+    void* logits =
+        mmap(nullptr, 2 * (kStride + 4), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    ASSERT_NE(logits, MAP_FAILED);
+    static_cast<at::BFloat16*>(logits)[kStride] = 2;
+    const at::Tensor targets = at::zeros({2}, at::device(Gpu()).dtype(at::kLong));
+    const at::Tensor losses = at::zeros({2}, at::device(Gpu()));
+    RunKernel(*KernelsFor(losses), losses,
+              kernels::CrossEntropy{kernels::DType::kBFloat16, 2, 4, logits, kStride, Address<int64_t>(targets), -100,
+                                    Address<float>(losses)});
+    EXPECT_NEAR(losses[1].item<float>(), std::log(1 + 3 * std::exp(-2)), 1e-6);
+  });
+}
+
+TEST(FallbackTest, CardsBeforeAmpereDoWithoutFlashAttention) {
+  OnRanks(1, [](Session&) {
+    controls().generation = 7;
+    ExpectCasesMatch(Gpu(), at::kHalf, {AwkwardSizes()[2]});
+  });
+}
+
+TEST(FallbackTest, AWrongKernelOnOneRankMakesAllUseTheReference) {
+  OnRanks(2, [](Session& session) {
+    if (session.rank() == 1) controls().broken_kernel = "sluice_swiglu";
+    const Model model = Llama({.vocabulary_size = 31,
+                               .positions = 8,
+                               .width = 16,
+                               .inner_width = 20,
+                               .heads = 2,
+                               .key_heads = 1,
+                               .head_width = 8,
+                               .windows = {0},
+                               .frequencies = {1, 0.5, 0.1, 0.01}})
+                            .make(4, std::nullopt);
+    const at::Tensor tokens = at::zeros({2, 4}, at::kLong).add_(3);
+    PipelineOptions options{.layout = {.schedule = "1f1b"},
+                            .optimizer = {.lr = 0.01},
+                            .device = TestDevice(session),
+                            .precision = at::kBFloat16};
+    testing::internal::CaptureStderr();
+    ASSERT_OK_AND_ASSIGN(auto pipeline, Pipeline::Create(session, model, options));
+    const std::string warning = testing::internal::GetCapturedStderr();
+    if (session.rank() == 0) {
+      EXPECT_THAT(warning, HasSubstr("do not match their reference. On rank 1 (Fake GPU), \"SwiGLU\" is off"));
+    }
+    TakeLaunches();
+    std::vector<double> losses;
+    for (int step = 0; step < 3; ++step) {
+      ASSERT_OK(pipeline->ForwardBackward({{tokens, tokens}}));
+      losses.push_back(pipeline->Step().value().loss);
+    }
+    EXPECT_LT(losses[2], losses[0] - 0.1);
+    for (const Launched& launched : TakeLaunches()) EXPECT_FALSE(launched.name.starts_with("sluice_")) << launched.name;
+    ASSERT_OK_AND_ASSIGN(const VerifyReport report, Verify(session, model, options, {{tokens, tokens}}));
+    EXPECT_TRUE(report.ok()) << report.ToString();
+    EXPECT_OK(session.Leave());
+  });
+}
+
+}  // namespace
+}  // namespace sluice::fake_gpu
