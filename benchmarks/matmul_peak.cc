@@ -17,7 +17,7 @@ int main() {
       for (const absl::Duration first = sluice::MonotonicNow();
            sluice::MonotonicNow() - first < absl::Milliseconds(300);) {
         const absl::Duration start = sluice::MonotonicNow();
-        sluice::Matmul(matrices[0], matrices[1], matrices[2], {}, library);
+        sluice::Matmul(matrices[0], matrices[1], matrices[2], {.library = library});
         best = std::max(best, static_cast<double>(2 * size * size * size) /
                                   absl::ToDoubleNanoseconds(sluice::MonotonicNow() - start));
       }

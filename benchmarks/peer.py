@@ -39,6 +39,20 @@ def peak_resident_bytes() -> int:
     return 1024 * int(status.split("VmHWM:")[1].split()[0])
 
 
+def load_stages(
+    workload: workloads.Workload, folder: pathlib.Path, stages: dict[int, range]
+) -> dict[int, torch.nn.Module]:
+    """From each stage's layers."""
+    if isinstance(workload.shape, torch_gpt2.Shape):
+        weights = folder / "model/model.safetensors"
+        return {index: torch_gpt2.load_layers(workload.shape, layers, weights) for index, layers in stages.items()}
+    # Here, so that the GPT-2 peer's memory does not include `transformers`.
+    from benchmarks import torch_llama
+
+    everything = torch_llama.load_layers(workload, folder)
+    return {index: torch.nn.Sequential(*(everything[i] for i in layers)) for index, layers in stages.items()}
+
+
 def plain_step(model: torch.nn.Module, microbatches: int, rows: torch.Tensor) -> list[torch.Tensor]:
     losses = []
     for part in rows.chunk(microbatches):
@@ -71,7 +85,6 @@ def pipeline_step(arguments: argparse.Namespace, modules: dict[int, torch.nn.Mod
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=workloads.WORKLOADS)
     parser.add_argument("folder", type=pathlib.Path)
     parser.add_argument("--rank", type=int, required=True)
     parser.add_argument("--steps", type=int, required=True)
@@ -84,7 +97,7 @@ def main() -> None:
     torch._functorch.config.donated_buffer = arguments.schedule == ALONE or arguments.schedule.endswith(
         ("1F1B", "GPipe")
     )
-    workload = workloads.WORKLOADS[arguments.workload]
+    workload = workloads.Workload.load(arguments.folder)
     placement = PLACEMENTS[arguments.schedule]
 
     if arguments.pin:
@@ -94,24 +107,19 @@ def main() -> None:
         "gloo", f"file://{arguments.folder}/store", rank=arguments.rank, world_size=len(set(placement))
     )
     bounds = [0, *itertools.accumulate(arguments.split)]
-    modules: dict[int, torch.nn.Module] = {}
-    for index, rank in enumerate(placement):
-        if rank == arguments.rank:
-            indices = range(*bounds[index : index + 2])
-            modules[index] = torch_gpt2.load_layers(
-                workload.shape, indices, arguments.folder / "model/model.safetensors"
-            )
-            if arguments.compile:
-                # A layer at a time, so that the blocks share their code.
-                for layer in modules[index].children():
-                    layer.compile()
+    own = {index: range(*bounds[index : index + 2]) for index, rank in enumerate(placement) if rank == arguments.rank}
+    modules = load_stages(workload, arguments.folder, own)
+    if arguments.compile:
+        # A layer at a time, so that the blocks share their code.
+        for layer in itertools.chain.from_iterable(module.children() for module in modules.values()):
+            layer.compile()
     step = (
         functools.partial(plain_step, modules[0], workload.microbatches)
         if arguments.schedule == ALONE
         else pipeline_step(arguments, modules, workload.microbatches)
     )
     optimizer = workloads.make_optimizer(
-        [parameter for module in modules.values() for parameter in module.parameters()]
+        [parameter for module in modules.values() for parameter in module.parameters() if parameter.requires_grad]
     )
 
     for rows in workloads.read_batches(workload, arguments.folder)[: arguments.steps]:

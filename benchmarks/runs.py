@@ -10,18 +10,17 @@ import statistics
 import subprocess
 import sys
 
-from benchmarks import peer, workloads
+from benchmarks import blas, peer, workloads
 
 RUN_TIMEOUT_S = 1800
-LIBRARIES = pathlib.Path("../sluice_allocators/lib")
 ALLOCATORS = {
     "glibc": {},
     # What Sluice's worker asks of glibc, and huge pages.
     "glibc tuned": {
         "GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=8589934592:glibc.malloc.hugetlb=1"
     },
-    "tcmalloc": {"LD_PRELOAD": str((LIBRARIES / "libtcmalloc_minimal.so").resolve(strict=True))},
-    "mimalloc": {"LD_PRELOAD": str((LIBRARIES / "libmimalloc.so").resolve(strict=True))},
+    "tcmalloc": {"LD_PRELOAD": str((blas.LIBRARIES / "libtcmalloc_minimal.so").resolve(strict=True))},
+    "mimalloc": {"LD_PRELOAD": str((blas.LIBRARIES / "libmimalloc.so").resolve(strict=True))},
 }
 
 
@@ -36,6 +35,19 @@ class PeerSettings:
     def __str__(self) -> str:
         flags = ["unpinned"] * (not self.pinned) + ["compiled"] * self.compiled
         return ", ".join([f"{self.schedule} {list(self.split)}", self.allocator, *flags])
+
+
+@dataclasses.dataclass(frozen=True)
+class TransformersSettings:
+    sequences: int  # in a microbatch
+    allocator: str = "glibc"
+    compiled: bool = False
+
+    def __str__(self) -> str:
+        return ", ".join([f"microbatches of {self.sequences}", self.allocator, *["compiled"] * self.compiled])
+
+
+Settings = PeerSettings | TransformersSettings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,11 +67,24 @@ class PeerError(Exception):
 
 
 class Runner:
-    def __init__(self, name: str, folder: pathlib.Path) -> None:
+    def __init__(self, name: str, workload: workloads.Workload, folder: pathlib.Path, peer_blas: str) -> None:
         self.name = name
         self.folder = folder
-        self.workload = workloads.WORKLOADS[name]
-        self.job = workloads.write_job(self.workload, folder)
+        self.workload = workload
+        self.peer_blas = peer_blas
+        self.job = workloads.write_job(workload, folder)
+        if workload.lora_rank:
+            # So that the peers start from the same adapter.
+            nothing = [
+                "train.steps=1",
+                "train.batch_size=1",
+                "data.sequence_length=1",
+                "optimizer.lr=0",
+                "train.device=cpu",
+            ]
+            subprocess.run(["cli/sluice", "run", self.job, *nothing], check=True, stdout=subprocess.DEVNULL)
+            (folder / "out/model").rename(folder / "adapter")
+            shutil.rmtree(folder / "out")
 
     def _parse(self, text: str, plan: dict[str, float]) -> Run:
         lines = [json.loads(line) for line in text.splitlines() if line.startswith("{")]
@@ -90,17 +115,35 @@ class Runner:
         shutil.rmtree(self.folder / "out")
         return run
 
-    def peer(self, steps: int, settings: PeerSettings) -> Run:
-        (self.folder / "store").unlink(missing_ok=True)
-        command = [sys.executable, "-m", "benchmarks.peer", self.name, str(self.folder), f"--steps={steps}"]
-        command += [f"--schedule={settings.schedule}", "--split", *map(str, settings.split)]
-        command += ["--pin"] * settings.pinned + ["--compile"] * settings.compiled
-        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"} | ALLOCATORS[settings.allocator]
+    def peer(self, steps: int, settings: Settings) -> Run:
+        common = [str(self.folder), f"--steps={steps}", *["--compile"] * settings.compiled]
+        if isinstance(settings, TransformersSettings):
+            threads = peer.RANKS
+            commands = [["benchmarks.transformers_peer", *common, f"--sequences={settings.sequences}"]]
+        else:
+            threads = 1
+            (self.folder / "store").unlink(missing_ok=True)
+            common += [
+                f"--schedule={settings.schedule}",
+                "--split",
+                *map(str, settings.split),
+                *["--pin"] * settings.pinned,
+            ]
+            commands = [
+                ["benchmarks.peer", *common, f"--rank={rank}"] for rank in set(peer.PLACEMENTS[settings.schedule])
+            ]
+        environment = (
+            os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": str(threads)} | ALLOCATORS[settings.allocator]
+        )
+        environment["LD_PRELOAD"] = f"{environment.get('LD_PRELOAD', '')} {blas.preload(self.peer_blas)}"
+        environment["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
         with contextlib.ExitStack() as stack:
             ranks = []
-            for rank in set(peer.PLACEMENTS[settings.schedule]):
+            for command in commands:
                 ranks.append(
-                    subprocess.Popen([*command, f"--rank={rank}"], stdout=subprocess.PIPE, text=True, env=environment)
+                    subprocess.Popen(
+                        [sys.executable, "-m", *command], stdout=subprocess.PIPE, text=True, env=environment
+                    )
                 )
                 stack.callback(ranks[-1].kill)
             output = "".join(process.communicate(timeout=RUN_TIMEOUT_S)[0] for process in ranks)

@@ -1,4 +1,4 @@
-"""Safetensors files of float32, with nothing but PyTorch, which is all that tools/gpu-check can count on."""
+"""Safetensors files of fp32 or bf16, with nothing but PyTorch, which is all that tools/gpu-check can count on."""
 
 import ctypes
 import json
@@ -6,11 +6,17 @@ import pathlib
 
 import torch
 
+DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16"}
+
 
 def write(tensors: dict[str, torch.Tensor], path: pathlib.Path) -> None:
     header, offset = {}, 0
     for name, tensor in tensors.items():
-        header[name] = {"dtype": "F32", "shape": list(tensor.shape), "data_offsets": [offset, offset + tensor.nbytes]}
+        header[name] = {
+            "dtype": DTYPES[tensor.dtype],
+            "shape": list(tensor.shape),
+            "data_offsets": [offset, offset + tensor.nbytes],
+        }
         offset += tensor.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -27,8 +33,9 @@ def read(path: pathlib.Path) -> dict[str, torch.Tensor]:
         size = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(size))
     header.pop("__metadata__", None)
+    dtypes = {name: dtype for dtype, name in DTYPES.items()}
     data = torch.from_file(str(path), size=path.stat().st_size, dtype=torch.uint8)[8 + size :]
     return {
-        name: data[slice(*entry["data_offsets"])].view(torch.float32).view(entry["shape"])
+        name: data[slice(*entry["data_offsets"])].view(dtypes[entry["dtype"]]).view(entry["shape"])
         for name, entry in header.items()
     }

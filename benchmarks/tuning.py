@@ -5,8 +5,11 @@ import itertools
 import math
 import statistics
 from collections.abc import Iterable
+from typing import Generic, TypeVar
 
 from benchmarks import peer, runs
+
+Settings = TypeVar("Settings", runs.PeerSettings, runs.TransformersSettings)
 
 
 def balanced_split(costs: list[int], placement: tuple[int, ...]) -> tuple[int, ...]:
@@ -32,35 +35,48 @@ def neighbours(settings: runs.PeerSettings) -> list[runs.PeerSettings]:
     ]
 
 
-def tune(runner: runs.Runner) -> runs.PeerSettings:
-    times: dict[runs.PeerSettings, list[float]] = {}
+class Search(Generic[Settings]):
+    def __init__(self, runner: runs.Runner) -> None:
+        self.runner = runner
+        self.times: dict[Settings, list[float]] = {}
 
-    def measure(settings: runs.PeerSettings) -> float:
+    def measure(self, settings: Settings) -> float:
         try:
-            step_ms = runner.peer(runner.workload.brief_steps, settings).step_ms
+            step_ms = self.runner.peer(self.runner.workload.brief_steps, settings).step_ms
         except runs.PeerError:
             # Not every schedule works under torch.compile.
             if not settings.compiled:
                 raise
             step_ms = math.inf
-        print(f"  {runner.name}: peer with {settings}: {step_ms:.1f} ms", flush=True)
-        times.setdefault(settings, []).append(step_ms)
-        return statistics.mean(times[settings])
+        print(f"  {self.runner.name}: peer with {settings}: {step_ms:.1f} ms", flush=True)
+        self.times.setdefault(settings, []).append(step_ms)
+        return statistics.mean(self.times[settings])
 
-    def ranking(candidates: Iterable[runs.PeerSettings]) -> list[runs.PeerSettings]:
+    def ranking(self, candidates: Iterable[Settings]) -> list[Settings]:
         """Times those that are new, and returns all so far, the fastest first."""
         for settings in candidates:
-            if settings not in times:
-                measure(settings)
-        return sorted(times, key=times.__getitem__)
+            if settings not in self.times:
+                self.measure(settings)
+        return sorted(self.times, key=self.times.__getitem__)
 
+
+def tune_pipelining(runner: runs.Runner) -> runs.PeerSettings:
+    search = Search[runs.PeerSettings](runner)
     costs = runner.workload.shape.multiply_adds()
     splits = {name: balanced_split(costs, ranks) for name, ranks in peer.PLACEMENTS.items() if name != peer.ALONE}
-    best = ranking(runs.PeerSettings("1F1B", splits["1F1B"], allocator=name) for name in runs.ALLOCATORS)[0]
-    best = ranking(dataclasses.replace(best, schedule=name, split=split) for name, split in splits.items())[0]
-    while (better := ranking(neighbours(best))[0]) != best:
+    best = search.ranking(runs.PeerSettings("1F1B", splits["1F1B"], allocator=name) for name in runs.ALLOCATORS)[0]
+    best = search.ranking(dataclasses.replace(best, schedule=name, split=split) for name, split in splits.items())[0]
+    while (better := search.ranking(neighbours(best))[0]) != best:
         best = better
-    whole_backward = next(each for each in ranking([]) if each.schedule.endswith(("1F1B", "GPipe")))
-    finalists = ranking(dataclasses.replace(each, compiled=True) for each in (best, whole_backward))[:3]
+    whole_backward = next(each for each in search.ranking([]) if each.schedule.endswith(("1F1B", "GPipe")))
+    finalists = search.ranking(dataclasses.replace(each, compiled=True) for each in (best, whole_backward))[:3]
     # One lucky run should not decide, so these run again.
-    return min(finalists, key=measure)
+    return min(finalists, key=search.measure)
+
+
+def tune_transformers(runner: runs.Runner) -> runs.TransformersSettings:
+    search = Search[runs.TransformersSettings](runner)
+    batch = runner.workload.batch_size
+    best = search.ranking(runs.TransformersSettings(batch, name) for name in runs.ALLOCATORS)[0]
+    best = search.ranking(dataclasses.replace(best, sequences=size) for size in range(1, batch) if batch % size == 0)[0]
+    return min(search.ranking([dataclasses.replace(best, compiled=True)])[:3], key=search.measure)
