@@ -13,45 +13,64 @@ import traceback
 import torch
 
 from tests.gpu_check import correctness, speed
-from tests.gpu_check.machine import Machine
+from tests.gpu_check.machine import Machine, NotRunError
 
-# Checks that have not started by then fail, so that a machine on which everything hangs still gives a report.
-DEADLINE = time.monotonic() + 540
+# Checks run in the order of the first of these that finds their name, so that a time limit cuts the least valuable.
+# Those marked True are timed, and so run alone.
+ORDER = [
+    ("^libraries|^kernels in bf16", True),
+    ("^kernels|^Bf16Test|OperationsTest|^LlamaTrainingTest", False),
+    ("^speed of (Qwen 2.5 0.5B|a small)", True),
+    ("^(gradients|resume|kill|verify|bench)", False),
+    ("^speed", True),
+    ("", False),
+]
 
 
-def attempt(name, check, machine):
+def attempt(machine, name, check):
+    """Returns the verdict."""
     start = time.monotonic()
     try:
-        assert start < DEADLINE, "no time was left"
-        with tempfile.TemporaryDirectory() as folder:
-            passed, note = True, check(machine, pathlib.Path(folder))
+        with machine.limited(0), tempfile.TemporaryDirectory() as folder:
+            if name.startswith("speed"):
+                print(f"{name}:", flush=True)
+            verdict, note = "passed", check(machine, pathlib.Path(folder))
+    except NotRunError as reason:
+        verdict, note = "not run", str(reason)
     except Exception:
-        passed, note = False, traceback.format_exc()
-    verdict = f"{'ok  ' if passed else 'FAIL'} {name} ({time.monotonic() - start:.0f} s)"
-    print(f"{verdict}: {note}\n" if note else f"{verdict}\n", end="", flush=True)
-    return passed
+        verdict, note = "FAILED", traceback.format_exc()
+    line = f"{verdict:7} {name} ({time.monotonic() - start:.0f} s)"
+    print(f"{line}: {note}\n" if note else f"{line}\n", end="", flush=True)
+    return verdict
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu tries everything but the GPU")
     parser.add_argument("--only", default="", metavar="PATTERN", help="run the checks whose names this finds")
+    parser.add_argument("--minutes", type=float, default=9, help="the time limit (default: 9)")
     arguments = parser.parse_args()
-    machine = Machine(arguments.device)
+    machine = Machine(arguments.device, 60 * arguments.minutes)
     if machine.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU; --device=cpu tries everything else")
     hardware = f"{machine.gpus} x {torch.cuda.get_device_name()}" if machine.gpus else "no GPU"
     print(f"PyTorch {torch.__version__}, {hardware}, {machine.cores} cores", flush=True)
 
-    checks = {name: check for name, check in correctness.checks(machine).items() if re.search(arguments.only, name)}
-    with concurrent.futures.ThreadPoolExecutor(min(4, max(2, machine.cores // 4))) as pool:
-        results = list(pool.map(lambda item: attempt(*item, machine), checks.items()))
-    # Alone, since they are timed. Most processors have no bf16 to time.
-    for precision in speed.PRECISIONS if machine.gpus else ["fp32"]:
-        if re.search(arguments.only, name := f"speed in {precision}"):
-            results.append(attempt(name, functools.partial(speed.compare, precision), machine))
-    print(f"{results.count(True)} passed, {results.count(False)} failed")
-    sys.exit(0 if results and all(results) else 1)
+    checks = correctness.checks(machine)
+    checks |= {
+        f"speed of {name}": functools.partial(speed.compare, *each)
+        for name, each in speed.WORKLOADS[machine.device].items()
+    }
+    checks = {name: check for name, check in checks.items() if re.search(arguments.only, name)}
+    verdicts = []
+    for pattern, timed in ORDER:
+        names = [name for name in checks if re.search(pattern, name)]
+        with concurrent.futures.ThreadPoolExecutor(1 if timed else min(4, max(2, machine.cores // 4))) as pool:
+            verdicts += pool.map(functools.partial(attempt, machine), names, [checks.pop(name) for name in names])
+    print(f"{verdicts.count('passed')} passed, {verdicts.count('FAILED')} failed, {verdicts.count('not run')} not run")
+    if machine.time_left() <= 0:
+        print("The time ran out. Raise --minutes, or pick the rest with --only.")
+    sys.exit(0 if set(verdicts) == {"passed"} else 1)
 
 
 main()

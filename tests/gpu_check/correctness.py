@@ -1,6 +1,7 @@
 """The checks that have a right answer. Each takes the machine and a folder of its own, and raises if it fails."""
 
 import functools
+import pathlib
 import re
 import time
 
@@ -27,19 +28,29 @@ CASE_RANKS = 8
 
 def libraries(machine, _):
     """Ours come from the bundle and PyTorch's from this Python, whatever else the machine has."""
-    loaded = dict(re.findall(r"(lib[\w+]+)\.so\S* => (.*)", machine.run(["ldd", BUNDLE / "tests/device_test"], 60)))
+    loaded = dict(re.findall(r"(lib[\w+-]+)\.so\S* => (.*)", machine.run(["ldd", BUNDLE / "tests/device_test"], 60)))
     assert "not found" not in loaded.values(), loaded
-    for name in ("libgrpc", "libhwy", "libprotobuf", "libstdc++", "libucp"):
-        assert loaded[name].startswith(str(BUNDLE)), loaded[name]
-    for name in ("libnccl", "libtorch_cuda"):
-        assert loaded[name].startswith(str(TORCH.parent)), loaded[name]
+    folders = dict.fromkeys(["libgrpc", "libhwy", "libprotobuf", "libstdc++", "libucp"], BUNDLE)
+    folders |= dict.fromkeys(["libnccl", "libnvrtc-builtins", "libtorch_cuda"], TORCH.parent)
+    for name, folder in folders.items():
+        assert pathlib.Path(loaded[name].split(" (")[0]).resolve().is_relative_to(folder.resolve()), loaded[name]
+
+
+def kernels(precision, machine, _):
+    """`sluice bench kernels` checks its own values. Only bf16 on a GPU runs at full size, for its times."""
+    size = [] if machine.gpus and precision == "bf16" else [f"--tokens={256 if machine.gpus else 8}"]
+    command = [BUNDLE / "cli/sluice", "bench", "kernels", f"--device={machine.device}", f"--precision={precision}"]
+    table = machine.run([*command, *size], 120)
+    return table if precision == "bf16" else None
 
 
 def case(name, machine, folder):
     variables = {"SLUICE_TEST_DEVICE": machine.device, "TEST_TMPDIR": f"{folder}/"}
     if machine.shares_gpus(CASE_RANKS):
         variables |= {"SLUICE_TEST_SHARE_GPU": "1", "NCCL_NET": "Socket"}
-    assert "PASSED  ] 1 test" in machine.run([BUNDLE / "tests/device_test", f"--gtest_filter={name}"], 300, **variables)
+    printed = machine.run([BUNDLE / "tests/device_test", f"--gtest_filter={name}"], 300, **variables)
+    assert "PASSED  ] 1 test" in printed
+    assert "do not match their reference" not in printed, printed
 
 
 def gradients(ranks, settings, machine, folder):
@@ -90,6 +101,7 @@ def bench(machine, folder):
 
 def checks(machine):
     found = {"libraries": libraries, "bench comm": bench, "verify": verify, "resume": resume}
+    found |= {f"kernels in {name}": functools.partial(kernels, name) for name in ("bf16", "fp16", "fp32")}
     for line in machine.run([BUNDLE / "tests/device_test", "--gtest_list_tests"], 120).splitlines():
         if not line.startswith(" "):
             suite = line.split()[0]

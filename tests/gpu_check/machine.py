@@ -4,6 +4,7 @@ import contextlib
 import os
 import pathlib
 import subprocess
+import time
 
 import torch
 
@@ -13,15 +14,35 @@ BUNDLE = pathlib.Path(__file__).absolute().parents[2]
 TORCH = pathlib.Path(torch.__file__).parent
 
 
+class NotRunError(Exception):
+    """A check could not be finished, through no fault of Sluice's."""
+
+
 class Machine:
-    def __init__(self, device):
+    def __init__(self, device, seconds):
         self.device = device
+        self.deadline = time.monotonic() + seconds
         self.gpus = torch.cuda.device_count() if device == "cuda" else 0
         self.cores = len(os.sched_getaffinity(0))
-        folders = [BUNDLE / "lib", TORCH / "lib", *sorted(TORCH.parent.glob("nvidia/*/lib"))]
-        # The driver may be on the existing path.
-        folders += filter(None, [os.environ.get("LD_LIBRARY_PATH")])
-        self.variables = {"LD_LIBRARY_PATH": ":".join(map(str, folders)), "NCCL_SOCKET_IFNAME": "lo"}
+        # The programs find their libraries through this link and with no LD_LIBRARY_PATH of ours, as a user's would.
+        (BUNDLE / "site").unlink(missing_ok=True)
+        (BUNDLE / "site").symlink_to(TORCH.parent)
+        self.variables = {"NCCL_SOCKET_IFNAME": "lo"}
+
+    def time_left(self):
+        return self.deadline - time.monotonic()
+
+    @contextlib.contextmanager
+    def limited(self, timeout):
+        """Gives the lesser of `timeout` and the time that is left, and tells the two kinds of expiry apart."""
+        if self.time_left() <= 0:
+            raise NotRunError("no time was left")
+        try:
+            yield min(timeout, self.time_left())
+        except subprocess.TimeoutExpired:
+            if self.time_left() <= 0:
+                raise NotRunError("no time was left") from None
+            raise
 
     def shares_gpus(self, ranks):
         return 0 < self.gpus < ranks
@@ -30,7 +51,8 @@ class Machine:
         """Returns the output of a program that must succeed."""
         environment = os.environ | self.variables | variables
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
-        result = subprocess.run(list(map(str, command)), env=environment, timeout=timeout, check=False, **pipes)
+        with self.limited(timeout) as seconds:
+            result = subprocess.run(list(map(str, command)), env=environment, timeout=seconds, check=False, **pipes)
         assert result.returncode == 0, f"exit code {result.returncode}\n{result.stdout[-4000:]}"
         return result.stdout
 
@@ -47,5 +69,9 @@ class Machine:
 
     def run_job(self, command, ranks, **options):
         with self.workers(command, ranks, **options) as processes:
-            for code, error in map(harness.finish, processes):
-                assert code == 0, error
+            for process in processes:
+                with self.limited(harness.TIMEOUT) as seconds:
+                    error = process.communicate(timeout=seconds)[1]
+                # The start-up check's warning would mean that the kernels were not used.
+                assert process.returncode == 0, error
+                assert "do not match their reference" not in error, error

@@ -1,81 +1,101 @@
-"""Tokens/s and MFU of GPT-2, for Sluice and for PyTorch on one device, in float32 and with bf16 products."""
+"""Tokens/s, MFU, memory and the costliest kernels in bf16, for Sluice and for `transformers` on one device."""
 
+import importlib.util
+import json
 import statistics
-import time
+import sys
 
-import torch
-
-from benchmarks import torch_gpt2, workloads
+from benchmarks import llama_shape, workloads
 from tests import harness
-from tests.gpu_check.machine import BUNDLE
+from tests.gpu_check.machine import BUNDLE, NotRunError
 
+# By name: the workload, and the numbers of sequences in a microbatch to try, from the smallest.
 WORKLOADS = {
-    "cuda": workloads.Workload(torch_gpt2.Shape(12, 768, 12, 50257, 1024), 8, 2, warm_up_steps=3, timed_steps=7),
-    "cpu": workloads.Workload(torch_gpt2.Shape(2, 128, 4, 1024, 128), 8, 2, warm_up_steps=3, timed_steps=7),
-}
-# By train.precision: the dtype of the products, and how far a loss may be from eager PyTorch's in the same.
-PRECISIONS = {"fp32": (torch.float32, 1e-3), "bf16": (torch.bfloat16, 2e-2)}
-
-
-def peak_flops(device, dtype):
-    """The best rate of a large matrix product."""
-    size = 8192 if device == "cuda" else 1024
-    matrix = torch.randn(size, size, device=device, dtype=dtype)
-    times = []
-    for _ in range(5):
-        start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        times.append(time.perf_counter() - start)
-    return 2 * size**3 / min(times)
-
-
-def pytorch_steps(workload, folder, device, dtype, compiled):
-    shape = workload.shape
-    model = torch_gpt2.load_layers(shape, range(shape.layers), folder / "model/model.safetensors").to(device)
-    optimizer = workloads.make_optimizer(list(model.parameters()))
-
-    def loss_of(rows):
-        with torch.autocast(device, torch.bfloat16, enabled=dtype == torch.bfloat16):
-            return torch_gpt2.loss(model(rows[:, :-1]), rows[:, 1:]) / workload.microbatches
-
-    forward = torch.compile(loss_of) if compiled else loss_of
-    for batch in workloads.read_batches(workload, folder):
-        start = time.perf_counter()
-        losses = []
-        for rows in batch.to(device).chunk(workload.microbatches):
-            loss = forward(rows.clone())
-            loss.backward()
-            losses.append(loss.detach())
-        optimizer.step()
-        optimizer.zero_grad()
-        yield {"loss": torch.stack(losses).sum().item(), "step_ms": 1000 * (time.perf_counter() - start)}
-
-
-def compare(precision, machine, folder):
-    """Returns a table. It fails if the losses disagree, never for a time."""
-    workload = WORKLOADS[machine.device]
-    dtype, tolerance = PRECISIONS[precision]
-    job = workloads.write_job(workload, folder)
-    runs = {}
-    for ranks in sorted({1, min(machine.gpus, 8) or 2}):
-        machine.run_job([BUNDLE / "cli/sluice", "worker", job, f"train.precision={precision}"], ranks)
-        runs[f"Sluice on {ranks}", ranks] = harness.metrics(folder / "out")
-    torch.set_num_threads(1)
-    for name, compiled in (("PyTorch eager", False), ("PyTorch compiled", True)):
-        runs[name, 1] = list(pytorch_steps(workload, folder, machine.device, dtype, compiled))
-
-    def tokens_per_s(steps):
-        return (
-            1000 * workload.tokens_per_step / statistics.median(s["step_ms"] for s in steps[workload.warm_up_steps :])
+    "cuda": {
+        "Qwen 2.5 0.5B": (workloads.Workload(llama_shape.QWEN_500M, 2, 16, 2, 3, precision="bf16"), (8, 16, 32)),
+        "Qwen 2.5 1.5B": (workloads.Workload(llama_shape.QWEN_1500M, 2, 16, 2, 3, precision="bf16"), (4, 8, 16)),
+        "Llama 3 8B with LoRA": (
+            workloads.Workload(llama_shape.LLAMA_3_8B, 2, 4, 2, 3, lora_rank=16, precision="bf16"),
+            (2, 4, 8),
+        ),
+    },
+    "cpu": {
+        "a small Qwen with LoRA": (
+            workloads.Workload(
+                llama_shape.LlamaShape("qwen2", 2, 32, 64, 4, 2, 256, 16, tied=True),
+                2,
+                1,
+                2,
+                3,
+                lora_rank=4,
+                precision="bf16",
+            ),
+            (2,),
         )
+    },
+}
+LOSS_TOLERANCE = 0.05
 
-    peak = peak_flops(machine.device, dtype)
-    eager = runs["PyTorch eager", 1]
-    lines = [f"MFU is of a measured {precision} peak of {peak / 1e12:.3g} TFLOP/s for each device"]
-    for (name, devices), steps in runs.items():
-        gaps = [abs(ours["loss"] - theirs["loss"]) for ours, theirs in zip(steps, eager, strict=True)]
-        assert all(gap <= tolerance for gap in gaps), f"the losses of {name} differ from eager's by {gaps}"
-        rate = tokens_per_s(steps)
-        mfu = 6 * sum(workload.shape.multiply_adds()) * rate / (peak * devices)
-        lines.append(f"  {name:18}{rate:10,.0f} tokens/s  MFU {mfu:6.1%}  {rate / tokens_per_s(eager):5.2f} of eager")
-    return "\n".join(lines)
+
+def best_of(sizes, workload, run):
+    """Returns the tokens/s, the microbatch size and the lines of the fastest run that fits."""
+    results = []
+    for size in sizes:
+        try:
+            lines = run(size)
+        except AssertionError as error:
+            if not results or "out of memory" not in str(error).lower():
+                raise
+            break
+        step_ms = statistics.median([line["step_ms"] for line in lines if "loss" in line][workload.warm_up_steps :])
+        results.append((1000 * workload.tokens_per_step / step_ms, size, lines))
+    return max(results)
+
+
+def compare(workload, sizes, machine, folder):
+    """Prints each row as it comes. It fails if the losses disagree, never for a time."""
+    job = workloads.write_job(workload, folder)
+
+    def settings(size):
+        return [job, f"schedule.microbatches={workload.batch_size // size}"]
+
+    def sluice(size, ranks=1):
+        machine.run_job([BUNDLE / "cli/sluice", "worker", *settings(size)], ranks)
+        return harness.metrics(folder / "out")
+
+    def transformers(size, *options):
+        command = [sys.executable, "-m", "benchmarks.transformers_peer", folder, f"--steps={workload.steps}"]
+        printed = machine.run(
+            [*command, f"--sequences={size}", f"--device={machine.device}", *options], 300, PYTHONPATH=str(BUNDLE)
+        )
+        return [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
+
+    ours = best_of(sizes, workload, sluice)
+    last = ours[2][-1]
+
+    def show(name, result, devices=1):
+        rate, size, lines = result
+        # All sides do the same arithmetic, so Sluice's own figure gives the MFU of any rate.
+        mfu = f"{last['mfu'] * rate / last['tokens_per_s'] / devices:6.1%}" if "mfu" in last else "unknown"
+        print(
+            f"  {name:22}{rate:10,.0f} tokens/s  MFU {mfu}  {max(lines[-1]['peak_memory_bytes']) / 2**30:5.1f} GiB"
+            f"  microbatches of {size} x {workload.shape.length}  Sluice is {ours[0] / rate:.2f}x",
+            flush=True,
+        )
+        # Each side draws its own adapter, which has no effect before the first step.
+        steps = 1 if workload.lora_rank else workload.steps
+        gaps = [abs(a["loss"] - b["loss"]) for a, b in zip(lines[:steps], ours[2][:steps], strict=True)]
+        assert all(gap <= LOSS_TOLERANCE for gap in gaps), f"the losses of {name} differ from Sluice's by {gaps}"
+
+    show("Sluice", ours)
+    command = [BUNDLE / "tests/gpu_check/kernel_profile", *settings(ours[1]), f"train.device={machine.device}"]
+    costliest = [line for line in machine.run(command, 120).splitlines() if " calls " in line]
+    assert costliest, "the profiler saw no kernel"
+    print("  Its costliest kernels:", *costliest, sep="\n    ", flush=True)
+    if machine.gpus > 1:
+        ranks = min(machine.gpus, 8)
+        show(f"Sluice on {ranks} GPUs", best_of([1], workload, lambda size: sluice(size, ranks)), ranks)
+    if not all(map(importlib.util.find_spec, ("transformers", "peft"))):
+        raise NotRunError("this Python lacks transformers or peft, so there is no peer")
+    show("transformers, compiled", best_of(sizes, workload, lambda size: transformers(size, "--compile")))
+    show("transformers, eager", best_of(sizes, workload, transformers))

@@ -1,0 +1,65 @@
+// Usage: kernel_profile CONFIG [OVERRIDE...]
+//
+// Takes two steps of a job on one rank, and prints the ten kernels that took most of the second's time on the GPU.
+// On the CPU it prints LibTorch's operations instead.
+#include <algorithm>
+#include <iostream>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "sluice/base/status.h"
+#include "sluice/tests/job_worker.h"
+#include "torch/csrc/autograd/profiler_kineto.h"
+
+namespace sluice {
+namespace {
+
+namespace profiler = torch::autograd::profiler;
+
+struct Row {
+  double ms = 0;
+  int calls = 0;
+};
+
+void Print(const std::vector<profiler::KinetoEvent>& events, at::DeviceType device) {
+  std::map<std::string, Row> by_name;
+  double total = 0;
+  for (const profiler::KinetoEvent& event : events) {
+    if (event.deviceType() != device) continue;
+    const double ms = static_cast<double>(event.durationNs()) / 1e6;
+    Row& row = by_name[event.name()];
+    row = {row.ms + ms, row.calls + 1};
+    total += ms;
+  }
+  std::vector<std::pair<std::string, Row>> rows(by_name.begin(), by_name.end());
+  std::ranges::sort(rows, std::greater(), [](const auto& entry) { return entry.second.ms; });
+  rows.resize(std::min<size_t>(rows.size(), 10));
+  for (const auto& [name, row] : rows)
+    std::cout << absl::StrFormat("%5.1f%% %9.2f ms %6d calls  %.100s\n", 100 * row.ms / total, row.ms, row.calls, name);
+}
+
+absl::Status Profile(const Job& job, Session& session) {
+  SLUICE_ASSIGN_OR_RETURN(const PipelineOptions options, job.Prepare(session));
+  SLUICE_ASSIGN_OR_RETURN(const auto pipeline, Pipeline::Create(session, job.task.model, options));
+  SLUICE_ASSIGN_OR_RETURN(const Batch batch, job.ReadBatch(*pipeline, 0));
+  const auto step = [&] {
+    SLUICE_RETURN_IF_ERROR(pipeline->ForwardBackward(batch));
+    return pipeline->Step().status();
+  };
+  SLUICE_RETURN_IF_ERROR(step());
+  const profiler::ProfilerConfig config(profiler::ProfilerState::KINETO);
+  const std::set activities = {options.device.is_cpu() ? profiler::ActivityType::CPU : profiler::ActivityType::CUDA};
+  profiler::prepareProfiler(config, activities);
+  profiler::enableProfiler(config, activities);
+  SLUICE_RETURN_IF_ERROR(step());
+  Print(profiler::disableProfiler()->events(), options.device.type());
+  return session.Leave();
+}
+
+}  // namespace
+}  // namespace sluice
+
+int main(int argc, char** argv) { return sluice::RunJobWorker({argv + 1, argv + argc}, sluice::Profile); }
