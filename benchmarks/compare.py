@@ -97,8 +97,8 @@ def compare(
             "And memory": spread([run.plan["peak_memory_bytes"] / run.peak_memory_bytes for run in ours]),
         }
     )
-    if isinstance(settings := peers.get(PIPELINING), runs.PeerSettings) and TRANSFORMERS not in peers:
-        explain(runner, settings, rates, tables)
+    if isinstance(pipelining := peers.get(PIPELINING), runs.PeerSettings) and TRANSFORMERS not in peers:
+        explain(runner, pipelining, rates, tables)
 
 
 def explain(runner: runs.Runner, settings: runs.PeerSettings, rates: dict[str, float], tables: Tables) -> None:

@@ -1,6 +1,7 @@
 """Pipeline, data and tensor parallelism together, against `transformers` on one process."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -80,7 +81,8 @@ def test_zero_halves_the_optimizers_state_and_the_profile_shows_its_collectives(
     peaks = []
     for zero in (False, True):
         result = harness.sluice("run", job, *mesh(1, 2, 1, zero), "train.steps=2", "network.profile=true")
-        assert ("\nreduce-scatter (sum) " in result.stdout, "\nall-reduce (sum) " in result.stdout) == (zero, not zero)
+        of_gradients = re.findall(r"^(\S+) \(sum\) +float32", result.stdout, re.MULTILINE)
+        assert set(of_gradients) == {"reduce-scatter" if zero else "all-reduce"}
         peaks.append(harness.metrics(tmp_path / "out")[-1]["peak_memory_bytes"][0])
     # AdamW keeps two numbers for each weight.
     assert peaks[0] - peaks[1] == pytest.approx(len(harness.weights(tmp_path / "out")), rel=0.2)

@@ -26,7 +26,11 @@ def _own_place():
     return [i for i, folder in enumerate(_ORDER) if (package + "/").startswith(folder + "/")][0]
 
 def prelude_group():
-    """Returns the group of this package, whose precompiled header //third_party has, or None if it needs none."""
+    """Chooses one of the precompiled headers in //third_party.
+
+    Returns:
+      The group of this package, or None if it needs no such header.
+    """
     package = native.package_name()
     if package.startswith("nn/kernels"):
         return None

@@ -16,7 +16,7 @@ void CastAndCall(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   op.callBoxed(stack);
 }
 
-#define SLUICE_OPERATION(name, ...) #name __VA_OPT__("." #__VA_ARGS__),
+#define SLUICE_OPERATION(name, ...) (#name __VA_OPT__("." #__VA_ARGS__)),
 
 TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, library) {
   for (const char* name : {AT_FORALL_LOWER_PRECISION_FP(SLUICE_OPERATION)})

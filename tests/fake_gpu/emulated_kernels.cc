@@ -3,6 +3,9 @@
 #include <cmath>
 #include <cstdint>
 
+// Ahead of the macros below, whose names they mention.
+#include "cuda_bf16.h"
+#include "cuda_fp16.h"
 #include "sluice/tests/fake_gpu/emulator.h"
 
 // NOLINTBEGIN: CUDA's names.

@@ -91,7 +91,7 @@ void Reset(Fiber& fiber) {
   void** const top = reinterpret_cast<void**>(fiber.stack.get() + kStackBytes);
   std::fill(top - 8, top, nullptr);
   top[-2] = reinterpret_cast<void*>(RunFiber);
-  fiber.saved = top - 8;
+  fiber.saved = static_cast<void*>(top - 8);
   fiber.stop = Stop::kBarrier;
   fiber.shuffles = 0;
 }

@@ -153,7 +153,8 @@ TEST(NcclFailureTest, AnAbortThatHangsIsLeftBehindAndTheUserIsTold) {
             ASSERT_OK_AND_ASSIGN(auto pipeline, Create(session));
             if (session.rank() == 1) controls().fault = Fault::kAbortHangs;
             ASSERT_OK(TakeStep(*pipeline));
-            ASSERT_OK(session.AllGather(""));
+            // The rank that leaves this barrier first may fail the other's call.
+            session.AllGather("").IgnoreError();
             session.Fail(absl::InternalError("a failure")).IgnoreError();
             pipeline.reset();
             EXPECT_THAT(FailureOf(told), HasSubstr(session.rank() == 1 ? "could not be aborted" : "succeeded"));

@@ -50,9 +50,8 @@ def test_a_chat_job_follows_transformers(tmp_path, lora):
     examples = [texts.chat_example(tokenizer, chat) for chat in chats]
     expected = oracle.train_on_examples(model, examples, batch_size=2, lr=0.01)
     ours = [line["loss"] for line in metrics]
-    print(
-        f"loss {ours[0]:.3f} to {ours[-1]:.3f}, largest difference {max(abs(a - b) for a, b in zip(ours, expected, strict=True)):.1e}"
-    )
+    gap = max(abs(a - b) for a, b in zip(ours, expected, strict=True))
+    print(f"loss {ours[0]:.3f} to {ours[-1]:.3f}, largest difference {gap:.1e}")
     assert ours == pytest.approx(expected, abs=0.02, rel=0)
     assert ours[-1] < ours[0] - 0.5
 
