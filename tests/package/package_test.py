@@ -139,8 +139,8 @@ def test_a_bazel_project_trains(tmp_path):
 
     # A plain Bazel, with this machine's compiler.
     bazel = environment_of("bazel")
-    # The last two only save time.
-    options = f'"--disk_cache={CACHE}/disk" --incompatible_strict_action_env --copt=-w --copt=--param=ggc-min-heapsize=1048576'
+    faster = "--copt=-w --copt=--param=ggc-min-heapsize=1048576"
+    options = f'"--disk_cache={CACHE}/disk" --incompatible_strict_action_env {faster}'
     (project / "bin/bazelrc").write_text(f"build {options}\n")
     (project / "bin/bazel").write_text(
         f'#!/bin/sh\nJAVA_HOME="{bazel}/lib/jvm" exec "{bazel}/bin/bazel-real" "--output_user_root={bazel}/share/bazel"'
