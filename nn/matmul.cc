@@ -6,6 +6,7 @@
 #include "c10/util/accumulate.h"
 #include "sluice/nn/backend.h"
 #include "sluice/nn/kernels/cpu/gemm.h"
+#include "sluice/nn/kernels/cpu/gemm_bf16.h"
 #include "sluice/nn/parallel.h"
 
 namespace sluice {
@@ -39,8 +40,9 @@ std::optional<Sized> AsOperand(Matrix matrix) {
   return sized;
 }
 
-// All but `b` must be fp32. Returns false, having done nothing, for operands that it does not take.
-bool OwnMatmul(const at::Tensor& out, Matrix a, Matrix b, const at::Tensor& base) {
+// Runs GemmBf16() if `a` is bf16, and otherwise Gemm(), for which all but `b` must be fp32 and `scale` 1. Returns
+// false, having done nothing, for operands that the kernels do not take.
+bool OwnMatmul(const at::Tensor& out, Matrix a, Matrix b, const at::Tensor& base, double scale = 1) {
   const std::optional<Sized> left = AsOperand(a);
   const std::optional<Sized> right = AsOperand(b);
   const std::optional<Sized> result = AsOperand(out);
@@ -48,18 +50,28 @@ bool OwnMatmul(const at::Tensor& out, Matrix a, Matrix b, const at::Tensor& base
   const int64_t rows = left->rows;
   const int64_t inner = left->columns;
   const int64_t columns = right->columns;
+  const bool bf16 = left->operand.dtype == kernels::DType::kBFloat16;
   const bool biased = base.defined() && !base.is_same(out);
   if (right->rows != inner || result->rows != rows || result->columns != columns) return false;
-  if (biased && (!AsOperand(base) || base.scalar_type() != at::kFloat || !base.is_contiguous() ||
+  if (bf16 && rows * inner * columns == 0) return false;
+  if (biased && (!AsOperand(base) || base.scalar_type() != out.scalar_type() || !base.is_contiguous() ||
                  base.sizes() != at::IntArrayRef{columns}))
     return false;
 
-  float* const sums = out.mutable_data_ptr<float>();
-  const int64_t stride = result->operand.stride;
-  const float* const bias = biased ? base.const_data_ptr<float>() : nullptr;
+  const kernels::cpu::Operand added = biased ? kernels::cpu::Operand{base.const_data_ptr(), 0, false, KernelDtype(base)}
+                                      : base.defined() ? result->operand
+                                                       : kernels::cpu::Operand{};
   const auto part = [&](int64_t top, int64_t bottom, int64_t first, int64_t end) {
-    kernels::cpu::Gemm({bottom - top, end - first, inner, left->operand.From(top, 0), right->operand.From(0, first),
-                        sums + top * stride + first, stride, base.is_same(out), biased ? bias + first : nullptr});
+    const kernels::cpu::Operand factors[] = {left->operand.From(top, 0), right->operand.From(0, first)};
+    if (bf16) {
+      return kernels::cpu::GemmBf16({bottom - top, end - first, inner, factors[0], factors[1],
+                                     result->operand.From(top, first), added.From(top, first),
+                                     static_cast<float>(scale)});
+    }
+    const int64_t stride = result->operand.stride;
+    kernels::cpu::Gemm({bottom - top, end - first, inner, factors[0], factors[1],
+                        out.mutable_data_ptr<float>() + top * stride + first, stride, base.is_same(out),
+                        biased ? added.At(0, first) : nullptr});
   };
   const int64_t grain = rows * inner * columns < kSmallProduct ? rows + columns : 64;
   if (rows > columns) {
@@ -78,8 +90,9 @@ void AtenMatmul(const at::Tensor& result, const at::Tensor& a, const at::Tensor&
   if (!at::isReducedFloatingType(a.scalar_type()) || out.scalar_type() != at::kFloat) {
     // On a GPU, this adds a bias inside the matmul's kernel.
     at::addmm_out(out, base.defined() ? base : out, a, b, beta, scale);
-  } else if (!out.is_cpu() && KernelsFor(out) != nullptr) {
-    // cuBLAS adds its fp32 sums to the result without rounding them to 16 bits.
+  } else if (!out.is_cpu() && KernelsFor(out) != nullptr &&
+             (a.scalar_type() == at::kHalf || GpuModelOf(out.device()).generation >= 8)) {
+    // cuBLAS adds its fp32 sums to the result without rounding them to 16 bits. For bf16, that needs Ampere or newer.
     at::addmm_out(out, out, a, b, at::kFloat, beta, scale);
   } else {
     (base.defined() ? out : out.zero_()).add_(a.mm(b), scale);
@@ -104,10 +117,8 @@ void MatmulInFloat(const at::Tensor& out, const at::Tensor& a, const at::Tensor&
 }  // namespace
 
 MatmulLibrary PreferredMatmulLibrary(at::ScalarType dtype) {
-  // Intel's AVX512-BF16 instructions do no more work in a cycle than its fp32 ones.
-  static const bool kFastBf16 = at::hasMKLDNN() && (__builtin_cpu_supports("amx-bf16") ||
-                                                    (__builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16")));
-  const bool aten = dtype == at::kBFloat16 ? kFastBf16 : dtype == at::kFloat && __builtin_cpu_is("intel");
+  static const bool kAmx = at::hasMKLDNN() && __builtin_cpu_supports("amx-bf16");
+  const bool aten = dtype == at::kBFloat16 ? kAmx : dtype == at::kFloat && __builtin_cpu_is("intel");
   return aten ? MatmulLibrary::kAten : MatmulLibrary::kOwn;
 }
 
@@ -121,8 +132,10 @@ void Matmul(const at::Tensor& result, Matrix left, Matrix right, const MatmulOpt
   const at::ScalarType dtype = left.tensor.scalar_type();
   const bool own = result.is_cpu() && HasKernelDtype(left.tensor) && right.tensor.scalar_type() == dtype &&
                    options.library.value_or(PreferredMatmulLibrary(dtype)) == MatmulLibrary::kOwn;
-  // The usual case needs no view.
-  if (own && dtype == at::kFloat && options.scale == 1 && OwnMatmul(result, left, right, options.added)) return;
+  // The usual cases need no view and no cast.
+  const bool direct =
+      dtype == at::kFloat ? options.scale == 1 : dtype == at::kBFloat16 && kernels::cpu::HasFastBf16Gemm();
+  if (own && direct && OwnMatmul(result, left, right, options.added, options.scale)) return;
   const at::Tensor out = Matrix(result).View();
   (own ? MatmulInFloat : AtenMatmul)(out, left.View(), right.View(),
                                      options.added.is_same(result) ? out : options.added, options.scale);

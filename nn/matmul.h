@@ -13,12 +13,12 @@ namespace sluice {
 // What multiplies matrices on the CPU. A GPU always uses cuBLAS.
 enum class MatmulLibrary : uint8_t {
   kAten,
-  // Our kernel, which computes in fp32 whatever the operands' dtype. Doubles fall back to ATen.
+  // Our kernels, which sum in fp32 whatever the operands' dtype. Doubles fall back to ATen.
   kOwn,
 };
 
-// ATen where its library suits the processor: for fp32 on Intel's, and for bf16 on those that multiply it quickly. The
-// choice never depends on timing, which would change the results from run to run.
+// ATen where its library suits the processor: for fp32 on Intel's, and for bf16 on those with AMX. The choice
+// never depends on timing, which would change the results from run to run.
 MatmulLibrary PreferredMatmulLibrary(at::ScalarType dtype);
 
 // A tensor as the rows of its last dimension, or their transpose. On small tensors, making a view to say so would cost

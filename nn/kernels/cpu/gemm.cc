@@ -9,6 +9,7 @@
 #define HWY_TARGET_INCLUDE "nn/kernels/cpu/gemm.cc"
 #include "hwy/foreach_target.h"
 // Then the rest, once for each target.
+#include "sluice/nn/kernels/cpu/packing-inl.h"
 #include "sluice/nn/kernels/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -24,48 +25,10 @@ constexpr int64_t kDepth = 256;
 // A block of `a` stays in the second-level cache, which processors with narrower vectors have less of.
 constexpr int64_t kBlockDepth = kLanes == 16 ? 2 * kDepth : kDepth;
 constexpr int64_t kBlockFloats = (kLanes == 16 ? 144 : 72) * 1024;
-constexpr int64_t kLineFloats = 16;
 // Between the rows of a copied block, so that they do not all fall into one set of the cache.
 constexpr int64_t kPadding = kLineFloats;
 
-// Four floats from every fourth row, one row in each 128-bit block. Loading them there is cheaper than shuffling.
-template <int kBlock = kLanes / 4 - 1>
-HWY_INLINE Vector LoadBlocks(const float* from, int64_t stride) {
-  const auto block = hn::LoadU(hn::FixedTag<float, 4>(), from + 4 * kBlock * stride);
-  if constexpr (kBlock == 0) {
-    return hn::ResizeBitCast(kTag, block);
-  } else {
-    return hn::InsertBlock<kBlock>(LoadBlocks<kBlock - 1>(from, stride), block);
-  }
-}
-
-// Of kLanes rows and four columns.
-HWY_INLINE void TransposeStrip(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
-  Vector strip[4];
-  SLUICE_UNROLL for (int i = 0; i < 4; ++i) strip[i] = LoadBlocks(from + i * from_stride, from_stride);
-  SLUICE_UNROLL for (int round = 0; round < 2; ++round) {
-    const Vector mixed[] = {
-        hn::InterleaveLower(kTag, strip[0], strip[2]), hn::InterleaveUpper(kTag, strip[0], strip[2]),
-        hn::InterleaveLower(kTag, strip[1], strip[3]), hn::InterleaveUpper(kTag, strip[1], strip[3])};
-    SLUICE_UNROLL for (int i = 0; i < 4; ++i) strip[i] = mixed[i];
-  }
-  SLUICE_UNROLL for (int i = 0; i < 4; ++i) hn::StoreU(strip[i], kTag, to + i * to_stride);
-}
-
-// Writes the transpose of `from` [rows, columns] to `to`, which has room for whole vectors. The excess is zero.
-void Transpose(const float* from, int64_t from_stride, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
-  for (int64_t row = 0; row < rows; row += kLanes) {
-    int64_t column = 0;
-    for (; row + kLanes <= rows && column + 4 <= columns; column += 4)
-      TransposeStrip(from + row * from_stride + column, from_stride, to + column * to_stride + row, to_stride);
-    for (; column < columns; ++column) {
-      for (int64_t i = row; i < row + kLanes; ++i)
-        to[column * to_stride + i] = i < rows ? from[i * from_stride + column] : 0;
-    }
-  }
-}
-
-// Likewise, without transposing.
+// Copies `from` [rows, columns] to `to`, which has room for whole vectors. The excess is zero.
 void Copy(const float* from, int64_t from_stride, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t j = 0; j < columns; j += kLanes)
@@ -90,38 +53,6 @@ void PackNarrow(const Operand& b, int64_t depth, int64_t columns, float* panel) 
     Transpose(wide, kDepth, count, depth, panel + first, kPanelColumns);
   }
 }
-
-// Asks for the memory of the next panel a line at a time, while this one is being used. Weights come from main memory.
-class Prefetcher {
- public:
-  Prefetcher(const Operand& b, int64_t depth, int64_t columns)
-      : run_(static_cast<const char*>(b.data)),
-        stride_(b.stride * SizeOf(b.dtype)),
-        runs_(b.transposed ? columns : depth),
-        length_((b.transposed ? depth : columns) * SizeOf(b.dtype)) {}
-
-  int64_t lines() const { return runs_ * ((length_ + kLineBytes - 1) / kLineBytes); }
-
-  HWY_INLINE void Line() {
-    if (runs_ == 0) return;
-    __builtin_prefetch(run_ + next_, 0, 2);
-    next_ += kLineBytes;
-    if (next_ < length_) return;
-    next_ = 0;
-    run_ += stride_;
-    --runs_;
-  }
-
- private:
-  static constexpr int64_t kLineBytes = kLineFloats * sizeof(float);
-
-  // The stride and the length are in bytes.
-  const char* run_;
-  int64_t stride_;
-  int64_t runs_;
-  int64_t length_;
-  int64_t next_ = 0;
-};
 
 struct Tile {
   const float* a;
@@ -174,11 +105,7 @@ class Sums {
   Vector sums_[kRows][kVectors];
 };
 
-// The last float too, since a row of the result need not start on a line.
-HWY_INLINE void PrefetchResult(const float* row, int64_t columns) {
-  SLUICE_UNROLL for (int64_t j = 0; j < columns; j += kLineFloats) __builtin_prefetch(row + j, 1);
-  __builtin_prefetch(row + columns - 1, 1);
-}
+HWY_INLINE void PrefetchResult(const float* row, int64_t columns) { PrefetchForWriting(row, columns * sizeof(float)); }
 
 // Inlined, it would share 16 registers with its caller's constants, and keep one of its sums in memory.
 // With `kPacks` it fills the panel from `source` as it goes, which hides the copy behind the arithmetic.

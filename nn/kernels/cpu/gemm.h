@@ -6,27 +6,9 @@
 
 #include <cstdint>
 
-#include "sluice/nn/kernels/args.h"
+#include "sluice/nn/kernels/cpu/operand.h"
 
 namespace sluice::kernels::cpu {
-
-// A matrix in row-major order, or with `transposed` in column-major order.
-struct Operand {
-  const void* data;
-  int64_t stride;
-  bool transposed = false;
-  // Only the right operand may have 16 bits. It is cast to fp32 a panel at a time, so no wide copy of a weight exists.
-  DType dtype = DType::kFloat;
-
-  Operand From(int64_t row, int64_t column) const {
-    const int64_t index = transposed ? column * stride + row : row * stride + column;
-    return {static_cast<const char*>(data) + index * SizeOf(dtype), stride, transposed, dtype};
-  }
-  // For fp32.
-  const float* At(int64_t row, int64_t column) const {
-    return static_cast<const float*>(data) + (transposed ? column * stride + row : row * stride + column);
-  }
-};
 
 // `out` [rows, columns] = `a` [rows, inner] times `b` [inner, columns], plus what it held if `accumulate`, or else plus
 // `bias` [columns] if there is one.
@@ -35,6 +17,7 @@ struct Product {
   int64_t columns;
   int64_t inner;
   Operand a;
+  // Only this one may have 16 bits. It is cast to fp32 a panel at a time, so no wide copy of a weight exists.
   Operand b;
   float* out;
   int64_t out_stride;
