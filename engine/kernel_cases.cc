@@ -107,12 +107,11 @@ CaseRun LinearCase(bool adapted, Operands& operands, const CaseSizes& sizes) {
 
 CaseRun EmbeddingCase(Operands& operands, const CaseSizes& sizes) {
   const Parameter* table = operands.Weights(sizes.vocabulary_size, sizes.hidden_size, operands.dtype())[0];
-  // Few enough that some repeat.
+  // Few enough that some repeat. A third of the tokens share one id, as padding does.
   const int64_t distinct = std::min(sizes.vocabulary_size, 1 + sizes.batch * sizes.length / 2);
-  const at::Tensor ids = operands.Integers({sizes.batch, sizes.length}, distinct)
-                             .neg_()
-                             .add_(sizes.vocabulary_size - 1)
-                             .to(operands.device());
+  const at::Tensor drawn = operands.Integers({sizes.batch, sizes.length}, distinct);
+  drawn.view(-1).slice(0, 0, {}, 3).zero_();
+  const at::Tensor ids = drawn.neg_().add_(sizes.vocabulary_size - 1).to(operands.device());
   return operands.Differentiate([=, &operands] { return Tensors{LookUpRows(operands.context(), ids, *table)}; });
 }
 

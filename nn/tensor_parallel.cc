@@ -21,8 +21,9 @@ void CheckCut(const Parameter* parameter, std::optional<int> dim) {
 
 // Places in a rank's part of the vocabulary.
 struct LocalIndices {
-  // Those that belong to other ranks become 0. One outside the whole vocabulary stays outside on the first or the last
-  // rank, so that it is an error and not a row of zeros.
+  // Those that belong to other ranks are spread over this rank's places, since a GPU adds up the gradients of equal
+  // indices one after another. One outside the whole vocabulary stays outside on the first or the last rank, so that it
+  // is an error and not a row of zeros.
   at::Tensor indices;
   at::Tensor elsewhere;
 };
@@ -30,7 +31,7 @@ struct LocalIndices {
 LocalIndices Localise(const at::Tensor& indices, Range range, int64_t size) {
   const at::Tensor owned = indices.clamp(0, size - 1);
   const at::Tensor elsewhere = owned.lt(range.start).logical_or(owned.ge(range.end));
-  return {indices.sub(range.start).masked_fill(elsewhere, 0), elsewhere};
+  return {indices.remainder(range.size()).where(elsewhere, indices.sub(range.start)), elsewhere};
 }
 
 }  // namespace

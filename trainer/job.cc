@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "ATen/Parallel.h"
-#include "ATen/ops/zeros.h"
+#include "ATen/ops/arange.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "c10/core/GradMode.h"
@@ -77,8 +77,10 @@ absl::StatusOr<std::optional<Microbatch>> TypicalMicrobatch(const Job& job) {
     return job.task.read(std::span(samples).first(EvenPart(std::ssize(samples), parts, 0).size()));
   }
   if (!job.task.takes_tokens()) return std::nullopt;
+  // Equal tokens would be the slowest case for the embedding's gradient.
+  const int64_t count = EvenPart(job.config.train().batch_size(), parts, 0).size() * job.task.sequence_length;
   const at::Tensor tokens =
-      at::zeros({EvenPart(job.config.train().batch_size(), parts, 0).size(), job.task.sequence_length}, at::kLong);
+      at::arange(count, at::kLong).remainder(job.task.vocabulary_size).view({-1, job.task.sequence_length});
   return Microbatch{tokens, tokens};
 }
 

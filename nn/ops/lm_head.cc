@@ -39,22 +39,41 @@ class Chunk {
   }
 
   // These two need the logits' gradient.
-  void WriteInputGradient(const at::Tensor& result) const { Matmul(result, logits_, matrix_); }
+  void WriteInputGradient(const at::Tensor& result) const {
+    ForEachPart([&](int64_t first, const at::Tensor& logits, const at::Tensor& matrix) {
+      Matmul(result, logits, matrix, {.added = first == 0 ? at::Tensor() : result});
+    });
+  }
   void AddTableGradient(const at::Tensor& sums) const {
-    Matmul(sums, {logits_, /*turned=*/true}, inputs_, {.added = sums});
+    ForEachPart([&](int64_t first, const at::Tensor& logits, const at::Tensor& matrix) {
+      const at::Tensor part = sums.narrow(0, first, matrix.size(0));
+      Matmul(part, {logits, /*turned=*/true}, inputs_, {.added = part});
+    });
   }
 
   bool has_logits() const { return logits_.defined(); }
   void DropLogits() { logits_.reset(); }
 
  private:
+  // Calls `body` with a first class, and the logits and the table's rows from there on. cuBLAS's fast kernels need
+  // sizes that are multiples of 8, so on a GPU the last few classes of an odd vocabulary are a part of their own.
+  void ForEachPart(absl::FunctionRef<void(int64_t, const at::Tensor&, const at::Tensor&)> body) const {
+    const int64_t classes = matrix_.size(0);
+    const int64_t cut = classes / 8 * 8;
+    if (matrix_.is_cpu() || cut == 0 || cut == classes) return body(0, logits_, matrix_);
+    body(0, logits_.slice(1, 0, cut), matrix_.slice(0, 0, cut));
+    body(cut, logits_.slice(1, cut), matrix_.slice(0, cut));
+  }
+
   void ComputeLogits() {
     // cuBLAS and the kernel's vector loads need aligned rows, which a vocabulary such as GPT-2's would not give.
     constexpr int64_t kAlignment = 64;
     const int64_t classes = matrix_.size(0);
     const int64_t stride = (classes + kAlignment - 1) / kAlignment * kAlignment;
     logits_ = inputs_.new_empty({inputs_.size(0), stride}).narrow(1, 0, classes);
-    Matmul(logits_, inputs_, {matrix_, /*turned=*/true});
+    ForEachPart([&](int64_t /*first*/, const at::Tensor& logits, const at::Tensor& matrix) {
+      Matmul(logits, inputs_, {matrix, /*turned=*/true});
+    });
   }
 
   void ReferenceCrossEntropy(const at::Tensor& losses, std::optional<double> scale, const at::Tensor& weights) const {

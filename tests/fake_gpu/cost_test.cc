@@ -109,6 +109,23 @@ TEST(LaunchesTest, SoDoesEachOfSeveralChunks) {
   });
 }
 
+TEST(LaunchesTest, TheLastClassesOfAnOddVocabularyTakeSmallMatmulsOfTheirOwn) {
+  OnRanks(1, [](Session& session) {
+    const at::TensorOptions options = at::device(TestDevice(session)).dtype(at::kBFloat16);
+    const Parameter table{.value = at::ones({kVocabulary + 1, kHidden}, options)};
+    WeightGradientQueue queue;
+    LayerContext context{.weight_gradients = queue, .precision = at::kBFloat16};
+    TakeLaunches();
+    LmHeadLosses(context, at::ones({kLength, kHidden}, options), table, at::ones({kLength}, options.dtype(at::kLong)),
+                 {.ignored = kIgnoredTarget});
+    std::vector<int64_t> classes;
+    for (const Launched& each : TakeLaunches()) {
+      if (each.multiply_adds > 0) classes.push_back(each.multiply_adds / (kLength * kHidden));
+    }
+    EXPECT_THAT(classes, testing::ElementsAre(kVocabulary, 1));
+  });
+}
+
 TEST(LaunchesTest, AStageSendsItsLastGradientBeforeItsReplicasSum) {
   OnRanks(4, [](Session& session) {
     const std::vector<Launched> launches =

@@ -82,10 +82,10 @@ TEST(EmulatorTest, IndicesPassTwoToThe31) {
   });
 }
 
-TEST(FallbackTest, CardsBeforeAmpereDoWithoutFlashAttention) {
+TEST(FallbackTest, CardsBeforeAmpereDoWithoutWhatTheyLack) {
   OnRanks(1, [](Session&) {
     controls().generation = 7;
-    ExpectCasesMatch(Gpu(), at::kHalf, {AwkwardSizes()[2]});
+    for (const at::ScalarType dtype : {at::kHalf, at::kBFloat16}) ExpectCasesMatch(Gpu(), dtype, {AwkwardSizes()[2]});
   });
 }
 

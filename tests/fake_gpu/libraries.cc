@@ -21,6 +21,8 @@ at::Tensor& AddmmAs(const at::Tensor& base, const at::Tensor& a, const at::Tenso
   TORCH_CHECK(a.scalar_type() == b.scalar_type() && out.scalar_type() == dtype && base.scalar_type() == dtype &&
                   (dtype == a.scalar_type() || (dtype == at::kFloat && at::isReducedFloatingType(a.scalar_type()))),
               "addmm does not take these dtypes");
+  TORCH_CHECK(a.scalar_type() != at::kBFloat16 || dtype != at::kFloat || controls().generation >= 8,
+              "a bf16 matmul with an fp32 result needs compute capability 8.0");
   TORCH_CHECK(!a.is_cpu() && !b.is_cpu() && !base.is_cpu(),
               "addmm has an argument on the CPU and others on the device");
   static const auto* const kWorkspace =
@@ -69,7 +71,7 @@ class Flash {
 
   // The output and the log-sum-exp.
   std::pair<at::Tensor, at::Tensor> Forward(double dropout, const at::Tensor& seed) {
-    return {Write(scores_.softmax(-1).mul(Mask(dropout, seed)).matmul(values_)),
+    return {Write(Rounded(scores_.softmax(-1).mul(Mask(dropout, seed))).matmul(values_)),
             launch_.ToDevice(scores_.logsumexp(-1))};
   }
 
@@ -80,17 +82,21 @@ class Flash {
     const at::Tensor outer = Read(gradient);
     const at::Tensor mask = Mask(dropout, seed);
     const at::Tensor weights = scores_.sub(launch_.OnHost(log_sums, /*writes=*/false).unsqueeze(-1)).exp();
-    const at::Tensor of_scores = outer.matmul(values_.mT())
-                                     .mul(mask)
-                                     .sub(outer.mul(Read(output)).sum(-1, /*keepdim=*/true))
-                                     .mul(weights)
-                                     .mul(scale_);
-    const auto over_groups = [&](const at::Tensor& heads) { return Write(heads.unflatten(1, {-1, group_}).sum(2)); };
+    const at::Tensor of_scores =
+        Rounded(
+            outer.matmul(values_.mT()).mul(mask).sub(outer.mul(Read(output)).sum(-1, /*keepdim=*/true)).mul(weights))
+            .mul(scale_);
+    const auto over_groups = [&](const at::Tensor& heads) {
+      return Write(Rounded(heads).unflatten(1, {-1, group_}).sum(2));
+    };
     return {Write(of_scores.matmul(keys_)), over_groups(of_scores.mT().matmul(queries_)),
-            over_groups(weights.mul(mask).mT().matmul(outer))};
+            over_groups(Rounded(weights.mul(mask)).mT().matmul(outer))};
   }
 
  private:
+  // The real one rounds the factors of its matmuls, and each head's gradient before it adds up a group.
+  at::Tensor Rounded(const at::Tensor& numbers) const { return numbers.to(dtype_).to(at::kFloat); }
+
   at::Tensor Read(const at::Tensor& tensor) {
     TORCH_CHECK(at::isReducedFloatingType(dtype_) && tensor.scalar_type() == dtype_,
                 "FlashAttention only supports fp16 and bf16");
