@@ -7,7 +7,7 @@
 #include "absl/synchronization/notification.h"
 #include "grpc/grpc.h"
 
-// NOLINTBEGIN(clang-diagnostic-reserved-identifier,readability-identifier-naming): the sanitizer's names.
+// NOLINTBEGIN(clang-diagnostic-reserved-identifier): the sanitizer's names.
 extern "C" {
 // The bounds of this program's own code, from the linker.
 extern const char __executable_start;
@@ -24,7 +24,7 @@ const char* __tsan_default_suppressions() {
          "libprotobuf.so\n";
 }
 }
-// NOLINTEND(clang-diagnostic-reserved-identifier,readability-identifier-naming)
+// NOLINTEND(clang-diagnostic-reserved-identifier)
 
 namespace {
 

@@ -1,7 +1,5 @@
 """Compiles CUDA device code into a fat binary, and that into a C++ source that defines it as an array."""
 
-load("@bazel_tools//tools/cpp:toolchain_utils.bzl", "find_cpp_toolchain", "use_cpp_toolchain")
-
 # A kernel that spills registers, or keeps an array in local memory, fails the build.
 _FLAGS = ["-std=c++20", "-fatbin", "--threads=0", "-Werror=all-warnings", "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage"]
 
@@ -12,14 +10,14 @@ _EMBED = r"""set -eu
 def _cuda_module_impl(ctx):
     context = cc_common.merge_cc_infos(cc_infos = [dep[CcInfo] for dep in ctx.attr.deps]).compilation_context
     fatbin = ctx.actions.declare_file(ctx.label.name + ".fatbin")
-    arguments = ctx.actions.args().add_all(_FLAGS).add("-ccbin", find_cpp_toolchain(ctx).compiler_executable)
+    arguments = ctx.actions.args().add_all(_FLAGS).add("-ccbin", ctx.file._gcc)
     for ptx, targets in ctx.attr.architectures.items():
         arguments.add("-gencode=arch=%s,code=[%s]" % (ptx, ",".join(targets)))
     arguments.add_all(context.includes, format_each = "-I%s").add(ctx.file.src).add("-o", fatbin)
     ctx.actions.run(
         executable = ctx.file._nvcc,
         arguments = [arguments],
-        inputs = depset([ctx.file.src], transitive = [context.headers]),
+        inputs = depset([ctx.file.src, ctx.file._gcc], transitive = [context.headers]),
         outputs = [fatbin],
         use_default_shell_env = True,
         mnemonic = "CudaCompile",
@@ -42,8 +40,7 @@ cuda_module = rule(
         "deps": attr.label_list(providers = [CcInfo]),
         "src": attr.label(allow_single_file = [".cu"]),
         "symbol": attr.string(doc = "The array's name, with C linkage."),
-        "_cc_toolchain": attr.label(default = "@bazel_tools//tools/cpp:current_cc_toolchain"),
+        "_gcc": attr.label(default = "@sluice_cxx//:bin/x86_64-conda-linux-gnu-g++", allow_single_file = True),
         "_nvcc": attr.label(default = Label("//third_party:nvcc"), allow_single_file = True),
     },
-    toolchains = use_cpp_toolchain(),
 )

@@ -1,6 +1,7 @@
 """The project's build rules. Targets carry their own flags, since another workspace does not read our .bazelrc."""
 
 load(":layers.bzl", "prelude_group")
+load(":precompiled_header.bzl", "flags_to_use")
 
 # Abseil and protobuf are built with NDEBUG, and their headers ask for other functions and layouts without it.
 _LIKE_THE_LIBRARIES = select({
@@ -36,7 +37,7 @@ def _compiling(name, srcs, for_tests, kwargs):
         if for_tests:
             group = "torch_test" if uses_torch else "standard_test"
         header = Label("//third_party:%s_prelude" % group)
-        copts = copts + ["-fpch-deps", "-include$(execpath %s)" % header]
+        copts = copts + flags_to_use(header)
         kwargs = kwargs | {"deps": kwargs.get("deps", []) + [header]}
     return kwargs | {"copts": copts, "name": name, "srcs": srcs}
 

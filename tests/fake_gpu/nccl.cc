@@ -32,7 +32,7 @@ struct Group {
 }  // namespace sluice::fake_gpu
 
 // Never freed, so that a call after the abort can be noticed.
-struct ncclComm {  // NOLINT(readability-identifier-naming): NCCL's name.
+struct ncclComm {
   int rank;
   int ranks;
   int device;
