@@ -67,7 +67,7 @@ absl::Status CheckpointWriter::Wait() {
     if (outcome_) return *outcome_;
     // So that the rank whose disk hangs is the one that is named.
     if (std::exchange(declared, conferring_) != conferring_) conferring_ ? session_.Await(what) : session_.Work(what);
-    const auto over = [this] { return outcome_.has_value(); };
+    const auto over = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return outcome_.has_value(); };
     mutex_.AwaitWithTimeout(absl::Condition(&over), absl::Milliseconds(50));
   }
 }

@@ -8,13 +8,13 @@ SharedAnswer Inbox::Ask(Order order) {
   const auto entry = std::make_shared<Entry>(std::move(order));
   const absl::MutexLock lock(mutex_);
   if (closed_.ok()) queue_.push_back(entry);
-  const auto over = [&] { return entry->answer || !closed_.ok(); };
+  const auto over = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return entry->answer || !closed_.ok(); };
   mutex_.Await(absl::Condition(&over));
   return entry->answer.value_or(closed_);
 }
 
 absl::StatusOr<std::optional<Order>> Inbox::Take(absl::Duration timeout) {
-  const auto ready = [this] { return !queue_.empty() || !closed_.ok(); };
+  const auto ready = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !queue_.empty() || !closed_.ok(); };
   const absl::MutexLock lock(mutex_);
   if (!mutex_.AwaitWithTimeout(absl::Condition(&ready), timeout)) return std::nullopt;
   if (!closed_.ok()) return closed_;

@@ -35,6 +35,7 @@ class Service final : public Coordinator, public proto::Coordinator::CallbackSer
         referee_(
             options.launch.world_size, options.timeouts,
             [this](int rank, const proto::Notice& notice) {
+              mutex_.AssertHeld();
               if (seats_[rank] != nullptr) seats_[rank]->Send(notice);
             },
             options.launch.attempt),
@@ -61,12 +62,12 @@ class Service final : public Coordinator, public proto::Coordinator::CallbackSer
 
   grpc::ServerUnaryReactor* Status(grpc::CallbackServerContext* context, const proto::Empty* /*request*/,
                                    proto::JobStatus* reply) override {
-    return Answer(*context, [&] { *reply = referee_.Status(); });
+    return Answer(*context, [&](Referee& referee) { *reply = referee.Status(); });
   }
 
   grpc::ServerUnaryReactor* Stop(grpc::CallbackServerContext* context, const proto::Empty* /*request*/,
                                  proto::Empty* /*reply*/) override {
-    return Answer(*context, [&] { referee_.RequestStop("sluice stop"); });
+    return Answer(*context, [](Referee& referee) { referee.RequestStop("sluice stop"); });
   }
 
  private:
@@ -75,7 +76,7 @@ class Service final : public Coordinator, public proto::Coordinator::CallbackSer
     const grpc::Status admitted = CheckToken(context, token_);
     if (admitted.ok()) {
       const absl::MutexLock lock(mutex_);
-      body();
+      body(referee_);
     }
     grpc::ServerUnaryReactor* reactor = context.DefaultReactor();
     reactor->Finish(admitted);
@@ -129,7 +130,7 @@ class Service final : public Coordinator, public proto::Coordinator::CallbackSer
     }
 
    private:
-    void Join(proto::Join& join) {
+    void Join(proto::Join& join) ABSL_EXCLUSIVE_LOCKS_REQUIRED(service_.mutex_) {
       const absl::Status refusal = service_.referee_.Admit(join);
       if (absl::IsUnavailable(refusal)) {
         // Without a word, so that it tries again.

@@ -31,7 +31,7 @@ class Inbox final : public proto::Mailbox::Service {
   absl::StatusOr<std::string> Take(int peer, uint64_t channel) {
     const absl::MutexLock lock(mutex_);
     std::deque<std::string>& queue = letters_[{peer, channel}];
-    const auto ready = [&] { return !failure_.ok() || !queue.empty(); };
+    const auto ready = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !failure_.ok() || !queue.empty(); };
     mutex_.Await(absl::Condition(&ready));
     SLUICE_RETURN_IF_ERROR(failure_);
     std::string letter = std::move(queue.front());

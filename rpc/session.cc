@@ -50,7 +50,7 @@ class GrpcSession final : public Session {
     SLUICE_RETURN_IF_ERROR(ReachCoordinator(options_, std::bind_front(&GrpcSession::Attach, this)));
     ticker_.emplace(options_.timeouts.HeartbeatInterval(), [this] { Tick(); });
     const absl::MutexLock lock(mutex_);
-    const absl::Status status = AwaitOrFail([&] { return !members_.empty(); });
+    const absl::Status status = AwaitOrFail([&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !members_.empty(); });
     // A failure that follows the welcome belongs to the job, however soon it comes.
     return members_.empty() ? status : absl::OkStatus();
   }
@@ -65,7 +65,7 @@ class GrpcSession final : public Session {
     report.set_contribution(std::move(value));
     uplink_->Send(std::move(report));
     const absl::MutexLock lock(mutex_);
-    SLUICE_RETURN_IF_ERROR(AwaitOrFail([&] { return !gathered_.empty(); }));
+    SLUICE_RETURN_IF_ERROR(AwaitOrFail([&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !gathered_.empty(); }));
     return std::exchange(gathered_, {});
   }
 
@@ -74,7 +74,7 @@ class GrpcSession final : public Session {
     report.set_statement(std::move(value));
     uplink_->Send(std::move(report));
     const absl::MutexLock lock(mutex_);
-    SLUICE_RETURN_IF_ERROR(AwaitOrFail([&] { return !statements_.empty() || dismissed_; }));
+    SLUICE_RETURN_IF_ERROR(AwaitOrFail([&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !statements_.empty() || dismissed_; }));
     if (statements_.empty()) return absl::FailedPreconditionError("the job has ended");
     return std::exchange(statements_, {});
   }
@@ -144,7 +144,7 @@ class GrpcSession final : public Session {
     report.mutable_leave();
     uplink_->Send(std::move(report));
     const absl::MutexLock lock(mutex_);
-    return AwaitOrFail([&] { return dismissed_; });
+    return AwaitOrFail([&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return dismissed_; });
   }
 
  private:
@@ -201,7 +201,7 @@ class GrpcSession final : public Session {
     absl::Status failure;
     {
       const absl::MutexLock lock(mutex_);
-      AwaitOrFail([&] { return heard_ || !refusal_.ok(); }, options_.timeouts.heartbeat).IgnoreError();
+      AwaitOrFail([&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return heard_ || !refusal_.ok(); }, options_.timeouts.heartbeat).IgnoreError();
       if (heard_) return absl::OkStatus();
       failure = refusal_.ok() ? absl::UnavailableError("no answer") : refusal_;
       abandoned_ = true;
@@ -281,7 +281,7 @@ class GrpcSession final : public Session {
   template <typename Ready>
   absl::Status AwaitOrFail(const Ready& ready, absl::Duration timeout = absl::InfiniteDuration())
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    const auto done = [&] { return !failure_.ok() || ready(); };
+    const auto done = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !failure_.ok() || ready(); };
     mutex_.AwaitWithTimeout(absl::Condition(&done), timeout);
     return failure_;
   }

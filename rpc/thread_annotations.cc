@@ -87,7 +87,7 @@ bool Mutex::AwaitCommon(const Condition& cond, KernelTimeout t) {
   return AwaitWith(this, cond, [&](const Condition& outer) { return kOriginal(this, outer, t); });
 }
 
-bool Mutex::LockWhenCommon(const Condition& cond, KernelTimeout t, bool /*write*/) {
+bool Mutex::LockWhenCommon(const Condition& cond, KernelTimeout t, bool /*write*/) ABSL_NO_THREAD_SAFETY_ANALYSIS {
   lock();
   return AwaitCommon(cond, t);
 }
