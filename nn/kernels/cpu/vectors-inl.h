@@ -10,8 +10,9 @@
 
 #include "hwy/highway.h"
 
-// Arrays of vectors stay in registers only if the loops over them are unrolled.
-#define SLUICE_UNROLL _Pragma("GCC unroll 16")
+// Arrays of vectors stay in registers only if the loops over them are unrolled whole, so the count exceeds the
+// number of registers.
+#define SLUICE_UNROLL _Pragma("GCC unroll 64")
 
 // For a lambda that works on vectors.
 #define SLUICE_LAMBDA HWY_ATTR __attribute__((always_inline))
