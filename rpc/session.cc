@@ -74,7 +74,8 @@ class GrpcSession final : public Session {
     report.set_statement(std::move(value));
     uplink_->Send(std::move(report));
     const absl::MutexLock lock(mutex_);
-    SLUICE_RETURN_IF_ERROR(AwaitOrFail([&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !statements_.empty() || dismissed_; }));
+    SLUICE_RETURN_IF_ERROR(
+        AwaitOrFail([&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !statements_.empty() || dismissed_; }));
     if (statements_.empty()) return absl::FailedPreconditionError("the job has ended");
     return std::exchange(statements_, {});
   }
@@ -201,7 +202,9 @@ class GrpcSession final : public Session {
     absl::Status failure;
     {
       const absl::MutexLock lock(mutex_);
-      AwaitOrFail([&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return heard_ || !refusal_.ok(); }, options_.timeouts.heartbeat).IgnoreError();
+      AwaitOrFail([&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return heard_ || !refusal_.ok(); },
+                  options_.timeouts.heartbeat)
+          .IgnoreError();
       if (heard_) return absl::OkStatus();
       failure = refusal_.ok() ? absl::UnavailableError("no answer") : refusal_;
       abandoned_ = true;
