@@ -103,7 +103,10 @@ absl::Status NcclHandle::Issue(absl::FunctionRef<ncclResult_t(ncclComm_t)> calls
     Record(calls(communicator_)).IgnoreError();
     SLUICE_RETURN_IF_ERROR(Record(ncclGroupEnd()));
   }
-  return Settle();
+  const absl::Status settled = Settle();
+  // A group that is still in progress could be launched later, on memory that the caller has freed by then.
+  if (!settled.ok() && !session_.status().ok()) Abort(session_.status());
+  return settled;
 }
 
 absl::Status NcclHandle::Settle(absl::Duration deadline) {
@@ -136,6 +139,7 @@ void NcclHandle::Watch() {
 }
 
 void NcclHandle::Abort(const absl::Status& cause) {
+  const absl::MutexLock aborting(abort_mutex_);
   ncclComm_t communicator = nullptr;
   {
     const absl::MutexLock lock(mutex_);

@@ -51,6 +51,8 @@ class NcclHandle {
 
   Session& session_;
   int device_ = 0;
+  // Held throughout Abort(), so that a second caller returns only when the first one's abort is over.
+  absl::Mutex abort_mutex_;
   // Held around every NCCL call, because ncclCommAbort() is safe only while no thread is inside NCCL.
   absl::Mutex mutex_;
   ncclComm_t communicator_ ABSL_GUARDED_BY(mutex_) = nullptr;

@@ -146,6 +146,18 @@ TEST(NcclFailureTest, ATransferNeverEnds) {
   ExpectFailure(Fault::kTransferHangs, "at step 2 .*(no progress for 4s|waiting for)");
 }
 
+TEST(NcclFailureTest, ACallThatTheJobsFailureCutsShortIsAbortedBeforeItsMemoryIsFreed) {
+  OnGroup(2, [](Group& world) {
+    Communicator& communicator = world.communicator();
+    const Transfer transfer = {1 - world.rank(), at::empty({4}, at::device(world.device()))};
+    // The rank that leaves this barrier first may fail the other's call.
+    communicator.session().AllGather("").IgnoreError();
+    communicator.session().Fail(absl::InternalError("a failure")).IgnoreError();
+    EXPECT_THAT(FailureOf(communicator.Exchange({}, {&transfer, 1})), HasSubstr("a failure"));
+    EXPECT_EQ(controls().aborts, 1);
+  });
+}
+
 TEST(NcclFailureTest, AnAbortThatHangsIsLeftBehindAndTheUserIsTold) {
   absl::Status told;
   OnRanks(2,
