@@ -59,7 +59,7 @@ int64_t& Stream::CurrentId(int device) {
 
 Stream::Stream(int device, int64_t id) : device_(device), id_(id) {
   std::thread([this] {
-    const auto has_work = [this] { return !queue_.empty(); };
+    const auto has_work = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !queue_.empty(); };
     while (true) {
       std::function<void()> task;
       {
@@ -116,7 +116,7 @@ bool Stream::Query() {
 }
 
 void Stream::Drain() {
-  const auto empty = [this] { return queue_.empty(); };
+  const auto empty = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return queue_.empty(); };
   const absl::MutexLock lock(mutex_, absl::Condition(&empty));
 }
 

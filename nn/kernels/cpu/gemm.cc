@@ -105,7 +105,9 @@ class Sums {
   Vector sums_[kRows][kVectors];
 };
 
-HWY_INLINE void PrefetchResult(const float* row, int64_t columns) { PrefetchForWriting(row, columns * sizeof(float)); }
+HWY_INLINE void PrefetchResult(const float* row, int64_t columns) {
+  PrefetchForWriting(row, columns * int64_t{sizeof(float)});
+}
 
 // Inlined, it would share 16 registers with its caller's constants, and keep one of its sums in memory.
 // With `kPacks` it fills the panel from `source` as it goes, which hides the copy behind the arithmetic.
