@@ -72,7 +72,8 @@ def make_job(folder, dtype=torch.float32, shard_size="1GB", model=harness.MODEL,
 
 def run_workers(program, job, output, ranks, settings):
     with harness.workers([*program, job, f"output={output}", NO_DROPOUT, *settings], ranks) as processes:
-        assert [harness.finish(process) for process in processes] == [(0, "")] * ranks
+        endings = [harness.finish(process) for process in processes]
+    assert endings == [(0, "")] * ranks, endings
 
 
 def our_gradients(job, output, ranks, settings, program=GRADIENT_WORKER):

@@ -149,7 +149,7 @@ TEST(NcclFailureTest, ATransferNeverEnds) {
 TEST(NcclFailureTest, ACallThatTheJobsFailureCutsShortIsAbortedBeforeItsMemoryIsFreed) {
   OnGroup(2, [](Group& world) {
     Communicator& communicator = world.communicator();
-    const Transfer transfer = {1 - world.rank(), at::empty({4}, at::device(world.device()))};
+    const Transfer transfer = {1 - world.rank(), at::ones({4}, at::device(world.device()))};
     // The rank that leaves this barrier first may fail the other's call.
     communicator.session().AllGather("").IgnoreError();
     communicator.session().Fail(absl::InternalError("a failure")).IgnoreError();
