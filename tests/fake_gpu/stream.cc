@@ -68,6 +68,8 @@ Stream::Stream(int device, int64_t id) : device_(device), id_(id) {
       }
       if (Random(15) == 0) absl::SleepFor(absl::Microseconds(Random(2000)));
       task();
+      // Frees what the task holds while the stream is still busy. Once it is idle, the process may exit.
+      task = nullptr;
       const absl::MutexLock lock(mutex_);
       queue_.pop_front();
     }
