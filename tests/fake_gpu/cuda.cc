@@ -51,9 +51,7 @@ CUresult LaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, uns
     return CUDA_ERROR_INVALID_VALUE;
   const Clock clock = stream.Launch({name});
   // The arguments do not say how much of each buffer is used, so each counts as a read of its first byte.
-  for (size_t offset = 0; offset + sizeof(void*) <= kernel.args_bytes; offset += sizeof(void*)) {
-    const void* address = nullptr;
-    std::memcpy(static_cast<void*>(&address), static_cast<const char*>(parameters[0]) + offset, sizeof(address));
+  for (const void* address : kernel.pointers_in(parameters[0])) {
     if (IsDeviceMemory(address)) Touch({address, 1, /*writes=*/false}, name, stream, clock);
   }
   stream.Drain();

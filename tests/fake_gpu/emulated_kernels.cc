@@ -7,6 +7,7 @@
 #include "cuda_bf16.h"
 #include "cuda_fp16.h"
 #include "sluice/tests/fake_gpu/emulator.h"
+#include "sluice/tests/fake_gpu/pointers.h"
 
 // NOLINTBEGIN: CUDA's names.
 static const sluice::fake_gpu::Index& threadIdx = sluice::fake_gpu::running_thread.thread;
@@ -33,10 +34,12 @@ static T* SharedMemory() {
 
 #define SLUICE_DEVICE inline
 #define SLUICE_UNROLL
-#define SLUICE_KERNEL(name, Args, max_threads)                                                              \
-  static void name(const Args& args);                                                                       \
-  [[maybe_unused]] static const bool name##_registered = sluice::fake_gpu::RegisterKernel(                  \
-      #name, {[](const void* args) { name(*static_cast<const Args*>(args)); }, sizeof(Args), max_threads}); \
+#define SLUICE_KERNEL(name, Args, max_threads)                                                                        \
+  static void name(const Args& args);                                                                                 \
+  [[maybe_unused]] static const bool name##_registered = sluice::fake_gpu::RegisterKernel(                            \
+      #name,                                                                                                          \
+      {[](const void* args) { name(*static_cast<const Args*>(args)); },                                               \
+       [](const void* args) { return sluice::fake_gpu::PointersIn(*static_cast<const Args*>(args)); }, max_threads}); \
   static void name(const Args& args)
 
 #include "sluice/nn/kernels/cuda/all_kernels.cu"

@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 namespace sluice::fake_gpu {
 
@@ -18,7 +19,7 @@ struct Index {
 
 struct EmulatedKernel {
   void (*run)(const void* args);
-  size_t args_bytes;
+  std::vector<const void*> (*pointers_in)(const void* args);
   unsigned max_threads;
 };
 

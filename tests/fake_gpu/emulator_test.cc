@@ -13,6 +13,7 @@
 #include "sluice/models/llama.h"
 #include "sluice/nn/backend.h"
 #include "sluice/tests/fake_gpu/control.h"
+#include "sluice/tests/fake_gpu/pointers.h"
 
 namespace sluice::fake_gpu {
 namespace {
@@ -80,6 +81,25 @@ TEST(EmulatorTest, IndicesPassTwoToThe31) {
                                     Address<float>(losses)});
     EXPECT_NEAR(losses[1].item<float>(), std::log(1 + 3 * std::exp(-2)), 1e-6);
   });
+}
+
+TEST(EmulatorTest, OnlyAKernelsPointersCountAsMemoryThatItUses) {
+  struct Args {
+    kernels::DType dtype;
+    int64_t size;
+    const float* input;
+    struct {
+      float scale;
+      void* output;
+    } parts[2];
+  } args;
+  float memory[4];
+  // Every word holds an address, as the padding on a stack may.
+  std::fill_n(reinterpret_cast<float**>(&args), sizeof(args) / sizeof(float*), &memory[0]);
+  args.input = &memory[1];
+  args.parts[0].output = &memory[2];
+  args.parts[1].output = &memory[3];
+  EXPECT_THAT(PointersIn(args), testing::ElementsAre(&memory[1], &memory[2], &memory[3]));
 }
 
 TEST(FallbackTest, CardsBeforeAmpereDoWithoutWhatTheyLack) {
