@@ -4,4 +4,4 @@
 extern "C" int mkl_serv_intel_cpu_true() { return 1; }
 
 // From its release 2025 on, MKL asks for the address of the function above.
-extern "C" auto mkl_serv_get_cpu_true() { return &mkl_serv_intel_cpu_true; }
+extern "C" decltype(&mkl_serv_intel_cpu_true) mkl_serv_get_cpu_true() { return &mkl_serv_intel_cpu_true; }
