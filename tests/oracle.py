@@ -120,14 +120,15 @@ def example_loss(model, examples):
     return model(input_ids=padded("input_ids", 0), labels=padded("labels", -100)).loss
 
 
-def train_on_examples(model, examples, batch_size, lr):
+def train_on_examples(model, examples, batch_size, lr, bf16=False):
     """One epoch, with the other settings at Sluice's defaults. Returns the losses."""
     trained = [parameter for parameter in model.eval().parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=lr, weight_decay=0)
     losses = []
     for start in range(0, len(examples), batch_size):
         optimizer.zero_grad()
-        loss = example_loss(model, examples[start : start + batch_size])
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            loss = example_loss(model, examples[start : start + batch_size])
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1)
         optimizer.step()

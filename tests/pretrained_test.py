@@ -9,10 +9,20 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import harness, oracle, texts
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class QuickBf16Matmuls(TorchDispatchMode):
+    """Sums in fp32 and rounds once, as a GPU does. Without AVX-512, PyTorch's own bf16 matmul would take minutes."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation is torch.ops.aten.mm.default and args[0].dtype == torch.bfloat16:
+            return operation(*(each.float() for each in args)).bfloat16()
+        return operation(*args, **kwargs or {})
 
 
 def test_gpt2_fine_tunes_as_in_transformers(tmp_path):
@@ -60,7 +70,8 @@ def test_real_tokenizers(name, tmp_path):
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 3e-2)])
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 def test_the_chat_example_follows_transformers(tmp_path, lora, precision, tolerance):
-    """`transformers` runs in fp32 either way."""
+    """In bf16, `transformers` runs under autocast. Both then lag behind fp32, since the first updates are smaller than
+    the rounding of a weight or of a layer's output."""
     job = pathlib.Path("examples/chat.yaml")
     settings = [
         "train.steps=6",
@@ -83,7 +94,8 @@ def test_the_chat_example_follows_transformers(tmp_path, lora, precision, tolera
     if lora:
         harness.train(job, tmp_path / "start", *settings, "train.steps=1", "optimizer.lr=0")
         model = peft.PeftModel.from_pretrained(model, tmp_path / "start/model", is_trainable=True)
-    theirs = oracle.train_on_examples(model, examples, batch_size=4, lr=1e-3 if lora else 1e-4)
+    with QuickBf16Matmuls():
+        theirs = oracle.train_on_examples(model, examples, 4, lr=1e-3 if lora else 1e-4, bf16=precision == "bf16")
     gap = max(abs(a - b) for a, b in zip(ours, theirs, strict=True))
     print(f"loss {ours[0]:.4f} to {ours[-1]:.4f}, largest difference {gap:.1e}")
     assert ours == pytest.approx(theirs, abs=tolerance, rel=0)
