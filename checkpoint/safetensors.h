@@ -44,6 +44,7 @@ class SafetensorsFile {
   void CopyTo(const Entry& entry, const at::Tensor& destination) const;
   // As MappedFile's.
   void Evict(const Entry& entry) const { file_.Evict(entry.bytes); }
+  void Release() const { file_.Release(); }
 
  private:
   std::filesystem::path path_;

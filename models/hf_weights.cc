@@ -63,8 +63,11 @@ uint64_t HfWeights::Fingerprint() const {
   // A sum, so that it does not depend on how the tensors fall into files.
   uint64_t sum = 0;
   for (const SafetensorsFile& file : files_) {
-    for (const auto& [name, entry] : file.entries())
+    for (const auto& [name, entry] : file.entries()) {
       sum += HashText(HashText(0, name), entry.bytes.substr(entry.bytes.size() / 2, 256));
+      // Reading one byte can make megabytes around it resident, those of other tensors too.
+      file.Release();
+    }
   }
   return sum;
 }
