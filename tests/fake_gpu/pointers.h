@@ -28,7 +28,7 @@ std::vector<const void*> PointersIn(const Struct& value) {
       }
     }
   };
-  __builtin_dump_struct(&value, visit);
+  __builtin_dump_struct(&value, visit);  // NOLINT(readability-redundant-parentheses): in what Clang expands it to.
   return pointers;
 }
 
