@@ -65,7 +65,7 @@ def main():
     verdicts = []
     for pattern, timed in ORDER:
         names = [name for name in checks if re.search(pattern, name)]
-        with concurrent.futures.ThreadPoolExecutor(1 if timed else min(4, max(2, machine.cores // 4))) as pool:
+        with concurrent.futures.ThreadPoolExecutor(1 if timed else min(8, max(2, machine.cores // 2))) as pool:
             verdicts += pool.map(functools.partial(attempt, machine), names, [checks.pop(name) for name in names])
     print(f"{verdicts.count('passed')} passed, {verdicts.count('FAILED')} failed, {verdicts.count('not run')} not run")
     if machine.time_left() <= 0:

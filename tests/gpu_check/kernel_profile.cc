@@ -1,9 +1,10 @@
 // Usage: kernel_profile CONFIG [OVERRIDE...]
 //
-// Takes two steps of a job on one rank, and prints the ten kernels that took most of the second's time on the GPU.
-// On the CPU it prints LibTorch's operations instead.
+// Takes three steps of a job on one rank. It prints how much of the last step the GPU spent in kernels, and then the
+// kernels from the costliest down. On the CPU it prints LibTorch's operations instead.
 #include <algorithm>
 #include <iostream>
+#include <limits>
 #include <map>
 #include <set>
 #include <string>
@@ -26,17 +27,22 @@ struct Row {
 
 void Print(const std::vector<profiler::KinetoEvent>& events, at::DeviceType device) {
   std::map<std::string, Row> by_name;
-  double total = 0;
+  Row all;
+  uint64_t start = std::numeric_limits<uint64_t>::max();
+  uint64_t end = 0;
   for (const profiler::KinetoEvent& event : events) {
     if (event.deviceType() != device) continue;
     const double ms = static_cast<double>(event.durationNs()) / 1e6;
     Row& row = by_name[event.name()];
     row = {row.ms + ms, row.calls + 1};
-    total += ms;
+    all = {all.ms + ms, all.calls + 1};
+    start = std::min(start, event.startNs());
+    end = std::max(end, event.endNs());
   }
   std::vector<std::pair<std::string, Row>> rows(by_name.begin(), by_name.end());
   std::ranges::sort(rows, std::greater(), [](const auto& entry) { return entry.second.ms; });
-  rows.resize(std::min<size_t>(rows.size(), 10));
+  rows.insert(rows.begin(), {"all together", all});
+  const double total = static_cast<double>(end - start) / 1e6;
   for (const auto& [name, row] : rows)
     std::cout << absl::StrFormat("%5.1f%% %9.2f ms %6d calls  %.100s\n", 100 * row.ms / total, row.ms, row.calls, name);
 }
@@ -49,7 +55,7 @@ absl::Status Profile(const Job& job, Session& session) {
     SLUICE_RETURN_IF_ERROR(pipeline->ForwardBackward(batch));
     return pipeline->Step().status();
   };
-  SLUICE_RETURN_IF_ERROR(step());
+  for (int warm_up = 0; warm_up < 2; ++warm_up) SLUICE_RETURN_IF_ERROR(step());
   const profiler::ProfilerConfig config(profiler::ProfilerState::KINETO);
   const std::set activities = {options.device.is_cpu() ? profiler::ActivityType::CPU : profiler::ActivityType::CUDA};
   profiler::prepareProfiler(config, activities);

@@ -75,3 +75,15 @@ class Machine:
                 # The start-up check's warning would mean that the kernels were not used.
                 assert process.returncode == 0, error
                 assert "do not match their reference" not in error, error
+
+    def run_steps(self, command, ranks, output, steps):
+        """Ends a job once it has logged its steps, before it saves its model. Returns the ranks' error output."""
+        with self.workers(command, ranks) as processes:
+            while harness.steps_logged(output) < steps and processes[0].poll() is None:
+                with self.limited(0):
+                    time.sleep(0.1)
+            for process in processes:
+                process.kill()
+            error = "".join(harness.finish(process)[1] for process in processes)
+        assert "do not match their reference" not in error, error
+        return error

@@ -37,19 +37,15 @@ WORKLOADS = {
 LOSS_TOLERANCE = 0.05
 
 
-def best_of(sizes, workload, run):
-    """Returns the tokens/s, the microbatch size and the lines of the fastest run that fits."""
-    results = []
-    for size in sizes:
-        try:
-            lines = run(size)
-        except AssertionError as error:
-            if not results or "out of memory" not in str(error).lower():
-                raise
-            break
+def fastest(workload, runs):
+    """Takes each run's lines by its microbatch size. Returns the tokens/s, the size and the lines of the fastest."""
+
+    def rate(lines):
         step_ms = statistics.median([line["step_ms"] for line in lines if "loss" in line][workload.warm_up_steps :])
-        results.append((1000 * workload.tokens_per_step / step_ms, size, lines))
-    return max(results)
+        return 1000 * workload.tokens_per_step / step_ms
+
+    assert runs, "no microbatch size fits the memory"
+    return max((rate(lines), size, lines) for size, lines in runs.items())
 
 
 def compare(workload, sizes, machine, folder):
@@ -59,18 +55,29 @@ def compare(workload, sizes, machine, folder):
     def settings(size):
         return [job, f"schedule.microbatches={workload.batch_size // size}"]
 
-    def sluice(size, ranks=1):
-        machine.run_job([BUNDLE / "cli/sluice", "worker", *settings(size)], ranks)
-        return harness.metrics(folder / "out")
+    def sluice(tried, ranks=1):
+        runs = {}
+        for size in tried:
+            output = folder / f"out-{ranks}-{size}"
+            command = [BUNDLE / "cli/sluice", "worker", *settings(size), f"output={output}"]
+            error = machine.run_steps(command, ranks, output, workload.steps)
+            if "out of memory" in error.lower():
+                break
+            assert harness.steps_logged(output) == workload.steps, error
+            runs[size] = harness.metrics(output)
+        return fastest(workload, runs)
 
-    def transformers(size, *options):
+    def transformers():
         command = [sys.executable, "-m", "benchmarks.transformers_peer", folder, f"--steps={workload.steps}"]
-        printed = machine.run(
-            [*command, f"--sequences={size}", f"--device={machine.device}", *options], 300, PYTHONPATH=str(BUNDLE)
-        )
-        return [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
+        command += ["--sequences", *sizes, f"--device={machine.device}", "--compile", "--eager-too"]
+        runs = {True: {}, False: {}}
+        for text in machine.run(command, 400, PYTHONPATH=str(BUNDLE)).splitlines():
+            if text.startswith("{"):
+                line = json.loads(text)
+                runs[line["compiled"]].setdefault(line["sequences"], []).append(line)
+        return fastest(workload, runs[True]), fastest(workload, runs[False])
 
-    ours = best_of(sizes, workload, sluice)
+    ours = sluice(sizes)
     last = ours[2][-1]
 
     def show(name, result, devices=1):
@@ -90,12 +97,13 @@ def compare(workload, sizes, machine, folder):
     show("Sluice", ours)
     command = [BUNDLE / "tests/gpu_check/kernel_profile", *settings(ours[1]), f"train.device={machine.device}"]
     costliest = [line for line in machine.run(command, 120).splitlines() if " calls " in line]
-    assert costliest, "the profiler saw no kernel"
-    print("  Its costliest kernels:", *costliest, sep="\n    ", flush=True)
+    assert len(costliest) > 1, "the profiler saw no kernel"
+    print("  Its costliest kernels:", *costliest[: 1 + 10], sep="\n    ", flush=True)
     if machine.gpus > 1:
         ranks = min(machine.gpus, 8)
-        show(f"Sluice on {ranks} GPUs", best_of([1], workload, lambda size: sluice(size, ranks)), ranks)
+        show(f"Sluice on {ranks} GPUs", sluice([1], ranks), ranks)
     if not all(map(importlib.util.find_spec, ("transformers", "peft"))):
         raise NotRunError("this Python lacks transformers or peft, so there is no peer")
-    show("transformers, compiled", best_of(sizes, workload, lambda size: transformers(size, "--compile")))
-    show("transformers, eager", best_of(sizes, workload, transformers))
+    compiled, eager = transformers()
+    show("transformers, compiled", compiled)
+    show("transformers, eager", eager)
