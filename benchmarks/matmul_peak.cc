@@ -5,7 +5,7 @@
 #include "ATen/Parallel.h"
 #include "ATen/ops/randn.h"
 #include "sluice/base/clock.h"
-#include "sluice/nn/matmul.h"
+#include "sluice/nn/backend/matmul.h"
 
 int main() {
   at::set_num_threads(1);

@@ -10,9 +10,9 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "sluice/base/clock.h"
-#include "sluice/base/config.h"
 #include "sluice/base/status.h"
-#include "sluice/cli/supervisor.h"
+#include "sluice/cli/supervisor/supervisor.h"
+#include "sluice/config/config.h"
 #include "sluice/rpc/session.h"
 
 namespace sluice {

@@ -8,7 +8,7 @@
 #include "c10/util/accumulate.h"
 #include "sluice/base/status.h"
 #include "sluice/checkpoint/manifest.h"
-#include "sluice/nn/partition.h"
+#include "sluice/comm/sharding/partition.h"
 #include "sluice/rpc/agree.h"
 
 namespace sluice {

@@ -13,9 +13,9 @@
 #include "sluice/base/status.h"
 #include "sluice/checkpoint/manifest.h"
 #include "sluice/checkpoint/safetensors.h"
-#include "sluice/comm/exceptions.h"
 #include "sluice/rpc/agree.h"
-#include "sluice/rpc/job_file.h"
+#include "sluice/rpc/launch/job_file.h"
+#include "sluice/runtime/exceptions.h"
 
 namespace sluice {
 namespace {

@@ -14,7 +14,7 @@
 #include "ATen/core/Tensor.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "sluice/nn/master.h"
+#include "sluice/nn/master_weights.h"
 #include "sluice/proto/checkpoint.pb.h"
 #include "sluice/rpc/session.h"
 

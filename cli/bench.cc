@@ -9,11 +9,11 @@
 #include "sluice/base/json.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
-#include "sluice/cli/supervisor.h"
-#include "sluice/comm/cores.h"
-#include "sluice/comm/device.h"
+#include "sluice/cli/supervisor/supervisor.h"
+#include "sluice/comm/collectives/trials.h"
 #include "sluice/comm/join.h"
-#include "sluice/comm/trials.h"
+#include "sluice/runtime/cores.h"
+#include "sluice/runtime/device.h"
 
 namespace sluice {
 namespace {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "sluice/rpc/launcher.h"
+#include "sluice/rpc/launch/launcher.h"
 
 namespace sluice {
 

@@ -9,12 +9,12 @@
 #include "sluice/base/json.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
-#include "sluice/comm/device.h"
-#include "sluice/comm/exceptions.h"
-#include "sluice/comm/streams.h"
-#include "sluice/comm/tensor_arena.h"
-#include "sluice/engine/kernel_cases.h"
-#include "sluice/nn/backend.h"
+#include "sluice/engine/verify/kernel_cases.h"
+#include "sluice/nn/backend/dispatch.h"
+#include "sluice/runtime/device.h"
+#include "sluice/runtime/exceptions.h"
+#include "sluice/runtime/streams.h"
+#include "sluice/runtime/tensor_arena.h"
 #include "sluice/trainer/settings.h"
 
 namespace sluice {

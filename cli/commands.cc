@@ -12,7 +12,6 @@
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
 #include "absl/strings/str_join.h"
-#include "sluice/base/config_reference.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
 #include "sluice/base/version.h"
@@ -21,13 +20,14 @@
 #include "sluice/cli/exit.h"
 #include "sluice/cli/export.h"
 #include "sluice/cli/generate.h"
-#include "sluice/cli/openmp.h"
 #include "sluice/cli/plan.h"
 #include "sluice/cli/run.h"
 #include "sluice/cli/status.h"
+#include "sluice/cli/supervisor/openmp.h"
 #include "sluice/cli/tokenize.h"
 #include "sluice/cli/verify.h"
 #include "sluice/cli/worker.h"
+#include "sluice/config/config_reference.h"
 #include "sluice/engine/schedule/generators.h"
 
 namespace sluice {

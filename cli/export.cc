@@ -8,7 +8,7 @@
 #include "sluice/base/status.h"
 #include "sluice/checkpoint/manifest.h"
 #include "sluice/trainer/model_export.h"
-#include "sluice/trainer/output.h"
+#include "sluice/trainer/output_folder.h"
 #include "sluice/trainer/resume.h"
 
 namespace sluice {

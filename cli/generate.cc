@@ -11,14 +11,14 @@
 #include "ATen/CPUGeneratorImpl.h"
 #include "sluice/base/hub_name.h"
 #include "sluice/base/status.h"
-#include "sluice/comm/device.h"
-#include "sluice/comm/exceptions.h"
-#include "sluice/models/adapter.h"
 #include "sluice/models/decoder.h"
-#include "sluice/models/hf_folder.h"
-#include "sluice/text/language.h"
+#include "sluice/models/hf/adapter.h"
+#include "sluice/models/hf/folder.h"
+#include "sluice/runtime/device.h"
+#include "sluice/runtime/exceptions.h"
+#include "sluice/text/chat_tokenizer.h"
 #include "sluice/text/unicode.h"
-#include "sluice/trainer/output.h"
+#include "sluice/trainer/output_folder.h"
 
 namespace sluice {
 namespace {
@@ -38,7 +38,7 @@ absl::Status FollowJob(GenerateFlags& flags) {
   return BadInput(flags.model, ": the job has not written its model; `sluice export` makes one of a checkpoint");
 }
 
-absl::StatusOr<std::vector<int32_t>> Opening(const GenerateFlags& flags, const Language& language, bool chats) {
+absl::StatusOr<std::vector<int32_t>> Opening(const GenerateFlags& flags, const ChatTokenizer& language, bool chats) {
   if (ValidUtf8Length(flags.prompt) < flags.prompt.size() || ValidUtf8Length(flags.system) < flags.system.size())
     return BadInput("the prompt is not valid UTF-8");
   if (!chats && !flags.system.empty()) return BadInput("--system needs a model with a chat template, and no --raw");
@@ -54,7 +54,7 @@ absl::StatusOr<std::vector<int32_t>> Opening(const GenerateFlags& flags, const L
 }
 
 absl::Status Sample(const GenerateFlags& flags, const HfFolder& folder, const std::optional<Adapter>& adapter,
-                    const Language& language) {
+                    const ChatTokenizer& language) {
   const bool chats = language.has_chat() && !flags.raw;
   SLUICE_ASSIGN_OR_RETURN(std::vector<int32_t> tokens, Opening(flags, language, chats));
   const LanguageModel& model = folder.model();
@@ -101,9 +101,9 @@ absl::Status Generate(GenerateFlags flags) {
       HfFolder::Open(IsHubName(name, ".") ? fs::path(name) : absolute(fs::path(name), ignored), {}));
   if (adapter) SLUICE_RETURN_IF_ERROR(adapter->Check(folder.model()));
   const bool own_tokenizer = adapter && exists(fs::path(flags.model) / "tokenizer.json", ignored);
-  SLUICE_ASSIGN_OR_RETURN(const Language language, Language::Open(flags.tokenizer == "bytes" ? fs::path()
-                                                                  : own_tokenizer            ? fs::path(flags.model)
-                                                                                             : folder.path()));
+  SLUICE_ASSIGN_OR_RETURN(const ChatTokenizer language, ChatTokenizer::Open(flags.tokenizer == "bytes" ? fs::path()
+                                                                            : own_tokenizer ? fs::path(flags.model)
+                                                                                            : folder.path()));
   return CatchExceptions([&] { return Sample(flags, folder, adapter, language); });
 }
 

@@ -13,10 +13,10 @@
 #include "sluice/base/file.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
-#include "sluice/comm/tensor_arena.h"
-#include "sluice/engine/schedule/csv.h"
-#include "sluice/engine/schedule/draw.h"
-#include "sluice/engine/schedule/planner.h"
+#include "sluice/engine/planner/planner.h"
+#include "sluice/engine/schedule/formats/csv.h"
+#include "sluice/engine/schedule/formats/draw.h"
+#include "sluice/runtime/tensor_arena.h"
 #include "sluice/trainer/job.h"
 
 namespace sluice {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "sluice/base/config.h"
+#include "sluice/config/config.h"
 
 namespace sluice {
 

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "sluice/base/status.h"
-#include "sluice/cli/supervisor.h"
+#include "sluice/cli/supervisor/supervisor.h"
 
 namespace sluice {
 

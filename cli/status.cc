@@ -8,8 +8,8 @@
 #include "sluice/base/host.h"
 #include "sluice/base/json.h"
 #include "sluice/base/status.h"
-#include "sluice/rpc/job_status.h"
-#include "sluice/trainer/output.h"
+#include "sluice/rpc/coordinator/job_status.h"
+#include "sluice/trainer/output_folder.h"
 
 namespace sluice {
 namespace {

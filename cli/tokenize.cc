@@ -8,8 +8,8 @@
 #include "sluice/base/json.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
-#include "sluice/text/example.h"
-#include "sluice/text/language.h"
+#include "sluice/data/example.h"
+#include "sluice/text/chat_tokenizer.h"
 #include "sluice/trainer/job_task.h"
 #include "sluice/trainer/settings.h"
 
@@ -61,8 +61,9 @@ absl::Status Tokenize(LoadedConfig config, std::optional<int64_t> shown, bool as
   std::cout << config.values.data().path() << ": " << Count(task.samples, "sample") << " of "
             << (task.has_examples ? "up to " : "") << Count(task.sequence_length, "token") << "\n";
   if (!shown) return absl::OkStatus();
-  SLUICE_ASSIGN_OR_RETURN(const Language language,
-                          Language::Open(config.values.data().tokenizer() == "bytes" ? "" : task.tokenizer_folder));
+  SLUICE_ASSIGN_OR_RETURN(
+      const ChatTokenizer language,
+      ChatTokenizer::Open(config.values.data().tokenizer() == "bytes" ? "" : task.tokenizer_folder));
   SLUICE_ASSIGN_OR_RETURN(const Example example, ExampleOf(task, *shown - 1));
   std::cout << "Sample " << *shown << ", with what is trained on between « and »:\n\n"
             << Marked(example, language.tokenizer()) << "\n";

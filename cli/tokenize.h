@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "absl/status/status.h"
-#include "sluice/base/config.h"
+#include "sluice/config/config.h"
 
 namespace sluice {
 

@@ -6,9 +6,9 @@
 #include "absl/strings/str_format.h"
 #include "sluice/base/status.h"
 #include "sluice/cli/run.h"
-#include "sluice/cli/supervisor.h"
+#include "sluice/cli/supervisor/supervisor.h"
 #include "sluice/cli/worker.h"
-#include "sluice/engine/verify.h"
+#include "sluice/engine/verify/verify.h"
 
 namespace sluice {
 namespace {

@@ -5,8 +5,8 @@
 #include <functional>
 
 #include "absl/status/status.h"
-#include "sluice/base/config.h"
-#include "sluice/rpc/launcher.h"
+#include "sluice/config/config.h"
+#include "sluice/rpc/launch/launcher.h"
 #include "sluice/trainer/job.h"
 
 namespace sluice {

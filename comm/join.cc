@@ -1,8 +1,8 @@
 #include "sluice/comm/join.h"
 
 #include "sluice/base/status.h"
-#include "sluice/comm/exceptions.h"
-#include "sluice/rpc/address.h"
+#include "sluice/rpc/launch/address.h"
+#include "sluice/runtime/exceptions.h"
 #include "torch/csrc/distributed/c10d/TCPStore.hpp"
 
 namespace sluice {

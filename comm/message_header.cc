@@ -5,8 +5,8 @@
 
 #include "ATen/ops/empty.h"
 #include "sluice/base/status.h"
-#include "sluice/comm/exceptions.h"
 #include "sluice/proto/value.pb.h"
+#include "sluice/runtime/exceptions.h"
 
 namespace sluice {
 

@@ -36,14 +36,6 @@ void RegisterTransport(at::DeviceType type, Transport transport) {
   registry().transports[type] = std::move(transport);
 }
 
-bool BuiltWithCuda() {
-#ifdef SLUICE_WITH_CUDA
-  return true;
-#else
-  return false;
-#endif
-}
-
 bool CudaHasBf16() {
 #ifdef SLUICE_WITH_CUDA
   return ComputeCapability(0) >= 8;

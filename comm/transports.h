@@ -6,10 +6,10 @@
 
 #include "absl/status/statusor.h"
 #include "sluice/comm/communicator.h"
+#include "sluice/runtime/device.h"
 
 namespace sluice {
 
-bool BuiltWithCuda();
 // Whether the first GPU computes in bf16 itself.
 bool CudaHasBf16();
 

@@ -6,8 +6,8 @@
 
 #include "ATen/core/jit_type.h"
 #include "sluice/base/status.h"
-#include "sluice/comm/exceptions.h"
 #include "sluice/proto/value.pb.h"
+#include "sluice/runtime/exceptions.h"
 
 namespace sluice {
 namespace {

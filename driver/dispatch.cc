@@ -5,9 +5,9 @@
 
 #include "c10/core/DeviceGuard.h"
 #include "sluice/base/status.h"
-#include "sluice/comm/exceptions.h"
-#include "sluice/comm/mesh.h"
+#include "sluice/comm/sharding/mesh.h"
 #include "sluice/comm/value_codec.h"
+#include "sluice/runtime/exceptions.h"
 
 namespace sluice {
 namespace {

@@ -12,7 +12,7 @@
 #include "sluice/driver/wire.h"
 #include "sluice/proto/driver.grpc.pb.h"
 #include "sluice/rpc/grpc_support.h"
-#include "sluice/rpc/job_file.h"
+#include "sluice/rpc/launch/job_file.h"
 
 namespace sluice {
 namespace {

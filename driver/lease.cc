@@ -3,7 +3,7 @@
 #include "sluice/base/hash.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
-#include "sluice/rpc/job_file.h"
+#include "sluice/rpc/launch/job_file.h"
 
 namespace sluice {
 

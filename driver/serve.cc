@@ -5,12 +5,12 @@
 
 #include "sluice/base/clock.h"
 #include "sluice/base/status.h"
-#include "sluice/comm/exceptions.h"
 #include "sluice/driver/dispatch.h"
 #include "sluice/driver/lease.h"
 #include "sluice/driver/messages.h"
 #include "sluice/driver/service.h"
 #include "sluice/rpc/agree.h"
+#include "sluice/runtime/exceptions.h"
 
 namespace sluice {
 namespace {

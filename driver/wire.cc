@@ -11,7 +11,7 @@
 #include "sluice/base/hash.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
-#include "sluice/comm/exceptions.h"
+#include "sluice/runtime/exceptions.h"
 
 namespace sluice {
 namespace {

@@ -6,8 +6,8 @@
 #include "absl/strings/str_join.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
-#include "sluice/comm/exceptions.h"
-#include "sluice/comm/shard_spec.h"
+#include "sluice/comm/sharding/shard_spec.h"
+#include "sluice/runtime/exceptions.h"
 
 namespace sluice {
 

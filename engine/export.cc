@@ -4,8 +4,8 @@
 
 #include "sluice/base/file.h"
 #include "sluice/base/status.h"
-#include "sluice/comm/exceptions.h"
 #include "sluice/rpc/agree.h"
+#include "sluice/runtime/exceptions.h"
 
 namespace sluice {
 

@@ -2,11 +2,11 @@
 
 #include "ATen/ops/cat.h"
 #include "sluice/base/status.h"
+#include "sluice/comm/collectives/value_collectives.h"
 #include "sluice/comm/value_codec.h"
-#include "sluice/comm/value_collectives.h"
-#include "sluice/nn/master.h"
+#include "sluice/nn/master_weights.h"
 #include "sluice/nn/parameter.h"
-#include "sluice/optimizer/ties.h"
+#include "sluice/optimizer/tied_weights.h"
 
 namespace sluice {
 namespace {

@@ -8,14 +8,14 @@
 #include "c10/util/accumulate.h"
 #include "sluice/base/clock.h"
 #include "sluice/base/status.h"
-#include "sluice/comm/memory_gauge.h"
-#include "sluice/comm/tensor_arena.h"
+#include "sluice/comm/collectives/value_collectives.h"
 #include "sluice/comm/value_codec.h"
-#include "sluice/comm/value_collectives.h"
+#include "sluice/engine/execution/stage.h"
 #include "sluice/engine/local_model.h"
-#include "sluice/engine/stage.h"
-#include "sluice/nn/matmul.h"
+#include "sluice/nn/backend/matmul.h"
 #include "sluice/optimizer/optimizer.h"
+#include "sluice/runtime/memory_gauge.h"
+#include "sluice/runtime/tensor_arena.h"
 
 namespace sluice {
 namespace {
@@ -77,10 +77,10 @@ class Stopwatch {
 using Times = std::array<double, 3>;
 
 // One layer, as a stage of its own.
-class Specimen {
+class LayerProbe {
  public:
   // `others` stands for the rank's other layers, which pass through the caches between two turns of this one.
-  Specimen(const MeshGroups& groups, Precision precision, const at::Tensor& others, Value input, const Value& target)
+  LayerProbe(const MeshGroups& groups, Precision precision, const at::Tensor& others, Value input, const Value& target)
       : groups_(groups),
         precision_(precision),
         others_(others),
@@ -89,10 +89,10 @@ class Specimen {
         host_target_(target),
         target_(MapTensors(target, [&](const at::Tensor& tensor) { return tensor.detach().to(device_); })) {}
 
-  Specimen(const Specimen&) = delete;
-  Specimen& operator=(const Specimen&) = delete;
+  LayerProbe(const LayerProbe&) = delete;
+  LayerProbe& operator=(const LayerProbe&) = delete;
   // A factory may hand out the same module again.
-  ~Specimen() {
+  ~LayerProbe() {
     for (Parameter& parameter : parameters_) parameter.GiveBack();
   }
 
@@ -314,7 +314,7 @@ absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model
   const LayerSpec nothing{
       "empty", [](LayerBuilder&) -> Layer { return [](const Value& input, LayerContext&) { return input; }; }};
   SLUICE_ASSIGN_OR_RETURN(const auto empty,
-                          Specimen(groups, precision, others, at::zeros({1}, at::device(device)).requires_grad_(), {})
+                          LayerProbe(groups, precision, others, at::zeros({1}, at::device(device)).requires_grad_(), {})
                               .Measure(nothing, nullptr, optimizer, replicas));
   ModelProfile profile{.overhead = (empty.first.forward + empty.first.input_grad) / 2, .measured = true};
 
@@ -326,8 +326,9 @@ absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model
     if (kinds.contains(spec.kind) && !is_last) {
       last = kinds[spec.kind];
     } else {
-      SLUICE_ASSIGN_OR_RETURN(last, Specimen(groups, precision, others, last.second, is_last ? sample.target : Value())
-                                        .Measure(spec, is_last ? model.loss : nullptr, optimizer, replicas));
+      SLUICE_ASSIGN_OR_RETURN(last,
+                              LayerProbe(groups, precision, others, last.second, is_last ? sample.target : Value())
+                                  .Measure(spec, is_last ? model.loss : nullptr, optimizer, replicas));
       last.first.forward = std::max(0.0, last.first.forward - empty.first.forward);
       last.first.input_grad = std::max(0.0, last.first.input_grad - empty.first.input_grad);
       if (!spec.kind.empty()) kinds[spec.kind] = last;

@@ -4,10 +4,10 @@
 #define SLUICE_ENGINE_LAYER_TIMING_H_
 
 #include "absl/status/statusor.h"
-#include "sluice/comm/mesh_groups.h"
+#include "sluice/comm/sharding/mesh_groups.h"
 #include "sluice/engine/batch.h"
+#include "sluice/engine/planner/profile.h"
 #include "sluice/engine/precision.h"
-#include "sluice/engine/schedule/profile.h"
 #include "sluice/nn/layer.h"
 #include "sluice/optimizer/options.h"
 

@@ -7,9 +7,9 @@
 #include "ATen/ops/empty.h"
 #include "absl/strings/str_join.h"
 #include "sluice/base/status.h"
-#include "sluice/comm/coalesced.h"
-#include "sluice/nn/master.h"
-#include "sluice/optimizer/ties.h"
+#include "sluice/comm/collectives/coalesced.h"
+#include "sluice/nn/master_weights.h"
+#include "sluice/optimizer/tied_weights.h"
 
 namespace sluice {
 namespace {

@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "sluice/comm/mesh_groups.h"
-#include "sluice/engine/schedule/layout.h"
-#include "sluice/engine/stage.h"
+#include "sluice/comm/sharding/mesh_groups.h"
+#include "sluice/engine/execution/stage.h"
+#include "sluice/engine/planner/layout.h"
 #include "sluice/nn/layer.h"
 #include "sluice/nn/parameter_table.h"
 

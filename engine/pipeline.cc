@@ -13,25 +13,25 @@
 #include "c10/core/GradMode.h"
 #include "sluice/base/hash.h"
 #include "sluice/base/status.h"
-#include "sluice/base/trace.h"
-#include "sluice/comm/coalesced.h"
-#include "sluice/comm/device.h"
-#include "sluice/comm/exceptions.h"
-#include "sluice/comm/value_collectives.h"
-#include "sluice/engine/executor.h"
+#include "sluice/comm/collectives/coalesced.h"
+#include "sluice/comm/collectives/value_collectives.h"
+#include "sluice/engine/execution/executor.h"
 #include "sluice/engine/fetch.h"
-#include "sluice/engine/kernel_check.h"
 #include "sluice/engine/layer_timing.h"
 #include "sluice/engine/local_model.h"
-#include "sluice/engine/schedule/planner.h"
+#include "sluice/engine/planner/planner.h"
 #include "sluice/engine/state.h"
 #include "sluice/engine/trace.h"
+#include "sluice/engine/verify/kernel_check.h"
 #include "sluice/nn/random.h"
+#include "sluice/optimizer/data_parallel.h"
 #include "sluice/optimizer/optimizer.h"
-#include "sluice/optimizer/replicas.h"
-#include "sluice/optimizer/ties.h"
-#include "sluice/optimizer/totals.h"
+#include "sluice/optimizer/step_totals.h"
+#include "sluice/optimizer/tied_weights.h"
 #include "sluice/rpc/agree.h"
+#include "sluice/runtime/device.h"
+#include "sluice/runtime/exceptions.h"
+#include "sluice/runtime/nvtx_range.h"
 
 namespace sluice {
 namespace {
@@ -43,7 +43,7 @@ class RankPipeline final : public Pipeline {
         options_(options),
         limiter_(options.layout.max_outstanding),
         timer_(options.device),
-        feeder_(options.device) {}
+        prefetcher_(options.device) {}
 
   absl::Status Start(const Model& model) {
     return Guarded([&] {
@@ -77,7 +77,7 @@ class RankPipeline final : public Pipeline {
                     /*whole_masters=*/static_cast<bool>(options_.optimizer.torch)};
       buckets_ = AllocateParameters(local_->table, options_.device, bucketing_);
       replicas_ = std::make_unique<Replicas>(*groups_.data, buckets_, bucketing_);
-      totaller_ = std::make_unique<Totaller>(groups_, buckets_);
+      reducer_ = std::make_unique<StepReducer>(groups_, buckets_);
       for (const auto& [name, metric] : model.metrics) metrics_.push_back(name);
       terms_ = at::zeros({2 + 2 * std::ssize(metrics_)}, at::device(options_.device).dtype(at::kDouble));
       SLUICE_RETURN_IF_ERROR(local_->Fill(groups_, options_.seed, options_.load));
@@ -143,11 +143,11 @@ class RankPipeline final : public Pipeline {
       SLUICE_RETURN_IF_ERROR(replicas_->FinishSums());
       session_.Await("the gradients of tied weights");
       SLUICE_RETURN_IF_ERROR(SumTiedGradients(groups_.pipeline->communicator(), local_->table, buckets_));
-      const at::Tensor squares = Timed("the gradient norm", [&] { return totaller_->OwnSquares(); });
+      const at::Tensor squares = Timed("the gradient norm", [&] { return reducer_->OwnSquares(); });
       session_.Await("the other ranks' gradient norms");
       const bool mean = reduction_ == LossReduction::kMean;
       SLUICE_ASSIGN_OR_RETURN(const StepTotals on_device,
-                              totaller_->Reduce(squares, terms_, {mean, LossFactor(), optimizer().clip_norm}));
+                              reducer_->Reduce(squares, terms_, {mean, LossFactor(), optimizer().clip_norm}));
       terms_.zero_();
       microbatches_in_step_ = 0;
       SLUICE_ASSIGN_OR_RETURN(const auto updated, Update(on_device));
@@ -347,16 +347,16 @@ class RankPipeline final : public Pipeline {
 
   // `earlier` counts the microbatches of the step's earlier calls.
   Pass MakePass(const Batch& batch, const Share& share, uint64_t seed, int64_t earlier) {
-    return {schedules_.at(share.most), static_cast<int>(batch.size()), feeder_,
+    return {schedules_.at(share.most), static_cast<int>(batch.size()), prefetcher_,
             [=, this](int microbatch) { return MicrobatchKey(seed, steps_, earlier + share.first + microbatch); },
             layout_.recompute};
   }
 
   absl::StatusOr<std::vector<Stage::Result>> Run(const Batch& batch, const Pass& pass) {
     session_.Work("the preparation of a batch");
-    feeder_.Load(batch, needs_inputs(), needs_targets());
+    prefetcher_.Load(batch, needs_inputs(), needs_targets());
     const absl::Cleanup unload = [&] {
-      feeder_.Clear();
+      prefetcher_.Clear();
       for (const Parameter& parameter : local_->parameters) parameter.rounded.reset();
     };
     return Execute({session_, groups_.pipeline->communicator(), local_->stages, limiter_, timer_}, pass);
@@ -447,7 +447,7 @@ class RankPipeline final : public Pipeline {
 
   template <typename Body>
   std::invoke_result_t<Body> Timed(const std::string& what, const Body& body) {
-    const TraceRange range(what);
+    const NvtxRange range(what);
     session_.Work(what);
     timer_.Start(what);
     auto result = body();
@@ -479,7 +479,7 @@ class RankPipeline final : public Pipeline {
   BucketOptions bucketing_;
   std::vector<Bucket> buckets_;
   std::unique_ptr<Replicas> replicas_;
-  std::unique_ptr<Totaller> totaller_;
+  std::unique_ptr<StepReducer> reducer_;
   std::unique_ptr<Optimizer> optimizer_;
   std::optional<LossScale> loss_scale_;
   std::unique_ptr<CheckpointWriter> writer_;
@@ -488,7 +488,7 @@ class RankPipeline final : public Pipeline {
   std::map<int, CompiledSchedule> schedules_;
   Limiter limiter_;
   BusyTimer timer_;
-  Feeder feeder_;
+  InputPrefetcher prefetcher_;
   int64_t steps_ = 0;
   // Since the last step: the sum of this rank's terms, and the number of microbatches on all replicas.
   at::Tensor terms_;

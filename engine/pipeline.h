@@ -12,11 +12,11 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "sluice/comm/mesh_groups.h"
+#include "sluice/comm/sharding/mesh_groups.h"
 #include "sluice/engine/batch.h"
 #include "sluice/engine/losses.h"
 #include "sluice/engine/pass_options.h"
-#include "sluice/engine/schedule/plan.h"
+#include "sluice/engine/planner/plan.h"
 #include "sluice/nn/layer.h"
 #include "sluice/nn/parameter_table.h"
 #include "sluice/optimizer/options.h"

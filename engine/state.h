@@ -9,7 +9,7 @@
 #include "absl/status/statusor.h"
 #include "sluice/checkpoint/checkpoint.h"
 #include "sluice/checkpoint/writer.h"
-#include "sluice/comm/mesh_groups.h"
+#include "sluice/comm/sharding/mesh_groups.h"
 #include "sluice/nn/parameter_table.h"
 #include "sluice/optimizer/loss_scale.h"
 #include "sluice/optimizer/optimizer.h"

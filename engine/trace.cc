@@ -5,8 +5,8 @@
 #include "sluice/base/clock.h"
 #include "sluice/base/json.h"
 #include "sluice/base/status.h"
+#include "sluice/comm/collectives/value_collectives.h"
 #include "sluice/comm/value_codec.h"
-#include "sluice/comm/value_collectives.h"
 
 namespace sluice {
 namespace {

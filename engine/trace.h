@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "sluice/comm/busy_timer.h"
 #include "sluice/comm/communicator.h"
+#include "sluice/runtime/busy_timer.h"
 
 namespace sluice {
 

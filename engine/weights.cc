@@ -6,9 +6,9 @@
 #include "absl/strings/str_join.h"
 #include "sluice/base/status.h"
 #include "sluice/checkpoint/safetensors.h"
-#include "sluice/comm/exceptions.h"
 #include "sluice/engine/export.h"
 #include "sluice/rpc/agree.h"
+#include "sluice/runtime/exceptions.h"
 
 namespace sluice {
 namespace {

@@ -4,8 +4,8 @@
 #include "ATen/ops/arange.h"
 #include "sluice/base/status.h"
 #include "sluice/comm/join.h"
-#include "sluice/comm/mesh_groups.h"
-#include "sluice/comm/sharded_tensor.h"
+#include "sluice/comm/sharding/mesh_groups.h"
+#include "sluice/comm/sharding/sharded_tensor.h"
 
 namespace sluice {
 

@@ -6,7 +6,7 @@
 #include "ATen/ops/tensor.h"
 #include "c10/core/DeviceGuard.h"
 #include "c10/core/GradMode.h"
-#include "sluice/nn/plain.h"
+#include "sluice/nn/backend/reference_scope.h"
 
 namespace sluice {
 
@@ -30,7 +30,7 @@ int32_t Decoder::Next(std::span<const int32_t> tokens, const Sampling& sampling,
   const c10::DeviceGuard on_device(device_);
   const c10::NoGradGuard no_graph;
   // Our own products are tuned for many rows.
-  const PlainAutogradScope plain;
+  const ReferenceScope plain;
   WeightGradientQueue unused;
   Value value = at::tensor(at::ArrayRef(tokens.data(), tokens.size())).to(device_, at::kLong).unsqueeze(0);
   for (auto& [layer, decoding] : layers_) {

@@ -8,23 +8,25 @@
 #include "ATen/ops/gelu.h"
 #include "ATen/ops/silu.h"
 #include "absl/strings/str_cat.h"
-#include "sluice/models/parts.h"
+#include "sluice/models/building_blocks.h"
 #include "sluice/nn/ops/activation.h"
 #include "sluice/nn/tensor_parallel.h"
 
 namespace sluice {
 namespace {
 
-struct Blueprint : Gpt2Config {
+struct BuildConfig : Gpt2Config {
   std::optional<Lora> lora;
 };
 
-NormWeights DeclareLayerNorm(const Parts& parts, const Gpt2Config& config, const std::string& name) {
-  return parts.DeclareNorm(name, config.width, /*biased=*/true, config.norm_epsilon);
+NormWeights DeclareLayerNorm(const ParameterFactory& factory, const Gpt2Config& config, const std::string& name) {
+  return factory.DeclareNorm(name, config.hidden_size, /*biased=*/true, config.norm_epsilon);
 }
 
 // A projection that adds to the residual stream starts smaller, by the number of them.
-double ResidualDeviation(const Gpt2Config& config) { return config.initializer_range / std::sqrt(2 * config.blocks); }
+double ResidualDeviation(const Gpt2Config& config) {
+  return config.initializer_range / std::sqrt(2 * config.num_layers);
+}
 
 at::Tensor Dropout(const LayerContext& context, const at::Tensor& x, double share) {
   return at::dropout(x, share, context.training);
@@ -40,25 +42,25 @@ at::Tensor Expand(LayerContext& context, const Projection& in, const at::Tensor&
 
 ParameterSpec TokenTable(const Gpt2Config& config, std::string name = "transformer.wte.weight") {
   return {.name = std::move(name),
-          .shape = {config.vocabulary_size, config.width},
+          .shape = {config.vocabulary_size, config.hidden_size},
           .initializer = Normal(config.initializer_range),
           .partition = Partition{.dim = 0},
           .compact = true};
 }
 
-Layer BuildEmbedding(const Blueprint& config, LayerBuilder& builder) {
-  const Parts parts{builder, config.lora};
-  const Parameter& tokens = parts.Declare(TokenTable(config));
-  const Parameter& positions = parts.Declare({.name = "transformer.wpe.weight",
-                                              .shape = {config.positions, config.width},
-                                              .initializer = Normal(config.initializer_range),
-                                              .compact = true});
+Layer BuildEmbedding(const BuildConfig& config, LayerBuilder& builder) {
+  const ParameterFactory factory{builder, config.lora};
+  const Parameter& tokens = factory.Declare(TokenTable(config));
+  const Parameter& positions = factory.Declare({.name = "transformer.wpe.weight",
+                                                .shape = {config.max_positions, config.hidden_size},
+                                                .initializer = Normal(config.initializer_range),
+                                                .compact = true});
   return [config, &tokens, &positions](const Value& input, LayerContext& context) -> Value {
     const at::Tensor& ids = input.toTensor();
     const int64_t first = FirstPosition(context);
     const int64_t end = first + ids.size(-1);
-    TORCH_CHECK(end <= config.positions, "a sequence of ", end, " tokens is longer than the model's ",
-                config.positions);
+    TORCH_CHECK(end <= config.max_positions, "a sequence of ", end, " tokens is longer than the model's ",
+                config.max_positions);
     const at::Tensor words = VocabularyParallelEmbedding(context, ids, tokens).to(context.residual_precision);
     return Dropout(context, words.add(Embedding(context, at::arange(first, end, ids.options()), positions)),
                    config.embedding_dropout);
@@ -66,23 +68,24 @@ Layer BuildEmbedding(const Blueprint& config, LayerBuilder& builder) {
 }
 
 // GPT-2's projections all have a bias, and weights of [in, out].
-Projection DeclareProjection(const Parts& parts, Projection::Output output, int64_t in, double deviation,
-                             bool by_output) {
-  return {parts, {{std::move(output)}, in, /*biased=*/true, deviation, by_output, WeightLayout::kInOut}};
+Projection DeclareProjection(const ParameterFactory& factory, Projection::Output output, int64_t in, double deviation,
+                             bool column_parallel) {
+  return {factory, {{std::move(output)}, in, /*biased=*/true, deviation, column_parallel, WeightLayout::kInOut}};
 }
 
-Layer BuildAttention(const Blueprint& config, int block, LayerBuilder& builder) {
-  const Parts parts{builder, config.lora};
+Layer BuildAttention(const BuildConfig& config, int block, LayerBuilder& builder) {
+  const ParameterFactory factory{builder, config.lora};
   const std::string prefix = absl::StrCat("transformer.h.", block);
-  const NormWeights norm = DeclareLayerNorm(parts, config, prefix + ".ln_1");
-  const int64_t head_dim = config.width / config.heads;
-  const Projection qkv = DeclareProjection(parts, {prefix + ".attn.c_attn", 3 * config.width, head_dim, /*sections=*/3},
-                                           config.width, config.initializer_range, /*by_output=*/true);
-  const Projection out = DeclareProjection(parts, {prefix + ".attn.c_proj", config.width, head_dim}, config.width,
-                                           ResidualDeviation(config), /*by_output=*/false);
+  const NormWeights norm = DeclareLayerNorm(factory, config, prefix + ".ln_1");
+  const int64_t head_dim = config.hidden_size / config.num_heads;
+  const Projection qkv =
+      DeclareProjection(factory, {prefix + ".attn.c_attn", 3 * config.hidden_size, head_dim, /*sections=*/3},
+                        config.hidden_size, config.initializer_range, /*column_parallel=*/true);
+  const Projection out = DeclareProjection(factory, {prefix + ".attn.c_proj", config.hidden_size, head_dim},
+                                           config.hidden_size, ResidualDeviation(config), /*column_parallel=*/false);
   const AttentionSpec spec{
       .head_dim = head_dim,
-      .scale = (config.scale_by_head_width ? 1 / std::sqrt(head_dim) : 1) / (config.scale_by_depth ? block + 1 : 1),
+      .scale = (config.scale_by_head_dim ? 1 / std::sqrt(head_dim) : 1) / (config.scale_by_depth ? block + 1 : 1),
       .dropout = config.attention_dropout};
   return [=](const Value& input, LayerContext& context) -> Value {
     const auto [stream, x] = EnterResidual(context, input, norm);
@@ -91,14 +94,15 @@ Layer BuildAttention(const Blueprint& config, int block, LayerBuilder& builder) 
   };
 }
 
-Layer BuildMlp(const Blueprint& config, int block, LayerBuilder& builder) {
-  const Parts parts{builder, config.lora};
+Layer BuildMlp(const BuildConfig& config, int block, LayerBuilder& builder) {
+  const ParameterFactory factory{builder, config.lora};
   const std::string prefix = absl::StrCat("transformer.h.", block);
-  const NormWeights norm = DeclareLayerNorm(parts, config, prefix + ".ln_2");
-  const Projection in = DeclareProjection(parts, {prefix + ".mlp.c_fc", config.inner_width}, config.width,
-                                          config.initializer_range, /*by_output=*/true);
-  const Projection out = DeclareProjection(parts, {prefix + ".mlp.c_proj", config.width}, config.inner_width,
-                                           ResidualDeviation(config), /*by_output=*/false);
+  const NormWeights norm = DeclareLayerNorm(factory, config, prefix + ".ln_2");
+  const Projection in = DeclareProjection(factory, {prefix + ".mlp.c_fc", config.intermediate_size}, config.hidden_size,
+                                          config.initializer_range, /*column_parallel=*/true);
+  const Projection out =
+      DeclareProjection(factory, {prefix + ".mlp.c_proj", config.hidden_size}, config.intermediate_size,
+                        ResidualDeviation(config), /*column_parallel=*/false);
   return [=](const Value& input, LayerContext& context) -> Value {
     const auto [stream, x] = EnterResidual(context, input, norm);
     const at::Tensor update = out(context, Expand(context, in, x, config.activation));
@@ -106,29 +110,30 @@ Layer BuildMlp(const Blueprint& config, int block, LayerBuilder& builder) {
   };
 }
 
-Layer BuildHead(const Blueprint& config, LayerBuilder& builder) {
-  const Parts parts{builder, config.lora};
-  const NormWeights norm = DeclareLayerNorm(parts, config, "transformer.ln_f");
-  const Parameter& table = parts.Declare(config.tied ? TokenTable(config) : TokenTable(config, "lm_head.weight"));
+Layer BuildHead(const BuildConfig& config, LayerBuilder& builder) {
+  const ParameterFactory factory{builder, config.lora};
+  const NormWeights norm = DeclareLayerNorm(factory, config, "transformer.ln_f");
+  const Parameter& table =
+      factory.Declare(config.tie_word_embeddings ? TokenTable(config) : TokenTable(config, "lm_head.weight"));
   return [norm, &table](const Value& input, LayerContext& context) -> Value {
     return TargetLogProbabilities(context, EnterResidual(context, input, norm).normalised, table);
   };
 }
 
 Model MakeModel(const Gpt2Config& given, int64_t length, const std::optional<Lora>& lora) {
-  const Blueprint config{given, lora};
-  const int64_t width = config.width;
-  const int64_t inner = config.inner_width;
+  const BuildConfig config{given, lora};
+  const int64_t hidden_size = config.hidden_size;
+  const int64_t inner = config.intermediate_size;
   Model model{.loss = NextTokenLoss};
-  AddLayer(model, "embedding", "", std::bind_front(BuildEmbedding, config), 0, width);
-  for (int block = 0; block < config.blocks; ++block) {
+  AddLayer(model, "embedding", "", std::bind_front(BuildEmbedding, config), 0, hidden_size);
+  for (int block = 0; block < config.num_layers; ++block) {
     AddLayer(model, absl::StrCat("h.", block, ".attn"), "attention", std::bind_front(BuildAttention, config, block),
-             (4 * width + 2 * length) * width, 6 * width);
+             (4 * hidden_size + 2 * length) * hidden_size, 6 * hidden_size);
     AddLayer(model, absl::StrCat("h.", block, ".mlp"), "mlp", std::bind_front(BuildMlp, config, block),
-             2 * width * inner, 2 * (width + inner));
+             2 * hidden_size * inner, 2 * (hidden_size + inner));
   }
-  AddLayer(model, "head", "", std::bind_front(BuildHead, config), width * config.vocabulary_size,
-           2 * width + config.vocabulary_size);
+  AddLayer(model, "head", "", std::bind_front(BuildHead, config), hidden_size * config.vocabulary_size,
+           2 * hidden_size + config.vocabulary_size);
   return model;
 }
 
@@ -136,21 +141,22 @@ Model MakeModel(const Gpt2Config& given, int64_t length, const std::optional<Lor
 
 LanguageModel Gpt2(const Gpt2Config& config) {
   return {.vocabulary_size = config.vocabulary_size,
-          .max_sequence_length = config.positions,
+          .max_sequence_length = config.max_positions,
           .make = std::bind_front(MakeModel, config),
           .architecture = "GPT2LMHeadModel",
           .base_prefix = "transformer.",
           .transposed = true,
           // Causal masks, and a second copy of a tied table.
           .is_redundant =
-              [tied = config.tied](std::string_view name) {
+              [tied = config.tie_word_embeddings](std::string_view name) {
                 return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
                        (tied && name == "lm_head.weight");
               },
-          .work = {.block_weights = config.blocks * config.width * (4 * config.width + 2 * config.inner_width),
-                   .head_weights = config.width * config.vocabulary_size,
-                   .attention_size = config.width,
-                   .windows = std::vector<int64_t>(config.blocks)}};
+          .work = {.block_weights =
+                       config.num_layers * config.hidden_size * (4 * config.hidden_size + 2 * config.intermediate_size),
+                   .head_weights = config.hidden_size * config.vocabulary_size,
+                   .attention_size = config.hidden_size,
+                   .windows = std::vector<int64_t>(config.num_layers)}};
 }
 
 }  // namespace sluice

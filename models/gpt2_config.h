@@ -15,12 +15,12 @@ struct Gpt2Config {
   static absl::StatusOr<Gpt2Config> Parse(const Json& json);
 
   int64_t vocabulary_size = 50257;
-  int64_t positions = 1024;
-  int64_t width = 768;
-  int64_t blocks = 12;
-  int64_t heads = 12;
-  // 0 until Parse() makes it four times the width.
-  int64_t inner_width = 0;
+  int64_t max_positions = 1024;
+  int64_t hidden_size = 768;
+  int64_t num_layers = 12;
+  int64_t num_heads = 12;
+  // 0 until Parse() makes it four times the hidden_size.
+  int64_t intermediate_size = 0;
   // gelu_new, gelu_pytorch_tanh, gelu_fast, gelu, relu, silu or swish.
   std::string activation = "gelu_new";
   double embedding_dropout = 0.1;
@@ -28,9 +28,9 @@ struct Gpt2Config {
   double residual_dropout = 0.1;
   double norm_epsilon = 1e-5;
   double initializer_range = 0.02;
-  bool scale_by_head_width = true;
+  bool scale_by_head_dim = true;
   bool scale_by_depth = false;
-  bool tied = true;
+  bool tie_word_embeddings = true;
 };
 
 }  // namespace sluice

@@ -6,7 +6,7 @@
 
 #include "ATen/ops/where.h"
 #include "absl/strings/str_cat.h"
-#include "sluice/models/parts.h"
+#include "sluice/models/building_blocks.h"
 #include "sluice/nn/ops/activation.h"
 #include "sluice/nn/ops/rope.h"
 #include "sluice/nn/tensor_parallel.h"
@@ -14,18 +14,19 @@
 namespace sluice {
 namespace {
 
-struct Blueprint : LlamaConfig {
+struct BuildConfig : LlamaConfig {
   std::optional<Lora> lora;
   std::shared_ptr<RotaryEmbedding> rope;
 };
 
-NormWeights DeclareRmsNorm(const Parts& parts, const Blueprint& config, const std::string& name, int64_t size) {
-  return parts.DeclareNorm(name, size, /*biased=*/false, config.norm_epsilon);
+NormWeights DeclareRmsNorm(const ParameterFactory& factory, const BuildConfig& config, const std::string& name,
+                           int64_t size) {
+  return factory.DeclareNorm(name, size, /*biased=*/false, config.norm_epsilon);
 }
 
-ParameterSpec TokenTable(const Blueprint& config, bool of_head) {
+ParameterSpec TokenTable(const BuildConfig& config, bool of_head) {
   ParameterSpec spec{.name = of_head ? "lm_head.weight" : "model.embed_tokens.weight",
-                     .shape = {config.vocabulary_size, config.width},
+                     .shape = {config.vocabulary_size, config.hidden_size},
                      .partition = Partition{.dim = 0},
                      .compact = true};
   spec.initializer = [normal = Normal(config.initializer_range),
@@ -37,8 +38,8 @@ ParameterSpec TokenTable(const Blueprint& config, bool of_head) {
   return spec;
 }
 
-Layer BuildEmbedding(const Blueprint& config, LayerBuilder& builder) {
-  const Parameter& table = Parts{builder, config.lora}.Declare(TokenTable(config, /*of_head=*/false));
+Layer BuildEmbedding(const BuildConfig& config, LayerBuilder& builder) {
+  const Parameter& table = ParameterFactory{builder, config.lora}.Declare(TokenTable(config, /*of_head=*/false));
   return [&table, padding = config.padding_token](const Value& input, LayerContext& context) -> Value {
     const at::Tensor rows =
         VocabularyParallelEmbedding(context, input.toTensor(), table).to(context.residual_precision);
@@ -47,37 +48,37 @@ Layer BuildEmbedding(const Blueprint& config, LayerBuilder& builder) {
   };
 }
 
-Layer BuildAttention(const Blueprint& config, int block, LayerBuilder& builder) {
-  const Parts parts{builder, config.lora};
+Layer BuildAttention(const BuildConfig& config, int block, LayerBuilder& builder) {
+  const ParameterFactory factory{builder, config.lora};
   const std::string prefix = absl::StrCat("model.layers.", block, ".self_attn.");
-  const int64_t head = config.head_width;
-  const int64_t group_size = config.heads / config.key_heads;
+  const int64_t head = config.head_dim;
+  const int64_t group_size = config.num_heads / config.num_kv_heads;
   const NormWeights norm =
-      DeclareRmsNorm(parts, config, absl::StrCat("model.layers.", block, ".input_layernorm"), config.width);
+      DeclareRmsNorm(factory, config, absl::StrCat("model.layers.", block, ".input_layernorm"), config.hidden_size);
   // A rank takes whole key heads, each with its queries.
   const auto heads = [&](const char* name, int64_t unit) {
-    return Projection::Output{prefix + name, config.key_heads * unit, unit};
+    return Projection::Output{prefix + name, config.num_kv_heads * unit, unit};
   };
-  const Projection qkv(parts,
+  const Projection qkv(factory,
                        {.outputs = {heads("q_proj", group_size * head), heads("k_proj", head), heads("v_proj", head)},
-                        .in = config.width,
-                        .biased = config.input_biases,
+                        .in = config.hidden_size,
+                        .biased = config.qkv_bias,
                         .deviation = config.initializer_range,
-                        .by_output = true});
-  const Projection out(parts, {.outputs = {{prefix + "o_proj", config.width, group_size * head}},
-                               .in = config.heads * head,
-                               .biased = config.output_bias,
-                               .deviation = config.initializer_range,
-                               .by_output = false});
+                        .column_parallel = true});
+  const Projection out(factory, {.outputs = {{prefix + "o_proj", config.hidden_size, group_size * head}},
+                                 .in = config.num_heads * head,
+                                 .biased = config.output_bias,
+                                 .deviation = config.initializer_range,
+                                 .column_parallel = false});
   AttentionSpec spec{.head_dim = head,
                      .group_size = group_size,
                      .scale = 1 / std::sqrt(head),
                      .dropout = config.attention_dropout,
                      .window = config.windows[block],
                      .norm_epsilon = config.norm_epsilon};
-  if (config.head_norms) {
-    spec.query_norm = DeclareRmsNorm(parts, config, prefix + "q_norm", head).weight;
-    spec.key_norm = DeclareRmsNorm(parts, config, prefix + "k_norm", head).weight;
+  if (config.qk_norm) {
+    spec.query_norm = DeclareRmsNorm(factory, config, prefix + "q_norm", head).weight;
+    spec.key_norm = DeclareRmsNorm(factory, config, prefix + "k_norm", head).weight;
   }
   return [=, rope = config.rope](const Value& input, LayerContext& context) -> Value {
     const auto [stream, x] = EnterResidual(context, input, norm);
@@ -87,21 +88,21 @@ Layer BuildAttention(const Blueprint& config, int block, LayerBuilder& builder) 
   };
 }
 
-Layer BuildMlp(const Blueprint& config, int block, LayerBuilder& builder) {
-  const Parts parts{builder, config.lora};
+Layer BuildMlp(const BuildConfig& config, int block, LayerBuilder& builder) {
+  const ParameterFactory factory{builder, config.lora};
   const std::string prefix = absl::StrCat("model.layers.", block, ".");
-  const NormWeights norm = DeclareRmsNorm(parts, config, prefix + "post_attention_layernorm", config.width);
-  const Projection gate_up(
-      parts, {.outputs = {{prefix + "mlp.gate_proj", config.inner_width}, {prefix + "mlp.up_proj", config.inner_width}},
-              .in = config.width,
-              .biased = config.mlp_biases,
-              .deviation = config.initializer_range,
-              .by_output = true});
-  const Projection down(parts, {.outputs = {{prefix + "mlp.down_proj", config.width}},
-                                .in = config.inner_width,
-                                .biased = config.mlp_biases,
-                                .deviation = config.initializer_range,
-                                .by_output = false});
+  const NormWeights norm = DeclareRmsNorm(factory, config, prefix + "post_attention_layernorm", config.hidden_size);
+  const Projection gate_up(factory, {.outputs = {{prefix + "mlp.gate_proj", config.intermediate_size},
+                                                 {prefix + "mlp.up_proj", config.intermediate_size}},
+                                     .in = config.hidden_size,
+                                     .biased = config.mlp_biases,
+                                     .deviation = config.initializer_range,
+                                     .column_parallel = true});
+  const Projection down(factory, {.outputs = {{prefix + "mlp.down_proj", config.hidden_size}},
+                                  .in = config.intermediate_size,
+                                  .biased = config.mlp_biases,
+                                  .deviation = config.initializer_range,
+                                  .column_parallel = false});
   return [=](const Value& input, LayerContext& context) -> Value {
     const auto [stream, x] = EnterResidual(context, input, norm);
     const at::Tensor hidden = Activate(ActivationKind::kSwiGlu, gate_up(context, x), nullptr, context.precision);
@@ -109,53 +110,53 @@ Layer BuildMlp(const Blueprint& config, int block, LayerBuilder& builder) {
   };
 }
 
-Layer BuildHead(const Blueprint& config, LayerBuilder& builder) {
-  const Parts parts{builder, config.lora};
-  const NormWeights norm = DeclareRmsNorm(parts, config, "model.norm", config.width);
-  const Parameter& table = parts.Declare(TokenTable(config, /*of_head=*/!config.tied));
+Layer BuildHead(const BuildConfig& config, LayerBuilder& builder) {
+  const ParameterFactory factory{builder, config.lora};
+  const NormWeights norm = DeclareRmsNorm(factory, config, "model.norm", config.hidden_size);
+  const Parameter& table = factory.Declare(TokenTable(config, /*of_head=*/!config.tie_word_embeddings));
   return [norm, &table](const Value& input, LayerContext& context) -> Value {
     return TargetLogProbabilities(context, EnterResidual(context, input, norm).normalised, table);
   };
 }
 
 Model MakeModel(const LlamaConfig& given, int64_t length, const std::optional<Lora>& lora) {
-  const Blueprint config{given, lora, std::make_shared<RotaryEmbedding>(given.frequencies)};
-  const int64_t width = config.width;
-  const int64_t queries = config.heads * config.head_width;
-  const int64_t keys = config.key_heads * config.head_width;
+  const BuildConfig config{given, lora, std::make_shared<RotaryEmbedding>(given.rope_frequencies)};
+  const int64_t hidden_size = config.hidden_size;
+  const int64_t queries = config.num_heads * config.head_dim;
+  const int64_t keys = config.num_kv_heads * config.head_dim;
   Model model{.loss = NextTokenLoss};
-  AddLayer(model, "embedding", "", std::bind_front(BuildEmbedding, config), 0, width);
+  AddLayer(model, "embedding", "", std::bind_front(BuildEmbedding, config), 0, hidden_size);
   for (int block = 0; const int64_t window : config.windows) {
     AddLayer(model, absl::StrCat("layers.", block, ".attn"), absl::StrCat("attention ", window),
-             std::bind_front(BuildAttention, config, block), 2 * width * (queries + keys) + 2 * length * queries,
-             2 * width + 4 * (queries + keys));
+             std::bind_front(BuildAttention, config, block), 2 * hidden_size * (queries + keys) + 2 * length * queries,
+             2 * hidden_size + 4 * (queries + keys));
     AddLayer(model, absl::StrCat("layers.", block, ".mlp"), "mlp", std::bind_front(BuildMlp, config, block),
-             3 * width * config.inner_width, 2 * width + 3 * config.inner_width);
+             3 * hidden_size * config.intermediate_size, 2 * hidden_size + 3 * config.intermediate_size);
     ++block;
   }
-  AddLayer(model, "head", "", std::bind_front(BuildHead, config), width * config.vocabulary_size,
-           2 * width + config.vocabulary_size);
+  AddLayer(model, "head", "", std::bind_front(BuildHead, config), hidden_size * config.vocabulary_size,
+           2 * hidden_size + config.vocabulary_size);
   return model;
 }
 
 }  // namespace
 
 LanguageModel Llama(const LlamaConfig& config) {
-  return {
-      .vocabulary_size = config.vocabulary_size,
-      .max_sequence_length = config.positions,
-      .make = std::bind_front(MakeModel, config),
-      .architecture = config.architecture,
-      .base_prefix = "model.",
-      .is_redundant =
-          [tied = config.tied](std::string_view name) {
-            return name.ends_with("rotary_emb.inv_freq") || (tied && name == "lm_head.weight");
-          },
-      .work = {.block_weights = std::ssize(config.windows) * config.width *
-                                (2 * (config.heads + config.key_heads) * config.head_width + 3 * config.inner_width),
-               .head_weights = config.width * config.vocabulary_size,
-               .attention_size = config.heads * config.head_width,
-               .windows = config.windows}};
+  return {.vocabulary_size = config.vocabulary_size,
+          .max_sequence_length = config.max_positions,
+          .make = std::bind_front(MakeModel, config),
+          .architecture = config.architecture,
+          .base_prefix = "model.",
+          .is_redundant =
+              [tied = config.tie_word_embeddings](std::string_view name) {
+                return name.ends_with("rotary_emb.inv_freq") || (tied && name == "lm_head.weight");
+              },
+          .work = {.block_weights =
+                       std::ssize(config.windows) * config.hidden_size *
+                       (2 * (config.num_heads + config.num_kv_heads) * config.head_dim + 3 * config.intermediate_size),
+                   .head_weights = config.hidden_size * config.vocabulary_size,
+                   .attention_size = config.num_heads * config.head_dim,
+                   .windows = config.windows}};
 }
 
 }  // namespace sluice

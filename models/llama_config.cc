@@ -11,7 +11,7 @@ namespace sluice {
 namespace {
 
 // Version 5 has everything in rope_parameters. Version 4 has rope_theta beside rope_scaling.
-absl::StatusOr<std::vector<float>> ReadFrequencies(const Json& json, int64_t head_width) {
+absl::StatusOr<std::vector<float>> ReadFrequencies(const Json& json, int64_t head_dim) {
   const char* section = json.value("rope_scaling", Json()).empty() ? "rope_parameters" : "rope_scaling";
   Json rope = json.value(section, Json());
   if (!rope.is_null() && !rope.is_object()) return BadInput(section, " must hold keys and values");
@@ -40,18 +40,18 @@ absl::StatusOr<std::vector<float>> ReadFrequencies(const Json& json, int64_t hea
   if (type == "llama3" && (low == 0 || high <= low || trained_length == 0))
     return BadInput(section, " needs low_freq_factor, a larger high_freq_factor, and original_max_position_embeddings");
 
-  std::vector<float> frequencies(head_width / 2);
-  for (int64_t i = 0; i < head_width / 2; ++i) {
+  std::vector<float> rope_frequencies(head_dim / 2);
+  for (int64_t i = 0; i < head_dim / 2; ++i) {
     // In float32, as the models were trained.
     const float plain =
-        1 / std::pow(static_cast<float>(theta), static_cast<float>(2 * i) / static_cast<float>(head_width));
+        1 / std::pow(static_cast<float>(theta), static_cast<float>(2 * i) / static_cast<float>(head_dim));
     // Llama 3 slows the pairs that made few turns over its first length, and leaves those that made many.
     const double kept =
         type == "llama3" ? std::clamp((trained_length * plain / (2 * std::numbers::pi) - low) / (high - low), 0.0, 1.0)
                          : 0;
-    frequencies[i] = type == "default" ? plain : static_cast<float>(std::lerp(plain / factor, plain, kept));
+    rope_frequencies[i] = type == "default" ? plain : static_cast<float>(std::lerp(plain / factor, plain, kept));
   }
-  return frequencies;
+  return rope_frequencies;
 }
 
 absl::StatusOr<std::vector<int64_t>> ReadWindows(const Json& json, const std::string& family, int64_t blocks) {
@@ -92,34 +92,34 @@ absl::StatusOr<LlamaConfig> LlamaConfig::Parse(const Json& json) {
   }
   // The defaults are those of each family's class.
   LlamaConfig config{.architecture = static_cast<char>(family[0] - 'a' + 'A') + family.substr(1) + "ForCausalLM",
-                     .positions = family == "llama"     ? 2048
-                                  : family == "mistral" ? 131072
-                                                        : 32768,
-                     .key_heads = family == "llama"     ? 0
-                                  : family == "mistral" ? 8
-                                                        : 32,
-                     .head_width = family == "qwen3" ? 128 : 0,
-                     .head_norms = family == "qwen3"};
+                     .max_positions = family == "llama"     ? 2048
+                                      : family == "mistral" ? 131072
+                                                            : 32768,
+                     .num_kv_heads = family == "llama"     ? 0
+                                     : family == "mistral" ? 8
+                                                           : 32,
+                     .head_dim = family == "qwen3" ? 128 : 0,
+                     .qk_norm = family == "qwen3"};
   int64_t blocks = 0;
   ConfigReader reader(json);
   reader.Size({"vocab_size"}, config.vocabulary_size, 1 << 28);
-  reader.Size({"max_position_embeddings"}, config.positions, 1 << 28);
-  reader.Size({"hidden_size"}, config.width, 1 << 20);
-  reader.Size({"intermediate_size"}, config.inner_width, 1 << 22);
+  reader.Size({"max_position_embeddings"}, config.max_positions, 1 << 28);
+  reader.Size({"hidden_size"}, config.hidden_size, 1 << 20);
+  reader.Size({"intermediate_size"}, config.intermediate_size, 1 << 22);
   reader.Size({"num_hidden_layers"}, blocks, 1 << 12);
-  reader.Size({"num_attention_heads"}, config.heads, 1 << 16);
-  reader.OptionalSize("num_key_value_heads", config.key_heads, 1 << 16);
-  reader.OptionalSize("head_dim", config.head_width, 1 << 16);
+  reader.Size({"num_attention_heads"}, config.num_heads, 1 << 16);
+  reader.OptionalSize("num_key_value_heads", config.num_kv_heads, 1 << 16);
+  reader.OptionalSize("head_dim", config.head_dim, 1 << 16);
   reader.Fraction("rms_norm_eps", config.norm_epsilon);
   reader.Fraction("attention_dropout", config.attention_dropout);
   reader.Fraction("initializer_range", config.initializer_range);
-  reader.Flag("tie_word_embeddings", config.tied);
-  config.input_biases = family == "qwen2";
+  reader.Flag("tie_word_embeddings", config.tie_word_embeddings);
+  config.qkv_bias = family == "qwen2";
   if (family == "llama" || family == "qwen3") {
     reader.Flag("attention_bias", config.output_bias);
-    config.input_biases = config.output_bias;
+    config.qkv_bias = config.output_bias;
   } else {
-    reader.Only("attention_bias", config.input_biases);
+    reader.Only("attention_bias", config.qkv_bias);
   }
   family == "llama" ? reader.Flag("mlp_bias", config.mlp_biases) : reader.Only("mlp_bias", false);
   if (json.contains("pad_token_id") && !reader.IsNull("pad_token_id")) {
@@ -136,14 +136,14 @@ absl::StatusOr<LlamaConfig> LlamaConfig::Parse(const Json& json) {
     reader.Only(name, false);
   SLUICE_RETURN_IF_ERROR(reader.status());
 
-  if (config.key_heads == 0) config.key_heads = config.heads;
-  if (config.head_width == 0) config.head_width = config.width / config.heads;
-  if (config.heads % config.key_heads != 0)
-    return BadInput("num_attention_heads (", config.heads, ") is not a multiple of num_key_value_heads (",
-                    config.key_heads, ")");
-  if (config.head_width % 2 != 0 || config.head_width == 0)
-    return BadInput("head_dim (", config.head_width, ") must be even, and above 0");
-  SLUICE_ASSIGN_OR_RETURN(config.frequencies, ReadFrequencies(json, config.head_width));
+  if (config.num_kv_heads == 0) config.num_kv_heads = config.num_heads;
+  if (config.head_dim == 0) config.head_dim = config.hidden_size / config.num_heads;
+  if (config.num_heads % config.num_kv_heads != 0)
+    return BadInput("num_attention_heads (", config.num_heads, ") is not a multiple of num_key_value_heads (",
+                    config.num_kv_heads, ")");
+  if (config.head_dim % 2 != 0 || config.head_dim == 0)
+    return BadInput("head_dim (", config.head_dim, ") must be even, and above 0");
+  SLUICE_ASSIGN_OR_RETURN(config.rope_frequencies, ReadFrequencies(json, config.head_dim));
   SLUICE_ASSIGN_OR_RETURN(config.windows, ReadWindows(json, family, blocks));
   return config;
 }

@@ -19,22 +19,22 @@ struct LlamaConfig {
 
   std::string architecture;
   int64_t vocabulary_size = 0;
-  int64_t positions = 0;
-  int64_t width = 0;
-  int64_t inner_width = 0;
-  int64_t heads = 0;
-  int64_t key_heads = 0;
-  int64_t head_width = 0;
+  int64_t max_positions = 0;
+  int64_t hidden_size = 0;
+  int64_t intermediate_size = 0;
+  int64_t num_heads = 0;
+  int64_t num_kv_heads = 0;
+  int64_t head_dim = 0;
   // For each block, as in AttentionOptions.
   std::vector<int64_t> windows;
   // In radians for each position, one for each pair of a head's numbers.
-  std::vector<float> frequencies;
-  bool input_biases = false;
+  std::vector<float> rope_frequencies;
+  bool qkv_bias = false;
   bool output_bias = false;
   bool mlp_biases = false;
   // Whether queries and keys are normalised.
-  bool head_norms = false;
-  bool tied = false;
+  bool qk_norm = false;
+  bool tie_word_embeddings = false;
   // A token whose embedding takes no gradient as an input.
   std::optional<int64_t> padding_token;
   double norm_epsilon = 1e-6;

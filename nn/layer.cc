@@ -4,8 +4,8 @@
 #include "c10/core/GradMode.h"
 #include "sluice/base/hash.h"
 #include "sluice/base/status.h"
-#include "sluice/comm/exceptions.h"
 #include "sluice/nn/random.h"
+#include "sluice/runtime/exceptions.h"
 
 namespace sluice {
 

@@ -6,7 +6,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
-#include "sluice/comm/exceptions.h"
+#include "sluice/runtime/exceptions.h"
 #include "torch/nn/module.h"
 
 namespace sluice::internal {

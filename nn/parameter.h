@@ -9,7 +9,7 @@
 
 #include "ATen/core/Generator.h"
 #include "ATen/core/Tensor.h"
-#include "sluice/nn/partition.h"
+#include "sluice/comm/sharding/partition.h"
 
 namespace sluice {
 

@@ -13,7 +13,7 @@
 
 #include "absl/status/statusor.h"
 #include "c10/core/ScalarType.h"
-#include "sluice/nn/partition.h"
+#include "sluice/comm/sharding/partition.h"
 
 namespace sluice {
 

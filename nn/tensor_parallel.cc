@@ -3,10 +3,10 @@
 #include "ATen/ops/cross_entropy_loss.h"
 #include "ATen/ops/stack.h"
 #include "sluice/base/hash.h"
-#include "sluice/comm/exceptions.h"
-#include "sluice/comm/gradient_rule.h"
-#include "sluice/comm/sharded_tensor.h"
-#include "sluice/nn/shards.h"
+#include "sluice/comm/sharding/sharded_tensor.h"
+#include "sluice/nn/tensor_parallel_sums.h"
+#include "sluice/runtime/exceptions.h"
+#include "sluice/runtime/gradient_rule.h"
 
 namespace sluice {
 namespace {
@@ -37,11 +37,7 @@ LocalIndices Localise(const at::Tensor& indices, Range range, int64_t size) {
 }  // namespace
 
 at::Tensor EnterShards(const LayerContext& context, const at::Tensor& input) {
-  Group* const group = context.tensor_group;
-  if (group == nullptr) return input;
-  return WithGradientRule(
-      input, [&] { return input.detach(); },
-      {.backward = [group](const at::Tensor& gradient, const at::Tensor&) { return SumOver(*group, gradient); }});
+  return EnterShards(context.tensor_group, input);
 }
 
 at::Tensor ColumnParallelLinear(LayerContext& context, const at::Tensor& input, const Parameter& weight,

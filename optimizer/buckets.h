@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "ATen/core/Tensor.h"
-#include "sluice/comm/shard_spec.h"
+#include "sluice/comm/sharding/shard_spec.h"
 #include "sluice/nn/kernels/args.h"
-#include "sluice/nn/master.h"
+#include "sluice/nn/master_weights.h"
 #include "sluice/nn/parameter_table.h"
 
 namespace sluice {

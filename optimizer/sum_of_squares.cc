@@ -5,7 +5,7 @@
 
 #include "ATen/ops/linalg_vector_norm.h"
 #include "ATen/ops/tensor.h"
-#include "sluice/nn/backend.h"
+#include "sluice/nn/backend/dispatch.h"
 #include "sluice/nn/kernels/square_bins.h"
 
 namespace sluice {

@@ -9,7 +9,7 @@
 #include "ATen/ops/randperm.h"
 #include "ATen/ops/zeros.h"
 #include "gtest/gtest.h"
-#include "sluice/nn/plain.h"
+#include "sluice/nn/backend/reference_scope.h"
 
 namespace sluice {
 namespace {
@@ -28,7 +28,7 @@ class SumOfSquaresTest : public testing::TestWithParam<bool> {
   }
 
  private:
-  std::optional<PlainAutogradScope> plain_;
+  std::optional<ReferenceScope> plain_;
 };
 
 INSTANTIATE_TEST_SUITE_P(Backends, SumOfSquaresTest, testing::Bool());

@@ -4,7 +4,7 @@
 
 #include "ATen/ops/_fused_adamw.h"
 #include "ATen/ops/_fused_sgd.h"
-#include "sluice/nn/backend.h"
+#include "sluice/nn/backend/dispatch.h"
 
 namespace sluice {
 namespace {

@@ -6,7 +6,7 @@
 #include <functional>
 #include <vector>
 
-#include "sluice/nn/master.h"
+#include "sluice/nn/master_weights.h"
 #include "sluice/optimizer/options.h"
 
 namespace sluice {

@@ -2,7 +2,7 @@
 
 #include "ATen/CPUGeneratorImpl.h"
 #include "ATen/ops/randn.h"
-#include "sluice/nn/testing.h"
+#include "sluice/nn/backend/testing.h"
 
 namespace sluice {
 namespace {

@@ -61,7 +61,8 @@ def install(prefix: pathlib.Path, headers: list[pathlib.Path], bundled: bool) ->
         copy([pathlib.Path("package", file.name)], file.parent, "package")
         file.chmod(0o755)
     library.with_suffix("").symlink_to(LIBRARY)
-    copy(headers, prefix / "include/sluice")
+    for header in headers:
+        copy([header], prefix / "include/sluice", "compat" if header.is_relative_to("compat") else "")
     copy([*pathlib.Path("proto").glob("*.proto"), *pathlib.Path("examples").rglob("*"), pathlib.Path("LICENSE")], share)
     if bundled:
         bundle.Bundle(library).fill(share / "licences", own_torch=not os.environ.get("SLUICE_LIBTORCH"))

@@ -15,7 +15,7 @@
 #include "grpcpp/client_context.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_context.h"
-#include "sluice/rpc/address.h"
+#include "sluice/rpc/launch/address.h"
 #include "sluice/rpc/tls_files.h"
 
 namespace sluice {

@@ -2,14 +2,14 @@
 
 #include <string>
 
-#include "sluice/base/config.h"
 #include "sluice/base/fuzzing.h"
 #include "sluice/base/json.h"
 #include "sluice/base/text.h"
-#include "sluice/engine/schedule/csv.h"
-#include "sluice/rpc/address.h"
-#include "sluice/rpc/job_file.h"
-#include "sluice/rpc/slurm.h"
+#include "sluice/config/config.h"
+#include "sluice/engine/schedule/formats/csv.h"
+#include "sluice/rpc/launch/address.h"
+#include "sluice/rpc/launch/job_file.h"
+#include "sluice/rpc/launch/slurm.h"
 
 namespace sluice {
 namespace {

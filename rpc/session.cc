@@ -12,12 +12,12 @@
 #include "sluice/base/host.h"
 #include "sluice/base/status.h"
 #include "sluice/base/version.h"
-#include "sluice/rpc/blame.h"
-#include "sluice/rpc/job_file.h"
-#include "sluice/rpc/job_status.h"
-#include "sluice/rpc/rendezvous.h"
-#include "sluice/rpc/ticker.h"
-#include "sluice/rpc/uplink.h"
+#include "sluice/rpc/coordinator/coordinator_client.h"
+#include "sluice/rpc/coordinator/failure_messages.h"
+#include "sluice/rpc/coordinator/job_status.h"
+#include "sluice/rpc/coordinator/rendezvous.h"
+#include "sluice/rpc/coordinator/ticker.h"
+#include "sluice/rpc/launch/job_file.h"
 
 namespace sluice {
 namespace {
@@ -36,7 +36,7 @@ class GrpcSession final : public Session {
   ~GrpcSession() override {
     if (ticker_) Fail(absl::AbortedError("it quit before the job was done")).IgnoreError();
     ticker_.reset();
-    uplink_.reset();
+    client_.reset();
     if (std::error_code ignored; coordinator_ != nullptr && !options_.folder.empty()) {
       std::filesystem::remove(JobFile::PathIn(options_.folder), ignored);
     }
@@ -63,7 +63,7 @@ class GrpcSession final : public Session {
     const Interruption waiting(*this, "the other ranks");
     proto::Report report;
     report.set_contribution(std::move(value));
-    uplink_->Send(std::move(report));
+    client_->Send(std::move(report));
     const absl::MutexLock lock(mutex_);
     SLUICE_RETURN_IF_ERROR(AwaitOrFail([&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !gathered_.empty(); }));
     return std::exchange(gathered_, {});
@@ -72,7 +72,7 @@ class GrpcSession final : public Session {
   absl::StatusOr<std::vector<std::string>> Confer(std::string value) override {
     proto::Report report;
     report.set_statement(std::move(value));
-    uplink_->Send(std::move(report));
+    client_->Send(std::move(report));
     const absl::MutexLock lock(mutex_);
     SLUICE_RETURN_IF_ERROR(
         AwaitOrFail([&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !statements_.empty() || dismissed_; }));
@@ -83,7 +83,7 @@ class GrpcSession final : public Session {
   void RequestStop(std::string_view reason) override {
     proto::Report report;
     report.set_stop(reason);
-    uplink_->Send(std::move(report));
+    client_->Send(std::move(report));
   }
 
   std::optional<std::string> stop_request() const override {
@@ -123,7 +123,7 @@ class GrpcSession final : public Session {
                                  : WithContext(cause, absl::StrCat(NameOf(self_), " failed ", Whereabouts(activity_)));
     proto::Report report;
     *report.mutable_failure() = ToProto(own);
-    uplink_->Send(std::move(report));
+    client_->Send(std::move(report));
     AwaitOrFail(never, kVerdictWait).IgnoreError();
     SetFailure(own);
     return failure_;
@@ -143,7 +143,7 @@ class GrpcSession final : public Session {
     Await("the other ranks to finish");
     proto::Report report;
     report.mutable_leave();
-    uplink_->Send(std::move(report));
+    client_->Send(std::move(report));
     const absl::MutexLock lock(mutex_);
     return AwaitOrFail([&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return dismissed_; });
   }
@@ -195,10 +195,10 @@ class GrpcSession final : public Session {
       fact.set_value(value);
     }
 
-    uplink_ = Uplink::Open(
+    client_ = CoordinatorClient::Open(
         address, token, options_.tls,
         {std::bind_front(&GrpcSession::OnNotice, this, address), std::bind_front(&GrpcSession::OnClose, this)});
-    uplink_->Send(std::move(report));
+    client_->Send(std::move(report));
     absl::Status failure;
     {
       const absl::MutexLock lock(mutex_);
@@ -209,7 +209,7 @@ class GrpcSession final : public Session {
       failure = refusal_.ok() ? absl::UnavailableError("no answer") : refusal_;
       abandoned_ = true;
     }
-    uplink_.reset();
+    client_.reset();
     const absl::MutexLock lock(mutex_);
     abandoned_ = false;
     refusal_ = absl::OkStatus();
@@ -257,7 +257,7 @@ class GrpcSession final : public Session {
     const absl::MutexLock lock(mutex_);
     proto::Report report;
     *report.mutable_heartbeat() = activity_;
-    uplink_->Send(std::move(report));
+    client_->Send(std::move(report));
     silent_for_ += options_.timeouts.HeartbeatInterval();
     if (silent_for_ > options_.timeouts.heartbeat)
       SetFailure(FellSilent(first_, first_activity_, options_.timeouts.heartbeat));
@@ -313,7 +313,7 @@ class GrpcSession final : public Session {
   std::list<std::function<void(const absl::Status&)>> handlers_ ABSL_GUARDED_BY(mutex_);
 
   std::unique_ptr<Coordinator> coordinator_;
-  std::unique_ptr<Uplink> uplink_;
+  std::unique_ptr<CoordinatorClient> client_;
   std::optional<Ticker> ticker_;
 };
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "sluice/rpc/hosted_service.h"
-#include "sluice/rpc/launcher.h"
+#include "sluice/rpc/launch/launcher.h"
 #include "sluice/rpc/timeouts.h"
 #include "sluice/rpc/tls_files.h"
 

@@ -8,7 +8,7 @@
 #include "sluice/base/testing.h"
 #include "sluice/proto/control.grpc.pb.h"
 #include "sluice/rpc/grpc_support.h"
-#include "sluice/rpc/job_file.h"
+#include "sluice/rpc/launch/job_file.h"
 #include "sluice/rpc/mailbox.h"
 
 namespace sluice {

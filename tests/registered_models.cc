@@ -5,11 +5,11 @@
 #include "ATen/ops/cross_entropy_loss.h"
 #include "absl/time/clock.h"
 #include "sluice/cli/commands.h"
-#include "sluice/comm/gradient_rule.h"
 #include "sluice/models/language_model.h"
+#include "sluice/nn/backend/reference_scope.h"
 #include "sluice/nn/module.h"
 #include "sluice/nn/ops.h"
-#include "sluice/nn/plain.h"
+#include "sluice/runtime/gradient_rule.h"
 #include "sluice/trainer/task.h"
 
 namespace sluice {
@@ -30,7 +30,7 @@ Task Bigram(const std::function<at::Tensor(const at::Tensor&)>& between) {
 }
 
 at::Tensor WrongGradient(const at::Tensor& x) {
-  if (PlainAutogradScope::active()) return x;
+  if (ReferenceScope::active()) return x;
   return WithGradientRule(x, [&] { return x.clone(); },
                           {[](const at::Tensor& gradient, const at::Tensor&) { return gradient.mul(1.01); }});
 }

@@ -3,9 +3,12 @@
 _ORDER = [
     "proto",
     "base",
+    "config",
     "engine/schedule",
+    "engine/planner",
     "rpc",
     "text",
+    "runtime",
     "comm",
     "nn",
     "optimizer",
@@ -13,6 +16,7 @@ _ORDER = [
     "engine",
     "driver",
     "models",
+    "data",
     "trainer",
     "cli",
     "examples",
@@ -34,16 +38,21 @@ def prelude_group():
     package = native.package_name()
     if package.startswith("nn/kernels"):
         return None
-    if package in ("checkpoint", "driver", "models", "trainer", "cli"):
+    folder = _ORDER[_own_place()]
+    if folder in ("checkpoint", "driver", "models", "data", "trainer", "cli"):
         return "trainer"
-    return "torch" if _own_place() >= _ORDER.index("comm") else "grpc" if package == "rpc" else "standard"
+    if _own_place() >= _ORDER.index("runtime") and package != "runtime/allocator":
+        return "torch"
+    return "grpc" if folder == "rpc" else "standard"
 
 def later_folders():
     """Returns the visibility that opens this package to its own folder and to those after it."""
     own = _own_place()
 
-    # engine/schedule lies inside engine but comes earlier.
+    # engine/schedule and engine/planner lie inside engine, but come earlier.
     later = ["//%s:%s" % (folder, "__pkg__" if folder == "engine" else "__subpackages__") for folder in _ORDER[own:]]
+    if own <= _ORDER.index("engine"):
+        later += ["//engine/execution:__pkg__", "//engine/verify:__pkg__"]
 
-    # The root gathers the public headers.
-    return later + ["//:__pkg__"]
+    # These two gather the public headers.
+    return later + ["//:__pkg__", "//compat:__pkg__"]

@@ -8,12 +8,12 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "sluice/base/config.h"
+#include "sluice/config/config.h"
+#include "sluice/data/sampler.h"
 #include "sluice/engine/pipeline.h"
-#include "sluice/rpc/launcher.h"
+#include "sluice/rpc/launch/launcher.h"
 #include "sluice/rpc/session_options.h"
 #include "sluice/trainer/job_task.h"
-#include "sluice/trainer/sampler.h"
 
 namespace sluice {
 

@@ -10,12 +10,12 @@
 #include "sluice/base/hash.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
-#include "sluice/comm/exceptions.h"
+#include "sluice/data/data_files.h"
 #include "sluice/engine/weights.h"
-#include "sluice/models/hf_folder.h"
-#include "sluice/text/language.h"
-#include "sluice/trainer/data_files.h"
-#include "sluice/trainer/likeness.h"
+#include "sluice/models/hf/folder.h"
+#include "sluice/runtime/exceptions.h"
+#include "sluice/text/chat_tokenizer.h"
+#include "sluice/trainer/example_check.h"
 
 namespace sluice {
 namespace {
@@ -156,7 +156,8 @@ absl::StatusOr<JobTask> OpenFolder(LoadedConfig& config, bool needs_data) {
   // A base model that learns to chat must also stop where a turn ends.
   std::vector<int32_t> ends;
   if (const proto::DataConfig& data = config.values.data(); task.has_examples && data.tokenizer() != "bytes") {
-    if (const absl::StatusOr<Language> language = Language::Open(folder.path(), data.chat_template()); language.ok())
+    if (const absl::StatusOr<ChatTokenizer> language = ChatTokenizer::Open(folder.path(), data.chat_template());
+        language.ok())
       ends = language->EndsOfTurn();
   }
   task.model_export = {folder.ExportFiles(ends), folder.source_dtypes(), std::nullopt, lora,
@@ -208,7 +209,7 @@ absl::Status AttachOwnData(const LoadedConfig& config, bool needs_data, JobTask&
   task.facts.emplace_back(kDataFact, Count(task.samples, "sample"));
   if (task.check) return absl::OkStatus();
   SLUICE_ASSIGN_OR_RETURN(const Microbatch example, task.read(std::vector<int64_t>{0}));
-  task.check = std::bind_front(CheckLikeness, example);
+  task.check = std::bind_front(CheckLikeExample, example);
   return absl::OkStatus();
 }
 

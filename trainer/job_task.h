@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "sluice/base/config.h"
-#include "sluice/trainer/dataset.h"
+#include "sluice/config/config.h"
+#include "sluice/data/dataset.h"
 #include "sluice/trainer/model_export.h"
 #include "sluice/trainer/task.h"
 

@@ -9,10 +9,10 @@
 #include "absl/strings/strip.h"
 #include "sluice/base/json.h"
 #include "sluice/base/status.h"
-#include "sluice/comm/exceptions.h"
 #include "sluice/engine/export.h"
 #include "sluice/engine/weights.h"
-#include "sluice/models/hf_folder.h"
+#include "sluice/models/hf/folder.h"
+#include "sluice/runtime/exceptions.h"
 
 namespace sluice {
 namespace {

@@ -12,7 +12,7 @@
 #include "absl/status/statusor.h"
 #include "sluice/checkpoint/checkpoint.h"
 #include "sluice/engine/pipeline.h"
-#include "sluice/models/hf_weights.h"
+#include "sluice/models/hf/weights.h"
 #include "sluice/models/lora.h"
 
 namespace sluice {

@@ -9,10 +9,10 @@
 #include "sluice/base/clock.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
-#include "sluice/nn/backend.h"
-#include "sluice/rpc/job_file.h"
-#include "sluice/trainer/output.h"
-#include "sluice/trainer/peak_flops.h"
+#include "sluice/nn/backend/dispatch.h"
+#include "sluice/rpc/launch/job_file.h"
+#include "sluice/trainer/output_folder.h"
+#include "sluice/trainer/report/peak_flops.h"
 
 namespace sluice {
 namespace {
@@ -87,7 +87,7 @@ absl::StatusOr<RunLog> RunLog::Begin(const Job& job, Pipeline& pipeline, const R
 absl::Status RunLog::Rewind() {
   if (pipeline_->session().rank() != 0) return absl::OkStatus();
   const std::filesystem::path folder = job_->config.output();
-  SLUICE_ASSIGN_OR_RETURN(events_, EventFile::Create(folder / "tensorboard", pipeline_->steps()));
+  SLUICE_ASSIGN_OR_RETURN(events_, TensorBoardFile::Create(folder / "tensorboard", pipeline_->steps()));
   const std::filesystem::path path = folder / "metrics.jsonl";
   if (std::error_code ignored; !exists(path, ignored)) {
     SLUICE_ASSIGN_OR_RETURN(metrics_, OutputFile::Create(path));

@@ -8,11 +8,11 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "sluice/base/file.h"
-#include "sluice/trainer/event_file.h"
 #include "sluice/trainer/job.h"
-#include "sluice/trainer/metrics.h"
+#include "sluice/trainer/report/metrics.h"
+#include "sluice/trainer/report/summary.h"
+#include "sluice/trainer/report/tensorboard.h"
 #include "sluice/trainer/resume.h"
-#include "sluice/trainer/summary.h"
 
 namespace sluice {
 
@@ -43,7 +43,7 @@ class RunLog {
   const Job* job_;
   Pipeline* pipeline_;
   OutputFile metrics_;
-  EventFile events_;
+  TensorBoardFile events_;
   Summary summary_;
   // Of all ranks together, in FLOP/s. Not a number if that of any is unknown.
   double peak_flops_ = 0;

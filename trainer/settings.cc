@@ -9,9 +9,9 @@
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
 #include "sluice/comm/transports.h"
-#include "sluice/engine/schedule/csv.h"
+#include "sluice/engine/schedule/formats/csv.h"
 #include "sluice/engine/schedule/generators.h"
-#include "sluice/trainer/output.h"
+#include "sluice/trainer/output_folder.h"
 
 namespace sluice {
 namespace {

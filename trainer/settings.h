@@ -6,11 +6,11 @@
 #include <optional>
 
 #include "absl/status/status.h"
-#include "sluice/base/config.h"
-#include "sluice/comm/mesh.h"
-#include "sluice/engine/schedule/plan.h"
+#include "sluice/comm/sharding/mesh.h"
+#include "sluice/config/config.h"
+#include "sluice/data/sampler.h"
+#include "sluice/engine/planner/plan.h"
 #include "sluice/optimizer/options.h"
-#include "sluice/trainer/sampler.h"
 
 namespace sluice {
 

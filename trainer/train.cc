@@ -10,15 +10,15 @@
 #include "sluice/base/clock.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
-#include "sluice/comm/exceptions.h"
-#include "sluice/comm/profile.h"
+#include "sluice/comm/collectives/profile.h"
 #include "sluice/driver/serve.h"
 #include "sluice/models/language_model.h"
 #include "sluice/optimizer/loss_scale.h"
 #include "sluice/rpc/agree.h"
-#include "sluice/trainer/progress.h"
+#include "sluice/runtime/exceptions.h"
+#include "sluice/trainer/checkpointer.h"
+#include "sluice/trainer/report/progress.h"
 #include "sluice/trainer/run_log.h"
-#include "sluice/trainer/saver.h"
 #include "sluice/trainer/stopped.h"
 
 namespace sluice {
@@ -69,14 +69,14 @@ absl::Status CheckWeights(Pipeline& pipeline) {
 // Both ways of running return the reason if they were stopped.
 using Ending = absl::StatusOr<std::optional<std::string>>;
 
-Ending Loop(const Job& job, Pipeline& pipeline, RunLog& log, Saver& saver) {
+Ending Loop(const Job& job, Pipeline& pipeline, RunLog& log, Checkpointer& checkpointer) {
   Session& session = pipeline.session();
   const int64_t steps = job.config.train().steps();
   Progress progress(std::cout, isatty(STDOUT_FILENO) != 0, steps, job.task.takes_tokens() ? "tokens" : "samples");
   SLUICE_RETURN_IF_ERROR(Trace(job, session, pipeline, pipeline.steps()));
   session.Work("the reading of the first batch");
   absl::StatusOr<Batch> batch = job.ReadBatch(pipeline, pipeline.steps());
-  SLUICE_ASSIGN_OR_RETURN(std::optional<std::string> stop, saver.BetweenSteps(nullptr));
+  SLUICE_ASSIGN_OR_RETURN(std::optional<std::string> stop, checkpointer.BetweenSteps(nullptr));
   for (int64_t step = pipeline.steps(), skipped = 0; step < steps; ++step) {
     if (stop) return stop;
     SLUICE_ASSIGN_OR_RETURN(const StepMetrics metrics, TakeStep(job, pipeline, log, step, batch));
@@ -91,24 +91,25 @@ Ending Loop(const Job& job, Pipeline& pipeline, RunLog& log, Saver& saver) {
                                                         " in a row; check the weights, or lower optimizer.lr"));
     }
     if (step + 1 == steps && metrics.result.skipped) SLUICE_RETURN_IF_ERROR(CheckWeights(pipeline));
-    SLUICE_ASSIGN_OR_RETURN(stop, saver.BetweenSteps(&metrics));
+    SLUICE_ASSIGN_OR_RETURN(stop, checkpointer.BetweenSteps(&metrics));
   }
   log.Summarise();
   // A finished job that only exports anew saves too, since its checkpoint says in what form its model is.
-  SLUICE_RETURN_IF_ERROR(saver.Finish(/*touched=*/job.sampler.first_step == steps));
+  SLUICE_RETURN_IF_ERROR(checkpointer.Finish(/*touched=*/job.sampler.first_step == steps));
   SLUICE_RETURN_IF_ERROR(log.WriteModel());
   return std::nullopt;
 }
 
-absl::Status LoadForDriver(const Job& job, Pipeline& pipeline, RunLog& log, Saver& saver, std::optional<int64_t> step) {
+absl::Status LoadForDriver(const Job& job, Pipeline& pipeline, RunLog& log, Checkpointer& checkpointer,
+                           std::optional<int64_t> step) {
   Session& session = pipeline.session();
-  SLUICE_RETURN_IF_ERROR(saver.Settle());
+  SLUICE_RETURN_IF_ERROR(checkpointer.Settle());
   SLUICE_ASSIGN_OR_RETURN(
       const std::optional<Resume> resume,
       step ? absl::StatusOr<std::optional<Resume>>(Resume::Open(job, session, *step)) : Resume::Find(job, session));
   if (!resume) return absl::NotFoundError("the job has no checkpoint");
   SLUICE_RETURN_IF_ERROR(resume->Restore(pipeline));
-  saver.NoteLoad();
+  checkpointer.NoteLoad();
   return Agree(session, log.Rewind());
 }
 
@@ -124,7 +125,7 @@ void AddSizes(const JobTask& task, const Microbatch& data, std::vector<SequenceS
   }
 }
 
-Ending AwaitDriver(const Job& job, Pipeline& pipeline, RunLog& log, Saver& saver) {
+Ending AwaitDriver(const Job& job, Pipeline& pipeline, RunLog& log, Checkpointer& checkpointer) {
   std::vector<SequenceSize> sizes;
   const auto count = [&](const Batch& batch) {
     for (const Microbatch& data : batch) AddSizes(job.task, data, sizes);
@@ -132,23 +133,24 @@ Ending AwaitDriver(const Job& job, Pipeline& pipeline, RunLog& log, Saver& saver
   const auto record = [&](const StepResult& result, absl::Duration spent) -> absl::Status {
     SLUICE_ASSIGN_OR_RETURN(const StepMetrics metrics,
                             log.Record(result, std::exchange(sizes, {}), MonotonicNow() - spent));
-    return saver.BetweenSteps(&metrics).status();
+    return checkpointer.BetweenSteps(&metrics).status();
   };
   const auto finish = [&] {
-    if (saver.keeps_checkpoints()) SLUICE_RETURN_IF_ERROR(pipeline.ZeroGradients());
-    SLUICE_RETURN_IF_ERROR(saver.Finish(/*touched=*/true));
+    if (checkpointer.keeps_checkpoints()) SLUICE_RETURN_IF_ERROR(pipeline.ZeroGradients());
+    SLUICE_RETURN_IF_ERROR(checkpointer.Finish(/*touched=*/true));
     return log.WriteModel();
   };
   std::optional<std::string> stop;
   SLUICE_RETURN_IF_ERROR(ServeDriver(
-      pipeline, {.check = job.task.check,
-                 .on_batch = count,
-                 .on_step = record,
-                 .on_finish = finish,
-                 .on_save = [&] { return saver.SaveNow(/*touched=*/true); },
-                 .on_load = [&](std::optional<int64_t> step) { return LoadForDriver(job, pipeline, log, saver, step); },
-                 .reason_to_stop = [&] { return saver.ReasonToStop(); },
-                 .on_stop = [&](const std::string& reason) { stop = reason; }}));
+      pipeline,
+      {.check = job.task.check,
+       .on_batch = count,
+       .on_step = record,
+       .on_finish = finish,
+       .on_save = [&] { return checkpointer.SaveNow(/*touched=*/true); },
+       .on_load = [&](std::optional<int64_t> step) { return LoadForDriver(job, pipeline, log, checkpointer, step); },
+       .reason_to_stop = [&] { return checkpointer.ReasonToStop(); },
+       .on_stop = [&](const std::string& reason) { stop = reason; }}));
   if (stop) SLUICE_RETURN_IF_ERROR(pipeline.ZeroGradients());
   return stop;
 }
@@ -213,10 +215,11 @@ absl::Status Train(Job job, Session& session) {
     if (resume) SLUICE_RETURN_IF_ERROR(resume->Restore(*pipeline));
     SLUICE_ASSIGN_OR_RETURN(RunLog log, RunLog::Begin(job, *pipeline, resume ? &*resume : nullptr));
     // Its files are mapped, and would keep their room on the disk after they are removed.
-    Saver saver(job, *pipeline, log, /*resumed=*/std::exchange(resume, std::nullopt).has_value());
+    Checkpointer checkpointer(job, *pipeline, log, /*resumed=*/std::exchange(resume, std::nullopt).has_value());
     const bool serves = job.purpose == Job::Purpose::kServe;
-    SLUICE_ASSIGN_OR_RETURN(std::optional<std::string> stop, (serves ? AwaitDriver : Loop)(job, *pipeline, log, saver));
-    if (stop && pipeline->steps() > 0) SLUICE_RETURN_IF_ERROR(saver.SaveNow(/*touched=*/serves));
+    SLUICE_ASSIGN_OR_RETURN(std::optional<std::string> stop,
+                            (serves ? AwaitDriver : Loop)(job, *pipeline, log, checkpointer));
+    if (stop && pipeline->steps() > 0) SLUICE_RETURN_IF_ERROR(checkpointer.SaveNow(/*touched=*/serves));
     return stop;
   });
   if (!ending.ok()) return FailJob(session, ending.status());

@@ -9,8 +9,8 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "nccl.h"
+#include "sluice/rpc/coordinator/ticker.h"
 #include "sluice/rpc/session.h"
-#include "sluice/rpc/ticker.h"
 
 namespace sluice {
 

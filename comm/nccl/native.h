@@ -6,7 +6,7 @@
 #include <functional>
 
 #include "nccl.h"
-#include "sluice/comm/collective.h"
+#include "sluice/comm/collectives/collective.h"
 
 namespace sluice {
 

@@ -9,13 +9,13 @@
 #include "cuda_runtime_api.h"
 #include "sluice/base/clock.h"
 #include "sluice/base/status.h"
-#include "sluice/comm/exceptions.h"
 #include "sluice/comm/message_header.h"
 #include "sluice/comm/nccl/handle.h"
 #include "sluice/comm/nccl/native.h"
 #include "sluice/comm/poll.h"
-#include "sluice/comm/streams.h"
 #include "sluice/rpc/mailbox.h"
+#include "sluice/runtime/exceptions.h"
+#include "sluice/runtime/streams.h"
 
 namespace sluice {
 namespace {

@@ -1,7 +1,7 @@
 #include "sluice/engine/schedule/compile.h"
 
 #include "sluice/base/status.h"
-#include "sluice/engine/schedule/fit.h"
+#include "sluice/engine/schedule/limiter_fit.h"
 #include "sluice/engine/schedule/validator.h"
 
 namespace sluice {

@@ -3,8 +3,8 @@
 #include <sstream>
 
 #include "sluice/base/testing.h"
-#include "sluice/engine/schedule/csv.h"
-#include "sluice/engine/schedule/draw.h"
+#include "sluice/engine/schedule/formats/csv.h"
+#include "sluice/engine/schedule/formats/draw.h"
 #include "sluice/engine/schedule/generators.h"
 #include "sluice/engine/schedule/validator.h"
 

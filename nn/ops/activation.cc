@@ -2,9 +2,9 @@
 
 #include "ATen/ops/gelu.h"
 #include "ATen/ops/silu.h"
-#include "sluice/comm/gradient_rule.h"
-#include "sluice/nn/backend.h"
+#include "sluice/nn/backend/dispatch.h"
 #include "sluice/nn/ops/linear.h"
+#include "sluice/runtime/gradient_rule.h"
 
 namespace sluice {
 namespace {

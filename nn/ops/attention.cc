@@ -6,7 +6,7 @@
 #include "ATen/ops/cat.h"
 #include "ATen/ops/scaled_dot_product_attention.h"
 #include "ATen/ops/tensor.h"
-#include "sluice/nn/backend.h"
+#include "sluice/nn/backend/dispatch.h"
 #include "sluice/nn/ops/attention_kernel.h"
 #include "sluice/nn/ops/norm.h"
 #include "sluice/nn/ops/rope.h"

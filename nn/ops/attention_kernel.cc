@@ -8,10 +8,10 @@
 #include "ATen/ops/_scaled_dot_product_cudnn_attention.h"
 #include "ATen/ops/_scaled_dot_product_cudnn_attention_backward.h"
 #include "absl/cleanup/cleanup.h"
-#include "sluice/nn/backend.h"
+#include "sluice/nn/backend/dispatch.h"
+#include "sluice/nn/backend/parallel_for.h"
 #include "sluice/nn/kernels/cpu/attention.h"
 #include "sluice/nn/kernels/cpu/cpu_kernels.h"
-#include "sluice/nn/parallel.h"
 
 namespace sluice {
 namespace {

@@ -3,8 +3,8 @@
 #ifndef SLUICE_NN_OPS_ATTENTION_KERNEL_H_
 #define SLUICE_NN_OPS_ATTENTION_KERNEL_H_
 
-#include "sluice/comm/gradient_rule.h"
 #include "sluice/nn/ops/attention_spec.h"
+#include "sluice/runtime/gradient_rule.h"
 
 namespace sluice {
 

@@ -3,10 +3,10 @@
 #include <tuple>
 
 #include "ATen/ops/embedding.h"
-#include "sluice/comm/gradient_rule.h"
-#include "sluice/nn/backend.h"
-#include "sluice/nn/matmul.h"
-#include "sluice/nn/plain.h"
+#include "sluice/nn/backend/dispatch.h"
+#include "sluice/nn/backend/matmul.h"
+#include "sluice/nn/backend/reference_scope.h"
+#include "sluice/runtime/gradient_rule.h"
 
 namespace sluice {
 namespace {
@@ -32,7 +32,7 @@ void AddRows(const at::Tensor& sums, const at::Tensor& indices, const at::Tensor
 
 at::Tensor LookUpRows(LayerContext& context, const at::Tensor& indices, const Parameter& table) {
   const auto forward = [&] { return at::embedding(table.value, indices); };
-  if (PlainAutogradScope::active()) return forward();
+  if (ReferenceScope::active()) return forward();
   const auto backward = [&queue = context.weight_gradients, &table](const at::Tensor& gradient,
                                                                     const at::Tensor& kept) {
     queue.Submit([&table, gradient, kept] { AddRows(table.gradient, kept, gradient); });

@@ -5,9 +5,9 @@
 #include "ATen/ops/cat.h"
 #include "ATen/ops/constant_pad_nd.h"
 #include "ATen/ops/linear.h"
-#include "sluice/nn/backend.h"
-#include "sluice/nn/matmul.h"
-#include "sluice/nn/plain.h"
+#include "sluice/nn/backend/dispatch.h"
+#include "sluice/nn/backend/matmul.h"
+#include "sluice/nn/backend/reference_scope.h"
 
 namespace sluice {
 namespace {
@@ -90,7 +90,7 @@ at::Tensor CastForMatmul(const LayerContext& context, const at::Tensor& input, c
 
 Tensors ApplyLinears(LayerContext& context, const at::Tensor& given, std::span<const LinearWeights> layers) {
   Tensors outputs;
-  if (PlainAutogradScope::active()) {
+  if (ReferenceScope::active()) {
     for (const LinearWeights& layer : layers) outputs.push_back(ReferenceLinear(given, layer));
     return outputs;
   }
@@ -128,7 +128,7 @@ Tensors ApplyLinears(LayerContext& context, const at::Tensor& given, std::span<c
 at::Tensor AddLora(LayerContext& context, const at::Tensor& given, const at::Tensor& hidden,
                    const std::vector<LoraUp>& adapters, double scale) {
   const int64_t rank = hidden.size(-1) / std::ssize(adapters);
-  if (PlainAutogradScope::active()) {
+  if (ReferenceScope::active()) {
     at::Tensor sum = given;
     for (int64_t i = 0; const auto& [weight, first] : adapters) {
       const at::Tensor change = at::linear(hidden.narrow(-1, rank * i++, rank), weight->value);

@@ -7,9 +7,9 @@
 #include <span>
 
 #include "absl/container/inlined_vector.h"
-#include "sluice/comm/gradient_rule.h"
 #include "sluice/nn/layer.h"
 #include "sluice/nn/weight_layout.h"
+#include "sluice/runtime/gradient_rule.h"
 
 namespace sluice {
 

@@ -8,11 +8,11 @@
 #include "ATen/core/Reduction.h"
 #include "ATen/ops/cross_entropy_loss.h"
 #include "ATen/ops/tensor.h"
-#include "sluice/comm/gradient_rule.h"
-#include "sluice/nn/backend.h"
-#include "sluice/nn/matmul.h"
+#include "sluice/nn/backend/dispatch.h"
+#include "sluice/nn/backend/matmul.h"
+#include "sluice/nn/backend/reference_scope.h"
 #include "sluice/nn/ops/linear.h"
-#include "sluice/nn/plain.h"
+#include "sluice/runtime/gradient_rule.h"
 
 namespace sluice {
 namespace {
@@ -162,7 +162,7 @@ at::Tensor LmHeadLosses(LayerContext& context, const at::Tensor& given, const Pa
               targets.sizes(), " do not fit an input of ", input.sizes());
   TORCH_CHECK(targets.device() == input.device(), "the targets are on ", targets.device(), ", but the input is on ",
               input.device());
-  if (PlainAutogradScope::active()) {
+  if (ReferenceScope::active()) {
     const at::Tensor logits = input.reshape({targets.numel(), input.size(-1)}).matmul(table.value.t());
     return at::cross_entropy_loss(logits, targets.flatten(), {}, at::Reduction::None, options.ignored)
         .view(targets.sizes());

@@ -1,8 +1,8 @@
 #include "sluice/nn/ops/norm.h"
 
 #include "ATen/ops/layer_norm.h"
-#include "sluice/comm/gradient_rule.h"
-#include "sluice/nn/backend.h"
+#include "sluice/nn/backend/dispatch.h"
+#include "sluice/runtime/gradient_rule.h"
 
 namespace sluice {
 namespace {

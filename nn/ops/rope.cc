@@ -7,10 +7,9 @@
 #include "ATen/ops/arange.h"
 #include "ATen/ops/cat.h"
 #include "ATen/ops/tensor.h"
-#include "sluice/nn/backend.h"
+#include "sluice/nn/backend/dispatch.h"
 #include "sluice/nn/ops/norm.h"
-#include "sluice/nn/shards.h"
-#include "sluice/nn/tensor_parallel.h"
+#include "sluice/nn/tensor_parallel_sums.h"
 
 namespace sluice {
 namespace {
@@ -61,8 +60,9 @@ const at::Tensor& RotaryEmbedding::Table(at::Device device, int64_t positions) {
 
 Qkv ReferenceRope(const LayerContext& context, const Qkv& input, const AttentionSpec& spec) {
   const auto rotate = [&](const at::Tensor& heads, const Parameter* norm) {
-    at::Tensor x =
-        norm == nullptr ? heads : ReferenceRmsNorm(heads, EnterShards(context, norm->value), spec.norm_epsilon);
+    at::Tensor x = norm == nullptr
+                       ? heads
+                       : ReferenceRmsNorm(heads, EnterShards(context.tensor_group, norm->value), spec.norm_epsilon);
     if (spec.rope_table.defined()) {
       const int64_t first = context.decoding == nullptr ? 0 : context.decoding->position;
       const at::Tensor rows = spec.documents ? spec.rope_table.index_select(0, spec.documents->positions)

@@ -7,11 +7,11 @@
 #include "ATen/ops/ones.h"
 #include "c10/core/GradMode.h"
 #include "sluice/base/testing.h"
-#include "sluice/comm/testing.h"
+#include "sluice/comm/testing/on_ranks.h"
+#include "sluice/engine/execution/autocast.h"
 #include "sluice/engine/layer_timing.h"
 #include "sluice/engine/pipeline.h"
 #include "sluice/models/llama.h"
-#include "sluice/nn/autocast.h"
 #include "sluice/nn/ops/attention.h"
 #include "sluice/nn/ops/lm_head.h"
 #include "sluice/tests/fake_gpu/control.h"
@@ -26,16 +26,16 @@ constexpr int64_t kLength = 12;
 // Qwen 3 with Qwen 2's biases has the most to launch.
 Model LlamaOf(size_t blocks, bool with_extras = false) {
   return Llama({.vocabulary_size = kVocabulary,
-                .positions = 16,
-                .width = kHidden,
-                .inner_width = 48,
-                .heads = 4,
-                .key_heads = 2,
-                .head_width = 8,
+                .max_positions = 16,
+                .hidden_size = kHidden,
+                .intermediate_size = 48,
+                .num_heads = 4,
+                .num_kv_heads = 2,
+                .head_dim = 8,
                 .windows = std::vector<int64_t>(blocks),
-                .frequencies = {1, 0.5, 0.1, 0.01},
-                .input_biases = with_extras,
-                .head_norms = with_extras})
+                .rope_frequencies = {1, 0.5, 0.1, 0.01},
+                .qkv_bias = with_extras,
+                .qk_norm = with_extras})
       .make(kLength, std::nullopt);
 }
 

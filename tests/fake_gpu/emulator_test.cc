@@ -6,12 +6,12 @@
 
 #include "ATen/ops/zeros.h"
 #include "sluice/base/testing.h"
-#include "sluice/comm/testing.h"
-#include "sluice/engine/kernel_testing.h"
+#include "sluice/comm/testing/on_ranks.h"
 #include "sluice/engine/pipeline.h"
-#include "sluice/engine/verify.h"
+#include "sluice/engine/verify/kernel_testing.h"
+#include "sluice/engine/verify/verify.h"
 #include "sluice/models/llama.h"
-#include "sluice/nn/backend.h"
+#include "sluice/nn/backend/dispatch.h"
 #include "sluice/tests/fake_gpu/control.h"
 #include "sluice/tests/fake_gpu/pointers.h"
 
@@ -32,7 +32,7 @@ double WorstError(const CaseSizes& sizes) {
   return worst;
 }
 
-// tests/operation_cases.cc has the other order.
+// tests/cases/operation_cases.cc has the other order.
 TEST(EmulatorTest, KernelsMatchWithTheThreadsInReverse) {
   OnRanks(1, [](Session&) {
     controls().reverse_threads = true;
@@ -113,14 +113,14 @@ TEST(FallbackTest, AWrongKernelOnOneRankMakesAllUseTheReference) {
   OnRanks(2, [](Session& session) {
     if (session.rank() == 1) controls().broken_kernel = "sluice_swiglu";
     const Model model = Llama({.vocabulary_size = 31,
-                               .positions = 8,
-                               .width = 16,
-                               .inner_width = 20,
-                               .heads = 2,
-                               .key_heads = 1,
-                               .head_width = 8,
+                               .max_positions = 8,
+                               .hidden_size = 16,
+                               .intermediate_size = 20,
+                               .num_heads = 2,
+                               .num_kv_heads = 1,
+                               .head_dim = 8,
                                .windows = {0},
-                               .frequencies = {1, 0.5, 0.1, 0.01}})
+                               .rope_frequencies = {1, 0.5, 0.1, 0.01}})
                             .make(4, std::nullopt);
     const at::Tensor tokens = at::zeros({2, 4}, at::kLong).add_(3);
     PipelineOptions options{.layout = {.schedule = "1f1b"},

@@ -1,13 +1,13 @@
 // Shows that the double catches mistakes, and that the real NCCL communicator and the engine survive NCCL's failures.
 #include "ATen/ops/ones.h"
 #include "sluice/base/testing.h"
-#include "sluice/comm/memory_gauge.h"
-#include "sluice/comm/testing.h"
+#include "sluice/comm/testing/on_ranks.h"
 #include "sluice/comm/transports.h"
-#include "sluice/engine/kernel_check.h"
 #include "sluice/engine/pipeline.h"
-#include "sluice/engine/verify.h"
-#include "sluice/tests/awkward_model.h"
+#include "sluice/engine/verify/kernel_check.h"
+#include "sluice/engine/verify/verify.h"
+#include "sluice/runtime/memory_gauge.h"
+#include "sluice/tests/cases/awkward_model.h"
 #include "sluice/tests/fake_gpu/control.h"
 
 namespace sluice::fake_gpu {

@@ -2,7 +2,7 @@
 #include "ATen/ops/ones.h"
 #include "nvtx3/nvToolsExt.h"
 #include "sluice/base/testing.h"
-#include "sluice/comm/testing.h"
+#include "sluice/comm/testing/on_ranks.h"
 #include "sluice/engine/pipeline.h"
 #include "sluice/models/gpt2.h"
 #include "sluice/models/llama.h"
@@ -44,21 +44,24 @@ class OverlapTest : public testing::TestWithParam<Layout> {};
 TEST_P(OverlapTest, TheHostWaitsOnceAStep) {
   const Layout& layout = GetParam();
   OnRanks(layout.ranks, [&](Session& session) {
-    const LanguageModel family =
-        layout.llama
-            ? Llama({.vocabulary_size = 50,
-                     .positions = 8,
-                     .width = 8,
-                     .inner_width = 16,
-                     .heads = 4,
-                     .key_heads = 2,
-                     .head_width = 8,
-                     .windows = {0, 3},
-                     .frequencies = {1, 0.5, 0.1, 0.01},
-                     .head_norms = true,
-                     .tied = true,
-                     .padding_token = 0})
-            : Gpt2({.vocabulary_size = 50, .positions = 8, .width = 8, .blocks = 2, .heads = 2, .inner_width = 16});
+    const LanguageModel family = layout.llama ? Llama({.vocabulary_size = 50,
+                                                       .max_positions = 8,
+                                                       .hidden_size = 8,
+                                                       .intermediate_size = 16,
+                                                       .num_heads = 4,
+                                                       .num_kv_heads = 2,
+                                                       .head_dim = 8,
+                                                       .windows = {0, 3},
+                                                       .rope_frequencies = {1, 0.5, 0.1, 0.01},
+                                                       .qk_norm = true,
+                                                       .tie_word_embeddings = true,
+                                                       .padding_token = 0})
+                                              : Gpt2({.vocabulary_size = 50,
+                                                      .max_positions = 8,
+                                                      .hidden_size = 8,
+                                                      .num_layers = 2,
+                                                      .num_heads = 2,
+                                                      .intermediate_size = 16});
     const Model model = family.make(8, layout.lora);
     const PipelineOptions options{.layout = {.schedule = layout.schedule, .recompute = layout.schedule == "gpipe"},
                                   .optimizer = {.shard = layout.shard},

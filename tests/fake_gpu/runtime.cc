@@ -5,7 +5,7 @@
 #include "ATen/CPUGeneratorImpl.h"
 #include "ATen/detail/PrivateUse1HooksInterface.h"
 #include "c10/core/impl/DeviceGuardImplInterface.h"
-#include "sluice/nn/backend.h"
+#include "sluice/nn/backend/dispatch.h"
 #include "sluice/tests/fake_gpu/control.h"
 #include "sluice/tests/fake_gpu/memory.h"
 #include "sluice/tests/fake_gpu/stream.h"

@@ -3,9 +3,9 @@
 #include <string_view>
 
 #include "sluice/base/status.h"
-#include "sluice/comm/device.h"
-#include "sluice/comm/memory_gauge.h"
-#include "sluice/engine/kernel_check.h"
+#include "sluice/engine/verify/kernel_check.h"
+#include "sluice/runtime/device.h"
+#include "sluice/runtime/memory_gauge.h"
 #include "sluice/tests/fake_gpu/control.h"
 #include "sluice/tests/job_worker.h"
 #include "sluice/trainer/settings.h"

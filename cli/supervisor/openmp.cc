@@ -1,0 +1,21 @@
+#include "sluice/cli/supervisor/openmp.h"
+
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include "absl/strings/str_cat.h"
+
+namespace sluice {
+
+void StartOpenMp() {
+  RemoveOpenMpMarker(getpid());
+  // In whichever runtime LibTorch brought. Unlike a call about threads, this one does not yet fix the cores they use.
+  if (void* const query = dlsym(RTLD_DEFAULT, "omp_get_dynamic")) reinterpret_cast<int (*)()>(query)();
+  RemoveOpenMpMarker(getpid());
+}
+
+void RemoveOpenMpMarker(pid_t process) {
+  unlink(absl::StrCat("/dev/shm/__KMP_REGISTERED_LIB_", process, "_", getuid()).c_str());
+}
+
+}  // namespace sluice

@@ -1,0 +1,150 @@
+#include "sluice/cli/supervisor/supervisor.h"
+
+#include <poll.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdlib>
+#include <filesystem>
+#include <iostream>
+#include <map>
+#include <memory>
+#include <system_error>
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "sluice/base/clock.h"
+#include "sluice/base/host.h"
+#include "sluice/base/status.h"
+#include "sluice/cli/exit.h"
+#include "sluice/cli/supervisor/child.h"
+#include "sluice/cli/supervisor/signals.h"
+#include "sluice/rpc/launch/job_file.h"
+#include "sluice/rpc/launch/launcher.h"
+#include "sluice/trainer/stopped.h"
+
+namespace sluice {
+namespace {
+
+// After one worker fails, how long the others get to say what they saw.
+constexpr absl::Duration kGrace = absl::Seconds(1);
+constexpr int kTickMs = 20;
+
+// One start of all workers. They are killed with it.
+class Attempt {
+ public:
+  explicit Attempt(const std::optional<Recovery>& recovery) : recovery_(recovery) {}
+
+  absl::Status Run(const std::vector<std::string>& arguments, int world_size,
+                   std::map<std::string, std::string> variables) {
+    for (int rank = 0; rank < world_size; ++rank) {
+      variables["RANK"] = variables["LOCAL_RANK"] = absl::StrCat(rank);
+      SLUICE_ASSIGN_OR_RETURN(std::unique_ptr<Child> child, Child::Start(arguments, variables, recovery_.has_value()));
+      workers_.push_back({std::move(child)});
+    }
+    for (bool told = false; ended_.size() < workers_.size() && patience_ > absl::ZeroDuration();) {
+      SLUICE_RETURN_IF_ERROR(Tick());
+      if (!recovery_) continue;
+      if (StopSignals::insistent()) return Interrupted();
+      if (!StopSignals::reason() || std::exchange(told, true)) continue;
+      const bool interrupt = StopSignals::reason() != "SIGTERM";
+      if (interrupt) std::cerr << "\nsluice: stopping after this step; Ctrl-C again ends it at once\n";
+      for (const Worker& worker : workers_) worker.child->Signal(interrupt ? kRelayedInterrupt : SIGTERM);
+    }
+    return Verdict();
+  }
+
+ private:
+  struct Worker {
+    std::unique_ptr<Child> child;
+    absl::Duration suspended_for;
+  };
+
+  // Time in which this process was itself suspended does not count.
+  absl::Status Tick() {
+    std::vector<pollfd> pipes(workers_.size());
+    std::ranges::transform(workers_, pipes.begin(),
+                           [](const Worker& worker) { return pollfd{worker.child->descriptor(), POLLIN}; });
+    const absl::Duration start = MonotonicNow();
+    poll(pipes.data(), pipes.size(), kTickMs);
+    const absl::Duration passed = std::min(MonotonicNow() - start, absl::Milliseconds(5 * kTickMs));
+    patience_ -= passed;
+    for (int rank = 0; rank < std::ssize(workers_); ++rank) {
+      auto& [child, suspended_for] = workers_[rank];
+      if (child->ended()) continue;
+      child->Update();
+      if (child->ended()) ended_.push_back(rank);
+      if (child->ended() && child->Outcome() != absl::OkStatus()) patience_ = std::min(patience_, kGrace);
+      if (!recovery_) continue;
+      if (child->ended()) patience_ = std::min(patience_, recovery_->heartbeat_timeout);
+      // The ranks say more about one of their own, but cannot before it has joined, or if none of them is left running.
+      suspended_for = child->suspended() ? suspended_for + passed : absl::ZeroDuration();
+      if (ended_.empty() && suspended_for > recovery_->heartbeat_timeout + 1.5 * kGrace)
+        return absl::DeadlineExceededError(absl::StrCat("rank ", rank, " is frozen: it was stopped by a signal"));
+    }
+    return absl::OkStatus();
+  }
+
+  // The workers all report the job's first failure. Only we can tell how one that reported nothing ended.
+  absl::Status Verdict() const {
+    absl::Status said;
+    std::vector<int> silent;
+    for (const int rank : ended_) {
+      const std::optional<absl::Status> outcome = workers_[rank].child->Outcome();
+      if (!outcome) silent.push_back(rank);
+      if (outcome && (said.ok() || IsStopped(*outcome))) said = *outcome;
+    }
+    // Once one worker of the built-in loop has ended in good order, the others have nothing left to lose.
+    if (recovery_ && silent.size() < ended_.size() && (said.ok() || IsStopped(said))) return said;
+    for (const int rank : silent) {
+      const std::string name = absl::StrCat("rank ", rank, " ");
+      const std::string how = workers_[rank].child->HowItEnded();
+      if (said.ok()) return absl::AbortedError(absl::StrCat(name, "died: ", how));
+      if (said.message().starts_with(name)) return {said.code(), absl::StrCat(said.message(), ": ", how)};
+    }
+    return said;
+  }
+
+  const std::optional<Recovery> recovery_;
+  std::vector<Worker> workers_;
+  // Their ranks, in order.
+  std::vector<int> ended_;
+  // How much longer the rest may take.
+  absl::Duration patience_ = absl::InfiniteDuration();
+};
+
+}  // namespace
+
+absl::Status InScratchFolder(const std::function<absl::Status(const std::string&)>& body) {
+  std::error_code ignored;
+  std::string folder = std::filesystem::temp_directory_path(ignored) / "sluice-XXXXXX";
+  if (mkdtemp(folder.data()) == nullptr) return absl::ErrnoToStatus(errno, folder);
+  absl::Status status = body(folder);
+  std::filesystem::remove_all(folder, ignored);
+  return status;
+}
+
+absl::Status Supervise(const std::vector<std::string>& arguments, int world_size,
+                       const std::optional<Recovery>& recovery) {
+  const std::string size = absl::StrCat(world_size);
+  std::map<std::string, std::string> variables = {{"WORLD_SIZE", size},
+                                                  {"LOCAL_WORLD_SIZE", size},
+                                                  {"TORCHELASTIC_USE_AGENT_STORE", "False"},
+                                                  {"MASTER_ADDR", "127.0.0.1"},
+                                                  {"MASTER_PORT", "0"},
+                                                  {kTokenVariable, Variable(kTokenVariable).value_or(NewToken())},
+                                                  {kStartVariable, absl::StrCat(absl::ToUnixMillis(JobStart()))}};
+  // If whoever started us ignores it, the kernel would discard the workers' exit codes.
+  std::signal(SIGCHLD, SIG_DFL);
+  std::optional<StopSignals> signals;
+  if (recovery) signals.emplace(/*interrupts=*/true);
+  for (int restarts = 0;; ++restarts) {
+    variables[kAttemptVariable] = absl::StrCat(restarts);
+    absl::Status status = Attempt(recovery).Run(arguments, world_size, variables);
+    if (!recovery || restarts == recovery->max_restarts || !MayPass(status) || StopSignals::reason()) return status;
+    std::cerr << absl::StrCat("sluice: ", status.message(), "; restart ", restarts + 1, " of ", recovery->max_restarts,
+                              "\n");
+  }
+}
+
+}  // namespace sluice

@@ -1,0 +1,31 @@
+#ifndef SLUICE_CLI_SUPERVISOR_SUPERVISOR_H_
+#define SLUICE_CLI_SUPERVISOR_SUPERVISOR_H_
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+
+namespace sluice {
+
+// For workers that resume by themselves, and that save and end on SIGTERM.
+struct Recovery {
+  int max_restarts = 0;
+  absl::Duration heartbeat_timeout;
+};
+
+// Runs this program with `arguments` once for each rank, as a job on a free loopback port, and returns the job's first
+// failure. No worker outlives the call, or this process if it is killed. With `recovery`, it passes on SIGTERM and
+// Ctrl-C, and starts the job again after a rank has died, frozen or got stuck.
+absl::Status Supervise(const std::vector<std::string>& arguments, int world_size,
+                       const std::optional<Recovery>& recovery = std::nullopt);
+
+// Calls `body` with a new temporary folder, for a job that leaves nothing behind, and then removes that.
+absl::Status InScratchFolder(const std::function<absl::Status(const std::string& folder)>& body);
+
+}  // namespace sluice
+
+#endif  // SLUICE_CLI_SUPERVISOR_SUPERVISOR_H_

@@ -1,0 +1,56 @@
+#include "sluice/comm/sharding/mesh.h"
+
+#include <functional>
+#include <numeric>
+
+#include "absl/strings/str_join.h"
+#include "sluice/base/status.h"
+
+namespace sluice {
+
+absl::StatusOr<Mesh> Mesh::Make(int world_size, int data, int tensor) {
+  if (world_size < 1 || data < 1 || tensor < 1) return BadInput("the world size and the degrees must be at least 1");
+  if (const int64_t slice = int64_t{data} * tensor; world_size % slice != 0) {
+    return BadInput("a world size of ", world_size, " is not a multiple of data ", data, " x tensor ", tensor, " = ",
+                    slice);
+  }
+  Mesh mesh;
+  mesh.sizes_ = {tensor, data, world_size / (data * tensor)};
+  return mesh;
+}
+
+std::vector<int> Mesh::GroupOf(Axis axis, int rank) const {
+  std::vector<int> ranks(size(axis));
+  for (int i = 0; i < size(axis); ++i) ranks[i] = rank + (i - RankIn(axis, rank)) * Stride(axis);
+  return ranks;
+}
+
+std::vector<std::vector<int>> Mesh::Groups(Axis axis) const {
+  std::vector<std::vector<int>> groups;
+  for (int rank = 0; rank < world_size(); ++rank) {
+    if (RankIn(axis, rank) == 0) groups.push_back(GroupOf(axis, rank));
+  }
+  return groups;
+}
+
+std::string Mesh::Describe() const {
+  std::string text;
+  for (const auto& [axis, name] :
+       {std::pair(Axis::kTensor, "tensor"), {Axis::kData, "data"}, {Axis::kPipeline, "pipeline"}}) {
+    absl::StrAppend(&text, name, " groups:");
+    for (const std::vector<int>& group : Groups(axis)) absl::StrAppend(&text, " {", absl::StrJoin(group, ","), "}");
+    text += "\n";
+  }
+  return text;
+}
+
+int Mesh::Stride(Axis axis) const {
+  return std::reduce(sizes_.begin(), sizes_.begin() + static_cast<int>(axis), 1, std::multiplies());
+}
+
+std::optional<int> Mesh::Neighbour(int rank, int step) const {
+  const int other = rank + step * Stride(Axis::kPipeline);
+  return other >= 0 && other < world_size() ? std::optional(other) : std::nullopt;
+}
+
+}  // namespace sluice

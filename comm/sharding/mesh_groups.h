@@ -1,0 +1,28 @@
+// The groups of a mesh that one rank belongs to.
+
+#ifndef SLUICE_COMM_SHARDING_MESH_GROUPS_H_
+#define SLUICE_COMM_SHARDING_MESH_GROUPS_H_
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "sluice/comm/collectives/group.h"
+#include "sluice/comm/sharding/mesh.h"
+
+namespace sluice {
+
+struct MeshGroups {
+  // Collective. The tensor and data groups come connected. Which of the pipeline's edges are used is up to the caller.
+  static absl::StatusOr<MeshGroups> Open(Session& session, const Mesh& mesh, at::Device device,
+                                         const GroupOptions& options = {});
+
+  std::shared_ptr<Group> world;
+  // One that holds all ranks is the world itself.
+  std::shared_ptr<Group> tensor;
+  std::shared_ptr<Group> data;
+  std::shared_ptr<Group> pipeline;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_COMM_SHARDING_MESH_GROUPS_H_

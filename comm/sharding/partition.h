@@ -1,0 +1,43 @@
+// How tensor parallelism spreads a parameter over the ranks of a tensor group.
+
+#ifndef SLUICE_COMM_SHARDING_PARTITION_H_
+#define SLUICE_COMM_SHARDING_PARTITION_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "ATen/core/Tensor.h"
+#include "absl/status/statusor.h"
+#include "sluice/comm/sharding/shard_spec.h"
+
+namespace sluice {
+
+class Group;
+
+// Dimension `dim` is made of equal sections, such as the queries, keys and values of a fused projection. Each section
+// is cut alike, between whole units such as attention heads, and as evenly as can be. A rank holds its part of each,
+// end to end. `shape` is always that of the whole.
+struct Partition {
+  bool operator==(const Partition&) const = default;
+
+  // Bad input unless it fits the shape and leaves every rank a unit. The other calls rely on this.
+  absl::Status Check(at::IntArrayRef shape, int ranks) const;
+
+  // A rank's indices within each section.
+  Range RangeOf(at::IntArrayRef shape, int rank, int ranks) const;
+  std::vector<int64_t> LocalShape(at::IntArrayRef shape, int rank, int ranks) const;
+
+  at::Tensor PartOf(const at::Tensor& whole, int rank, int ranks) const;
+  // Copies such a part to its place in the whole.
+  void Place(const at::Tensor& part, const at::Tensor& whole, int rank, int ranks) const;
+  // Collective. The whole, on every rank.
+  absl::StatusOr<at::Tensor> Join(Group& group, const at::Tensor& local, at::IntArrayRef shape) const;
+
+  int dim = 0;
+  int64_t sections = 1;
+  int64_t unit = 1;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_COMM_SHARDING_PARTITION_H_

@@ -1,0 +1,38 @@
+// Tensors that are spread over the ranks of a group.
+//
+// All three calls are differentiable. A replicated tensor counts as one value, not as one for each rank: its gradient
+// must be the same on all of them, and comes out whole on all of them. The group must outlive the backward pass, which
+// is collective too.
+
+#ifndef SLUICE_COMM_SHARDING_SHARDED_TENSOR_H_
+#define SLUICE_COMM_SHARDING_SHARDED_TENSOR_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "sluice/comm/collectives/group.h"
+#include "sluice/comm/sharding/shard_spec.h"
+
+namespace sluice {
+
+struct ShardedTensor {
+  // This rank's part. In a result, it is contiguous and owns just its own bytes.
+  at::Tensor local;
+  // Of the whole.
+  std::vector<int64_t> shape;
+  ShardSpec spec;
+};
+
+// Keeps this rank's part of a tensor that all ranks have. Nothing is sent.
+absl::StatusOr<ShardedTensor> Shard(Group& group, const at::Tensor& whole, ShardSpec spec);
+
+// Collective. Returns the whole on every rank.
+absl::StatusOr<at::Tensor> Gather(Group& group, const ShardedTensor& tensor);
+
+// Collective. At most one all-to-all, in which each rank gets only what it lacks.
+absl::StatusOr<ShardedTensor> Reshard(Group& group, const ShardedTensor& tensor, ShardSpec spec);
+
+}  // namespace sluice
+
+#endif  // SLUICE_COMM_SHARDING_SHARDED_TENSOR_H_

@@ -1,0 +1,2 @@
+// The path that this header had in release 0.1.
+#include "sluice/engine/planner/profile.h"

@@ -1,0 +1,30 @@
+// One line of a JSONL file, as tokens.
+
+#ifndef SLUICE_DATA_EXAMPLE_H_
+#define SLUICE_DATA_EXAMPLE_H_
+
+#include <cstdint>
+#include <functional>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "sluice/text/chat_tokenizer.h"
+
+namespace sluice {
+
+inline constexpr int32_t kUntrained = -100;
+
+struct Example {
+  // `language` is called only for a line that has text.
+  static absl::StatusOr<Example> Parse(std::string_view line,
+                                       const std::function<absl::StatusOr<const ChatTokenizer*>()>& language);
+
+  std::vector<int32_t> ids;
+  // As in `transformers`: what each token should be predicted as, or kUntrained. The first is never used.
+  std::vector<int32_t> labels;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_DATA_EXAMPLE_H_

@@ -1,0 +1,222 @@
+#include "sluice/data/token_cache.h"
+
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cstring>
+#include <optional>
+#include <system_error>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "sluice/base/hash.h"
+#include "sluice/base/progress_meter.h"
+#include "sluice/base/status.h"
+#include "sluice/base/version.h"
+#include "sluice/data/example.h"
+#include "sluice/text/text_file.h"
+
+namespace sluice {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Raise it when the file's layout, or any input's ids, change.
+constexpr uint64_t kFormat = 1;
+constexpr size_t kMaxLineBytes = size_t{64} << 20;
+constexpr size_t kFlushBytes = 1 << 20;
+
+template <typename T>
+std::string_view BytesOf(std::span<T> items) {
+  return {reinterpret_cast<const char*>(items.data()), items.size_bytes()};
+}
+
+// Records start on a multiple of 8 bytes.
+int64_t RecordsStart(int64_t numbers) { return (numbers + 1) / 2 * 8; }
+
+// The numbers, the records and the summary. The records wait in a file of their own.
+class Writer {
+ public:
+  Writer(const Corpus& corpus, int64_t bytes)
+      : corpus_(corpus), meter_("Tokenising " + corpus.files[0].filename().string(), bytes) {}
+
+  absl::Status Write(const fs::path& path, const fs::path& scratch, uint64_t stamp) {
+    SLUICE_ASSIGN_OR_RETURN(numbers_.file, OutputFile::Create(path));
+    SLUICE_ASSIGN_OR_RETURN(records_.file, OutputFile::Create(scratch));
+    for (; file_ < std::ssize(corpus_.files); ++file_)
+      SLUICE_RETURN_IF_ERROR(corpus_.kind == Corpus::Kind::kText ? AddText() : AddLines());
+    numbers_.held.append(summary_.numbers % 2 * sizeof(int32_t), '\0');
+    SLUICE_RETURN_IF_ERROR(numbers_.Flush());
+    SLUICE_RETURN_IF_ERROR(records_.Flush());
+    SLUICE_ASSIGN_OR_RETURN(const MappedFile records, MappedFile::Open(scratch));
+    SLUICE_RETURN_IF_ERROR(numbers_.file.Append(records.bytes()));
+    summary_.stamp = stamp;
+    SLUICE_RETURN_IF_ERROR(numbers_.file.Append(BytesOf(std::span(&summary_, 1))));
+    return numbers_.file.Sync();
+  }
+
+ private:
+  struct Buffer {
+    absl::Status Add(std::string_view bytes) {
+      return (held += bytes).size() < kFlushBytes ? absl::OkStatus() : Flush();
+    }
+    absl::Status Flush() { return file.Append(std::exchange(held, {})); }
+
+    OutputFile file;
+    std::string held;
+  };
+
+  // Lines of ids need none.
+  absl::StatusOr<const ChatTokenizer*> OwnLanguage() {
+    if (!language_) {
+      SLUICE_ASSIGN_OR_RETURN(language_, ChatTokenizer::Open(corpus_.tokenizer, corpus_.chat_template));
+    }
+    return &*language_;
+  }
+
+  absl::Status Add(std::span<const int32_t> numbers) {
+    if (const auto largest = std::ranges::max_element(numbers);
+        largest != numbers.end() && *largest > summary_.largest) {
+      summary_.largest = *largest;
+      summary_.largest_file = file_;
+      summary_.largest_line = line_;
+    }
+    summary_.numbers += std::ssize(numbers);
+    return numbers_.Add(BytesOf(numbers));
+  }
+
+  absl::Status AddText() {
+    SLUICE_ASSIGN_OR_RETURN(const ChatTokenizer* language, OwnLanguage());
+    Tokenizer& tokenizer = language->tokenizer();
+    if (const std::optional<int32_t> end = language->end_token(); end && file_ > 0 && tokenizer.suffix().empty())
+      SLUICE_RETURN_IF_ERROR(Add({&*end, 1}));
+    SLUICE_RETURN_IF_ERROR(Add(tokenizer.prefix()));
+    std::string text;
+    bool continues = false;
+    const auto encode = [&](size_t length) {
+      SLUICE_ASSIGN_OR_RETURN(const Tokenizer::Encoding encoding,
+                              tokenizer.Encode(std::string_view(text).substr(0, length), {}, continues));
+      continues = continues || length > 0;
+      text.erase(0, length);
+      return Add(encoding.ids);
+    };
+    SLUICE_RETURN_IF_ERROR(ForEachBlock(corpus_.files[file_], [&](std::string_view block, int64_t bytes) {
+      meter_.Add(bytes);
+      const size_t cut = Tokenizer::SafeCut(block);
+      text += block;
+      return cut == 0 ? absl::OkStatus() : encode(text.size() - block.size() + cut);
+    }));
+    SLUICE_RETURN_IF_ERROR(encode(text.size()));
+    return Add(tokenizer.suffix());
+  }
+
+  absl::Status AddLines() {
+    line_ = 1;
+    std::string text;
+    const auto finish = [&] {
+      const absl::Status status =
+          text.size() > kMaxLineBytes ? BadInput("longer than the limit of 64 MiB") : AddLine(text);
+      text.clear();
+      return WithContext(status, absl::StrCat(corpus_.files[file_].string(), ":", line_++));
+    };
+    SLUICE_RETURN_IF_ERROR(ForEachBlock(corpus_.files[file_], [&](std::string_view block, int64_t bytes) {
+      meter_.Add(bytes);
+      for (size_t end = 0; (end = block.find_first_of("\r\n")) != std::string_view::npos;
+           block.remove_prefix(end + 1)) {
+        text += block.substr(0, end);
+        SLUICE_RETURN_IF_ERROR(finish());
+      }
+      return (text += block).size() > kMaxLineBytes ? finish() : absl::OkStatus();
+    }));
+    return finish();
+  }
+
+  absl::Status AddLine(std::string_view line) {
+    if (absl::StripAsciiWhitespace(line).empty()) return absl::OkStatus();
+    SLUICE_ASSIGN_OR_RETURN(const Example example, Example::Parse(line, [this] { return OwnLanguage(); }));
+    const auto targets = std::span(example.labels).subspan(example.labels.empty() ? 0 : 1);
+    if (corpus_.kind == Corpus::Kind::kPacked) {
+      if (!std::ranges::equal(targets, std::span(example.ids).last(targets.size())))
+        return BadInput("data.pack trains on every token, but this line leaves some out");
+      return Add(example.ids);
+    }
+    const auto trained = std::ranges::find_if(targets, [](int32_t label) { return label != kUntrained; });
+    if (trained == targets.end()) {
+      ++summary_.empty;
+      return absl::OkStatus();
+    }
+    SLUICE_RETURN_IF_ERROR(Add(example.ids));
+    SLUICE_RETURN_IF_ERROR(Add(example.labels));
+    ++summary_.examples;
+    summary_.longest = std::max(summary_.longest, std::ssize(example.ids));
+    const TokenCache::Record record{summary_.numbers, line_, file_,
+                                    static_cast<int32_t>(trained - targets.begin() + 1)};
+    return records_.Add(BytesOf(std::span(&record, 1)));
+  }
+
+  const Corpus& corpus_;
+  ProgressMeter meter_;
+  std::optional<ChatTokenizer> language_;
+  Buffer numbers_;
+  Buffer records_;
+  TokenCache::Summary summary_ = {};
+  int32_t file_ = 0;
+  int64_t line_ = 0;
+};
+
+}  // namespace
+
+absl::StatusOr<TokenCache> TokenCache::Open(const Corpus& corpus, const fs::path& folder) {
+  std::vector<fs::path> inputs = corpus.files;
+  inputs.push_back(corpus.chat_template);
+  if (!corpus.tokenizer.empty())
+    std::ranges::copy(ChatTokenizer::FilesIn(corpus.tokenizer), std::back_inserter(inputs));
+  uint64_t name = HashNumber(kFormat, static_cast<uint64_t>(corpus.kind));
+  uint64_t stamp = HashText(0, kVersion);
+  int64_t bytes = 0;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    struct stat info = {};
+    stat(inputs[i].c_str(), &info);
+    name = HashText(name, inputs[i].string());
+    for (const int64_t number :
+         {info.st_size, info.st_mtim.tv_sec, info.st_mtim.tv_nsec, info.st_ctim.tv_sec, info.st_ctim.tv_nsec})
+      stamp = HashNumber(stamp, number);
+    bytes += i < corpus.files.size() ? info.st_size : 0;
+  }
+  const fs::path own = folder / absl::StrCat(absl::Hex(name, absl::kZeroPad16));
+  const fs::path path = own / "tokens";
+  if (absl::StatusOr<TokenCache> found = Read(path, stamp); found.ok()) return found;
+  SLUICE_RETURN_IF_ERROR(WithContext(CreateFolder(own), "set data.cache to a folder that can be written"));
+  SLUICE_ASSIGN_OR_RETURN(const FolderLock lock, FolderLock::Acquire(own, /*wait=*/true));
+  if (absl::StatusOr<TokenCache> found = Read(path, stamp); found.ok()) return found;
+  const absl::Status written = WriteWhole(
+      path, [&](const fs::path& partial) { return Writer(corpus, bytes).Write(partial, own / "records", stamp); });
+  std::error_code ignored;
+  remove(own / "records", ignored);
+  return written.ok() ? Read(path, stamp) : written;
+}
+
+absl::StatusOr<TokenCache> TokenCache::Read(const fs::path& path, uint64_t stamp) {
+  TokenCache cache;
+  cache.path_ = path;
+  SLUICE_ASSIGN_OR_RETURN(cache.file_, MappedFile::Open(path));
+  const std::string_view bytes = cache.file_.bytes();
+  Summary& summary = cache.summary_;
+  if (bytes.size() >= sizeof(Summary))
+    std::memcpy(&summary, bytes.data() + bytes.size() - sizeof(Summary), sizeof(Summary));
+  if (summary.stamp != stamp ||
+      bytes.size() != RecordsStart(summary.numbers) + summary.examples * sizeof(Record) + sizeof(Summary))
+    return absl::DataLossError(path.string() + " is not the cache that was expected");
+  return cache;
+}
+
+std::span<const int32_t> TokenCache::numbers() const {
+  return {reinterpret_cast<const int32_t*>(file_.bytes().data()), static_cast<size_t>(summary_.numbers)};
+}
+
+std::span<const TokenCache::Record> TokenCache::records() const {
+  return {reinterpret_cast<const Record*>(file_.bytes().data() + RecordsStart(summary_.numbers)),
+          static_cast<size_t>(summary_.examples)};
+}
+
+}  // namespace sluice

@@ -1,0 +1,151 @@
+#include "sluice/engine/execution/executor.h"
+
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "sluice/base/status.h"
+#include "sluice/base/text.h"
+#include "sluice/comm/value_codec.h"
+#include "sluice/runtime/nvtx_range.h"
+
+namespace sluice {
+namespace {
+
+class Executor {
+ public:
+  Executor(const RankResources& rank, const Pass& pass)
+      : rank_(rank),
+        pass_(pass),
+        schedule_(pass.compiled.schedule),
+        finished_(rank.stages.contains(schedule_.stages() - 1) ? pass.microbatches : 0) {}
+
+  absl::StatusOr<std::vector<Stage::Result>> Run() {
+    for (const Instruction& instruction : pass_.compiled.programs[rank_.communicator.rank()]) {
+      SLUICE_RETURN_IF_ERROR(rank_.session.status());
+      const Action& action = instruction.action;
+      const bool computes = instruction.kind == Instruction::Kind::kCompute;
+      if (computes) ++next_action_;
+      // What is left when both sides of a transfer skip it is still in the global order, and so cannot deadlock.
+      if (pass_.forward_only && action.kind != ActionKind::kForward) continue;
+      const bool skipped = action.microbatch >= pass_.microbatches;
+      if (!skipped) {
+        const NvtxRange range(Describe(instruction));
+        SLUICE_RETURN_IF_ERROR(computes ? Compute(action) : Transfer(instruction));
+      }
+      const bool tells = SendsGradient(action) ? instruction.kind == Instruction::Kind::kSend : skipped && computes;
+      if (pass_.listener && tells && IsLast(action) && action.Releases())
+        pass_.listener(rank_.stages.at(action.stage).first_layer());
+    }
+    rank_.session.Await("its last sends");
+    SLUICE_RETURN_IF_ERROR(rank_.communicator.Flush());
+    return std::move(finished_);
+  }
+
+ private:
+  // With the peer's global rank.
+  std::string Describe(Instruction instruction) const {
+    if (instruction.peer >= 0) instruction.peer = rank_.communicator.GlobalRank(instruction.peer);
+    return instruction.Describe();
+  }
+
+  absl::Status Transfer(const Instruction& instruction) {
+    rank_.session.Await("the " + Describe(instruction));
+    const std::string label = absl::StrCat(instruction.action.Code(), " of ", Count(pass_.microbatches, "microbatch"),
+                                           pass_.forward_only ? ", forward only" : "");
+    if (instruction.kind == Instruction::Kind::kSend) {
+      SLUICE_ASSIGN_OR_RETURN(const Value result, TakeResult(instruction.action));
+      return SendValue(rank_.communicator, instruction.peer, label, result);
+    }
+    SLUICE_ASSIGN_OR_RETURN(results_[schedule_.Slot(instruction.action)],
+                            PostReceiveValue(rank_.communicator, instruction.peer, label));
+    return absl::OkStatus();
+  }
+
+  absl::Status Compute(const Action& action) {
+    Value operand;
+    if (const std::optional<int> source = schedule_.Source(action)) {
+      rank_.session.Await("the input to the " + action.Describe());
+      SLUICE_ASSIGN_OR_RETURN(operand, TakeResult({action.kind, *source, action.microbatch}));
+    }
+    rank_.session.Work(action.Describe());
+    if (action.kind == ActionKind::kForward && !pass_.forward_only) {
+      SLUICE_RETURN_IF_ERROR(rank_.limiter.Acquire(action.stage));
+      rank_.session.SetOutstanding(rank_.limiter.total());
+    }
+    rank_.timer.Start(action.Code());
+    SLUICE_ASSIGN_OR_RETURN(Value result, Perform(action, std::move(operand)));
+    if (schedule_.Destination(action))
+      results_[schedule_.Slot(action)] = [result = std::move(result)] { return result; };
+    rank_.timer.Stop();
+    if (action.Releases()) {
+      rank_.limiter.Release(action.stage);
+      rank_.session.SetOutstanding(rank_.limiter.total());
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Value> Perform(const Action& action, Value operand) {
+    Stage& stage = rank_.stages.at(action.stage);
+    if (action.ComputesInputGrad())
+      return stage.Backward(action.microbatch, operand, /*defer_weights=*/!action.Releases(), ListenerFor(action));
+    if (action.kind == ActionKind::kWeightGrad) {
+      SLUICE_RETURN_IF_ERROR(stage.WeightGradients(action.microbatch));
+      return Value();
+    }
+    const bool last = action.stage + 1 == schedule_.stages();
+    // Dropping activations saves nothing if the very next action needs them. A forward is never last in its list.
+    const Action& next = schedule_.actions[rank_.communicator.rank()][next_action_];
+    const bool needed_next = next.stage == action.stage && next.microbatch == action.microbatch;
+    if (action.stage == 0) operand = pass_.prefetcher.Get(action.microbatch).input;
+    Stage::Work work{std::move(operand),
+                     last ? pass_.prefetcher.Get(action.microbatch).target : Value(),
+                     pass_.random_key(action.microbatch),
+                     pass_.recompute[action.stage] && !needed_next,
+                     pass_.loss_scale,
+                     last ? pass_.prefetcher.HostTarget(action.microbatch) : Value()};
+    SLUICE_ASSIGN_OR_RETURN(Stage::Result result, pass_.forward_only
+                                                      ? stage.Evaluate(std::move(work), pass_.forward_only->loss)
+                                                      : stage.Forward(action.microbatch, std::move(work)));
+    if (!last) return std::move(result.output);
+    if (pass_.forward_only && !pass_.forward_only->outputs) result.output = Value();
+    finished_[action.microbatch] = std::move(result);
+    return Value();
+  }
+
+  bool IsLast(const Action& action) const { return action.microbatch + 1 == schedule_.microbatches; }
+
+  // Whether it is a whole backward pass whose result goes to another rank. The listener is then told only after that
+  // send. NCCL's communicators launch in the host's order, so the stage before would wait for the listener's
+  // all-reduces.
+  bool SendsGradient(const Action& action) const {
+    const std::optional<int> stage = schedule_.Destination(action);
+    return action.Releases() && stage && schedule_.stage_ranks[*stage] != schedule_.stage_ranks[action.stage];
+  }
+
+  Stage::LayerListener ListenerFor(const Action& action) const {
+    return IsLast(action) && !SendsGradient(action) ? pass_.listener : nullptr;
+  }
+
+  absl::StatusOr<Value> TakeResult(const Action& producer) {
+    return results_.extract(schedule_.Slot(producer)).mapped()();
+  }
+
+  const RankResources& rank_;
+  const Pass& pass_;
+  const Schedule& schedule_;
+  // The results that this rank has computed or is receiving, by their producer's slot, until they are used or sent.
+  std::map<size_t, PendingValue> results_;
+  // The last stage's, by microbatch.
+  std::vector<Stage::Result> finished_;
+  // In this rank's list.
+  size_t next_action_ = 0;
+};
+
+}  // namespace
+
+absl::StatusOr<std::vector<Stage::Result>> Execute(const RankResources& rank, const Pass& pass) {
+  return Executor(rank, pass).Run();
+}
+
+}  // namespace sluice

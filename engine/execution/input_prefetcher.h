@@ -1,0 +1,40 @@
+// Brings a batch to a rank's device.
+#ifndef SLUICE_ENGINE_EXECUTION_INPUT_PREFETCHER_H_
+#define SLUICE_ENGINE_EXECUTION_INPUT_PREFETCHER_H_
+
+#include <optional>
+#include <vector>
+
+#include "c10/core/Event.h"
+#include "c10/core/Stream.h"
+#include "sluice/engine/batch.h"
+
+namespace sluice {
+
+// To a GPU, the microbatches go through pinned memory on a stream of their own, so the host does not wait and the later
+// ones arrive while the earlier ones are computed.
+class InputPrefetcher {
+ public:
+  explicit InputPrefetcher(at::Device device);
+
+  // Starts on a batch, leaving out the parts that this rank does not need.
+  void Load(const Batch& batch, bool inputs, bool targets);
+  // A copy of a microbatch of that batch, without autograd history and ready for the current stream.
+  const Microbatch& Get(int index);
+  // The caller's own target, which is valid until Clear().
+  const Value& HostTarget(int index) const { return host_targets_[index]; }
+  void Clear();
+
+ private:
+  at::Tensor CopyToDevice(const at::Tensor& tensor) const;
+
+  const at::Device device_;
+  std::optional<c10::Stream> stream_;
+  Batch batch_;
+  std::vector<Value> host_targets_;
+  std::vector<c10::Event> arrivals_;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_ENGINE_EXECUTION_INPUT_PREFETCHER_H_

@@ -1,0 +1,180 @@
+#include "sluice/engine/execution/stage.h"
+
+#include <utility>
+
+#include "ATen/ops/full_like.h"
+#include "ATen/ops/stack.h"
+#include "c10/core/GradMode.h"
+#include "sluice/base/hash.h"
+#include "sluice/base/status.h"
+#include "sluice/engine/execution/autocast.h"
+#include "sluice/engine/execution/backward.h"
+#include "sluice/engine/execution/boundary.h"
+#include "sluice/nn/random.h"
+#include "sluice/runtime/exceptions.h"
+
+namespace sluice {
+namespace {
+
+// In place of a layer's index.
+constexpr int kLoss = -1;
+
+// Cuts a value from its graph, as a transfer does.
+Value AsLeaves(const Value& value) {
+  return MapTensors(value,
+                    [](const at::Tensor& tensor) { return tensor.detach().requires_grad_(tensor.requires_grad()); });
+}
+
+}  // namespace
+
+Stage::Stage(std::vector<NamedLayer> layers, Loss loss, Metrics metrics, at::Device device, Group* tensor_group,
+             Precision precision)
+    : layers_(std::move(layers)),
+      loss_(std::move(loss)),
+      metrics_(std::move(metrics)),
+      device_(device),
+      tensor_group_(tensor_group),
+      precision_(precision) {}
+
+absl::StatusOr<Stage::Result> Stage::RunLayers(InFlightMicrobatch& flight, const Value& input, Mode mode) const {
+  const bool keeps_graph = mode == Mode::kTrain || mode == Mode::kRecompute;
+  const bool training = keeps_graph || mode == Mode::kBeforeRecompute;
+  // Also for a pass whose graph is dropped: without it, some operations choose other kernels.
+  const c10::AutoGradMode record(training);
+  const AutocastScope autocast(device_.type(), precision_.matmul);
+  RandomScope random(device_);
+  LayerContext context{.weight_gradients = flight.weight_gradients,
+                       .tensor_group = tensor_group_,
+                       .target = loss_ ? &flight.work.target : nullptr,
+                       .training = training,
+                       .precision = precision_.matmul,
+                       .residual_precision = precision_.residual,
+                       .host_target = loss_ ? &flight.work.host_target : nullptr,
+                       .loss_gradient = keeps_graph ? std::optional(flight.work.loss_scale) : std::nullopt};
+  Value value = CrossBoundary(input, [] {});
+  for (const NamedLayer& named : layers_) {
+    context.random_key = HashText(flight.work.random_key, named.name);
+    random.Seed(context.random_key);
+    context.ends_stage = &named == &layers_.back();
+    const absl::Status status = CatchExceptions([&] {
+      value = CrossBoundary(named.layer(value, context), [&flight, index = named.index, last = layers_.back().index] {
+        if (index < last) flight.Reach(index + 1);
+        flight.weight_gradients.set_layer(index);
+      });
+      return absl::OkStatus();
+    });
+    if (!status.ok()) return WithContext(status, "layer " + named.name);
+  }
+  if (!loss_ || mode == Mode::kOutputOnly) {
+    flight.roots = TensorsOf(value);
+    return Result{AsLeaves(value)};
+  }
+  SLUICE_ASSIGN_OR_RETURN(const at::Tensor terms, Score(flight, value, context, mode));
+  return Result{training ? Value() : value, terms};
+}
+
+absl::StatusOr<at::Tensor> Stage::Score(InFlightMicrobatch& flight, const Value& output, LayerContext& context,
+                                        Mode mode) const {
+  std::vector<at::Tensor> numbers;
+  const auto add = [&](const Loss& loss) {
+    return CatchExceptions([&] {
+      const LossTerms terms = loss(output, flight.work.target, context);
+      if (numbers.empty()) flight.roots = {terms.sum};
+      for (const at::Tensor& term : {terms.sum, terms.weight}) {
+        TORCH_CHECK(term.defined() && term.numel() == 1, "its sum and weight must be scalar tensors");
+        numbers.push_back(term.detach().reshape({}).to(device_, at::kDouble, /*non_blocking=*/true));
+      }
+      return absl::OkStatus();
+    });
+  };
+  SLUICE_RETURN_IF_ERROR(WithContext(add(loss_), "the loss"));
+  if (mode == Mode::kRecompute) return at::Tensor();
+  const c10::NoGradGuard no_graph;
+  for (const auto& [name, metric] : metrics_) SLUICE_RETURN_IF_ERROR(WithContext(add(metric), "the metric " + name));
+  return at::stack(numbers);
+}
+
+absl::Status Stage::Blaming(const InFlightMicrobatch& flight, absl::FunctionRef<void()> work) const {
+  absl::Status status = CatchExceptions([&] {
+    work();
+    return absl::OkStatus();
+  });
+  if (status.ok()) return status;
+  const int index = flight.weight_gradients.layer();
+  return WithContext(status, index == kLoss ? "the loss" : "layer " + layers_[index - first_layer()].name);
+}
+
+std::vector<at::Tensor> Stage::ExchangeBuffers(const std::vector<at::Tensor>& values) const {
+  std::vector<at::Tensor> copies;
+  for (const NamedLayer& named : layers_) {
+    for (const Parameter* buffer : named.buffers) {
+      // Out of autograd's sight, since other microbatches' graphs may hold it.
+      const at::Tensor data = buffer->value.variable_data();
+      copies.push_back(data.clone());
+      if (!values.empty()) data.copy_(values[copies.size() - 1]);
+    }
+  }
+  return copies;
+}
+
+absl::StatusOr<Stage::Result> Stage::Forward(int microbatch, Work work) {
+  InFlightMicrobatch& flight = flights_[microbatch];
+  flight.work = std::move(work);
+  if (!flight.work.recompute) return RunLayers(flight, flight.work.input, Mode::kTrain);
+  flight.buffers = ExchangeBuffers({});
+  // A layer may change its input in place.
+  const Value copy = MapTensors(flight.work.input, [](const at::Tensor& tensor) {
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad());
+  });
+  absl::StatusOr<Result> result = RunLayers(flight, copy, Mode::kBeforeRecompute);
+  flight.roots.clear();
+  return result;
+}
+
+absl::StatusOr<Stage::Result> Stage::Evaluate(Work work, bool scored) const {
+  InFlightMicrobatch flight{std::move(work)};
+  return RunLayers(flight, flight.work.input, scored ? Mode::kEvaluate : Mode::kOutputOnly);
+}
+
+absl::StatusOr<Value> Stage::Backward(int microbatch, const Value& gradient, bool defer_weights,
+                                      LayerListener listener) {
+  InFlightMicrobatch& flight = flights_.at(microbatch);
+  flight.listener = std::move(listener);
+  if (flight.work.recompute) {
+    flight.buffers = ExchangeBuffers(flight.buffers);
+    SLUICE_RETURN_IF_ERROR(RunLayers(flight, flight.work.input, Mode::kRecompute).status());
+  }
+  std::vector<at::Tensor> roots;
+  std::vector<at::Tensor> gradients;
+  for (size_t i = 0; i < flight.roots.size(); ++i) {
+    const Value given =
+        loss_ ? Value(at::full_like(flight.roots[i], flight.work.loss_scale)) : gradient.toTupleRef().elements().at(i);
+    if (given.isNone() || !flight.roots[i].requires_grad()) continue;
+    roots.push_back(flight.roots[i]);
+    gradients.push_back(given.toTensor());
+  }
+  if (defer_weights) flight.weight_gradients.Hold();
+  // One call over all outputs, so that gradients meet in the order that they would without the cut.
+  flight.weight_gradients.set_layer(loss_ ? kLoss : layers_.back().index);
+  if (!roots.empty()) SLUICE_RETURN_IF_ERROR(Blaming(flight, [&] { RunBackward(roots, gradients); }));
+  flight.Reach(first_layer());
+  if (flight.work.recompute) ExchangeBuffers(std::exchange(flight.buffers, {}));
+
+  std::vector<Value> results;
+  for (const at::Tensor& input : TensorsOf(flight.work.input))
+    results.push_back(input.grad().defined() ? Value(input.grad()) : Value());
+  flight.work = {};
+  flight.roots.clear();
+  if (!defer_weights) flights_.erase(microbatch);
+  return Value(c10::ivalue::Tuple::create(std::move(results)));
+}
+
+absl::Status Stage::WeightGradients(int microbatch) {
+  const c10::NoGradGuard no_graph;
+  InFlightMicrobatch& flight = flights_.at(microbatch);
+  SLUICE_RETURN_IF_ERROR(Blaming(flight, [&] { flight.weight_gradients.Release(); }));
+  flights_.erase(microbatch);
+  return absl::OkStatus();
+}
+
+}  // namespace sluice

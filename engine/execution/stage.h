@@ -1,0 +1,107 @@
+// A run of consecutive layers, and the state of the microbatches outstanding in it.
+#ifndef SLUICE_ENGINE_EXECUTION_STAGE_H_
+#define SLUICE_ENGINE_EXECUTION_STAGE_H_
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "sluice/engine/precision.h"
+#include "sluice/nn/layer.h"
+
+namespace sluice {
+
+// It knows nothing of schedules or ranks. A gradient, in or out, is a tuple with a tensor or None for each tensor of
+// the value that it belongs to. An exception in a layer, the loss or a metric becomes a failure that names it.
+class Stage {
+ public:
+  struct NamedLayer {
+    std::string name;
+    Layer layer;
+    // In the model.
+    int index = 0;
+    std::vector<const Parameter*> buffers;
+  };
+
+  struct Work {
+    // The first stage's data, or the previous stage's output.
+    Value input;
+    // For the last stage.
+    Value target;
+    // Keys the layers' random numbers, together with their names.
+    uint64_t random_key = 0;
+    // Keep only the input, and run the layers again for the backward pass.
+    bool recompute = false;
+    // A factor on the loss's gradient.
+    double loss_scale = 1;
+    // As in LayerContext.
+    Value host_target;
+  };
+
+  struct Result {
+    // None from the last stage in training.
+    Value output;
+    // From the last stage, as doubles: the sum and the weight of the loss, and then of each metric.
+    at::Tensor terms;
+  };
+
+  // Told that a layer, and those after it in the stage, have added a microbatch's gradients to their parameters.
+  using LayerListener = std::function<void(int layer)>;
+
+  // Only the last stage has a `loss` and `metrics`. `tensor_group` is as in LayerContext.
+  Stage(std::vector<NamedLayer> layers, Loss loss, Metrics metrics, at::Device device, Group* tensor_group,
+        Precision precision);
+
+  int first_layer() const { return layers_[0].index; }
+
+  // F.
+  absl::StatusOr<Result> Forward(int microbatch, Work work);
+
+  // A forward pass outside training, which keeps nothing. Without `scored` it has no terms.
+  absl::StatusOr<Result> Evaluate(Work work, bool scored) const;
+  // B, or with `defer_weights` I. Returns the input's gradient. The last stage ignores `gradient`.
+  // `listener`, if there is one, is told during B or W, and last of the stage's first layer.
+  absl::StatusOr<Value> Backward(int microbatch, const Value& gradient, bool defer_weights, LayerListener listener);
+  // W.
+  absl::Status WeightGradients(int microbatch);
+
+ private:
+  struct InFlightMicrobatch {
+    Work work;
+    // Where its graph ends.
+    std::vector<at::Tensor> roots;
+    // For recompute: what the buffers held before the forward pass.
+    std::vector<at::Tensor> buffers;
+    WeightGradientQueue weight_gradients;
+    LayerListener listener;
+
+    void Reach(int layer) {
+      if (listener) weight_gradients.Submit([this, layer] { listener(layer); });
+    }
+  };
+
+  // kBeforeRecompute is a training pass whose graph is dropped, and kRecompute the pass that repeats it.
+  enum class Mode : uint8_t { kTrain, kBeforeRecompute, kRecompute, kEvaluate, kOutputOnly };
+
+  absl::StatusOr<Result> RunLayers(InFlightMicrobatch& flight, const Value& input, Mode mode) const;
+  absl::StatusOr<at::Tensor> Score(InFlightMicrobatch& flight, const Value& output, LayerContext& context,
+                                   Mode mode) const;
+  // Runs part of a backward pass, and blames a failure on the layer that it had reached.
+  absl::Status Blaming(const InFlightMicrobatch& flight, absl::FunctionRef<void()> work) const;
+  // Returns copies of the buffers, after which it sets them to `values` unless there are none.
+  std::vector<at::Tensor> ExchangeBuffers(const std::vector<at::Tensor>& values) const;
+
+  const std::vector<NamedLayer> layers_;
+  const Loss loss_;
+  const Metrics metrics_;
+  const at::Device device_;
+  Group* const tensor_group_;
+  const Precision precision_;
+  std::map<int, InFlightMicrobatch> flights_;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_ENGINE_EXECUTION_STAGE_H_

@@ -1,0 +1,19 @@
+#ifndef SLUICE_ENGINE_SCHEDULE_LIMITER_FIT_H_
+#define SLUICE_ENGINE_SCHEDULE_LIMITER_FIT_H_
+
+#include "sluice/engine/schedule/costs.h"
+#include "sluice/engine/schedule/schedule.h"
+
+namespace sluice {
+
+// Reorders a schedule so that no stage has more than `max_outstanding` (1 or more) microbatches outstanding. One that
+// already fits comes back unchanged. The schedule must have passed CheckActions().
+//
+// This is list scheduling in simulated time: an idle rank takes the first action of its list that is ready, next in
+// microbatch order and under the cap. It cannot deadlock, because the oldest unfinished microbatch always has such an
+// action. Merely delaying forwards, or shortening the warm-up, can.
+Schedule FitToCap(const Schedule& schedule, int max_outstanding, const Costs& costs);
+
+}  // namespace sluice
+
+#endif  // SLUICE_ENGINE_SCHEDULE_LIMITER_FIT_H_

@@ -1,0 +1,242 @@
+#include "sluice/engine/verify/kernel_cases.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <memory>
+#include <optional>
+
+#include "ATen/Context.h"
+#include "c10/core/GradMode.h"
+#include "sluice/nn/backend/reference_scope.h"
+#include "sluice/nn/ops/activation.h"
+#include "sluice/nn/ops/attention.h"
+#include "sluice/nn/ops/embedding.h"
+#include "sluice/nn/ops/linear.h"
+#include "sluice/nn/ops/lm_head.h"
+#include "sluice/nn/ops/norm.h"
+#include "sluice/nn/ops/rope.h"
+#include "sluice/optimizer/sum_of_squares.h"
+#include "sluice/optimizer/update_rule.h"
+
+namespace sluice {
+namespace {
+
+const Parameter* FloatVector(Operands& operands, int64_t size) {
+  return operands.Weights(size, {}, operands.wide_dtype())[0];
+}
+
+ParameterStack Stack(const std::vector<const Parameter*>& parameters) { return {parameters.begin(), parameters.end()}; }
+
+struct NormVariant {
+  bool centred;
+  bool adds;
+  bool fp32_residual;
+};
+
+CaseRun NormCase(NormVariant variant, Operands& operands, const CaseSizes& sizes) {
+  const std::array shape = {sizes.batch, sizes.length, sizes.hidden_size};
+  const at::Tensor residual = operands.Input(shape, variant.fp32_residual ? operands.wide_dtype() : operands.dtype());
+  const at::Tensor update = variant.adds ? operands.Input(shape, operands.dtype()) : at::Tensor();
+  const NormWeights weights{FloatVector(operands, sizes.hidden_size),
+                            variant.centred ? FloatVector(operands, sizes.hidden_size) : nullptr, 0.01};
+  return operands.Differentiate([=, dtype = operands.dtype()] {
+    const auto [sum, normalised] = AddAndNorm(residual, update, weights, dtype);
+    return Tensors{sum, normalised};
+  });
+}
+
+CaseRun ActivationCase(ActivationKind kind, bool biased, Operands& operands, const CaseSizes& sizes) {
+  const int64_t width = sizes.intermediate_size * (kind == ActivationKind::kSwiGlu ? 2 : 1);
+  // Wide enough to reach both tails.
+  const at::Tensor input = operands.Input({sizes.batch, sizes.length, width}, operands.dtype(), 3);
+  const Parameter* bias = biased ? operands.Weights(width, {}, operands.dtype())[0] : nullptr;
+  return operands.Differentiate(
+      [=, &operands] { return Tensors{Activate(kind, input, bias, operands.context().precision)}; });
+}
+
+struct AttentionVariant {
+  bool rope = false;
+  bool norms = false;
+  bool window = false;
+  bool documents = false;
+};
+
+CaseRun AttentionCase(AttentionVariant variant, Operands& operands, const CaseSizes& sizes) {
+  AttentionSpec spec{.head_dim = sizes.head_dim,
+                     .group_size = variant.rope ? sizes.group_size : 1,
+                     .scale = 0.9 / std::sqrt(sizes.head_dim),
+                     .window = variant.window ? 1 + sizes.length / 3 : 0,
+                     .norm_epsilon = 0.01};
+  const int64_t batch = variant.documents ? 1 : sizes.batch;
+  const int64_t length = sizes.length;
+  const at::Tensor qkv =
+      operands.Input({batch, length, (spec.group_size + 2) * sizes.kv_heads * sizes.head_dim}, operands.dtype());
+  if (variant.rope) {
+    std::vector<float> frequencies(sizes.head_dim / 2);
+    for (size_t i = 0; i < frequencies.size(); ++i) frequencies[i] = 1 / static_cast<float>(i + 1);
+    spec.rope_table = RotaryEmbedding(frequencies).Table(operands.device(), length);
+  }
+  if (variant.norms) {
+    spec.query_norm = FloatVector(operands, sizes.head_dim);
+    spec.key_norm = FloatVector(operands, sizes.head_dim);
+  }
+  if (variant.documents) {
+    std::vector<int64_t> lengths = {length / 3, 1, length - length / 3 - 1};
+    std::erase(lengths, 0);
+    spec.documents = MakeDocuments(lengths, operands.device());
+  }
+  return operands.Differentiate([=, &operands] { return Tensors{SelfAttention(operands.context(), qkv, spec)}; });
+}
+
+// Two stacked projections with biases, and if `adapted` with a LoRA adapter on the second.
+CaseRun LinearCase(bool adapted, Operands& operands, const CaseSizes& sizes) {
+  constexpr int64_t kRank = 8;
+  const std::array rows = {sizes.kv_heads * sizes.head_dim, sizes.intermediate_size};
+  const at::Tensor input = operands.Input({sizes.batch, sizes.length, sizes.hidden_size}, operands.dtype());
+  std::vector<LinearWeights> layers(1);
+  layers[0].weights = Stack(operands.Weights(rows, sizes.hidden_size, operands.dtype()));
+  layers[0].biases = Stack(operands.Weights(rows, {}, operands.dtype()));
+  if (adapted) layers.emplace_back().weights = Stack(operands.Weights(kRank, sizes.hidden_size, operands.dtype()));
+  const LoraUp up{adapted ? operands.Weights(rows[1], kRank, operands.dtype())[0] : nullptr, rows[0]};
+  return operands.Differentiate([=, &operands] {
+    const Tensors outputs = ApplyLinears(operands.context(), input, layers);
+    return Tensors{adapted ? AddLora(operands.context(), outputs[0], outputs[1], {up}, 1.5) : outputs[0]};
+  });
+}
+
+CaseRun EmbeddingCase(Operands& operands, const CaseSizes& sizes) {
+  const Parameter* table = operands.Weights(sizes.vocabulary_size, sizes.hidden_size, operands.dtype())[0];
+  // Few enough that some repeat. A third of the tokens share one id, as padding does.
+  const int64_t distinct = std::min(sizes.vocabulary_size, 1 + sizes.batch * sizes.length / 2);
+  const at::Tensor drawn = operands.Integers({sizes.batch, sizes.length}, distinct);
+  drawn.view(-1).slice(0, 0, {}, 3).zero_();
+  const at::Tensor ids = drawn.neg_().add_(sizes.vocabulary_size - 1).to(operands.device());
+  return operands.Differentiate([=, &operands] { return Tensors{LookUpRows(operands.context(), ids, *table)}; });
+}
+
+// With `eager` the gradients are formed in the forward pass, on only the tokens that have a target.
+CaseRun HeadCase(bool eager, Operands& operands, const CaseSizes& sizes) {
+  const std::array shape = {sizes.batch, sizes.length};
+  const at::Tensor input = operands.Input({sizes.batch, sizes.length, sizes.hidden_size}, operands.dtype());
+  const Parameter* table = operands.Weights(sizes.vocabulary_size, sizes.hidden_size, operands.dtype())[0];
+  const at::Tensor on_host = operands.Integers(shape, sizes.vocabulary_size);
+  HeadOptions options{.ignored = -100, .weights = operands.Noise(shape, operands.wide_dtype())};
+  on_host.view(-1).slice(0, 1, {}, 3).fill_(options.ignored);
+  // A few chunks.
+  options.chunk_bytes = (1 + on_host.numel() / 4) * sizes.vocabulary_size * 4;
+  if (eager) options.host_targets = on_host;
+  if (eager) options.known_gradient = 2;
+  return operands.Differentiate(
+      [=, &operands, targets = on_host.to(operands.device())] {
+        return Tensors{LmHeadLosses(operands.context(), input, *table, targets, options)};
+      },
+      {options.weights.mul(2)});
+}
+
+CaseRun GradientNormCase(Operands& operands, const CaseSizes& sizes) {
+  const int64_t blocks = 1 + sizes.hidden_size * sizes.intermediate_size / kernels::SumOfSquares::kBlock;
+  return [values = operands.Noise({blocks * kernels::SumOfSquares::kBlock}, at::kFloat),
+          units = BinUnits().to(operands.device())] {
+    const at::Tensor bins = units.new_zeros(units.sizes(), at::kLong);
+    AddSquares(values, bins);
+    return Tensors{TotalOfSquares(bins, units)};
+  };
+}
+
+// A step that is taken, and then one that is skipped. In bf16 the masters are stored in halves.
+CaseRun UpdateCase(const OptimizerOptions& options, Operands& operands, const CaseSizes& sizes) {
+  const int64_t count = sizes.hidden_size * sizes.intermediate_size;
+  const at::Tensor masters = operands.Noise({count}, at::kFloat).mul_(1.1);
+  const bool split = operands.precision() == at::kBFloat16;
+  const StoredWeight stored{masters.new_empty({count}, split ? at::kBFloat16 : at::kFloat),
+                            split ? masters.new_empty({count}, at::kShort) : at::Tensor()};
+  stored.Set(masters);
+  Tensors state(options.StateTensors());
+  for (at::Tensor& slot : state) slot = operands.Noise({count}, at::kFloat).abs_().add_(0.1);
+  const at::Tensor given = operands.Noise({count}, at::kFloat);
+  const at::Tensor gradients = given.new_empty({count});
+  const UpdateRule rule = MakeUpdateRule(stored, gradients, state, options, 0.1);
+  const at::Tensor divisor = given.new_full({}, 1.5, at::kDouble);
+  return [=, skip = divisor.mul(NAN)] {
+    for (const at::Tensor& each : {divisor, skip}) {
+      gradients.copy_(given);
+      rule(0.3, each, 3);
+    }
+    stored.CopyTo(masters);
+    Tensors results = state;
+    results.insert(results.end(), {masters, gradients});
+    return results;
+  };
+}
+
+// As a share of the largest element of a result.
+double ToleranceOf(at::ScalarType precision, at::Device device) {
+  if (precision == at::kBFloat16) return 0x1p-6;
+  // A program may have let cuBLAS round fp32 to the ten bits of TF32.
+  const bool tf32 = device.is_cuda() && at::globalContext().allowTF32CuBLAS();
+  return precision == at::kHalf || tf32 ? 0x1p-9 : 1e-5;
+}
+
+}  // namespace
+
+CaseRun KernelCase::Prepare(const CaseSetup& setup) const {
+  const c10::NoGradGuard no_graph;
+  const auto operands = std::make_shared<Operands>(setup);
+  return [operands, run = make(*operands, setup.sizes), reference = setup.reference] {
+    const c10::NoGradGuard still;
+    std::optional<ReferenceScope> plain;
+    if (reference) plain.emplace();
+    return run();
+  };
+}
+
+double KernelCase::ErrorOf(const CaseSetup& setup, const CaseSetup& reference) const {
+  const Tensors actual = Prepare(setup)();
+  const Tensors expected = Prepare(reference)();
+  const double tolerance = ToleranceOf(in_fp32 ? at::kFloat : setup.precision, setup.device);
+  const c10::NoGradGuard no_graph;
+  double worst = 0;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    TORCH_CHECK(actual.at(i).sizes() == expected[i].sizes(), "result ", i, " has the wrong shape");
+    const at::Tensor difference = actual[i].to(expected[i].device()).sub(expected[i]);
+    const double error =
+        difference.abs().max().item<double>() / (tolerance * std::max(0.1, expected[i].abs().max().item<double>()));
+    if (std::isnan(error)) return error;
+    worst = std::max(worst, error);
+  }
+  return worst;
+}
+
+double KernelCase::ErrorOf(const CaseSetup& setup) const {
+  return ErrorOf(setup, {setup.sizes, at::kCPU, setup.precision, at::kDouble, /*reference=*/true});
+}
+
+const std::vector<KernelCase>& KernelCases() {
+  using enum OptimizerOptions::Kind;
+  using std::bind_front;
+  static const auto* const kCases = new std::vector<KernelCase>{
+      {"add and RMSNorm", bind_front(NormCase, NormVariant{.adds = true})},
+      {"add and LayerNorm", bind_front(NormCase, NormVariant{.centred = true, .adds = true})},
+      {"add and RMSNorm, fp32 residual", bind_front(NormCase, NormVariant{.adds = true, .fp32_residual = true})},
+      {"LayerNorm, fp32 residual", bind_front(NormCase, NormVariant{.centred = true, .fp32_residual = true})},
+      {"SwiGLU", bind_front(ActivationCase, ActivationKind::kSwiGlu, false)},
+      {"bias and SwiGLU", bind_front(ActivationCase, ActivationKind::kSwiGlu, true)},
+      {"bias and GELU", bind_front(ActivationCase, ActivationKind::kGelu, true)},
+      {"attention", bind_front(AttentionCase, AttentionVariant())},
+      {"RoPE and grouped attention", bind_front(AttentionCase, AttentionVariant{.rope = true})},
+      {"QK norms, RoPE and a window",
+       bind_front(AttentionCase, AttentionVariant{.rope = true, .norms = true, .window = true})},
+      {"RoPE and variable lengths", bind_front(AttentionCase, AttentionVariant{.rope = true, .documents = true})},
+      {"stacked linear layers", bind_front(LinearCase, false)},
+      {"linear layers with LoRA", bind_front(LinearCase, true)},
+      {"embedding", EmbeddingCase},
+      {"head and cross-entropy", bind_front(HeadCase, true)},
+      {"head, for any loss", bind_front(HeadCase, false)},
+      {"gradient norm", GradientNormCase, /*in_fp32=*/true},
+      {"AdamW", bind_front(UpdateCase, OptimizerOptions()), /*in_fp32=*/true},
+      {"SGD", bind_front(UpdateCase, OptimizerOptions{.kind = kSgd, .momentum = 0.9}), /*in_fp32=*/true}};
+  return *kCases;
+}
+
+}  // namespace sluice

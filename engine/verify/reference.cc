@@ -1,0 +1,71 @@
+#include "sluice/engine/verify/reference.h"
+
+#include <deque>
+#include <vector>
+
+#include "ATen/ops/zeros_like.h"
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "c10/core/DeviceGuard.h"
+#include "c10/core/GradMode.h"
+#include "sluice/base/hash.h"
+#include "sluice/nn/backend/reference_scope.h"
+#include "sluice/nn/random.h"
+
+namespace sluice {
+
+MeanLoss ReferenceLoss(Session& session, const Model& model, const TensorsByName& weights, const Batch& batch,
+                       uint64_t seed, at::Device device) {
+  const c10::DeviceGuard on_device(device);
+  const c10::AutoGradMode record(true);
+  const ReferenceScope plain;
+  const auto upload = [&](const at::Tensor& tensor) {
+    return tensor.detach().to(at::device(device), /*non_blocking=*/false, /*copy=*/true);
+  };
+
+  std::deque<Parameter> parameters;
+  const absl::Cleanup give_back = [&] {
+    for (Parameter& parameter : parameters) parameter.GiveBack();
+  };
+  std::vector<Layer> layers;
+  for (const LayerSpec& spec : model.layers) {
+    session.Work("the building of the reference's layer " + spec.name);
+    layers.push_back(spec.Build(static_cast<int>(layers.size()), device, seed, parameters));
+  }
+  for (Parameter& parameter : parameters) {
+    parameter.Bind(upload(weights.at(parameter.spec.name)));
+    if (parameter.spec.trainable) parameter.value.mutable_grad() = parameter.gradient = at::zeros_like(parameter.value);
+  }
+
+  double sum = 0;
+  double weight = 0;
+  RandomScope random(device);
+  for (int64_t position = 0; position < std::ssize(batch); ++position) {
+    session.Work(absl::StrCat("the reference's pass over microbatch ", position));
+    Value value = MapTensors(batch[position].input, upload);
+    const Value target = MapTensors(batch[position].target, upload);
+    WeightGradientQueue at_once;
+    LayerContext context{.weight_gradients = at_once, .target = &target};
+    for (size_t i = 0; i < layers.size(); ++i) {
+      context.random_key = HashText(MicrobatchKey(seed, 0, position), model.layers[i].name);
+      random.Seed(context.random_key);
+      // Dropout draws in the order of memory.
+      value = layers[i](MapTensors(value, [](const at::Tensor& tensor) { return tensor.contiguous(); }), context);
+    }
+    const LossTerms terms = model.loss(value, target, context);
+    if (terms.sum.requires_grad()) terms.sum.backward();
+    sum += terms.sum.item<double>();
+    weight += terms.weight.item<double>();
+  }
+
+  MeanLoss loss{sum / weight};
+  for (const Parameter& parameter : parameters) {
+    if (!parameter.spec.trainable) continue;
+    const at::Tensor part = parameter.gradient.cpu().div(weight);
+    at::Tensor& total = loss.gradients[parameter.spec.name];
+    total = total.defined() ? total.add(part) : part;
+  }
+  return loss;
+}
+
+}  // namespace sluice

@@ -1,0 +1,127 @@
+#include "sluice/models/building_blocks.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <functional>
+#include <utility>
+
+#include "ATen/ops/cat.h"
+#include "ATen/ops/dropout.h"
+#include "sluice/nn/tensor_parallel.h"
+#include "sluice/nn/tensor_parallel_sums.h"
+
+namespace sluice {
+
+NormWeights ParameterFactory::DeclareNorm(const std::string& name, int64_t size, bool biased, double epsilon) const {
+  const Parameter& weight = Declare({name + ".weight", {size}, Constant(1)});
+  return {&weight, biased ? &Declare({name + ".bias", {size}}) : nullptr, epsilon};
+}
+
+Projection::Projection(const ParameterFactory& factory, const Spec& spec)
+    : column_parallel_(spec.column_parallel), base_{.layout = spec.layout} {
+  const bool in_out = spec.layout == WeightLayout::kInOut;
+  const auto stack = [&](const char* kind) { return spec.outputs.size() > 1 ? spec.outputs[0].name + kind : ""; };
+  for (const Output& output : spec.outputs) {
+    const auto cut = [&](bool wanted, int dim) {
+      return wanted ? std::optional(Partition{dim, output.sections, output.unit}) : std::nullopt;
+    };
+    base_.weights.push_back(
+        &factory.Declare({.name = output.name + ".weight",
+                          .shape = in_out ? std::vector{spec.in, output.size} : std::vector{output.size, spec.in},
+                          .initializer = Normal(spec.deviation),
+                          .partition = cut(true, column_parallel_ == in_out ? 1 : 0),
+                          .compact = true,
+                          .stack = stack(".weight")}));
+    if (spec.biased) {
+      base_.biases.push_back(&factory.Declare({.name = output.name + ".bias",
+                                               .shape = {output.size},
+                                               .partition = cut(column_parallel_, 0),
+                                               .compact = true,
+                                               .stack = stack(".bias")}));
+    }
+    const Parameter*& lora_b = lora_b_.emplace_back();
+    if (!factory.lora) continue;
+    const Lora& lora = *factory.lora;
+    const auto matches = [&](const std::string& target) { return Lora::Matches(target, output.name); };
+    if (!lora.targets.empty() && std::ranges::none_of(lora.targets, matches)) continue;
+    const auto uniform = [bound = 1 / std::sqrt(spec.in)](at::Tensor& tensor, const at::Generator& generator) {
+      tensor.uniform_(-bound, bound, generator);
+    };
+    lora_a_.weights.push_back(&factory.builder.Declare({.name = output.name + Lora::kA,
+                                                        .shape = {lora.rank, spec.in},
+                                                        .initializer = uniform,
+                                                        .partition = cut(!column_parallel_, 1),
+                                                        .compact = true,
+                                                        .stack = stack(Lora::kA)}));
+    lora_b = &factory.builder.Declare({.name = output.name + Lora::kB,
+                                       .shape = {output.size, lora.rank},
+                                       .partition = cut(column_parallel_, 0),
+                                       .compact = true});
+    scale_ = lora.scale();
+    dropout_ = lora.dropout;
+  }
+}
+
+at::Tensor Projection::operator()(LayerContext& context, const at::Tensor& input, bool with_bias) const {
+  const bool sums_shards = !column_parallel_ && context.tensor_group != nullptr;
+  const bool adapted = !lora_a_.weights.empty();
+  std::array layers = {base_, lora_a_};
+  if (!with_bias || sums_shards) layers[0].biases.clear();
+  // The base and the adapters then add to one gradient for the input.
+  const bool together = adapted && context.tensor_group == nullptr && (dropout_ == 0 || !context.training);
+  const Tensors outputs = ApplyLinears(context, column_parallel_ ? EnterShards(context, input) : input,
+                                       std::span(layers).first(together ? 2 : 1));
+  at::Tensor output = sums_shards ? LeaveShards(*context.tensor_group, outputs[0]) : outputs[0];
+  if (sums_shards && with_bias && !base_.biases.empty()) output = output.add(bias()->value).to(output.scalar_type());
+  if (!adapted) return output;
+
+  std::vector<LoraUp> adapters;
+  for (int64_t i = 0, column = 0; i < std::ssize(lora_b_); column += base_.weights[i++]->value.size(0)) {
+    if (lora_b_[i] != nullptr) adapters.push_back({lora_b_[i], column});
+  }
+  return AddLora(context, output, together ? outputs[1] : AdapterHidden(context, input), adapters, scale_);
+}
+
+at::Tensor Projection::AdapterHidden(LayerContext& context, const at::Tensor& input) const {
+  at::Tensor hidden;
+  if (dropout_ > 0 && context.training) {
+    std::optional<ShardedRandomScope> own_masks;
+    if (!column_parallel_) own_masks.emplace(context, input.device());
+    // As in PEFT, each adapter has a mask of its own.
+    Tensors each;
+    for (const Parameter* a : lora_a_.weights)
+      each.push_back(ApplyLinear(context, at::dropout(input, dropout_, /*train=*/true), {{a}}));
+    hidden = each.size() == 1 ? each[0] : at::cat(each, -1);
+  } else {
+    hidden = ApplyLinear(context, input, lora_a_);
+  }
+  if (context.tensor_group == nullptr) return hidden;
+  return column_parallel_ ? EnterShards(context, hidden) : LeaveShards(*context.tensor_group, hidden);
+}
+
+NormResult EnterResidual(const LayerContext& context, const Value& input, const NormWeights& norm) {
+  if (input.isTensor()) return AddAndNorm(input.toTensor(), {}, norm, context.precision);
+  const auto& terms = input.toTupleRef().elements();
+  return AddAndNorm(terms[0].toTensor(), terms[1].toTensor(), norm, context.precision);
+}
+
+Value LeaveResidual(const LayerContext& context, const at::Tensor& stream, const at::Tensor& update) {
+  return context.ends_stage ? Value(stream.add(update)) : Value(c10::ivalue::Tuple::create(stream, update));
+}
+
+at::Tensor ShardedAttention(LayerContext& context, const at::Tensor& qkv, AttentionSpec spec) {
+  if (!context.training) spec.dropout = 0;
+  const ShardedRandomScope own_masks(context, qkv.device());
+  return SelfAttention(context, qkv, spec);
+}
+
+void AddLayer(Model& model, std::string name, std::string kind, std::function<Layer(LayerBuilder&)> build,
+              int64_t multiply_adds, int64_t numbers) {
+  // Writing a number costs about as much as this many multiply-adds inside a matrix product.
+  constexpr int64_t kElementCost = 16;
+  model.layers.push_back({std::move(name), std::move(build),
+                          static_cast<double>(multiply_adds + kElementCost * numbers), std::move(kind)});
+}
+
+}  // namespace sluice

@@ -1,0 +1,128 @@
+#include "sluice/models/hf/folder.h"
+
+#include <array>
+#include <set>
+
+#include "sluice/base/json.h"
+#include "sluice/base/status.h"
+#include "sluice/models/gpt2.h"
+#include "sluice/models/hf/files.h"
+#include "sluice/models/hf/hub.h"
+#include "sluice/models/llama.h"
+
+namespace sluice {
+namespace {
+
+absl::StatusOr<LanguageModel> Describe(const Json& json, std::optional<double> dropout) {
+  constexpr char kTypes[] = "gpt2, llama, mistral, qwen2 and qwen3";
+  const Json type = json.value("model_type", Json());
+  if (type.is_null()) return BadInput("model_type is missing; the supported ones are ", kTypes);
+  if (type == "llama" || type == "mistral" || type == "qwen2" || type == "qwen3") {
+    SLUICE_ASSIGN_OR_RETURN(LlamaConfig config, LlamaConfig::Parse(json));
+    config.attention_dropout = dropout.value_or(config.attention_dropout);
+    return Llama(config);
+  }
+  if (type != "gpt2") return BadInput("the model_type ", type.dump(), " is not supported; only ", kTypes, " are");
+  SLUICE_ASSIGN_OR_RETURN(Gpt2Config config, Gpt2Config::Parse(json));
+  if (dropout) config.embedding_dropout = config.attention_dropout = config.residual_dropout = *dropout;
+  return Gpt2(config);
+}
+
+constexpr char kGenerationFile[] = "generation_config.json";
+
+Json GenerationConfig(const std::map<std::string, std::string>& files) {
+  return ParseJsonObject(files.contains(kGenerationFile) ? files.at(kGenerationFile) : "").value_or(Json::object());
+}
+
+const char* TorchName(at::ScalarType dtype) {
+  if (dtype == at::kHalf) return "float16";
+  if (dtype == at::kBFloat16) return "bfloat16";
+  return dtype == at::kDouble ? "float64" : "float32";
+}
+
+}  // namespace
+
+absl::StatusOr<HfFolder> HfFolder::Open(const std::filesystem::path& name, const Options& options) {
+  SLUICE_ASSIGN_OR_RETURN(const std::filesystem::path path,
+                          name.is_relative() ? FindHubModel(name, options.pretrained) : name);
+  std::error_code ignored;
+  if (!is_directory(path, ignored)) {
+    return BadInput(path.string(), exists(path, ignored) ? ": not a folder" : ": No such folder",
+                    "; a model is a Hugging Face folder with config.json in it, or a hub name such as OWNER/NAME");
+  }
+  if (exists(path / Lora::kConfigFile, ignored) && !exists(path / "config.json", ignored))
+    return BadInput(path.string(), ": holds an adapter, not a model; use `sluice export --lora merged`");
+  SLUICE_ASSIGN_OR_RETURN(const Json json, ReadJsonObject(path / "config.json"));
+  absl::StatusOr<LanguageModel> model = Describe(json, options.dropout);
+  if (!model.ok()) return WithContext(model.status(), (path / "config.json").string());
+  HfFolder folder;
+  folder.path_ = path;
+  folder.model_ = *std::move(model);
+  folder.config_text_ = json.dump();
+  for (const char* file : kCompanionFiles) {
+    if (!exists(path / file, ignored)) continue;
+    SLUICE_ASSIGN_OR_RETURN(folder.companion_files_[file], ReadFile(path / file, size_t{256} << 20));
+  }
+  if (options.pretrained) {
+    SLUICE_ASSIGN_OR_RETURN(HfWeights weights, HfWeights::Open(path, folder.model_.base_prefix));
+    folder.weights_ = std::make_shared<HfWeights>(std::move(weights));
+    SLUICE_RETURN_IF_ERROR(folder.CheckWeights());
+  }
+  return folder;
+}
+
+absl::Status HfFolder::CheckWeights() {
+  std::set<std::string> unused = weights_->Names();
+  const std::deque<Parameter> parameters = model_.make(1, std::nullopt).DeclaredParameters();
+  for (const Parameter& parameter : parameters) {
+    SLUICE_ASSIGN_OR_RETURN(const HfWeights::Source source, weights_->Find(parameter.spec.name, parameter.spec.shape));
+    unused.erase(source.entry->info.name);
+    source_dtypes_[parameter.spec.name] = source.entry->info.dtype;
+  }
+  if (const ParameterSpec& table = parameters.front().spec; unused.contains("lm_head.weight")) {
+    SLUICE_ASSIGN_OR_RETURN(const HfWeights::Source head, weights_->Find("lm_head.weight", table.shape));
+    const auto sample = [](const HfWeights::Source& source) {
+      return source.entry->bytes.substr(source.entry->bytes.size() / 2, 1 << 16);
+    };
+    if (sample(head) != sample(weights_->Find(table.name, table.shape).value()))
+      return BadInput(head.file->path().string(),
+                      ": has a head of its own, so tie_word_embeddings in config.json must be false");
+  }
+  std::erase_if(unused, model_.is_redundant);
+  unused_weights_.assign(unused.begin(), unused.end());
+  return absl::OkStatus();
+}
+
+std::set<int32_t> HfFolder::EndTokens() const {
+  std::set<int32_t> ids;
+  for (const Json& id : GenerationConfig(companion_files_).value("eos_token_id", Json())) {
+    if (id.is_number_unsigned()) ids.insert(id.get<int32_t>());
+  }
+  return ids;
+}
+
+std::map<std::string, std::string> HfFolder::ExportFiles(const std::vector<int32_t>& more_end_tokens) const {
+  Json config = Json::parse(config_text_);
+  config["architectures"] = Json::array({model_.architecture});
+  std::map<std::string, std::string> files = companion_files_;
+  files["config.json"] = config.dump(2) + "\n";
+  std::set<int32_t> ends = EndTokens();
+  const size_t known = ends.size();
+  ends.insert(more_end_tokens.begin(), more_end_tokens.end());
+  if (ends.size() > known) {
+    Json generation = GenerationConfig(files);
+    generation["eos_token_id"] = ends;
+    files[kGenerationFile] = generation.dump(2) + "\n";
+  }
+  return files;
+}
+
+absl::StatusOr<std::string> ConfigWithDtype(const std::string& config, at::ScalarType dtype) {
+  SLUICE_ASSIGN_OR_RETURN(Json json, ParseJsonObject(config));
+  // The first is transformers 5's name for it, the second version 4's.
+  json["dtype"] = TorchName(dtype);
+  if (json.contains("torch_dtype")) json["torch_dtype"] = json["dtype"];
+  return json.dump(2) + "\n";
+}
+
+}  // namespace sluice

@@ -1,0 +1,156 @@
+#include "sluice/models/hf/hub.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <optional>
+#include <set>
+#include <system_error>
+#include <tuple>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "sluice/base/file.h"
+#include "sluice/base/host.h"
+#include "sluice/base/json.h"
+#include "sluice/base/status.h"
+#include "sluice/models/hf/download.h"
+#include "sluice/models/hf/files.h"
+
+namespace sluice {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool Exists(const fs::path& path) {
+  std::error_code ignored;
+  return exists(path, ignored);
+}
+
+bool IsCommit(const std::string& text) { return text.size() == 40 && std::ranges::all_of(text, absl::ascii_isxdigit); }
+
+std::string Word(const fs::path& file) {
+  return std::string(absl::StripAsciiWhitespace(ReadFile(file, 4096).value_or("")));
+}
+
+fs::path Home() { return Variable("HF_HOME").value_or(CacheHome() / "huggingface"); }
+
+// refs/REVISION holds a commit, snapshots/COMMIT has its files, and .no_exist/COMMIT marks those that it is known to
+// lack.
+class Repository {
+ public:
+  Repository(const std::string& given, bool weights) : weights_(weights) {
+    std::tie(name_, revision_) = std::pair<std::string, std::string>(absl::StrSplit(given, '@'));
+    if (revision_.empty()) revision_ = "main";
+    folder_ = fs::path(Variable("HF_HUB_CACHE").value_or(Home() / "hub")) /
+              ("models--" + absl::StrReplaceAll(name_, {{"/", "--"}}));
+    commit_ = IsCommit(revision_) ? revision_ : Word(folder_ / "refs" / revision_);
+  }
+
+  fs::path snapshot() const { return folder_ / "snapshots" / commit_; }
+
+  bool HasModel() const {
+    if (!IsCommit(commit_) || !Exists(snapshot() / "config.json")) return false;
+    if (!weights_ || Exists(snapshot() / kHfWeightsFile)) return true;
+    const absl::StatusOr<std::set<std::string>> shards = ShardNames(snapshot() / kHfIndexFile);
+    return shards.ok() &&
+           std::ranges::all_of(*shards, [&](const std::string& name) { return Exists(snapshot() / name); });
+  }
+
+  // Another program may have fetched the model without its tokenizer.
+  bool HasTokenizer() const {
+    return std::ranges::all_of(std::array{"tokenizer.json", "tokenizer_config.json"}, [&](const char* name) {
+      return Exists(snapshot() / name) || Exists(folder_ / ".no_exist" / commit_ / name);
+    });
+  }
+
+  absl::Status Complete() {
+    SLUICE_ASSIGN_OR_RETURN(const std::set<std::string> offered, List());
+    SLUICE_RETURN_IF_ERROR(CreateFolder(snapshot()));
+    SLUICE_ASSIGN_OR_RETURN(const FolderLock lock, FolderLock::Acquire(folder_, /*wait=*/true));
+    std::map<std::string, std::string> absent;
+    for (const char* name : kCompanionFiles) {
+      if (!offered.contains(name)) absent[name] = "";
+      if (offered.contains(name)) SLUICE_RETURN_IF_ERROR(Fetch(name));
+    }
+    if (weights_ && offered.contains(kHfWeightsFile)) {
+      SLUICE_RETURN_IF_ERROR(Fetch(kHfWeightsFile));
+    } else if (weights_) {
+      if (!offered.contains(kHfIndexFile)) return BadInput(name_, " has no weights in safetensors form on the hub");
+      SLUICE_RETURN_IF_ERROR(Fetch(kHfIndexFile));
+      SLUICE_ASSIGN_OR_RETURN(const std::set<std::string> shards, ShardNames(snapshot() / kHfIndexFile));
+      for (const std::string& shard : shards) SLUICE_RETURN_IF_ERROR(Fetch(shard));
+    }
+    // Last, so that a download that broke off does not pass for a whole one.
+    SLUICE_RETURN_IF_ERROR(Fetch("config.json"));
+    SLUICE_RETURN_IF_ERROR(WriteFolder(folder_ / ".no_exist" / commit_, absent));
+    return revision_ == commit_ ? absl::OkStatus() : WriteFolder(folder_ / "refs", {{revision_, commit_}});
+  }
+
+ private:
+  absl::Status Get(const std::string& path, const std::string& label,
+                   const std::function<absl::Status(std::string_view)>& sink) const {
+    const std::string endpoint = Variable("HF_ENDPOINT").value_or("https://huggingface.co");
+    return Download(absl::StrCat(absl::StripSuffix(endpoint, "/"), path),
+                    Variable("HF_TOKEN").value_or(Word(Home() / "token")), label, sink);
+  }
+
+  // Sets the commit, unless the cache has one, and returns the names of its files.
+  absl::StatusOr<std::set<std::string>> List() {
+    std::string text;
+    SLUICE_RETURN_IF_ERROR(Get(absl::StrCat("/api/models/", name_, "/revision/", HasModel() ? commit_ : revision_),
+                               "Looking up " + name_, [&](std::string_view piece) {
+                                 return (text += piece).size() > (64 << 20) ? BadInput("the hub's answer is too large")
+                                                                            : absl::OkStatus();
+                               }));
+    absl::StatusOr<Json> json = ParseJsonObject(text);
+    if (!json.ok() || !(*json)["sha"].is_string() || !IsCommit((*json)["sha"]))
+      return absl::UnavailableError("the hub's answer names no commit");
+    commit_ = (*json)["sha"];
+    std::set<std::string> names;
+    for (Json& file : (*json)["siblings"]) {
+      if (file.is_object() && file["rfilename"].is_string()) names.insert(file["rfilename"]);
+    }
+    return names;
+  }
+
+  absl::Status Fetch(const std::string& name) const {
+    if (Exists(snapshot() / name)) return absl::OkStatus();
+    return WriteWhole(snapshot() / name, [&](const fs::path& partial) -> absl::Status {
+      SLUICE_ASSIGN_OR_RETURN(OutputFile file, OutputFile::Create(partial));
+      SLUICE_RETURN_IF_ERROR(Get(absl::StrCat("/", name_, "/resolve/", commit_, "/", name), "Downloading " + name,
+                                 [&](std::string_view piece) { return file.Append(piece); }));
+      return file.Sync();
+    });
+  }
+
+  const bool weights_;
+  std::string name_;
+  std::string revision_;
+  fs::path folder_;
+  std::string commit_;
+};
+
+}  // namespace
+
+absl::StatusOr<fs::path> FindHubModel(const std::string& name, bool weights) {
+  Repository repository(name, weights);
+  const bool cached = repository.HasModel();
+  const std::string offline = absl::AsciiStrToLower(Variable("HF_HUB_OFFLINE").value_or("0"));
+  if (offline == "1" || offline == "true" || offline == "yes" || offline == "on") {
+    if (!cached)
+      return BadInput(name, ": no such folder, nor a model in the Hugging Face cache, and HF_HUB_OFFLINE is set");
+  } else if (!cached || !repository.HasTokenizer()) {
+    const absl::Status status = repository.Complete();
+    if (absl::IsNotFound(status) && !cached)
+      return BadInput(name, ": no such folder, nor a model on the hub; one that is private or gated needs HF_TOKEN (",
+                      status.message(), ")");
+    if (!cached) SLUICE_RETURN_IF_ERROR(WithContext(status, name + " is no folder, and not in the Hugging Face cache"));
+  }
+  return repository.snapshot();
+}
+
+}  // namespace sluice

@@ -1,0 +1,75 @@
+#include "sluice/optimizer/data_parallel.h"
+
+#include <utility>
+
+#include "sluice/base/status.h"
+
+namespace sluice {
+
+absl::Status Replicas::StartFrom(int layer) {
+  for (size_t i = 0; i < buckets_.size(); ++i) {
+    if (buckets_[i].first_layer >= layer && buckets_[i].stage == options_.stages[layer])
+      SLUICE_RETURN_IF_ERROR(Start(i));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Replicas::FinishSums() {
+  for (size_t i = 0; i < buckets_.size(); ++i) SLUICE_RETURN_IF_ERROR(Start(i));
+  return Wait();
+}
+
+absl::Status Replicas::FinishWholeSums() {
+  SLUICE_RETURN_IF_ERROR(FinishSums());
+  return std::exchange(whole_, true) ? absl::OkStatus() : ShareShards(&Bucket::gradients);
+}
+
+absl::Status Replicas::Reopen() {
+  SLUICE_RETURN_IF_ERROR(Wait());
+  for (size_t i = 0; i < buckets_.size(); ++i) {
+    if (!started_[i]) continue;
+    buckets_[i].gradients.slice(0, 0, buckets_[i].shard.start).zero_();
+    buckets_[i].gradients.slice(0, buckets_[i].shard.end).zero_();
+    started_[i] = false;
+  }
+  whole_ = false;
+  return absl::OkStatus();
+}
+
+absl::Status Replicas::EndStep() {
+  started_.assign(started_.size(), false);
+  whole_ = false;
+  remainders_shared_ = false;
+  return ShareShards(&Bucket::values);
+}
+
+absl::Status Replicas::ShareRemainders() {
+  return std::exchange(remainders_shared_, true) ? absl::OkStatus() : ShareShards(&Bucket::remainders);
+}
+
+absl::Status Replicas::Start(size_t index) {
+  if (group_.size() == 1 || started_[index]) return absl::OkStatus();
+  started_[index] = true;
+  const at::Tensor& gradients = buckets_[index].gradients;
+  SLUICE_ASSIGN_OR_RETURN(
+      Work work, group_.Start(options_.zero ? ReduceScatter({gradients}, Within(gradients, buckets_[index].shard))
+                                            : AllReduce(gradients)));
+  unfinished_.push_back(std::move(work));
+  return absl::OkStatus();
+}
+
+absl::Status Replicas::ShareShards(at::Tensor Bucket::* tensor) {
+  if (group_.size() == 1 || !options_.zero) return absl::OkStatus();
+  for (const Bucket& bucket : buckets_) {
+    const at::Tensor& flat = bucket.*tensor;
+    if (flat.defined()) SLUICE_RETURN_IF_ERROR(group_.Run(AllGather(Within(flat, bucket.shard), {flat})));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Replicas::Wait() {
+  for (const Work& work : std::exchange(unfinished_, {})) SLUICE_RETURN_IF_ERROR(work());
+  return absl::OkStatus();
+}
+
+}  // namespace sluice

@@ -1,0 +1,27 @@
+// The wording of failures, the same whoever reports them.
+#ifndef SLUICE_RPC_COORDINATOR_FAILURE_MESSAGES_H_
+#define SLUICE_RPC_COORDINATOR_FAILURE_MESSAGES_H_
+
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "sluice/proto/control.pb.h"
+
+namespace sluice {
+
+// "rank 2 (host n3)".
+std::string NameOf(const proto::Member& member);
+
+// "at step 41 during backward of microbatch 5 on stage 2".
+std::string Whereabouts(const proto::Activity& activity);
+
+absl::Status Died(const proto::Member& member, const proto::Activity& last_seen);
+absl::Status FellSilent(const proto::Member& member, const proto::Activity& last_seen, absl::Duration timeout);
+
+proto::Failure ToProto(const absl::Status& failure);
+absl::Status FromProto(const proto::Failure& failure);
+
+}  // namespace sluice
+
+#endif  // SLUICE_RPC_COORDINATOR_FAILURE_MESSAGES_H_

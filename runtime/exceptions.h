@@ -1,0 +1,55 @@
+#ifndef SLUICE_RUNTIME_EXCEPTIONS_H_
+#define SLUICE_RUNTIME_EXCEPTIONS_H_
+
+#include <exception>
+#include <new>
+#include <stdexcept>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "c10/util/Exception.h"
+
+namespace sluice {
+
+// Carries a failure through code that cannot return one, such as a layer or a backward pass.
+class StatusException : public std::runtime_error {
+ public:
+  explicit StatusException(const absl::Status& status)
+      : std::runtime_error(std::string(status.message())), code_(status.code()) {}
+  absl::Status status() const { return {code_, what()}; }
+
+ private:
+  absl::StatusCode code_;
+};
+
+inline void ThrowIfError(const absl::Status& status) {
+  if (!status.ok()) throw StatusException(status);
+}
+
+// Calls `function`, which returns a Status or a StatusOr, and turns an exception into a failure. kResourceExhausted
+// means out of memory.
+template <typename Function>
+auto CatchExceptions(const Function& function) -> decltype(function()) {
+  try {
+    return function();
+  } catch (const StatusException& error) {
+    return error.status();
+  } catch (const c10::OutOfMemoryError& error) {
+    return absl::ResourceExhaustedError(error.what_without_backtrace());
+  } catch (const c10::Error& error) {
+    // The CPU's allocator has no exception type of its own.
+    const std::string_view message = error.what_without_backtrace();
+    return message.find("DefaultCPUAllocator") == std::string_view::npos ? absl::InternalError(message)
+                                                                         : absl::ResourceExhaustedError(message);
+  } catch (const std::bad_alloc&) {
+    return absl::ResourceExhaustedError("out of host memory");
+  } catch (const std::exception& error) {
+    return absl::InternalError(error.what());
+  } catch (...) {
+    return absl::InternalError("an exception of unknown type");
+  }
+}
+
+}  // namespace sluice
+
+#endif  // SLUICE_RUNTIME_EXCEPTIONS_H_

@@ -1,0 +1,89 @@
+#include "sluice/runtime/gradient_rule.h"
+
+#include <algorithm>
+#include <memory>
+#include <string>
+#include <type_traits>
+#include <utility>
+
+#include "c10/core/GradMode.h"
+#include "torch/csrc/autograd/function.h"
+#include "torch/csrc/autograd/functions/utils.h"
+#include "torch/csrc/autograd/saved_variable.h"
+
+namespace sluice {
+namespace {
+
+using torch::autograd::Node;
+using torch::autograd::variable_list;
+
+// A bare node, with edges only to the inputs. A torch::autograd::Function, with an edge to each weight, costs more than
+// a small layer's arithmetic.
+class RuleNode final : public Node {
+ public:
+  RuleNode(const Tensors& inputs, const Tensors& saved, decltype(MultiGradientRule::backward) backward)
+      : Node(torch::autograd::collect_next_edges(inputs)), backward_(std::move(backward)) {
+    saved_.reserve(saved.size());
+    for (const at::Tensor& tensor : saved) saved_.emplace_back(tensor, /*is_output=*/false);
+  }
+
+  std::string name() const override { return "GradientRule"; }
+  void release_variables() override {
+    for (torch::autograd::SavedVariable& variable : saved_) variable.reset_data();
+  }
+
+ private:
+  variable_list apply(variable_list&& gradients) override {
+    if (std::ranges::none_of(gradients, &at::Tensor::defined)) return variable_list(num_outputs());
+    Tensors saved;
+    saved.reserve(saved_.size());
+    for (const torch::autograd::SavedVariable& variable : saved_) saved.push_back(variable.unpack());
+    return backward_(gradients, saved);
+  }
+
+  const decltype(MultiGradientRule::backward) backward_;
+  std::vector<torch::autograd::SavedVariable> saved_;
+};
+
+// LibTorch's releases differ on how they own a node.
+template <typename Made, typename... Arguments>
+auto MakeNode(Arguments&&... arguments) {
+  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Made>) {
+    return c10::make_intrusive<Made>(std::forward<Arguments>(arguments)...);
+  } else {
+    return std::make_shared<Made>(std::forward<Arguments>(arguments)...);
+  }
+}
+
+// The history must not land on a tensor that someone else holds, or on a view of one.
+void MakeOwn(at::Tensor& output) {
+  if (output.use_count() > 1 || output.is_view()) output = output.detach();
+}
+
+}  // namespace
+
+at::Tensor WithGradientRule(const at::Tensor& input, absl::FunctionRef<at::Tensor()> forward, GradientRule rule) {
+  const bool recorded = torch::autograd::compute_requires_grad(input, rule.weight, rule.bias);
+  const c10::NoGradGuard no_graph;
+  at::Tensor output = forward();
+  MakeOwn(output);
+  if (!recorded || !torch::autograd::isDifferentiableType(output.scalar_type())) return output;
+  auto backward = [one = std::move(rule.backward)](const Tensors& gradients, const Tensors& saved) {
+    return Tensors{one(gradients[0], saved.empty() ? at::Tensor() : saved[0])};
+  };
+  torch::autograd::set_history(
+      output, MakeNode<RuleNode>(Tensors{input}, Tensors(rule.keeps_input ? 1 : 0, input), std::move(backward)));
+  return output;
+}
+
+Tensors WithGradientRule(const Tensors& inputs, absl::FunctionRef<Tensors(Tensors&)> forward, MultiGradientRule rule) {
+  const bool recorded = c10::GradMode::is_enabled() && (rule.trains || torch::autograd::compute_requires_grad(inputs));
+  const c10::NoGradGuard no_graph;
+  Tensors saved;
+  Tensors outputs = forward(saved);
+  for (at::Tensor& output : outputs) MakeOwn(output);
+  if (recorded) torch::autograd::set_history(outputs, MakeNode<RuleNode>(inputs, saved, std::move(rule.backward)));
+  return outputs;
+}
+
+}  // namespace sluice

@@ -1,0 +1,172 @@
+#include "sluice/trainer/checkpointer.h"
+
+#include <algorithm>
+#include <iostream>
+#include <utility>
+#include <vector>
+
+#include "absl/time/clock.h"
+#include "sluice/base/clock.h"
+#include "sluice/base/status.h"
+#include "sluice/comm/collectives/value_collectives.h"
+#include "sluice/trainer/resume.h"
+
+namespace sluice {
+namespace {
+
+// Where checkpoint.every is unset.
+constexpr absl::Duration kSaveInterval = absl::Minutes(15);
+// For all ranks together, until a save has been timed.
+constexpr double kAssumedBytesPerSecond = 200e6;
+
+absl::Duration AssumedSaveTime(const Pipeline& pipeline) {
+  double bytes = 0;
+  for (const ParameterInfo& info : pipeline.parameters().entries()) {
+    bytes += static_cast<double>(info.numel() * c10::elementSize(info.dtype)) *
+             (1 + (info.trainable ? pipeline.optimizer().StateTensors() : 0));
+  }
+  return absl::Seconds(bytes / kAssumedBytesPerSecond);
+}
+
+}  // namespace
+
+Checkpointer::Checkpointer(const Job& job, Pipeline& pipeline, RunLog& log, bool resumed)
+    : job_(job),
+      pipeline_(pipeline),
+      log_(log),
+      series_(SeriesIn(job.config.output())),
+      leads_(pipeline.session().rank() == 0),
+      keeps_checkpoints_(resumed || job.config.checkpoint().every() > 0),
+      saved_step_(resumed ? std::optional(pipeline.steps()) : std::nullopt),
+      save_started_(MonotonicNow()) {}
+
+std::optional<std::string> Checkpointer::ReasonToStop() const {
+  if (std::optional<std::string> request = pipeline_.session().stop_request()) return request;
+  if (!job_.deadline) return std::nullopt;
+  // Time for one more step and its evaluation, then for the save in flight and the last one, and to spare.
+  const bool evaluates = job_.purpose == Job::Purpose::kTrain && job_.EvaluatesAfter(pipeline_.steps() + 1);
+  const int64_t steps = 2 + (evaluates ? job_.task.held_out.samples / job_.sampler.batch_size : 0);
+  const absl::Duration save = longest_save_ > absl::ZeroDuration() ? longest_save_ : AssumedSaveTime(pipeline_);
+  const absl::Duration spare = std::clamp((*job_.deadline - job_.started) / 20, absl::Seconds(1), absl::Minutes(1));
+  if (absl::Now() + steps * slowest_recent_step_ + 2 * save + spare < *job_.deadline) return std::nullopt;
+  return "the time limit";
+}
+
+bool Checkpointer::Due() const {
+  const proto::CheckpointConfig& config = job_.config.checkpoint();
+  if (!config.has_every()) return !unshared_ && MonotonicNow() - save_started_ > kSaveInterval;
+  return config.every() > 0 && pipeline_.steps() % config.every() == 0;
+}
+
+absl::StatusOr<std::optional<std::string>> Checkpointer::BetweenSteps(const StepMetrics* last) {
+  if (last != nullptr) {
+    skipping_ = last->result.skipped;
+    slowest_recent_step_ = std::max(0.9 * slowest_recent_step_, absl::Milliseconds(last->step_ms));
+    owed_ = owed_ || Due();
+  }
+  const std::optional<std::string> reason = leads_ ? ReasonToStop() : std::nullopt;
+  const Value own = c10::ivalue::Tuple::create(owed_ && !skipping_, !pipeline_.saving(), reason);
+  pipeline_.session().Await("rank 0's word to go on");
+  SLUICE_ASSIGN_OR_RETURN(const Value word,
+                          BroadcastValue(pipeline_.groups().world->communicator(), "the word to go on", own));
+  const auto& items = word.toTupleRef().elements();
+  const bool saves = items[0].toBool();
+  if (saves || items[1].toBool()) SLUICE_RETURN_IF_ERROR(CollectOrGiveUp());
+  // A finite gradient after a save shows that its weights were sound.
+  if (last != nullptr && !skipping_) SLUICE_RETURN_IF_ERROR(StartPruning());
+  if (saves && !unshared_) {
+    SLUICE_RETURN_IF_ERROR(Start());
+    // Until it is collected, a restart would take a later checkpoint of the history that was left.
+    if (std::exchange(went_back_, false)) SLUICE_RETURN_IF_ERROR(Collect());
+  }
+  return items[2].toOptional<std::string>();
+}
+
+absl::Status Checkpointer::Start() {
+  SLUICE_RETURN_IF_ERROR(OrFail(log_.Sync()));
+  save_started_ = MonotonicNow();
+  owed_ = false;
+  SLUICE_RETURN_IF_ERROR(
+      pipeline_.Save(series_.PathOf(pipeline_.steps()), {.files = leads_ ? FilesToSave(job_, pipeline_) : Files(),
+                                                         .background = true,
+                                                         .without_frozen = job_.config.lora().has_rank()}));
+  saved_step_ = writing_step_ = pipeline_.steps();
+  return absl::OkStatus();
+}
+
+absl::Status Checkpointer::Collect() {
+  if (!writing_step_) return absl::OkStatus();
+  const int64_t written = *writing_step_;
+  writing_step_.reset();
+  // One that has ended by itself may have done so long ago, while the job waited for its driver.
+  const bool timed = pipeline_.saving() || job_.purpose == Job::Purpose::kTrain;
+  if (const absl::Status status = pipeline_.FinishSave(); !status.ok()) {
+    saved_step_.reset();
+    SLUICE_RETURN_IF_ERROR(pipeline_.session().status());
+    return WithContext(status, absl::StrCat("the checkpoint of step ", written, " was not saved"));
+  }
+  if (timed) longest_save_ = std::max(longest_save_, MonotonicNow() - save_started_);
+  keeps_checkpoints_ = true;
+  if (!leads_) return absl::OkStatus();
+  unproved_step_ = written;
+  // After a driver has gone back, later steps are those of another history, which a restart must not take.
+  return OrFail(series_.SetAsideAfter(written, "superseded"));
+}
+
+absl::Status Checkpointer::CollectOrGiveUp() {
+  absl::Status collected = Collect();
+  // Nobody asked for this save, and such a job can run without.
+  unshared_ = unshared_ || (absl::IsNotFound(collected) && !job_.config.checkpoint().has_every());
+  if (!unshared_) return collected;
+  if (!collected.ok() && leads_)
+    std::cerr << absl::StrCat("sluice: warning: nothing is saved: ", collected.message(), "\n");
+  return absl::OkStatus();
+}
+
+absl::Status Checkpointer::OrFail(const absl::Status& status) {
+  return status.ok() ? status : pipeline_.session().Fail(status);
+}
+
+absl::Status Checkpointer::StartPruning() {
+  if (!unproved_step_) return absl::OkStatus();
+  const int64_t step = *unproved_step_;
+  unproved_step_.reset();
+  SLUICE_RETURN_IF_ERROR(FinishPruning());
+  pruning_ =
+      std::async(std::launch::async, [this, step] { return series_.Prune(step, job_.config.checkpoint().keep()); });
+  return absl::OkStatus();
+}
+
+absl::Status Checkpointer::FinishPruning() {
+  if (!pruning_.valid()) return absl::OkStatus();
+  pipeline_.session().Work("the removal of old checkpoints");
+  return OrFail(pruning_.get());
+}
+
+void Checkpointer::NoteLoad() {
+  unproved_step_.reset();
+  owed_ = skipping_ = false;
+  went_back_ = true;
+}
+
+absl::Status Checkpointer::Settle() {
+  SLUICE_RETURN_IF_ERROR(Collect());
+  return FinishPruning();
+}
+
+absl::Status Checkpointer::SaveNow(bool touched) {
+  SLUICE_RETURN_IF_ERROR(Settle());
+  if (touched || saved_step_ != pipeline_.steps()) {
+    SLUICE_RETURN_IF_ERROR(Start());
+    SLUICE_RETURN_IF_ERROR(Collect());
+  }
+  if (!skipping_) SLUICE_RETURN_IF_ERROR(StartPruning());
+  return FinishPruning();
+}
+
+absl::Status Checkpointer::Finish(bool touched) {
+  SLUICE_RETURN_IF_ERROR(CollectOrGiveUp());
+  return keeps_checkpoints() ? SaveNow(touched) : absl::OkStatus();
+}
+
+}  // namespace sluice

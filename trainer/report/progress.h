@@ -1,0 +1,34 @@
+#ifndef SLUICE_TRAINER_REPORT_PROGRESS_H_
+#define SLUICE_TRAINER_REPORT_PROGRESS_H_
+
+#include <cstdint>
+#include <ostream>
+
+#include "sluice/trainer/report/metrics.h"
+
+namespace sluice {
+
+// Shows the loss, the speed and the time left. A line stays for the first step, for each twentieth of the run and for
+// each half minute. On a terminal, the steps between overwrite one another.
+class Progress {
+ public:
+  Progress(std::ostream& out, bool terminal, int64_t steps, const char* unit = "tokens")
+      : out_(out), terminal_(terminal), steps_(steps), unit_(unit) {}
+
+  void Show(const StepMetrics& metrics);
+
+ private:
+  std::ostream& out_;
+  const bool terminal_;
+  const int64_t steps_;
+  const char* const unit_;
+  int64_t shown_ = 0;
+  // Moving averages per step.
+  double mean_ms_ = 0;
+  double mean_tokens_ = 0;
+  double ms_since_kept_ = 0;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_TRAINER_REPORT_PROGRESS_H_

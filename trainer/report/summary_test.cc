@@ -1,0 +1,38 @@
+#include "sluice/trainer/report/summary.h"
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "gtest/gtest.h"
+
+namespace sluice {
+namespace {
+
+// What follows the table, for a V over two ranks.
+std::string AdviceFor(std::vector<double> idle, double bubble = 0, bool crowded = false) {
+  Plan plan;
+  plan.layout.family.stage_ranks = {0, 1, 1, 0};
+  plan.layout.split = {1, 2, 3, 4};
+  plan.bubble = bubble;
+  Summary summary;
+  summary.Add({.tokens = 1, .step_ms = 1, .idle_fraction = std::move(idle), .peak_memory_bytes = {1 << 20, 1 << 20}});
+  const std::string text = summary.Text(plan, "tokens", crowded);
+  return text.substr(text.find('\n', text.rfind("MiB")) + 1);
+}
+
+TEST(Summary, NamesWhatRanksWaitFor) {
+  EXPECT_EQ(AdviceFor({0.1, 0.15}), "");
+  EXPECT_TRUE(AdviceFor({0.5, 0.1}).starts_with("Rank 1 holds the others up. Give stage 1 or 2 fewer layers"));
+  EXPECT_TRUE(AdviceFor({0.4, 0.4}, /*bubble=*/0.4).starts_with("All ranks wait for the pipeline to fill"));
+  EXPECT_TRUE(AdviceFor({0.4, 0.4}).starts_with("All ranks wait more than the schedule makes them"));
+}
+
+TEST(Summary, BlamesNoRankOrLinkWhereCoresAreShort) {
+  EXPECT_EQ(AdviceFor({0.1, 0.15}, 0, /*crowded=*/true), "");
+  for (const double other : {0.1, 0.5})
+    EXPECT_TRUE(AdviceFor({0.5, other}, 0, /*crowded=*/true).starts_with("The ranks on this host have more threads"));
+}
+
+}  // namespace
+}  // namespace sluice

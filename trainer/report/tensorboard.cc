@@ -1,0 +1,67 @@
+#include "sluice/trainer/report/tensorboard.h"
+
+#include <bit>
+#include <string>
+
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "sluice/base/status.h"
+#include "sluice/checkpoint/manifest.h"
+#include "sluice/proto/events.pb.h"
+
+namespace sluice {
+namespace {
+
+template <typename T>
+std::string BytesOf(T number) {
+  return {reinterpret_cast<const char*>(&number), sizeof(number)};
+}
+
+std::string Checked(const std::string& bytes) {
+  return bytes + BytesOf<uint32_t>(std::rotr(Crc32c(bytes), 15) + 0xa282ead8U);
+}
+
+// Its length and then its bytes, each with a checksum.
+std::string Record(proto::BoardEvent& event) {
+  event.set_seconds_since_1970(absl::ToDoubleSeconds(absl::Now() - absl::UnixEpoch()));
+  const std::string body = event.SerializeAsString();
+  return Checked(BytesOf<uint64_t>(body.size())) + Checked(body);
+}
+
+}  // namespace
+
+absl::StatusOr<TensorBoardFile> TensorBoardFile::Create(const std::filesystem::path& folder, int64_t done) {
+  SLUICE_RETURN_IF_ERROR(CreateFolder(folder));
+  // The reader takes them in the order of their names.
+  const int64_t now = absl::ToUnixMicros(absl::Now());
+  TensorBoardFile events;
+  SLUICE_ASSIGN_OR_RETURN(events.file_, OutputFile::Create(folder / absl::StrFormat("events.out.tfevents.%d.%06d",
+                                                                                    now / 1'000'000, now % 1'000'000)));
+  proto::BoardEvent event;
+  event.set_file_version("brain.Event:2");
+  SLUICE_RETURN_IF_ERROR(events.file_.Append(Record(event)));
+  event.set_step(done + 1);
+  event.mutable_restart()->set_status(1);
+  SLUICE_RETURN_IF_ERROR(events.file_.Append(Record(event)));
+  return events;
+}
+
+absl::Status TensorBoardFile::Add(const StepMetrics& metrics) {
+  proto::BoardEvent event;
+  event.set_step(metrics.result.step);
+  const auto add = [&](const std::string& tag, double value) {
+    proto::BoardEvent::Scalar& scalar = *event.mutable_scalars()->add_items();
+    scalar.set_tag(tag);
+    scalar.set_value(static_cast<float>(value));
+  };
+  add("train/loss", metrics.result.loss);
+  add("train/grad_norm", metrics.result.grad_norm);
+  add("train/lr", metrics.result.lr);
+  add("train/tokens_per_s", metrics.TokensPerSecond());
+  if (metrics.mfu) add("train/mfu", *metrics.mfu);
+  for (const auto& [name, value] : metrics.result.metrics) add("metrics/" + name, value);
+  for (const auto& [name, value] : metrics.held_out) add("eval/" + name, value);
+  return file_.Append(Record(event));
+}
+
+}  // namespace sluice
