@@ -224,8 +224,8 @@ absl::Status Dispatch(const CLI::App& given, const Arguments& arguments) {
   if (command == "bench" && given.got_subcommand("kernels")) return BenchKernels(arguments.kernel_bench);
   if (command == "bench") return BenchComm(arguments.bench, arguments.launch);
   if (command == "run" && arguments.serve)
-    return RunLocally({"worker", "--serve"}, arguments.config, arguments.overrides, Job::Purpose::kServe);
-  if (command == "run") return RunLocally({"worker"}, arguments.config, arguments.overrides, Job::Purpose::kTrain);
+    return RunLocally({"worker", "--serve"}, arguments.config, arguments.overrides, JobSpec::Purpose::kServe);
+  if (command == "run") return RunLocally({"worker"}, arguments.config, arguments.overrides, JobSpec::Purpose::kTrain);
   if (command == "verify") return VerifyJob(arguments.config, arguments.overrides, arguments.verify, arguments.launch);
   if (command == "status") return ShowStatus(arguments.config, arguments.overrides, arguments.status);
   if (command == "stop") return StopJob(arguments.config, arguments.overrides, arguments.status);

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <iostream>
 
@@ -17,7 +18,8 @@
 #include "sluice/engine/schedule/formats/csv.h"
 #include "sluice/engine/schedule/formats/draw.h"
 #include "sluice/runtime/tensor_arena.h"
-#include "sluice/trainer/job.h"
+#include "sluice/trainer/engine_options.h"
+#include "sluice/trainer/job_spec.h"
 
 namespace sluice {
 namespace {
@@ -34,7 +36,10 @@ std::string Heading(const Layout& layout, const Schedule& schedule) {
 }
 
 void PrintCandidates(const std::vector<Plan>& plans, const Units& units) {
-  std::cout << absl::StrFormat("\n  %-26s %10s %7s  %s\n", "schedule", "step time", "bubble", "peak memory by rank");
+  int width = 0;
+  for (const Plan& plan : plans) width = std::max(width, static_cast<int>(plan.layout.name.size()));
+  std::cout << absl::StrFormat("\n  %-*s %10s %7s  %s\n", width + 4, "schedule", "step time", "bubble",
+                               "peak memory by rank");
   for (const Plan& plan : plans) {
     std::vector<std::string> peaks;
     // Where there are many ranks, the ends and the largest say enough.
@@ -45,19 +50,19 @@ void PrintCandidates(const std::vector<Plan>& plans, const Units& units) {
     } else {
       std::ranges::transform(plan.peak_memory, std::back_inserter(peaks), units.memory);
     }
-    std::cout << absl::StrFormat("%c %-26s %10s %6.1f%%  %s%s\n", &plan == &plans.front() ? '*' : ' ', plan.layout.name,
-                                 units.time(plan.step_time), 100 * plan.bubble, absl::StrJoin(peaks, ", "),
-                                 plan.fits ? "" : " (does not fit)");
+    std::cout << absl::StrFormat("%c %-*s %10s %6.1f%%  %s%s\n", &plan == &plans.front() ? '*' : ' ', width + 4,
+                                 plan.layout.name, units.time(plan.step_time), 100 * plan.bubble,
+                                 absl::StrJoin(peaks, ", "), plan.fits ? "" : " (does not fit)");
   }
 }
 
 void PrintStages(const Layout& layout, const Schedule& schedule, const Model& model) {
   const std::vector<int> peaks = PeakOutstandingByStage(schedule);
-  std::cout << "stage  rank  forward  outstanding  recompute  layers\n";
+  std::cout << "stage  rank  forward (ms)  outstanding  recompute  layers\n";
   for (int stage = 0; stage < layout.stages(); ++stage) {
     const int first = layout.FirstLayer(stage);
     const int count = layout.split[stage];
-    std::cout << absl::StrFormat("%5d  %4d  %7.3g  %11d  %9s  %d: %s%s\n", stage, layout.RankOfStage(stage),
+    std::cout << absl::StrFormat("%5d  %4d  %12.2f  %11d  %9s  %d: %s%s\n", stage, layout.RankOfStage(stage),
                                  layout.costs.times.stages[stage].forward, peaks[stage],
                                  layout.recompute[stage] ? "yes" : "no", count, model.layers[first].name,
                                  count == 1 ? "" : " to " + model.layers[first + count - 1].name);
@@ -66,7 +71,7 @@ void PrintStages(const Layout& layout, const Schedule& schedule, const Model& mo
 }
 
 // `job` may be null.
-absl::Status Show(const std::vector<Plan>& plans, int microbatches, const Job* job, const Units& units,
+absl::Status Show(const std::vector<Plan>& plans, int microbatches, const JobSpec* job, const Units& units,
                   const PlanOutput& output) {
   const Layout& layout = plans[0].layout;
   SLUICE_ASSIGN_OR_RETURN(const CompiledSchedule compiled, layout.Compile(microbatches));
@@ -81,8 +86,8 @@ absl::Status Show(const std::vector<Plan>& plans, int microbatches, const Job* j
     return absl::OkStatus();
   }
   std::cout << heading << "\n\n";
-  if (job != nullptr && job->world_size() > compiled.schedule.ranks())
-    std::cout << job->mesh.Describe() << "\nBelow, a rank is a place in each pipeline group.\n\n";
+  if (job != nullptr && job->mesh.world_size() > compiled.schedule.ranks())
+    std::cout << job->mesh.Describe() << "\nBelow, ranks are counted within one pipeline group.\n\n";
   if (job != nullptr) PrintStages(layout, compiled.schedule, job->task.model);
   winsize window = {};
   const bool terminal = ioctl(STDOUT_FILENO, TIOCGWINSZ, &window) == 0;
@@ -90,6 +95,7 @@ absl::Status Show(const std::vector<Plan>& plans, int microbatches, const Job* j
                             terminal && std::getenv("NO_COLOR") == nullptr)
             << "\nF forward, B backward, I input gradient, W weight gradient, . idle\n";
   PrintCandidates(plans, units);
+  if (job == nullptr) std::cout << "Times are in the unit of --costs, and memory is in microbatches of activations.\n";
   return absl::OkStatus();
 }
 
@@ -110,15 +116,15 @@ absl::Status PlanSchedule(const PlanFlags& flags, const PlanOutput& output) {
                           MakeUniformPlans({costs[0], costs[1], costs[2], 1, flags.held_until_w}, costs[3], flags.ranks,
                                            flags.microbatches, options));
   const auto plain = [](double value) { return absl::StrFormat("%.6g", value); };
-  return Show(plans, flags.microbatches, nullptr, {plain, [](double value) { return absl::StrFormat("%.3g", value); }},
-              output);
+  return Show(plans, flags.microbatches, nullptr,
+              {plain, [](double value) { return absl::StrFormat("%.6g", std::round(100 * value) / 100); }}, output);
 }
 
 absl::Status PlanJob(LoadedConfig config, const PlanOutput& output) {
   // As a worker does, so that the times are a worker's.
   UseTensorArena();
-  SLUICE_ASSIGN_OR_RETURN(const Job job, Job::Resolve(std::move(config), std::nullopt, Job::Purpose::kPlan));
-  SLUICE_ASSIGN_OR_RETURN(const std::vector<Plan> plans, job.PlanAlone());
+  SLUICE_ASSIGN_OR_RETURN(const JobSpec job, ResolveJob(std::move(config), std::nullopt, JobSpec::Purpose::kPlan));
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<Plan> plans, PlanAlone(job));
   return Show(plans, job.config.schedule().microbatches(), &job,
               {[](double time) { return absl::StrFormat("%.1f ms", time); }, FormatBytes}, output);
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iostream>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "sluice/base/host.h"
@@ -37,9 +38,9 @@ absl::StatusOr<JobFile> FindJob(const std::string& place, const std::vector<std:
 }
 
 std::string Doing(const RankStatus& rank) {
-  if (rank.state == "absent") return "has not joined";
+  if (!rank.state) return "has not joined";
   if (rank.action.empty()) return "idle";
-  return (rank.state == "working" ? "" : "waiting for ") + rank.action;
+  return (rank.state == proto::Activity::WORKING ? "" : "waiting for ") + rank.action;
 }
 
 }  // namespace
@@ -51,7 +52,8 @@ absl::Status StopJob(const std::string& place, const std::vector<std::string>& o
   absl::Status status;
   while ((status = FetchJobStatus(job).status()).ok()) absl::SleepFor(absl::Milliseconds(100));
   if (absl::IsDeadlineExceeded(status)) return status;
-  std::cout << "It has ended. Its own last line says what it saved.\n";
+  std::cout << "The job has ended. Its output names the checkpoint that it saved, and the command that started it "
+               "resumes it.\n";
   return absl::OkStatus();
 }
 
@@ -69,7 +71,8 @@ absl::Status ShowStatus(const std::string& place, const std::vector<std::string>
                                {"host", rank.host},
                                {"pid", rank.pid},
                                {"step", rank.step},
-                               {"state", rank.state},
+                               {"state", rank.state ? absl::AsciiStrToLower(proto::Activity::State_Name(*rank.state))
+                                                    : "absent"},
                                {"action", rank.action},
                                {"outstanding", rank.outstanding},
                                {"seconds", seconds}}

@@ -9,22 +9,23 @@
 #include "sluice/cli/supervisor/supervisor.h"
 #include "sluice/cli/worker.h"
 #include "sluice/engine/verify/verify.h"
+#include "sluice/trainer/engine_options.h"
 
 namespace sluice {
 namespace {
 
-absl::StatusOr<VerifyReport> Check(const Job& job, Session& session, double tolerance) {
-  SLUICE_ASSIGN_OR_RETURN(const PipelineOptions options, job.Prepare(session));
-  SLUICE_ASSIGN_OR_RETURN(const Batch batch, job.ReadWholeBatch(0));
+absl::StatusOr<VerifyReport> Check(const JobSpec& job, Session& session, double tolerance) {
+  SLUICE_ASSIGN_OR_RETURN(const PipelineOptions options, PrepareRank(job, session));
+  SLUICE_ASSIGN_OR_RETURN(const Batch batch, job.data.ReadWhole(0));
   return Verify(session, job.task.model, options, batch, tolerance);
 }
 
 absl::Status RunRank(LoadedConfig config, const VerifyFlags& flags, const Launch& launch) {
-  SLUICE_ASSIGN_OR_RETURN(Job job, Job::Resolve(config, launch.world_size));
+  SLUICE_ASSIGN_OR_RETURN(JobSpec job, ResolveJob(config, launch.world_size));
   if (!job.config.model().has_name() && (job.mesh.size(Axis::kTensor) > 1 || job.device_type != at::kCPU)) {
     config.values.mutable_model()->set_dropout(0);
     if (config.values.lora().has_rank()) config.values.mutable_lora()->set_dropout(0);
-    SLUICE_ASSIGN_OR_RETURN(job, Job::Resolve(config, launch.world_size));
+    SLUICE_ASSIGN_OR_RETURN(job, ResolveJob(config, launch.world_size));
     if (launch.rank == 0) std::cout << "Dropout is off, since one process would draw other masks.\n";
   }
   if (job.config.train().precision() != "fp32" && launch.rank == 0)
@@ -51,7 +52,7 @@ absl::Status VerifyJob(const std::string& config_file, const std::vector<std::st
   if (launch.world_size == 1 && flags.folder.empty()) {
     return InScratchFolder([&](const std::string& folder) {
       return RunLocally({"verify", "--folder=" + folder, absl::StrFormat("--tolerance=%.17g", flags.tolerance)},
-                        config_file, overrides, Job::Purpose::kTrain);
+                        config_file, overrides, JobSpec::Purpose::kTrain);
     });
   }
   SLUICE_ASSIGN_OR_RETURN(LoadedConfig config, LoadConfig(config_file, overrides));

@@ -13,6 +13,7 @@
 #include "sluice/comm/join.h"
 #include "sluice/rpc/coordinator/ticker.h"
 #include "sluice/runtime/tensor_arena.h"
+#include "sluice/trainer/engine_options.h"
 #include "sluice/trainer/output_folder.h"
 #include "sluice/trainer/stopped.h"
 #include "sluice/trainer/train.h"
@@ -94,10 +95,10 @@ class StopOnSignal {
 
 }  // namespace
 
-absl::Status AsRank(const Job& job, const Launch& launch, const std::filesystem::path& folder,
+absl::Status AsRank(const JobSpec& job, const Launch& launch, const std::filesystem::path& folder,
                     const std::function<absl::Status(Session&)>& body) {
   if (launch.rank == 0) SLUICE_RETURN_IF_ERROR(PrepareOutput(folder));
-  SessionOptions options = job.MakeSessionOptions(launch);
+  SessionOptions options = SessionOptionsOf(job, launch);
   options.folder = folder;
   SLUICE_ASSIGN_OR_RETURN(const std::unique_ptr<Session> session, JoinJob(std::move(options)));
   const ExitOnFailure watchdog(*session);
@@ -108,11 +109,12 @@ absl::Status RunWorker(LoadedConfig config, const LaunchFlags& flags, bool serve
   StopOnSignal stopper;
   UseTensorArena();
   SLUICE_ASSIGN_OR_RETURN(const Launch launch, DetectLaunch(flags));
-  SLUICE_ASSIGN_OR_RETURN(
-      Job job, Job::Resolve(std::move(config), launch.world_size, serve ? Job::Purpose::kServe : Job::Purpose::kTrain));
-  job.StartClock(JobStart());
-  return AsRank(job, launch, job.config.output(),
-                [&](Session& session) { return stopper.During(session, [&] { return Train(job, session); }); });
+  SLUICE_ASSIGN_OR_RETURN(JobSpec job, ResolveJob(std::move(config), launch.world_size,
+                                                  serve ? JobSpec::Purpose::kServe : JobSpec::Purpose::kTrain));
+  const absl::Time started = JobStart();
+  return AsRank(job, launch, job.config.output(), [&](Session& session) {
+    return stopper.During(session, [&] { return Train(job, session, started); });
+  });
 }
 
 }  // namespace sluice

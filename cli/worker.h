@@ -7,13 +7,13 @@
 #include "absl/status/status.h"
 #include "sluice/config/config.h"
 #include "sluice/rpc/launch/launcher.h"
-#include "sluice/trainer/job.h"
+#include "sluice/trainer/job_spec.h"
 
 namespace sluice {
 
 // Joins the job as one rank, with job.json in `folder`, which rank 0 creates, and runs `body`. If the job fails while
 // this rank is deep in a long computation, it reports the failure and ends the process instead of returning.
-absl::Status AsRank(const Job& job, const Launch& launch, const std::filesystem::path& folder,
+absl::Status AsRank(const JobSpec& job, const Launch& launch, const std::filesystem::path& folder,
                     const std::function<absl::Status(Session&)>& body);
 
 // `sluice worker`.

@@ -166,7 +166,7 @@ def test_refusals_leave_the_folder_as_it_was(job, out, tmp_path):
     before = contents(out)
     for settings, message in [
         ([f"data.path={tmp_path}/other.bin"], "belongs to another job: the data was"),
-        ([f"model.path={other}"], "belongs to another job: the model's start was"),
+        ([f"model.path={other}"], "belongs to another job: the model's initialisation was"),
         (["train.steps=4"], "has a checkpoint of step 5"),
         (["optimizer.kind=sgd", "optimizer.momentum=0.9"], "was saved with another optimizer"),
     ]:

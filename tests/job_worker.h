@@ -7,15 +7,15 @@
 #include <span>
 
 #include "absl/status/status.h"
-#include "sluice/trainer/job.h"
+#include "sluice/trainer/job_spec.h"
 
 namespace sluice {
 
 // Joins the job of the arguments CONFIG [OVERRIDE...], runs `body`, and returns the exit code.
-int RunJobWorker(std::span<char*> arguments, const std::function<absl::Status(Job& job, Session& session)>& body);
+int RunJobWorker(std::span<char*> arguments, const std::function<absl::Status(JobSpec& job, Session& session)>& body);
 
 // Runs the job's first batch, and writes its gradients to gradients.safetensors in the output folder.
-absl::Status WriteGradients(const Job& job, Session& session);
+absl::Status WriteGradients(const JobSpec& job, Session& session);
 
 }  // namespace sluice
 

@@ -5,8 +5,10 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/numbers.h"
 #include "absl/time/clock.h"
 #include "sluice/base/clock.h"
+#include "sluice/base/host.h"
 #include "sluice/base/status.h"
 #include "sluice/comm/collectives/value_collectives.h"
 #include "sluice/trainer/resume.h"
@@ -28,12 +30,23 @@ absl::Duration AssumedSaveTime(const Pipeline& pipeline) {
   return absl::Seconds(bytes / kAssumedBytesPerSecond);
 }
 
+// From train.time_limit, or else from the end time of the Slurm job.
+std::optional<absl::Time> DeadlineOf(const proto::Config& config, absl::Time started) {
+  if (config.train().has_time_limit()) return started + ConfigDuration(config.train().time_limit());
+  int64_t end = 0;
+  if (!absl::SimpleAtoi(Variable("SLURM_JOB_END_TIME").value_or(""), &end) || end <= 0) return std::nullopt;
+  return absl::FromUnixSeconds(end);
+}
+
 }  // namespace
 
-Checkpointer::Checkpointer(const Job& job, Pipeline& pipeline, RunLog& log, bool resumed)
+Checkpointer::Checkpointer(const JobSpec& job, Pipeline& pipeline, const Reporters& reporters, bool resumed,
+                           absl::Time started)
     : job_(job),
       pipeline_(pipeline),
-      log_(log),
+      reporters_(reporters),
+      started_(started),
+      deadline_(DeadlineOf(job.config, started)),
       series_(SeriesIn(job.config.output())),
       leads_(pipeline.session().rank() == 0),
       keeps_checkpoints_(resumed || job.config.checkpoint().every() > 0),
@@ -42,13 +55,13 @@ Checkpointer::Checkpointer(const Job& job, Pipeline& pipeline, RunLog& log, bool
 
 std::optional<std::string> Checkpointer::ReasonToStop() const {
   if (std::optional<std::string> request = pipeline_.session().stop_request()) return request;
-  if (!job_.deadline) return std::nullopt;
+  if (!deadline_) return std::nullopt;
   // Time for one more step and its evaluation, then for the save in flight and the last one, and to spare.
-  const bool evaluates = job_.purpose == Job::Purpose::kTrain && job_.EvaluatesAfter(pipeline_.steps() + 1);
-  const int64_t steps = 2 + (evaluates ? job_.task.held_out.samples / job_.sampler.batch_size : 0);
+  const bool evaluates = job_.EvaluatesAfter(pipeline_.steps() + 1);
+  const int64_t steps = 2 + (evaluates ? job_.task.held_out.samples / job_.data.sampler.batch_size : 0);
   const absl::Duration save = longest_save_ > absl::ZeroDuration() ? longest_save_ : AssumedSaveTime(pipeline_);
-  const absl::Duration spare = std::clamp((*job_.deadline - job_.started) / 20, absl::Seconds(1), absl::Minutes(1));
-  if (absl::Now() + steps * slowest_recent_step_ + 2 * save + spare < *job_.deadline) return std::nullopt;
+  const absl::Duration spare = std::clamp((*deadline_ - started_) / 20, absl::Seconds(1), absl::Minutes(1));
+  if (absl::Now() + steps * slowest_recent_step_ + 2 * save + spare < *deadline_) return std::nullopt;
   return "the time limit";
 }
 
@@ -83,7 +96,7 @@ absl::StatusOr<std::optional<std::string>> Checkpointer::BetweenSteps(const Step
 }
 
 absl::Status Checkpointer::Start() {
-  SLUICE_RETURN_IF_ERROR(OrFail(log_.Sync()));
+  for (const auto& reporter : reporters_) SLUICE_RETURN_IF_ERROR(OrFail(reporter->Sync()));
   save_started_ = MonotonicNow();
   owed_ = false;
   SLUICE_RETURN_IF_ERROR(
@@ -99,7 +112,7 @@ absl::Status Checkpointer::Collect() {
   const int64_t written = *writing_step_;
   writing_step_.reset();
   // One that has ended by itself may have done so long ago, while the job waited for its driver.
-  const bool timed = pipeline_.saving() || job_.purpose == Job::Purpose::kTrain;
+  const bool timed = pipeline_.saving() || job_.purpose == JobSpec::Purpose::kTrain;
   if (const absl::Status status = pipeline_.FinishSave(); !status.ok()) {
     saved_step_.reset();
     SLUICE_RETURN_IF_ERROR(pipeline_.session().status());

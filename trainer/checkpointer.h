@@ -11,8 +11,8 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "sluice/checkpoint/series.h"
-#include "sluice/trainer/job.h"
-#include "sluice/trainer/run_log.h"
+#include "sluice/trainer/job_spec.h"
+#include "sluice/trainer/report/reporter.h"
 
 namespace sluice {
 
@@ -20,7 +20,7 @@ namespace sluice {
 class Checkpointer {
  public:
   // `resumed` says that the pipeline is as a checkpoint has it.
-  Checkpointer(const Job& job, Pipeline& pipeline, RunLog& log, bool resumed);
+  Checkpointer(const JobSpec& job, Pipeline& pipeline, const Reporters& reporters, bool resumed, absl::Time started);
 
   // On rank 0: why the job should save and end now, if it should.
   std::optional<std::string> ReasonToStop() const;
@@ -54,9 +54,12 @@ class Checkpointer {
   absl::Status StartPruning();
   absl::Status FinishPruning();
 
-  const Job& job_;
+  const JobSpec& job_;
   Pipeline& pipeline_;
-  RunLog& log_;
+  const Reporters& reporters_;
+  // When the job began, restarts included, and when it must have ended.
+  const absl::Time started_;
+  const std::optional<absl::Time> deadline_;
   const CheckpointSeries series_;
   const bool leads_;
   bool keeps_checkpoints_;

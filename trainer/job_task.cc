@@ -82,7 +82,7 @@ absl::Status AttachTokens(LoadedConfig& config, bool needs_data, const std::stri
   task.has_examples = sources[0].has_examples();
   for (const auto& notes : {trained.notes, task.held_out.notes})
     task.warnings.insert(task.warnings.end(), notes.begin(), notes.end());
-  task.facts.emplace_back(kDataFact, sources[0].Fingerprint());
+  task.identity.data = sources[0].Fingerprint();
   return absl::OkStatus();
 }
 
@@ -176,14 +176,11 @@ absl::StatusOr<JobTask> OpenFolder(LoadedConfig& config, bool needs_data) {
     SLUICE_ASSIGN_OR_RETURN(task.model_export.files["chat_template.jinja"],
                             ReadTemplate(config.values.data().chat_template()));
   }
-  task.facts.emplace_back("the adapter",
-                          lora ? absl::StrCat("of rank ", lora->rank, " and alpha ", lora->alpha) : "none");
-  task.facts.emplace_back("the model's start",
-                          folder.weights() == nullptr
-                              ? "random"
-                              : absl::StrCat("weights with hash ", absl::Hex(task.model_export.base_fingerprint)));
-  task.facts.emplace_back("the model's config.json",
-                          absl::StrCat("hash ", absl::Hex(HashText(0, folder.config_text()))));
+  task.identity.adapter = lora ? absl::StrCat("of rank ", lora->rank, " and alpha ", lora->alpha) : "none";
+  task.identity.initial_weights =
+      folder.weights() == nullptr ? "random"
+                                  : absl::StrCat("weights with hash ", absl::Hex(task.model_export.base_fingerprint));
+  task.identity.model_config = absl::StrCat("hash ", absl::Hex(HashText(0, folder.config_text())));
   NoteUnused(model, folder.unused_weights(), task);
   return task;
 }
@@ -206,7 +203,7 @@ absl::Status AttachOwnData(const LoadedConfig& config, bool needs_data, JobTask&
     return CatchExceptions([&] { return read(samples); });
   };
   task.size_of = [](int64_t) { return SequenceSize{.tokens = 1}; };
-  task.facts.emplace_back(kDataFact, Count(task.samples, "sample"));
+  task.identity.data = Count(task.samples, "sample");
   if (task.check) return absl::OkStatus();
   SLUICE_ASSIGN_OR_RETURN(const Microbatch example, task.read(std::vector<int64_t>{0}));
   task.check = std::bind_front(CheckLikeExample, example);
@@ -262,7 +259,7 @@ absl::StatusOr<JobTask> JobTask::Open(LoadedConfig& config, bool needs_data) {
   SLUICE_ASSIGN_OR_RETURN(JobTask task, OpenNamed(config, needs_data));
   SLUICE_RETURN_IF_ERROR(HoldOut(config, task));
   const proto::ModelConfig& model = config.values.model();
-  task.facts.emplace_back("the model", model.has_name() ? model.name() : "a Hugging Face folder");
+  task.identity.model = model.has_name() ? model.name() : "a Hugging Face folder";
   task.model_export.dtype = ExportDtype(model.export_dtype());
   if (!task.save) {
     task.save = [plan = task.model_export](Pipeline& pipeline, const std::filesystem::path& to) {

@@ -6,18 +6,16 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "sluice/config/config.h"
 #include "sluice/data/dataset.h"
+#include "sluice/trainer/job_identity.h"
 #include "sluice/trainer/model_export.h"
 #include "sluice/trainer/task.h"
 
 namespace sluice {
-
-inline constexpr char kDataFact[] = "the data";
 
 struct JobTask : Task {
   // A registered model, or else the Hugging Face folder at model.path. It sets model.name, and a language model's
@@ -39,8 +37,7 @@ struct JobTask : Task {
   std::filesystem::path tokenizer_folder;
   // What `sluice export` makes of a checkpoint, and `save` does unless the task has its own.
   ModelExport model_export;
-  // As in SessionOptions. Checkpoints keep them, to tell their own job from another, so they must not change.
-  std::vector<std::pair<std::string, std::string>> facts;
+  JobIdentity identity;
   std::vector<std::string> warnings;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iostream>
 #include <map>
+#include <ranges>
 #include <utility>
 
 #include "absl/numeric/int128.h"
@@ -30,56 +31,57 @@ Json AsObject(const std::vector<std::pair<std::string, std::string>>& pairs) {
   return std::map<std::string, std::string>(pairs.begin(), pairs.end());
 }
 
-// A job that is served may have no data, so only what both sides know counts.
-absl::Status CheckIdentity(const Job& job, const Checkpoint& checkpoint, const Json& saved) {
-  for (const auto& [name, value] : job.task.facts) {
-    if (!saved.contains(name) || TextAt(saved, name) == value) continue;
-    return BadInput(checkpoint.folder().string(), " belongs to another job: ", name, " was ", TextAt(saved, name),
-                    ", and is now ", value, "; choose another output, or remove that folder's checkpoints");
+// A served job may have no data, so only the fields that both sides know are compared.
+absl::Status ReadIdentity(const JobSpec& job, const Json& saved, Resume& resume) {
+  for (const IdentityField& field : kIdentityFields) {
+    if (!saved.contains(field.key)) continue;
+    const std::string& before = (resume.identity.*field.member).emplace(TextAt(saved, field.key));
+    const std::string now = (job.task.identity.*field.member).value_or(before);
+    if (now == before) continue;
+    return BadInput(resume.checkpoint.folder().string(), " belongs to another job: ", field.label, " was ", before,
+                    ", and is now ", now, "; choose another output, or remove that folder's checkpoints");
   }
   return absl::OkStatus();
 }
 
-std::vector<std::string> Changes(const Json& before, const Json& now) {
+std::map<std::string, Resume::Change> Changes(const Json& before, const Json& now) {
   Json all = now;
   if (before.is_object()) all.update(before);
-  std::vector<std::string> changes;
+  std::map<std::string, Resume::Change> changes;
   for (const auto& [key, unused] : all.items()) {
     if (key != "output" && TextAt(before, key) != TextAt(now, key))
-      changes.push_back(absl::StrCat(key, ": ", TextAt(before, key), " -> ", TextAt(now, key)));
+      changes[key] = {TextAt(before, key), TextAt(now, key)};
   }
   return changes;
 }
 
-absl::Status ReadFiles(const Job& job, Resume& resume) {
+absl::Status ReadFiles(const JobSpec& job, Resume& resume) {
   SLUICE_ASSIGN_OR_RETURN(Files files, resume.checkpoint.ReadFiles());
   absl::StatusOr<Json> saved = ParseJsonObject(files[kTrainerFile]);
   if (!saved.ok() || !(*saved)["position"].is_number_unsigned() || !(*saved)["samples"].is_number_unsigned())
     return BadInput(resume.checkpoint.folder().string(), ": was not saved by a sluice command, which cannot resume it");
-  SLUICE_RETURN_IF_ERROR(CheckIdentity(job, resume.checkpoint, (*saved)["identity"]));
+  SLUICE_RETURN_IF_ERROR(ReadIdentity(job, (*saved)["identity"], resume));
   resume.position = (*saved)["position"];
   resume.samples = (*saved)["samples"];
   // Sluice 0.1 did not write this.
   resume.began_with_fp32_residual = TextAt(*saved, "default_residual") != "bf16";
-  resume.data = TextAt((*saved)["identity"], kDataFact);
   // Another sequence length cuts the same data into another number of samples.
   if (resume.samples > 0 && job.task.samples > 0 && resume.samples != job.task.samples)
     resume.position = static_cast<int64_t>(absl::int128(resume.position) * job.task.samples / resume.samples);
   resume.changes = Changes((*saved)["settings"], AsObject(ListSettings(job.config)));
-  // In a job of epochs they follow from the position, and are not yet known.
-  if (job.sampler.limit)
-    std::erase_if(resume.changes, [](const std::string& change) { return change.starts_with("train.steps:"); });
+  // In a job that counts epochs, the steps follow from the position and are not yet known.
+  if (job.data.sampler.limit) resume.changes.erase("train.steps");
 
-  if (job.purpose != Job::Purpose::kServe) {
+  if (job.purpose != JobSpec::Purpose::kServe) {
     if (files.contains(kOptimizerFile))
-      resume.changes.emplace_back("optimizer: a driver's -> the config's, as far into its schedule as that was");
+      resume.changes["optimizer"] = {"a driver's", "the config's, at the same step of its learning-rate schedule"};
     return absl::OkStatus();
   }
   resume.optimizer = OptimizerOptionsOf(job.config);
   v1::InitOptimizerRequest chosen;
   if (files.contains(kOptimizerFile) && chosen.ParseFromString(files[kOptimizerFile]) &&
-      std::ranges::none_of(resume.changes, [](const std::string& change) {
-        return change.starts_with("optimizer.") && !change.starts_with("optimizer.shard");
+      std::ranges::none_of(std::views::keys(resume.changes), [](const std::string& key) {
+        return key.starts_with("optimizer.") && key != "optimizer.shard";
       })) {
     SLUICE_ASSIGN_OR_RETURN(resume.optimizer, FromMessage(chosen));
   }
@@ -106,14 +108,18 @@ absl::StatusOr<std::vector<int64_t>> StepsIn(const CheckpointSeries& series, Ses
 
 CheckpointSeries SeriesIn(const std::filesystem::path& output) { return CheckpointSeries(output / "checkpoints"); }
 
-Files FilesToSave(const Job& job, const Pipeline& pipeline) {
-  const bool serves = job.purpose == Job::Purpose::kServe;
+Files FilesToSave(const JobSpec& job, const Pipeline& pipeline) {
+  const bool serves = job.purpose == JobSpec::Purpose::kServe;
+  Json identity;
+  for (const IdentityField& field : kIdentityFields) {
+    if (const auto& value = job.task.identity.*field.member) identity[field.key] = *value;
+  }
   Files files = job.task.model_export.Pack();
   files[kTrainerFile] =
       ToText(Json{{"default_residual", job.began_with_fp32_residual ? "fp32" : "bf16"},
-                  {"identity", AsObject(job.task.facts)},
-                  {"position", serves ? job.sampler.first_position : job.sampler.Position(pipeline.steps())},
-                  {"samples", job.sampler.samples},
+                  {"identity", identity},
+                  {"position", serves ? job.data.sampler.first_position : job.data.sampler.Position(pipeline.steps())},
+                  {"samples", job.data.sampler.samples},
                   {"settings", AsObject(ListSettings(job.config))}},
              /*indent=*/1) +
       "\n";
@@ -122,7 +128,7 @@ Files FilesToSave(const Job& job, const Pipeline& pipeline) {
   return files;
 }
 
-absl::StatusOr<Resume> Resume::Open(const Job& job, Session& session, int64_t step) {
+absl::StatusOr<Resume> Resume::Open(const JobSpec& job, Session& session, int64_t step) {
   Resume resume;
   SLUICE_ASSIGN_OR_RETURN(resume.checkpoint,
                           Checkpoint::OpenVerified(session, SeriesIn(job.config.output()).PathOf(step)));
@@ -132,7 +138,7 @@ absl::StatusOr<Resume> Resume::Open(const Job& job, Session& session, int64_t st
   return resume;
 }
 
-absl::StatusOr<std::optional<Resume>> Resume::Find(const Job& job, Session& session) {
+absl::StatusOr<std::optional<Resume>> Resume::Find(const JobSpec& job, Session& session) {
   const CheckpointSeries series = SeriesIn(job.config.output());
   session.Work("the search for a checkpoint");
   SLUICE_ASSIGN_OR_RETURN(const std::vector<int64_t> steps, StepsIn(series, session));
@@ -157,6 +163,27 @@ absl::StatusOr<std::optional<Resume>> Resume::Find(const Job& job, Session& sess
   if (damage.empty()) return std::nullopt;
   return BadInput("every checkpoint is damaged: ", absl::StrJoin(damage, "; "), "; to start anew, remove ",
                   series.folder().string());
+}
+
+absl::Status Resume::Advance(JobSpec& job) const {
+  proto::Config& config = job.config;
+  Sampler& sampler = job.data.sampler;
+  job.began_with_fp32_residual = began_with_fp32_residual;
+  // A job that is served without data passes the checkpoint's description of the data on to its own checkpoints.
+  if (job.task.samples == 0 && samples > 0) {
+    sampler.samples = samples;
+    job.task.identity.data = identity.data;
+  }
+  sampler.first_step = step();
+  sampler.first_position = position;
+  if (job.purpose != JobSpec::Purpose::kTrain) return absl::OkStatus();
+  if (sampler.limit) {
+    const int64_t left = std::max<int64_t>(0, *sampler.limit - position);
+    config.mutable_train()->set_steps(step() + (left + sampler.batch_size - 1) / sampler.batch_size);
+  }
+  if (step() <= config.train().steps()) return absl::OkStatus();
+  return BadInput("train.steps is ", config.train().steps(), ", but ", config.output(), " has a checkpoint of step ",
+                  step(), "; raise it, or choose another output");
 }
 
 absl::Status Resume::Restore(Pipeline& pipeline) const {

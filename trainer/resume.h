@@ -1,48 +1,54 @@
-// What the built-in loop keeps in a checkpoint besides the pipeline's state, and how a job finds the one to go on from.
+// What the trainer keeps in a checkpoint besides the pipeline's state, and how a job finds the one to resume from.
 
 #ifndef SLUICE_TRAINER_RESUME_H_
 #define SLUICE_TRAINER_RESUME_H_
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "absl/status/statusor.h"
 #include "sluice/checkpoint/checkpoint.h"
 #include "sluice/checkpoint/series.h"
-#include "sluice/trainer/job.h"
+#include "sluice/trainer/job_spec.h"
 
 namespace sluice {
 
+// Returns the checkpoints of the job whose output folder is `output`.
 CheckpointSeries SeriesIn(const std::filesystem::path& output);
 
-// For SaveOptions.
-Files FilesToSave(const Job& job, const Pipeline& pipeline);
+// Returns the trainer's own files for a checkpoint, as SaveOptions::files takes them.
+Files FilesToSave(const JobSpec& job, const Pipeline& pipeline);
 
 struct Resume {
-  // Collective. The newest whole checkpoint in the job's output folder, if that has any. Rank 0 names newer ones that
-  // are damaged, and sets them aside. It is bad input if all are, or if they are of another model or other data.
-  static absl::StatusOr<std::optional<Resume>> Find(const Job& job, Session& session);
-  // Collective. The same for the one of that step.
-  static absl::StatusOr<Resume> Open(const Job& job, Session& session, int64_t step);
+  struct Change {
+    std::string before;
+    std::string now;
+  };
 
-  // Collective.
+  // Collective. Returns the newest undamaged checkpoint in the job's output folder, if there is any. Rank 0 warns of
+  // newer ones that are damaged, and sets them aside. It is bad input if all are damaged, or belong to another job.
+  static absl::StatusOr<std::optional<Resume>> Find(const JobSpec& job, Session& session);
+  // Collective. Opens the checkpoint of `step`, with the checks of Find().
+  static absl::StatusOr<Resume> Open(const JobSpec& job, Session& session, int64_t step);
+
+  // Moves the job to the checkpoint's place in the data, and works out the steps that its epochs have left.
+  absl::Status Advance(JobSpec& job) const;
+  // Collective. Loads the weights and the optimizer's state.
   absl::Status Restore(Pipeline& pipeline) const;
   int64_t step() const { return checkpoint.manifest().step(); }
 
   Checkpoint checkpoint;
-  // As in Sampler.
+  // The samples that had been taken over all epochs, and the samples in one epoch.
   int64_t position = 0;
-  // Of the data that it was trained on.
   int64_t samples = 0;
-  std::string data;
-  // As in Job.
+  JobIdentity identity;
+  // Whether Sluice 0.1 began the job.
   bool began_with_fp32_residual = false;
-  // Such as "optimizer.lr: 3e-04 -> 1e-04".
-  std::vector<std::string> changes;
-  // For a served job: what a driver had chosen, unless the config has changed the optimizer since, or else the
-  // config's.
+  // The settings that differ from the checkpoint's, by key.
+  std::map<std::string, Change> changes;
+  // Set for a served job: the optimizer that its driver had chosen, or the config's if that has changed since.
   std::optional<OptimizerOptions> optimizer;
 };
 

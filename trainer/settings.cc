@@ -159,6 +159,10 @@ at::ScalarType PrecisionNamed(const std::string& name) {
   return name == "bf16" ? at::kBFloat16 : name == "fp16" ? at::kHalf : at::kFloat;
 }
 
+TlsFiles TlsFilesOf(const proto::Config& config) {
+  return {config.network().tls_certificate(), config.network().tls_key(), config.network().tls_authority()};
+}
+
 LayoutOptions LayoutOptionsOf(const proto::Config& config) {
   const proto::ScheduleConfig& schedule = config.schedule();
   return {.schedule = schedule.kind(),

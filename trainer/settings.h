@@ -11,6 +11,7 @@
 #include "sluice/data/sampler.h"
 #include "sluice/engine/planner/plan.h"
 #include "sluice/optimizer/options.h"
+#include "sluice/rpc/tls_files.h"
 
 namespace sluice {
 
@@ -31,6 +32,7 @@ absl::StatusOr<Mesh> ResolveRanks(LoadedConfig& config, std::optional<int> world
 // Replaces auto by what it means on that kind of device.
 std::string ResolvePrecision(const std::string& name, at::DeviceType device);
 at::ScalarType PrecisionNamed(const std::string& name);
+TlsFiles TlsFilesOf(const proto::Config& config);
 LayoutOptions LayoutOptionsOf(const proto::Config& config);
 OptimizerOptions OptimizerOptionsOf(const proto::Config& config);
 

@@ -50,7 +50,12 @@ class Executor {
   }
 
   absl::Status Transfer(const Instruction& instruction) {
-    rank_.session.Await("the " + Describe(instruction));
+    const Action& action = instruction.action;
+    const int peer = rank_.communicator.GlobalRank(instruction.peer);
+    const std::string what = absl::StrCat("the ", action.kind == ActionKind::kForward ? "activations" : "gradients",
+                                          " of microbatch ", action.microbatch, " from stage ", action.stage);
+    rank_.session.Await(instruction.kind == Instruction::Kind::kSend ? absl::StrCat("rank ", peer, " to receive ", what)
+                                                                     : absl::StrCat(what, " on rank ", peer));
     const std::string label = absl::StrCat(instruction.action.Code(), " of ", Count(pass_.microbatches, "microbatch"),
                                            pass_.forward_only ? ", forward only" : "");
     if (instruction.kind == Instruction::Kind::kSend) {

@@ -37,11 +37,12 @@ absl::StatusOr<std::vector<Placement>> Placements(const LayoutOptions& options, 
                                          : std::max<int>(1, static_cast<int>(options.split.size()) / ranks);
   for (int chunks = options.split.empty() ? 1 : most; chunks <= most; ++chunks) {
     const size_t first = placements.size();
+    const std::string generated = absl::StrCat("auto-generated, ", Count(chunks, "stage"), " per rank");
     placements.push_back({.stage_ranks = LoopedPlacement(ranks, chunks),
-                          .planned_name = chunks == 1 ? "planned" : absl::StrCat("planned loop of ", chunks)});
+                          .planned_name = chunks == 1 ? generated : generated + " (interleaved)"});
     if (chunks > 1)
       placements.push_back({.stage_ranks = ZigzagPlacement(ranks, chunks),
-                            .planned_name = chunks == 2 ? "planned V" : absl::StrCat("planned zigzag of ", chunks)});
+                            .planned_name = generated + (chunks == 2 ? " (V-shaped)" : " (zigzag)")});
     for (const std::string& name : ScheduleNames()) {
       SLUICE_ASSIGN_OR_RETURN(const ScheduleFamily family, NamedSchedule(name, ranks, chunks));
       const auto home = std::ranges::find(placements.begin() + static_cast<ptrdiff_t>(first), placements.end(),

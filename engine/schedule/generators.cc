@@ -64,21 +64,36 @@ ScheduleFamily Looped(int ranks, int chunks, WarmUp warm_up) {
   return family;
 }
 
+struct Generator {
+  // The value of schedule.kind.
+  const char* name;
+  ScheduleFamily (*make)(int ranks, int chunks);
+};
+
+// The planner compares the schedules in this order, and of two that are equally good it takes the earlier.
+constexpr Generator kGenerators[] = {
+    {"1f1b", [](int ranks, int) { return Looped(ranks, 1, OneFOneBWarmUp); }},
+    {"gpipe", [](int ranks, int) { return Looped(ranks, 1, GpipeWarmUp); }},
+    {"interleaved", [](int ranks, int chunks) { return Looped(ranks, chunks, InterleavedWarmUp); }},
+    {"zero_bubble", [](int ranks, int) { return ZeroBubbleH1(ranks); }},
+    {"zbv", [](int ranks, int) { return ZeroBubbleV(ranks); }},
+    {"v_half", [](int ranks, int) { return VHalf(ranks); }},
+    {"dualpipev", [](int ranks, int) { return DualPipeV(ranks); }},
+};
+
 }  // namespace
 
 std::vector<std::string> ScheduleNames() {
-  return {"1f1b", "gpipe", "interleaved", "zero_bubble", "zbv", "v_half", "dualpipev"};
+  std::vector<std::string> names;
+  for (const Generator& generator : kGenerators) names.emplace_back(generator.name);
+  return names;
 }
 
 absl::StatusOr<ScheduleFamily> NamedSchedule(std::string_view kind, int ranks, int chunks) {
   if (ranks < 1 || chunks < 1) return BadInput("a schedule needs at least one rank and one chunk");
-  if (kind == "gpipe") return Looped(ranks, 1, GpipeWarmUp);
-  if (kind == "1f1b") return Looped(ranks, 1, OneFOneBWarmUp);
-  if (kind == "interleaved") return Looped(ranks, chunks, InterleavedWarmUp);
-  if (kind == "zero_bubble") return ZeroBubbleH1(ranks);
-  if (kind == "zbv") return ZeroBubbleV(ranks);
-  if (kind == "v_half") return VHalf(ranks);
-  if (kind == "dualpipev") return DualPipeV(ranks);
+  for (const Generator& generator : kGenerators) {
+    if (kind == generator.name) return generator.make(ranks, chunks);
+  }
   return BadInput("the schedule \"", kind, "\" is not available; ", Suggest(kind, ScheduleNames()));
 }
 

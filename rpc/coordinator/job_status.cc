@@ -2,7 +2,6 @@
 
 #include <chrono>
 
-#include "absl/strings/ascii.h"
 #include "sluice/base/status.h"
 #include "sluice/proto/control.grpc.pb.h"
 #include "sluice/rpc/grpc_support.h"
@@ -43,10 +42,9 @@ absl::StatusOr<std::vector<RankStatus>> FetchJobStatus(const JobFile& job) {
   std::vector<RankStatus> ranks;
   for (const proto::JobStatus::Rank& rank : reply.ranks()) {
     const proto::Activity& activity = rank.activity();
-    ranks.push_back(
-        {rank.member().host(), rank.member().pid(),
-         rank.has_member() ? absl::AsciiStrToLower(proto::Activity::State_Name(activity.state())) : "absent",
-         activity.step(), activity.description(), activity.outstanding(), absl::Seconds(rank.unchanged_seconds())});
+    ranks.push_back({rank.member().host(), rank.member().pid(),
+                     rank.has_member() ? std::optional(activity.state()) : std::nullopt, activity.step(),
+                     activity.description(), activity.outstanding(), absl::Seconds(rank.unchanged_seconds())});
   }
   return ranks;
 }

@@ -5,11 +5,13 @@
 #define SLUICE_RPC_COORDINATOR_JOB_STATUS_H_
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "sluice/proto/control.pb.h"
 #include "sluice/rpc/launch/job_file.h"
 
 namespace sluice {
@@ -18,8 +20,8 @@ namespace sluice {
 struct RankStatus {
   std::string host;
   int64_t pid = 0;
-  // absent, idle, working, waiting or standby.
-  std::string state;
+  // Unset until the rank has joined.
+  std::optional<proto::Activity::State> state;
   // From 1; 0 before training.
   int64_t step = 0;
   // What it works on or waits for.

@@ -18,8 +18,8 @@ constexpr char kQwen3[] = R"({"model_type": "qwen3", "vocab_size": 63, "max_posi
     "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8,
     "use_sliding_window": true, "sliding_window": 5, "max_window_layers": 1, "tie_word_embeddings": true, "pad_token_id": 32})";
 
-absl::StatusOr<Job> MakeJob(const std::string& name, int ranks, const std::vector<std::string>& overrides,
-                            const char* model = kGpt2) {
+absl::StatusOr<JobSpec> MakeJob(const std::string& name, int ranks, const std::vector<std::string>& overrides,
+                                const char* model = kGpt2) {
   std::string text;
   for (int i = 0; i < 300; ++i) text += std::to_string(i * i % 97) + " ";
   WriteTestFile(name + "/corpus.txt", text);
@@ -32,19 +32,19 @@ absl::StatusOr<Job> MakeJob(const std::string& name, int ranks, const std::vecto
                                                    "optimizer: {kind: sgd, lr: 0.5, momentum: 0.9}\n"
                                                    "output: out\n");
   SLUICE_ASSIGN_OR_RETURN(const LoadedConfig config, LoadConfig(file, overrides));
-  SLUICE_ASSIGN_OR_RETURN(Job job, Job::Resolve(config, ranks));
+  SLUICE_ASSIGN_OR_RETURN(JobSpec job, ResolveJob(config, ranks));
   SLUICE_RETURN_IF_ERROR(CreateFolder(job.config.output()));
   return job;
 }
 
-std::vector<double> Losses(const Job& job) {
+std::vector<double> Losses(const JobSpec& job) {
   std::ifstream lines(job.config.output() + "/metrics.jsonl");
   std::vector<double> losses;
   for (std::string line; std::getline(lines, line);) losses.push_back(Json::parse(line)["loss"]);
   return losses;
 }
 
-at::Tensor Exported(const Job& job, const ParameterSpec& spec) {
+at::Tensor Exported(const JobSpec& job, const ParameterSpec& spec) {
   at::Tensor tensor = at::empty(spec.shape);
   EXPECT_OK(HfWeights::Open(job.config.output() + "/model", "").value().CopyTo(spec.name, tensor));
   return tensor;
@@ -57,12 +57,13 @@ using Arrangement = std::pair<int, std::vector<std::string>>;
 void CheckTraining(const char* model, const Arrangement& layout, double loss_tolerance = 1e-5,
                    double weight_tolerance = 1e-6) {
   OnRanks(layout.first, [&](Session& session) {
-    ASSERT_OK_AND_ASSIGN(Job job, MakeJob(std::to_string(session.rank()), session.world_size(), layout.second, model));
+    ASSERT_OK_AND_ASSIGN(JobSpec job,
+                         MakeJob(std::to_string(session.rank()), session.world_size(), layout.second, model));
     job.device_type = TestDevice(session).type();
     ASSERT_OK(Train(job, session));
     if (session.rank() != 0) return;
 
-    ASSERT_OK_AND_ASSIGN(const Job reference, MakeJob("reference", 1, {}, model));
+    ASSERT_OK_AND_ASSIGN(const JobSpec reference, MakeJob("reference", 1, {}, model));
     ASSERT_OK_AND_ASSIGN(const auto alone, Session::Join({}));
     ASSERT_OK(Train(reference, *alone));
     ASSERT_EQ(Losses(job).size(), 4);

@@ -13,7 +13,7 @@
 
 int main(int argc, char** argv) {
   sluice::fake_gpu::controls().name = "NVIDIA H100 80GB HBM3";
-  return sluice::RunJobWorker({argv + 2, argv + argc}, [&](sluice::Job& job, sluice::Session& session) {
+  return sluice::RunJobWorker({argv + 2, argv + argc}, [&](sluice::JobSpec& job, sluice::Session& session) {
     job.device_type = at::kPrivateUse1;
     const at::Device device = sluice::DeviceOfRank(job.device_type, session.local_rank());
     // The check's own tensors would hide the peak memory of a small model. The gauge resets that peak.

@@ -13,6 +13,7 @@
 #include "absl/strings/str_format.h"
 #include "sluice/base/status.h"
 #include "sluice/tests/job_worker.h"
+#include "sluice/trainer/engine_options.h"
 #include "torch/csrc/autograd/profiler_kineto.h"
 
 namespace sluice {
@@ -47,10 +48,10 @@ void Print(const std::vector<profiler::KinetoEvent>& events, at::DeviceType devi
     std::cout << absl::StrFormat("%5.1f%% %9.2f ms %6d calls  %.100s\n", 100 * row.ms / total, row.ms, row.calls, name);
 }
 
-absl::Status Profile(const Job& job, Session& session) {
-  SLUICE_ASSIGN_OR_RETURN(const PipelineOptions options, job.Prepare(session));
+absl::Status Profile(const JobSpec& job, Session& session) {
+  SLUICE_ASSIGN_OR_RETURN(const PipelineOptions options, PrepareRank(job, session));
   SLUICE_ASSIGN_OR_RETURN(const auto pipeline, Pipeline::Create(session, job.task.model, options));
-  SLUICE_ASSIGN_OR_RETURN(const Batch batch, job.ReadBatch(*pipeline, 0));
+  SLUICE_ASSIGN_OR_RETURN(const Batch batch, job.data.ReadShare(0, *pipeline));
   const auto step = [&] {
     SLUICE_RETURN_IF_ERROR(pipeline->ForwardBackward(batch));
     return pipeline->Step().status();

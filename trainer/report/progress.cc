@@ -9,7 +9,7 @@
 
 namespace sluice {
 
-void Progress::Show(const StepMetrics& metrics) {
+absl::Status Progress::Report(const StepMetrics& metrics) {
   const int64_t step = metrics.result.step;
   // The first step pays for warming up, so the second replaces it.
   const double share = 1.0 / static_cast<double>(std::clamp<int64_t>(shown_++, 1, 20));
@@ -20,19 +20,21 @@ void Progress::Show(const StepMetrics& metrics) {
   const bool kept = shown_ == 1 || step == steps_ || step % std::max<int64_t>(1, steps_ / 20) == 0 ||
                     ms_since_kept_ > 30'000 || metrics.result.skipped || !metrics.held_out.empty();
   if (kept) ms_since_kept_ = 0;
-  if (!kept && !terminal_) return;
+  if (!kept && !terminal_) return absl::OkStatus();
   const absl::Duration left = absl::Ceil(absl::Milliseconds(mean_ms_) * (steps_ - step), absl::Seconds(1));
   std::string others;
   for (const auto& [name, value] : metrics.result.metrics) absl::StrAppendFormat(&others, "  %s %.4f", name, value);
   if (!metrics.held_out.empty()) others += "  held out:";
   for (const auto& [name, value] : metrics.held_out) absl::StrAppendFormat(&others, " %s %.4f", name, value);
   const std::string line =
-      absl::StrFormat("step %*d/%d  loss %.4f%s  %.0f %s/s  %s left%s", std::to_string(steps_).size(), step, steps_,
-                      metrics.result.loss, others, mean_tokens_ * 1000 / mean_ms_, unit_,
+      absl::StrFormat("step %*d/%d  epoch %.2f  loss %.4f%s  lr %.2e  grad norm %.3g  %.0f %s/s  %s left%s",
+                      std::to_string(steps_).size(), step, steps_, metrics.epoch.value_or(0), metrics.result.loss,
+                      others, metrics.result.lr, metrics.result.grad_norm, mean_tokens_ * 1000 / mean_ms_, unit_,
                       step == steps_ ? "0s" : absl::FormatDuration(left),
                       metrics.result.skipped ? "  (skipped: the gradient is not finite)" : "");
   // The cursor goes back to the start of a line that is not kept, so whatever comes next replaces it.
   out_ << line << (terminal_ ? "\033[K" : "") << (kept ? '\n' : '\r') << std::flush;
+  return absl::OkStatus();
 }
 
 }  // namespace sluice

@@ -4,18 +4,19 @@
 #include <cstdint>
 #include <ostream>
 
-#include "sluice/trainer/report/metrics.h"
+#include "sluice/trainer/report/reporter.h"
 
 namespace sluice {
 
-// Shows the loss, the speed and the time left. A line stays for the first step, for each twentieth of the run and for
-// each half minute. On a terminal, the steps between overwrite one another.
-class Progress {
+// Shows the epoch, the loss, the learning rate, the gradient norm, the speed and the time left. A line stays for the
+// first step, for each twentieth of the run and for each half minute. On a terminal, the steps between overwrite one
+// another.
+class Progress final : public Reporter {
  public:
   Progress(std::ostream& out, bool terminal, int64_t steps, const char* unit = "tokens")
       : out_(out), terminal_(terminal), steps_(steps), unit_(unit) {}
 
-  void Show(const StepMetrics& metrics);
+  absl::Status Report(const StepMetrics& metrics) override;
 
  private:
   std::ostream& out_;

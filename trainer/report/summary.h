@@ -4,25 +4,32 @@
 #define SLUICE_TRAINER_REPORT_SUMMARY_H_
 
 #include <cstdint>
+#include <ostream>
 #include <string>
 #include <vector>
 
 #include "sluice/engine/planner/plan.h"
-#include "sluice/trainer/report/metrics.h"
+#include "sluice/trainer/report/reporter.h"
 
 namespace sluice {
 
-class Summary {
+// Prints the throughput, each rank's idle share and memory, and what to change if the ranks wait much.
+class Summary final : public Reporter {
  public:
-  void Add(const StepMetrics& metrics);
+  // `oversubscribed` says that the ranks on this host have more threads than it has cores.
+  Summary(std::ostream& out, const Plan& plan, const char* unit, bool oversubscribed)
+      : out_(out), plan_(plan), unit_(unit), oversubscribed_(oversubscribed) {}
 
-  // The throughput, each rank's idle share and memory, and what to change if ranks wait much. Empty without a step.
-  // `crowded` says that the ranks on this host have more threads than it has cores.
-  std::string Text(const Plan& plan, const std::string& unit, bool crowded) const;
+  absl::Status Report(const StepMetrics& metrics) override;
+  void Finish() override;
 
  private:
-  std::string Advice(const Plan& plan, bool crowded) const;
+  std::string Advice() const;
 
+  std::ostream& out_;
+  const Plan& plan_;
+  const char* const unit_;
+  const bool oversubscribed_;
   int64_t steps_ = 0;
   // These leave out the first step, which pays for warming up, unless it is the only one.
   double ms_ = 0;

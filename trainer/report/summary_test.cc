@@ -1,5 +1,6 @@
 #include "sluice/trainer/report/summary.h"
 
+#include <sstream>
 #include <string>
 #include <utility>
 #include <vector>
@@ -15,9 +16,15 @@ std::string AdviceFor(std::vector<double> idle, double bubble = 0, bool crowded 
   plan.layout.family.stage_ranks = {0, 1, 1, 0};
   plan.layout.split = {1, 2, 3, 4};
   plan.bubble = bubble;
-  Summary summary;
-  summary.Add({.tokens = 1, .step_ms = 1, .idle_fraction = std::move(idle), .peak_memory_bytes = {1 << 20, 1 << 20}});
-  const std::string text = summary.Text(plan, "tokens", crowded);
+  std::ostringstream out;
+  Summary summary(out, plan, "tokens", crowded);
+  EXPECT_TRUE(
+      summary
+          .Report(
+              {.tokens = 1, .step_ms = 1, .idle_fraction = std::move(idle), .peak_memory_bytes = {1 << 20, 1 << 20}})
+          .ok());
+  summary.Finish();
+  const std::string text = out.str();
   return text.substr(text.find('\n', text.rfind("MiB")) + 1);
 }
 

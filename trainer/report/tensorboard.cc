@@ -30,23 +30,21 @@ std::string Record(proto::BoardEvent& event) {
 
 }  // namespace
 
-absl::StatusOr<TensorBoardFile> TensorBoardFile::Create(const std::filesystem::path& folder, int64_t done) {
-  SLUICE_RETURN_IF_ERROR(CreateFolder(folder));
+absl::Status TensorBoardReporter::StartAfter(int64_t step) {
+  SLUICE_RETURN_IF_ERROR(CreateFolder(folder_));
   // The reader takes them in the order of their names.
   const int64_t now = absl::ToUnixMicros(absl::Now());
-  TensorBoardFile events;
-  SLUICE_ASSIGN_OR_RETURN(events.file_, OutputFile::Create(folder / absl::StrFormat("events.out.tfevents.%d.%06d",
-                                                                                    now / 1'000'000, now % 1'000'000)));
+  SLUICE_ASSIGN_OR_RETURN(file_, OutputFile::Create(folder_ / absl::StrFormat("events.out.tfevents.%d.%06d",
+                                                                              now / 1'000'000, now % 1'000'000)));
   proto::BoardEvent event;
   event.set_file_version("brain.Event:2");
-  SLUICE_RETURN_IF_ERROR(events.file_.Append(Record(event)));
-  event.set_step(done + 1);
+  SLUICE_RETURN_IF_ERROR(file_.Append(Record(event)));
+  event.set_step(step + 1);
   event.mutable_restart()->set_status(1);
-  SLUICE_RETURN_IF_ERROR(events.file_.Append(Record(event)));
-  return events;
+  return file_.Append(Record(event));
 }
 
-absl::Status TensorBoardFile::Add(const StepMetrics& metrics) {
+absl::Status TensorBoardReporter::Report(const StepMetrics& metrics) {
   proto::BoardEvent event;
   event.set_step(metrics.result.step);
   const auto add = [&](const std::string& tag, double value) {

@@ -1,25 +1,26 @@
-// A run's figures, for TensorBoard.
+// Writes each step's figures as TensorBoard events.
 
 #ifndef SLUICE_TRAINER_REPORT_TENSORBOARD_H_
 #define SLUICE_TRAINER_REPORT_TENSORBOARD_H_
 
-#include <cstdint>
 #include <filesystem>
+#include <utility>
 
-#include "absl/status/statusor.h"
 #include "sluice/base/file.h"
-#include "sluice/trainer/report/metrics.h"
+#include "sluice/trainer/report/reporter.h"
 
 namespace sluice {
 
-class TensorBoardFile {
+class TensorBoardReporter final : public Reporter {
  public:
-  // A new one in `folder`, which replaces what earlier ones say of steps after `done`.
-  static absl::StatusOr<TensorBoardFile> Create(const std::filesystem::path& folder, int64_t done);
+  explicit TensorBoardReporter(std::filesystem::path folder) : folder_(std::move(folder)) {}
 
-  absl::Status Add(const StepMetrics& metrics);
+  // Starts a new event file, which overrides what earlier files say about later steps.
+  absl::Status StartAfter(int64_t step) override;
+  absl::Status Report(const StepMetrics& metrics) override;
 
  private:
+  const std::filesystem::path folder_;
   OutputFile file_;
 };
 

@@ -1,0 +1,33 @@
+// The batches that a training loop takes: a dataset, the order of its samples, and their division into microbatches.
+
+#ifndef SLUICE_DATA_DATA_SOURCE_H_
+#define SLUICE_DATA_DATA_SOURCE_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "sluice/data/dataset.h"
+#include "sluice/data/sampler.h"
+#include "sluice/engine/pipeline.h"
+
+namespace sluice {
+
+// Steps count from 0. A step's microbatches do not depend on how many data-parallel replicas share them.
+struct DataSource {
+  // Returns the microbatches of all replicas.
+  absl::StatusOr<Batch> ReadWhole(int64_t step) const;
+  // Returns the microbatches of this rank's replica. They are left empty on a rank that needs no data.
+  absl::StatusOr<Batch> ReadShare(int64_t step, const Pipeline& pipeline) const;
+  // Returns the size of each sample of the step, over all replicas.
+  std::vector<SequenceSize> Sizes(int64_t step) const;
+
+  Dataset dataset;
+  Sampler sampler;
+  // In a step, over all replicas. A step with fewer samples has one microbatch for each.
+  int64_t microbatches = 1;
+};
+
+}  // namespace sluice
+
+#endif  // SLUICE_DATA_DATA_SOURCE_H_

@@ -1,0 +1,72 @@
+#include "sluice/trainer/report/metrics_file.h"
+
+#include <utility>
+
+#include "sluice/base/file.h"
+#include "sluice/base/json.h"
+#include "sluice/base/status.h"
+
+namespace sluice {
+namespace {
+
+// Returns the length of the whole lines at the start of `lines` that describe the steps up to `step`.
+size_t LengthUpToStep(std::string_view lines, int64_t step) {
+  // From the end, where the lines to drop are. The last may be cut short.
+  for (lines = lines.substr(0, lines.rfind('\n') + 1); !lines.empty();) {
+    const size_t start = lines.substr(0, lines.size() - 1).rfind('\n') + 1;
+    absl::StatusOr<Json> line = ParseJsonObject(lines.substr(start));
+    if (line.ok() && (*line)["step"].is_number() && (*line)["step"] <= step) break;
+    lines = lines.substr(0, start);
+  }
+  return lines.size();
+}
+
+class MetricsFile final : public Reporter {
+ public:
+  explicit MetricsFile(std::filesystem::path path) : path_(std::move(path)) {}
+
+  absl::Status StartAfter(int64_t step) override {
+    if (std::error_code ignored; !exists(path_, ignored)) {
+      SLUICE_ASSIGN_OR_RETURN(file_, OutputFile::Create(path_));
+      return absl::OkStatus();
+    }
+    SLUICE_ASSIGN_OR_RETURN(const MappedFile earlier, MappedFile::Open(path_));
+    SLUICE_ASSIGN_OR_RETURN(file_, OutputFile::Reopen(path_, LengthUpToStep(earlier.bytes(), step)));
+    return absl::OkStatus();
+  }
+
+  absl::Status Report(const StepMetrics& metrics) override {
+    const StepResult& result = metrics.result;
+    OrderedJson line = {{"step", result.step},
+                        {"loss", result.loss},
+                        {"grad_norm", result.grad_norm},
+                        {"lr", result.lr},
+                        {"step_ms", metrics.step_ms},
+                        {"tokens_per_s", metrics.TokensPerSecond()},
+                        {"idle_fraction", metrics.idle_fraction},
+                        {"peak_outstanding", metrics.peak_outstanding},
+                        {"peak_memory_bytes", metrics.peak_memory_bytes}};
+    if (metrics.targets) line["tokens"] = *metrics.targets;
+    if (metrics.mfu) line["mfu"] = *metrics.mfu;
+    if (!result.metrics.empty()) line["metrics"] = result.metrics;
+    for (const auto& [name, value] : metrics.held_out) line["eval_" + name] = value;
+    if (result.loss_scale != 1) line["loss_scale"] = result.loss_scale;
+    if (result.skipped) line["skipped"] = true;
+    if (metrics.epoch) line["epoch"] = *metrics.epoch;
+    return file_.Append(ToText(line) + "\n");
+  }
+
+  absl::Status Sync() override { return file_.Sync(); }
+
+ private:
+  const std::filesystem::path path_;
+  OutputFile file_;
+};
+
+}  // namespace
+
+std::unique_ptr<Reporter> MetricsFileReporter(std::filesystem::path path) {
+  return std::make_unique<MetricsFile>(std::move(path));
+}
+
+}  // namespace sluice

@@ -1,0 +1,58 @@
+// The figures of one training step, and the interface of everything that shows or stores them.
+
+#ifndef SLUICE_TRAINER_REPORT_REPORTER_H_
+#define SLUICE_TRAINER_REPORT_REPORTER_H_
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "sluice/optimizer/step_result.h"
+
+namespace sluice {
+
+struct StepMetrics {
+  double TokensPerSecond() const { return static_cast<double>(tokens) * 1000 / step_ms; }
+
+  StepResult result;
+  // The input tokens, or the samples of a model that does not take tokens.
+  int64_t tokens = 0;
+  // The wall time of the whole step, until every rank has stepped.
+  double step_ms = 0;
+  // These three have an entry for each rank.
+  std::vector<double> idle_fraction;
+  std::vector<int> peak_outstanding;
+  std::vector<int64_t> peak_memory_bytes;
+  // The objective's metrics on the held-out data, if that was evaluated after this step.
+  std::map<std::string, double> held_out;
+  // The tokens that had a target, for a model that takes tokens.
+  std::optional<int64_t> targets;
+  // Model FLOPs utilisation, where both the model's FLOPs and the GPUs' data-sheet rate are known.
+  std::optional<double> mfu;
+  // The passes over the training data so far. It is unknown where a driver sends the batches.
+  std::optional<double> epoch;
+};
+
+// Only rank 0 has reporters.
+class Reporter {
+ public:
+  virtual ~Reporter() = default;
+
+  // Training starts, or goes back, to just after `step`. Whatever was stored about later steps must be dropped.
+  virtual absl::Status StartAfter(int64_t /*step*/) { return absl::OkStatus(); }
+  virtual absl::Status Report(const StepMetrics& metrics) = 0;
+  // Called before a checkpoint. Returns once what a resumed job will append to is on disk.
+  virtual absl::Status Sync() { return absl::OkStatus(); }
+  // The last step has been reported.
+  virtual void Finish() {}
+};
+
+using Reporters = std::vector<std::unique_ptr<Reporter>>;
+
+}  // namespace sluice
+
+#endif  // SLUICE_TRAINER_REPORT_REPORTER_H_
