@@ -1,3 +1,4 @@
+// A monotonic clock, for timeouts and for measuring durations.
 #ifndef SLUICE_BASE_CLOCK_H_
 #define SLUICE_BASE_CLOCK_H_
 

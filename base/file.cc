@@ -88,7 +88,7 @@ void MappedFile::Evict(std::string_view range) const {
 }
 
 absl::StatusOr<OutputFile> OutputFile::Create(const std::filesystem::path& path, mode_t mode) {
-  // A new file, so that `mode` applies and no link is followed.
+  // Always create a new file, so that `mode` applies and no symbolic link is followed.
   unlink(path.c_str());
   OutputFile file;
   file.path_ = path;
@@ -133,7 +133,7 @@ absl::Status WriteWhole(const std::filesystem::path& path,
   remove_all(partial, ignored);
   absl::Status status = write(partial);
   if (status.ok() && is_directory(partial, ignored)) status = SyncFolder(partial);
-  // One that is whole is kept, even if it cannot have its name.
+  // Complete output is kept under its temporary name even if the rename fails.
   if (status.ok()) return Rename(partial, path);
   remove_all(partial, ignored);
   return status;

@@ -1,4 +1,5 @@
-// Files. Every error names the file. A file that cannot be read is bad input; one that cannot be written is not.
+// File and folder operations. Every error names the file. A failure to read is kInvalidArgument (bad input), and a
+// failure to write is kInternal.
 #ifndef SLUICE_BASE_FILE_H_
 #define SLUICE_BASE_FILE_H_
 
@@ -16,7 +17,7 @@
 
 namespace sluice {
 
-// Whether a failure to read is one of access or of the system, and not of a file that is missing or wrong.
+// Whether a read failed because of permissions or a system error, rather than because the file is missing or invalid.
 bool IsOutOfReach(const absl::Status& status);
 
 // Reads a whole file or pipe, refusing one of more than `max_bytes`.
@@ -28,9 +29,9 @@ class MappedFile {
   static absl::StatusOr<MappedFile> Open(const std::filesystem::path& path);
 
   std::string_view bytes() const { return {data_.get(), size_}; }
-  // Takes the pages under `range`, a part of bytes(), out of this process's resident memory. They stay readable.
+  // Drops the pages under `range`, a substring of bytes(), from this process's resident memory. They stay readable.
   void Evict(std::string_view range) const;
-  // The same for all of it, unless it is too small to matter.
+  // Evicts the whole file from resident memory, if the file is larger than 4 MiB.
   void Release() const {
     if (size_ > (4 << 20)) Evict(bytes());
   }
@@ -43,10 +44,10 @@ class MappedFile {
 // A file written from start to end, without buffering.
 class OutputFile {
  public:
-  // Replaces any file at `path`.
+  // Creates an empty file, replacing any file at `path`.
   static absl::StatusOr<OutputFile> Create(const std::filesystem::path& path, mode_t mode = 0666);
 
-  // Opens an existing file, keeps its first `bytes`, and goes on from there.
+  // Opens an existing file, truncates it to `bytes` bytes, and appends from there.
   static absl::StatusOr<OutputFile> Reopen(const std::filesystem::path& path, size_t bytes);
 
   absl::Status Append(std::string_view bytes);
@@ -58,17 +59,18 @@ class OutputFile {
   std::shared_ptr<const int> fd_;
 };
 
-// After a crash, `path` holds either its old contents or all of `contents`.
+// Writes and syncs a file so that, after a crash, `path` holds either its old contents or all of `contents`.
 absl::Status WriteFileAtomically(const std::filesystem::path& path, std::string_view contents, mode_t mode = 0666);
 
-// Has `write` make a file or a folder under another name, and gives that the name `path` once it is whole.
+// Creates a file or folder atomically: `write` fills a temporary path, which is then renamed to `path`. If `write`
+// fails, the temporary path is removed.
 absl::Status WriteWhole(const std::filesystem::path& path,
                         const std::function<absl::Status(const std::filesystem::path& partial)>& write);
 
-// Creates a folder with these files, by name.
+// Creates a folder and writes `files`, a map from file name to contents, into it.
 absl::Status WriteFolder(const std::filesystem::path& folder, const std::map<std::string, std::string>& files);
 
-// Whether it names something in a folder, and cannot reach outside it.
+// Whether `name` is a single path component, so that it cannot refer to anything outside its folder.
 bool IsPlainName(std::string_view name);
 
 // Returns once the folder's list of files is on disk.
@@ -77,18 +79,19 @@ absl::Status SyncFolder(const std::filesystem::path& folder);
 // Renames a file or folder, and returns once the new name is on disk.
 absl::Status Rename(const std::filesystem::path& from, const std::filesystem::path& to);
 
-// Swaps two files or folders, in the same way. Where the file system cannot do that at once, there is a moment in which
-// `second` is missing, and what it held has this mark after its name.
+// Exchange() swaps two files or folders, and returns once the new names are on disk. If the file system cannot swap
+// atomically, `second` is briefly missing, and its old contents are under its name followed by kReplacedMark.
 inline constexpr char kReplacedMark[] = ".replaced";
 absl::Status Exchange(const std::filesystem::path& first, const std::filesystem::path& second);
 
-// Creates a folder and its parents. A path that cannot be one is bad input.
+// Creates a folder and its parents. Returns kInvalidArgument if that fails.
 absl::Status CreateFolder(const std::filesystem::path& path);
 
 // An advisory lock on a folder, held until the last copy of this object or the process ends.
 class FolderLock {
  public:
-  // Without `wait`, it fails with kAlreadyExists if it is held. On a file system without locks it succeeds.
+  // Takes the lock. If the lock is already held, blocks with `wait` and returns kAlreadyExists without it. On a file
+  // system that has no locks, the call succeeds.
   static absl::StatusOr<FolderLock> Acquire(const std::filesystem::path& folder, bool wait = false);
 
  private:

@@ -16,6 +16,7 @@
 
 namespace sluice {
 
+// Returns `text` with one to three random edits.
 inline std::string Mutate(std::string text, std::mt19937& random) {
   constexpr std::array<std::string_view, 22> kWords = {"0",
                                                        "-1",
@@ -62,7 +63,8 @@ inline std::string Mutate(std::string text, std::mt19937& random) {
   return text;
 }
 
-// Gives `parse` mutations of `good`, which it must take. It may refuse them, but not throw or crash.
+// Calls `parse` on `good`, which it must accept, and then on random mutations of `good`. `parse` must reject at least
+// one mutation, and must never throw or crash.
 inline void Fuzz(const std::string& good, const std::function<absl::Status(const std::string&)>& parse) {
   const auto setting = [](const char* name, int number) {
     const char* text = std::getenv(name);

@@ -1,4 +1,5 @@
-// Hashes that are the same in every process and release, for keying random streams and comparing ranks.
+// Hashes that are the same in every process and release, for seeding random generators and comparing state across
+// ranks.
 #ifndef SLUICE_BASE_HASH_H_
 #define SLUICE_BASE_HASH_H_
 

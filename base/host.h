@@ -1,4 +1,4 @@
-// What this process can learn about its machine.
+// Queries and settings of the host machine: environment variables, CPU cores, memory and GPUs.
 #ifndef SLUICE_BASE_HOST_H_
 #define SLUICE_BASE_HOST_H_
 
@@ -11,25 +11,25 @@ namespace sluice {
 
 std::string HostName();
 
-// An environment variable, unless it is empty.
+// Returns the value of an environment variable, or nullopt if it is unset or empty.
 std::optional<std::string> Variable(const char* name);
 
 // The user's folder for caches, such as ~/.cache.
 std::filesystem::path CacheHome();
 
-// Equal for two processes exactly when they can use shared memory: same kernel, same namespaces.
+// Returns an ID that is equal for two processes exactly when they can use shared memory: same kernel, same namespaces.
 std::string SharedMemoryDomain();
 
-// Equal for two processes exactly when they may use the same cores of the same host.
+// Returns an ID that is equal for two processes exactly when they have the same host and the same CPU affinity mask.
 std::string CoreDomain();
 
-// The cores that each of `processes` like this one should use: an equal share of those that its affinity mask and its
-// container's quota allow, and at least 1.
+// Returns how many cores each of `processes` processes should use: an equal share of the cores that this process's
+// affinity mask and cgroup CPU quota allow, and at least 1.
 int CoreShare(int processes);
 
-// If `processes` with `threads` each exactly fill the allowed cores, confines this thread, and those it starts, to the
-// cores of process `index`. Otherwise the kernel tends to wake a rank on the core of the one that sent to it. With
-// cores to spare it does nothing, since another job may be using the same ones.
+// Pins this thread, and the threads it starts, to the cores of process `index`, if `processes` * `threads` equals the
+// number of allowed cores. Without pinning, the kernel tends to wake a rank on the core of the rank that sent to it.
+// With cores to spare the call does nothing, since another job may be using the same cores.
 void PinToOwnCores(int index, int processes, int threads);
 
 // The high-water mark of this process's resident memory.
@@ -37,7 +37,7 @@ int64_t PeakResidentBytes();
 
 int64_t ResidentBytes();
 
-// A hint, for memory that has not been touched yet.
+// Asks the kernel to back a range with transparent huge pages. This is only a hint, for memory not yet touched.
 void AskForHugePages(void* data, size_t bytes);
 
 // Whether an NVIDIA GPU is present and not hidden by CUDA_VISIBLE_DEVICES. Needs no CUDA library.

@@ -1,3 +1,4 @@
+// Tells a Hugging Face Hub repository ID from a local path.
 #ifndef SLUICE_BASE_HUB_NAME_H_
 #define SLUICE_BASE_HUB_NAME_H_
 
@@ -10,7 +11,7 @@
 
 namespace sluice {
 
-// Whether it has the form OWNER/NAME or OWNER/NAME@REVISION, and `folder` has nothing that is called OWNER.
+// Whether `text` has the form OWNER/NAME or OWNER/NAME@REVISION, and `folder` has no entry called OWNER.
 inline bool IsHubName(std::string_view text, const std::filesystem::path& folder) {
   const auto is_word = [](std::string_view word) {
     return !word.empty() && absl::ascii_isalnum(word[0]) &&

@@ -25,7 +25,7 @@ bool NestsTooDeeply(std::string_view json) {
 }
 
 absl::StatusOr<Json> ParseJsonObject(std::string_view text) {
-  // The parser's own hook for this takes quadratic time on a long list.
+  // Depth is checked up front, because checking it in the parser's callback takes quadratic time on a long list.
   if (NestsTooDeeply(text)) return BadInput("not valid JSON: nested too deeply");
   try {
     Json json = Json::parse(text);

@@ -1,3 +1,4 @@
+// JSON parsing and printing, with limits on size and nesting depth.
 #ifndef SLUICE_BASE_JSON_H_
 #define SLUICE_BASE_JSON_H_
 
@@ -10,10 +11,10 @@
 namespace sluice {
 
 using Json = nlohmann::json;
-// Keeps its keys in order, but finds them by linear search, so it is only for what we write.
+// JSON that keeps its keys in insertion order. Lookup is a linear search, so use this type only for output.
 using OrderedJson = nlohmann::ordered_json;
 
-// Bytes that are not UTF-8 are replaced.
+// Serializes `json`, replacing any bytes that are not valid UTF-8.
 template <typename AnyJson>
 std::string ToText(const AnyJson& json, int indent = -1) {
   return json.dump(indent, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
@@ -22,10 +23,10 @@ std::string ToText(const AnyJson& json, int indent = -1) {
 // Whether brackets, outside strings, are nested more than 64 deep.
 bool NestsTooDeeply(std::string_view json);
 
-// Parses a JSON object nested at most 64 deep. Anything else is bad input.
+// Parses a JSON object nested at most 64 deep. Returns kInvalidArgument for anything else.
 absl::StatusOr<Json> ParseJsonObject(std::string_view text);
 
-// The same for a file of at most 64 MiB, which errors name.
+// Like ParseJsonObject(), for a file of at most 64 MiB. Errors name the file.
 absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path);
 
 }  // namespace sluice

@@ -1,3 +1,4 @@
+// A progress display for long operations that are measured in bytes.
 #ifndef SLUICE_BASE_PROGRESS_METER_H_
 #define SLUICE_BASE_PROGRESS_METER_H_
 
@@ -8,8 +9,8 @@
 
 namespace sluice {
 
-// Shows on standard error how far a piece of work has come, once that has taken a while: in place on a terminal, and
-// otherwise a line now and then.
+// Prints progress to standard error once the work has taken a while. On a terminal it updates one line in place.
+// Elsewhere it prints a new line every 15 seconds.
 class ProgressMeter {
  public:
   // `total` is in bytes, or 0 if it is not known.

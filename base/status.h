@@ -27,6 +27,7 @@
 
 namespace sluice {
 
+// Returns kInvalidArgument with the concatenated message. Comments call this status "bad input".
 template <typename... Pieces>
 absl::Status BadInput(const Pieces&... pieces) {
   return absl::InvalidArgumentError(absl::StrCat(pieces...));

@@ -22,19 +22,19 @@
 
 namespace sluice {
 
-// The message of a failure, for matching.
+// Returns the error message of a Status or StatusOr, or "(succeeded)", for use with matchers.
 template <typename Result>
 std::string FailureOf(const Result& result) {
   return StatusOf(result).ok() ? "(succeeded)" : std::string(StatusOf(result).message());
 }
 
-// The message of a result that is bad input, for matching.
+// Returns the error message of a kInvalidArgument result, or a placeholder for any other, for use with matchers.
 template <typename Result>
 std::string RefusalOf(const Result& result) {
   return absl::IsInvalidArgument(StatusOf(result)) ? FailureOf(result) : "(not refused as bad input)";
 }
 
-// A folder of the running test's own.
+// Creates and returns a temporary folder that belongs to the running test.
 inline std::filesystem::path TestFolder() {
   const auto* test = testing::UnitTest::GetInstance()->current_test_info();
   std::filesystem::path folder = std::filesystem::path(testing::TempDir()) / test->test_suite_name() / test->name();

@@ -1,4 +1,4 @@
-// Wording shared by messages.
+// Formatting and parsing helpers for user-facing text.
 #ifndef SLUICE_BASE_TEXT_H_
 #define SLUICE_BASE_TEXT_H_
 
@@ -10,16 +10,17 @@
 
 namespace sluice {
 
-// What to offer for an unknown word: `did you mean "x"?` if a choice is close, else the list of choices.
+// Returns a hint for an unknown word: `did you mean "x"?` if a choice is close, else the list of choices.
 std::string Suggest(std::string_view word, const std::vector<std::string>& choices);
 
-// "1 stage", "2 stages", "3 microbatches".
+// Formats a number with its noun: "1 stage", "2 stages", "3 microbatches".
 std::string Count(int64_t number, std::string_view noun);
 
-// "512 B", "1.5 GiB".
+// Formats a size in binary units: "512 B", "1.5 GiB".
 std::string FormatBytes(double bytes);
 
-// From "4096", "25 MiB" or "1.5GB". K, M, G and T alone are powers of 1024. None unless it is at least one byte.
+// Parses a size such as "4096", "25 MiB" or "1.5GB". K, M, G and T alone are powers of 1024. Returns nullopt if the
+// text is malformed, or the size is under one byte or too large.
 std::optional<int64_t> ParseBytes(std::string_view text);
 
 }  // namespace sluice

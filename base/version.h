@@ -1,3 +1,4 @@
+// Sluice's version number.
 #ifndef SLUICE_BASE_VERSION_H_
 #define SLUICE_BASE_VERSION_H_
 

@@ -22,7 +22,7 @@ std::string JoinKey(std::string_view section, std::string_view name) {
   return absl::StrCat(section, section.empty() ? "" : ".", name);
 }
 
-// Helps with a key that `section` lacks, which is often a good key in the wrong section.
+// Returns a hint for a key that `section` lacks. Such a key is often valid but placed in the wrong section.
 std::string SuggestKey(const std::string& name, const Descriptor& section) {
   const Descriptor& root = *proto::Config::descriptor();
   if (root.FindFieldByName(name) != nullptr) return "it belongs at the top level";
@@ -103,7 +103,7 @@ class Merger {
   LoadedConfig& config_;
 };
 
-// What an editor does not show, and YAML does not take for white space.
+// Returns a hint if `text` has invisible characters that YAML does not accept as white space, or else "".
 std::string_view HiddenCause(const std::string& text) {
   if (text.find("\n\t") != std::string::npos) return "; indent with spaces, not tabs";
   if (text.find("\xC2\xA0") != std::string::npos) return "; the file has a non-breaking space";

@@ -16,12 +16,13 @@
 namespace sluice {
 
 struct LoadedConfig {
-  // Bad input that points at where `key`, such as "train.steps", was set: `job.yaml:7: train.steps <complaint>`.
+  // Returns kInvalidArgument with a message that points at where `key`, such as "train.steps", was set: `job.yaml:7:
+  // train.steps <complaint>`.
   absl::Status Refuse(std::string_view key, std::string_view complaint) const;
 
   proto::Config values;
   std::filesystem::path file;
-  // For each key that was set, "job.yaml:7" or "command line".
+  // Where each key was set, such as "job.yaml:7" or "command line".
   std::map<std::string, std::string, std::less<>> origins;
 };
 
@@ -31,10 +32,10 @@ absl::StatusOr<LoadedConfig> LoadConfig(const std::filesystem::path& file, const
 // Every key that is set or has a default, as ("section.key", YAML value), in the schema's order.
 std::vector<std::pair<std::string, std::string>> ListSettings(const proto::Config& config);
 
-// Those settings as a file that LoadConfig() reads back.
+// Returns the settings that ListSettings() lists, as YAML that LoadConfig() reads back.
 std::string ConfigToYaml(const proto::Config& config);
 
-// The value of a duration key of a loaded config.
+// Parses the value of a duration key, such as "30s". CHECK-fails on a value that LoadConfig() would have rejected.
 absl::Duration ConfigDuration(std::string_view value);
 
 }  // namespace sluice

@@ -1,3 +1,4 @@
+// Generates the reference documentation of the config keys.
 #ifndef SLUICE_CONFIG_CONFIG_REFERENCE_H_
 #define SLUICE_CONFIG_CONFIG_REFERENCE_H_
 

@@ -54,7 +54,7 @@ absl::StatusOr<Integer> ParseInteger(const std::string& text, const proto::Rule&
   if (!number.ok() || *number != std::floor(*number)) return BadInput("must be a whole number, not \"", text, "\"");
   SLUICE_RETURN_IF_ERROR(ParseNumber(text, rule).status());
   if (Integer exact = 0; absl::SimpleAtoi(absl::StrReplaceAll(text, {{"_", ""}}), &exact)) return exact;
-  // Written like 1e4, or out of the type's range.
+  // The text is not a plain integer of this type: it is written like 1e4, or is out of range.
   if (std::abs(*number) > std::min(static_cast<double>(std::numeric_limits<Integer>::max()), 0x1p53)) {
     return BadInput("is too large: ", text);
   }

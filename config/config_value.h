@@ -11,7 +11,7 @@
 namespace sluice {
 
 // Checks `text` against the field's type and rule, then sets the field, or appends to it if it is a list. A relative
-// path starts at `folder`. An error's message reads on from the key's name: "must be at least 1, not 0".
+// path is resolved against `folder`. An error message is worded to follow the key's name: "must be at least 1, not 0".
 absl::Status ParseConfigValue(const std::string& text, const std::filesystem::path& folder,
                               const google::protobuf::FieldDescriptor* field, google::protobuf::Message* message);
 
