@@ -62,7 +62,8 @@ absl::StatusOr<Checkpoint> Checkpoint::OpenVerified(Session& session, const std:
   session.Work("the checking of " + folder.string());
   absl::StatusOr<Checkpoint> checkpoint = Open(folder);
   absl::Status status = checkpoint.status();
-  // Rank 0's failure comes first. If only another has one, the fault is that of its host.
+  // Agree() reports the lowest failing rank. So this message is seen only if rank 0 succeeded, which puts the fault on
+  // this rank's host.
   if (!status.ok() && session.rank() != 0)
     status = BadInput("the ranks do not see the same checkpoint: ", status.message());
   SLUICE_RETURN_IF_ERROR(Agree(session, status));
@@ -98,7 +99,7 @@ absl::Status Checkpoint::Index() {
   return absl::OkStatus();
 }
 
-// Sorts the pieces too.
+// Sorts `stored.pieces` by tensor-parallel shard and offset, and checks that they cover the tensor exactly once.
 absl::Status Checkpoint::CheckCover(const std::string& name, Stored& stored) const {
   const Manifest::Tensor& tensor = manifest_.tensors(stored.tensor);
   const TensorInfo& info = tensors_[stored.tensor];

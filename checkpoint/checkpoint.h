@@ -1,4 +1,4 @@
-// Reads a checkpoint, whatever layout wrote it.
+// Reads a checkpoint, whatever parallel layout it was saved under.
 
 #ifndef SLUICE_CHECKPOINT_CHECKPOINT_H_
 #define SLUICE_CHECKPOINT_CHECKPOINT_H_
@@ -16,34 +16,38 @@
 
 namespace sluice {
 
-// Damage is kDataLoss, with a message that names the file.
+// An open checkpoint folder. Corruption is reported as kDataLoss, with a message that names the file.
 class Checkpoint {
  public:
-  // Checks that the manifest and the files' headers fit each other, and cover every tensor exactly.
+  // Opens a checkpoint. Checks that the manifest matches the safetensors headers, and that the stored pieces cover
+  // every tensor exactly once. Returns kInvalidArgument if `folder` does not exist.
   static absl::StatusOr<Checkpoint> Open(const std::filesystem::path& folder);
-  // Collective. Opens it on all ranks, which share the checking of its contents. They get the same failure, and the job
-  // goes on.
+  // Collective. Opens the checkpoint on all ranks, which divide the checksum verification among themselves. On an error
+  // all ranks get the same status, and the session does not fail.
   static absl::StatusOr<Checkpoint> OpenVerified(Session& session, const std::filesystem::path& folder);
 
-  // Compares that share of its contents with their checksums. Read() does not.
+  // Verifies the checksums of every `shares`-th piece, starting at index `share`. Share 0 also verifies the files of
+  // ReadFiles(). Read() does not verify checksums.
   absl::Status Verify(int share = 0, int shares = 1) const;
 
   const std::filesystem::path& folder() const { return folder_; }
   const proto::Manifest& manifest() const { return manifest_; }
-  // In the model's order.
+  // All parameters and buffers, in the model's order.
   const std::vector<TensorInfo>& tensors() const { return tensors_; }
-  // Null if it has no such tensor, or not that slot of it.
+  // Returns null if the checkpoint has no such tensor, or no such `slot` for it. A slot names an optimizer state, such
+  // as "exp_avg", and the empty slot is the tensor itself.
   const TensorInfo* Find(const std::string& name, const std::string& slot = "") const;
-  // The whole of one that Find() finds, on the CPU.
+  // Returns the full, unsharded tensor on the CPU. Find() must succeed for the same arguments.
   at::Tensor Read(const std::string& name, const std::string& slot = "") const;
-  // What was saved with it, by name.
+  // Returns the extra files that were saved with the checkpoint, as a map from name to contents. Verifies their
+  // checksums.
   absl::StatusOr<std::map<std::string, std::string>> ReadFiles() const;
 
  private:
   struct Stored {
-    // In `tensors_`.
+    // Index into `tensors_`.
     int tensor = 0;
-    // In the manifest.
+    // Indices into the manifest's pieces.
     std::vector<int> pieces;
   };
 
@@ -54,7 +58,7 @@ class Checkpoint {
   std::filesystem::path folder_;
   proto::Manifest manifest_;
   std::vector<TensorInfo> tensors_;
-  // By name and slot.
+  // Keyed by tensor name and slot.
   std::map<std::pair<std::string, std::string>, Stored> stored_;
   std::map<std::string, SafetensorsFile> shards_;
 };

@@ -55,7 +55,7 @@ absl::StatusOr<proto::Manifest> ReadManifest(const std::filesystem::path& folder
   const auto damaged = [&](std::string_view why) {
     return absl::DataLossError(absl::StrCat((folder / kManifestFile).string(), ": ", why.substr(0, 200)));
   };
-  // Apart, since the rest of a later version may not parse.
+  // Read the version on its own first, since the rest of a newer manifest may not parse.
   absl::StatusOr<Json> json = ParseJsonObject(*text);
   if (!json.ok()) return damaged(json.status().message());
   const Json& version = (*json)["version"];

@@ -1,4 +1,4 @@
-// The list of what a checkpoint holds.
+// Reads and writes a checkpoint's manifest, which lists its tensors and files.
 
 #ifndef SLUICE_CHECKPOINT_MANIFEST_H_
 #define SLUICE_CHECKPOINT_MANIFEST_H_
@@ -14,24 +14,26 @@
 namespace sluice {
 
 inline constexpr int kCheckpointVersion = 1;
-// Within a checkpoint.
+// Names inside a checkpoint folder.
 inline constexpr char kManifestFile[] = "manifest.json";
 inline constexpr char kChecksumFile[] = "manifest.crc32c";
 inline constexpr char kFilesFolder[] = "files";
 
-// For a failure to read part of a checkpoint. It becomes kDataLoss, unless the file may be sound and only out of reach.
+// Converts an error from reading a checkpoint to kDataLoss. Permission and system errors (see IsOutOfReach()) are
+// returned unchanged, since the file may be intact.
 absl::Status AsDamage(const absl::Status& status);
 
 uint32_t Crc32c(std::string_view bytes);
 
-// A piece's name in its safetensors file.
+// Returns a piece's key in its safetensors file: NAME, or NAME#SLOT for optimizer state.
 std::string KeyOf(const proto::Manifest::Piece& piece);
 
-// Writes and syncs it, and its checksum beside it.
+// Writes and syncs the manifest and its checksum file.
 absl::Status WriteManifest(const std::filesystem::path& folder, const proto::Manifest& manifest);
 
-// Of at most 64 MiB. One from a later release is bad input, and anything else that is wrong is kDataLoss. No name in it
-// reaches outside its folder.
+// Reads and validates a manifest of at most 64 MiB. Returns kInvalidArgument for a newer format version or a permission
+// or system error, and kDataLoss for anything else that is wrong. No file name in the result can point outside the
+// checkpoint folder.
 absl::StatusOr<proto::Manifest> ReadManifest(const std::filesystem::path& folder);
 
 }  // namespace sluice

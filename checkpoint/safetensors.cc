@@ -101,7 +101,7 @@ absl::StatusOr<SafetensorsFile> SafetensorsFile::Open(const std::filesystem::pat
 
 void SafetensorsFile::CopyTo(const Entry& entry, const at::Tensor& destination) const {
   CHECK(destination.sizes() == at::IntArrayRef(entry.info.shape)) << entry.info.name;
-  // A few rows at a time, so that neither the file's pages nor a cast of them add much to the resident memory.
+  // Copy a few rows at a time, so that neither the file's pages nor their cast copy add much to the resident memory.
   constexpr int64_t kPieceBytes = 8 << 20;
   const at::Tensor all = destination.dim() == 0 ? destination.unsqueeze(0) : destination;
   if (all.numel() == 0) return;
@@ -110,7 +110,7 @@ void SafetensorsFile::CopyTo(const Entry& entry, const at::Tensor& destination) 
   for (int64_t first = 0; first < all.size(0); first += rows) {
     const std::string_view piece = entry.bytes.substr(first * row_bytes, rows * row_bytes);
     at::Tensor bytes = at::from_blob(const_cast<char*>(piece.data()), {std::ssize(piece)}, at::kByte);
-    // Older writers do not align tensors, and kernels may assume that elements are.
+    // Older safetensors writers do not align tensors, and kernels may assume aligned elements.
     if (reinterpret_cast<uintptr_t>(piece.data()) % c10::elementSize(entry.info.dtype) != 0) bytes = bytes.clone();
     const at::Tensor part = all.slice(0, first, first + rows);
     part.copy_(at::from_blob(bytes.mutable_data_ptr(), part.sizes(), entry.info.dtype));

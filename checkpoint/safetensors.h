@@ -23,11 +23,12 @@ struct TensorInfo {
   std::vector<int64_t> shape;
 };
 
-// Between a dtype and the format's name for it. One that the format cannot hold is bad input.
+// Convert between a dtype and its safetensors name, such as "BF16". For an unsupported dtype, SafetensorsName() returns
+// kInvalidArgument and SafetensorsDtype() returns nullopt.
 absl::StatusOr<std::string> SafetensorsName(const TensorInfo& info);
 std::optional<at::ScalarType> SafetensorsDtype(std::string_view name);
 
-// The file is mapped, so only the tensors that are asked for are read.
+// A safetensors file. It is memory-mapped, so only the tensors that are asked for are read.
 class SafetensorsFile {
  public:
   struct Entry {
@@ -35,14 +36,15 @@ class SafetensorsFile {
     std::string_view bytes;
   };
 
-  // Checks the header, of at most 100 MB, against the file's size. Anything wrong is bad input that names the file.
+  // Maps the file and checks its header, of at most 100 MB, against the file's size. Every error is kInvalidArgument
+  // and names the file.
   static absl::StatusOr<SafetensorsFile> Open(const std::filesystem::path& path);
 
   const std::filesystem::path& path() const { return path_; }
   const std::map<std::string, Entry>& entries() const { return entries_; }
-  // Converts to the destination's dtype and device. The shapes must be equal.
+  // Copies a tensor into `destination`, converting to the destination's dtype and device. The shapes must be equal.
   void CopyTo(const Entry& entry, const at::Tensor& destination) const;
-  // As MappedFile's.
+  // Drop one tensor's pages, or the whole file's, from resident memory. See MappedFile::Evict() and Release().
   void Evict(const Entry& entry) const { file_.Evict(entry.bytes); }
   void Release() const { file_.Release(); }
 

@@ -66,7 +66,7 @@ absl::Status CheckpointSeries::Prune(int64_t last, int keep) const {
   SLUICE_ASSIGN_OR_RETURN(std::vector<int64_t> steps, Steps());
   std::erase_if(steps, [&](int64_t step) { return step > last; });
   for (const int64_t step : steps | std::views::drop(keep)) {
-    // First out of its name, so that half of one never passes for a checkpoint.
+    // Rename before deleting, so that a half-deleted folder is never taken for a checkpoint.
     const fs::path doomed = absl::StrCat(PathOf(step).string(), kPartialMark, "old");
     SLUICE_RETURN_IF_ERROR(Rename(PathOf(step), doomed));
     std::error_code ignored;
@@ -79,7 +79,8 @@ void CheckpointSeries::Sweep() const {
   std::error_code ignored;
   for (const std::string& name : NamesIn(folder_).value_or(std::vector<std::string>())) {
     if (name.starts_with(kPrefix) && absl::StrContains(name, kPartialMark)) remove_all(folder_ / name, ignored);
-    // This does nothing if its successor is there.
+    // Restore a checkpoint that an interrupted Exchange() moved away. The rename fails harmlessly if the replacement
+    // exists.
     if (std::string_view own = name; absl::ConsumeSuffix(&own, kReplacedMark))
       rename(folder_ / name, folder_ / own, ignored);
   }

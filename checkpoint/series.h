@@ -19,15 +19,18 @@ class CheckpointSeries {
 
   const std::filesystem::path& folder() const { return folder_; }
   std::filesystem::path PathOf(int64_t step) const;
-  // From the newest. A folder that does not exist has none, but one that cannot be listed is an error.
+  // Returns the steps that have a checkpoint, newest first. A missing folder gives an empty list, but a folder that
+  // cannot be listed is an error.
   absl::StatusOr<std::vector<int64_t>> Steps() const;
 
-  // Renames one to step-N.`reason`, where it is neither used nor removed, and returns that.
+  // Renames a checkpoint to step-N.`reason`, so that it is neither loaded nor pruned. Returns the new path.
   absl::StatusOr<std::filesystem::path> SetAside(int64_t step, std::string_view reason) const;
+  // Calls SetAside() for every checkpoint later than `step`.
   absl::Status SetAsideAfter(int64_t step, std::string_view reason) const;
-  // Of those up to `last`, removes all but the newest `keep`.
+  // Among the checkpoints up to step `last`, removes all but the newest `keep`.
   absl::Status Prune(int64_t last, int keep) const;
-  // Tidies what unfinished saves and removals have left.
+  // Cleans up after interrupted saves and removals: deletes partial folders, and restores a checkpoint that was moved
+  // away for a replacement that never arrived.
   void Sweep() const;
 
  private:

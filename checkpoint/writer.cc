@@ -36,7 +36,7 @@ CheckpointWriter::CheckpointWriter(Session& session, const fs::path& folder, Sna
     : session_(session),
       folder_(folder.has_filename() ? folder : folder.parent_path()),
       snapshot_(std::move(snapshot)) {
-  // One block that goes back to the system afterwards, which the tensors' allocator would keep.
+  // Allocate one block that returns to the system when freed. The tensor allocator would keep the memory.
   size_t bytes = kAlignment;
   for (const Snapshot::Piece& piece : snapshot_.pieces) bytes += Padded(piece);
   memory_.reset(std::aligned_alloc(kAlignment, bytes), std::free);
@@ -65,7 +65,8 @@ absl::Status CheckpointWriter::Wait() {
     SLUICE_RETURN_IF_ERROR(session_.status());
     const absl::MutexLock lock(mutex_);
     if (outcome_) return *outcome_;
-    // So that the rank whose disk hangs is the one that is named.
+    // Report waiting for peers and writing to disk as different activities, so that a timeout names the rank whose disk
+    // hangs.
     if (std::exchange(declared, conferring_) != conferring_) conferring_ ? session_.Await(what) : session_.Work(what);
     const auto over = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return outcome_.has_value(); };
     mutex_.AwaitWithTimeout(absl::Condition(&over), absl::Milliseconds(50));
@@ -89,9 +90,9 @@ absl::Status CheckpointWriter::Write() {
     return UnpackResult(heard[0], 0);
   };
 
-  // Each attempt has its own name, so that a straggler cannot write into a later one.
+  // Each save uses a random temporary name, so that a straggler cannot write into a later save's folder.
   fs::path partial = folder_.string() + kPartialMark + NewToken().substr(0, 8);
-  // After a commit, it holds the checkpoint that was replaced, if any.
+  // Removes the temporary folder. After a commit, that folder holds the checkpoint that was replaced, if any.
   const auto discard = [&] {
     if (std::error_code ignored; leads) remove_all(partial, ignored);
   };
@@ -126,7 +127,7 @@ absl::Status CheckpointWriter::Begin(const fs::path& partial) const {
                : absl::OkStatus();
 }
 
-// Returns this rank's share of the manifest.
+// Writes this rank's safetensors file, and returns this rank's manifest entries, serialized.
 absl::StatusOr<std::string> CheckpointWriter::WriteShard(const fs::path& partial) {
   proto::Manifest& manifest = snapshot_.manifest;
   const std::string file = ShardName(session_.rank());

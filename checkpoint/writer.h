@@ -20,35 +20,39 @@
 
 namespace sluice {
 
-// One rank's share of a checkpoint.
+// The state that one rank contributes to a checkpoint.
 struct Snapshot {
   struct Piece {
-    // Flat, and on any device.
+    // The flattened elements, on any device.
     StoredWeight elements;
-    // As it is written.
+    // The dtype that is written to the file.
     at::ScalarType dtype;
   };
 
-  // All ranks' are merged. Its pieces lack their file and checksum.
+  // This rank's manifest entries, which rank 0 merges with those of the other ranks. The writer fills in each piece's
+  // file and checksum.
   proto::Manifest manifest;
+  // The data of `manifest.pieces`, in the same order.
   std::vector<Piece> pieces;
-  // Only rank 0's are written.
+  // Extra files to save, as a map from name to contents. Only rank 0's files are written.
   std::map<std::string, std::string> files;
 };
 
-// Marks a folder that is no checkpoint yet, or no longer, and may be removed when nothing is being written.
+// Appears in the name of a folder that is still being written or is being deleted. Such a folder may be removed when no
+// save is in progress.
 inline constexpr char kPartialMark[] = ".partial-";
 
-// The ranks write into a folder of another name, and rank 0 gives it its own once all of it is on disk.
+// One asynchronous save. The ranks write into a temporary folder, which rank 0 renames once everything is on disk.
 class CheckpointWriter {
  public:
-  // Collective. Copies the pieces to host memory, which may throw, and starts. A checkpoint at `folder` is replaced.
+  // Collective. Copies the pieces to host memory, which may throw, and starts the writer thread. An existing checkpoint
+  // at `folder` is replaced.
   CheckpointWriter(Session& session, const std::filesystem::path& folder, Snapshot snapshot);
 
   // Whether Wait() would return at once.
   bool done() const;
-  // A failure is the same on all ranks, leaves nothing behind and does not fail the session. It is kNotFound if the
-  // ranks do not share the folder.
+  // Blocks until the checkpoint is committed or the save has failed. A failed save gives the same error on all ranks,
+  // leaves no files behind and does not fail the session. The error is kNotFound if the ranks do not share the folder.
   absl::Status Wait();
 
  private:
@@ -60,12 +64,12 @@ class CheckpointWriter {
   Session& session_;
   const std::filesystem::path folder_;
   Snapshot snapshot_;
-  // The pieces' copies, which lie in `memory_`.
+  // Host copies of the pieces, backed by `memory_`.
   std::vector<at::Tensor> copies_;
   std::shared_ptr<void> memory_;
 
   mutable absl::Mutex mutex_;
-  // Whether its thread waits for other ranks, and not for the disk.
+  // Whether the writer thread is waiting for other ranks, rather than for the disk.
   bool conferring_ ABSL_GUARDED_BY(mutex_) = false;
   std::optional<absl::Status> outcome_ ABSL_GUARDED_BY(mutex_);
   std::jthread thread_;
