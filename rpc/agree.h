@@ -1,3 +1,4 @@
+// Collectives that give all ranks the same status or value, so that they all take the same branch.
 #ifndef SLUICE_RPC_AGREE_H_
 #define SLUICE_RPC_AGREE_H_
 
@@ -8,13 +9,14 @@
 
 namespace sluice {
 
-// Collective. Gives all ranks the failure of the lowest that has one, without failing the job.
+// Collective. Returns on all ranks the error of the lowest rank whose `own` is an error, or OK. Does not fail the job.
 absl::Status Agree(Session& session, const absl::Status& own);
 
-// Collective. Gives all ranks the value or the failure of rank 0, without failing the job.
+// Collective. Broadcasts rank 0's value or error to all ranks. Does not fail the job.
 absl::StatusOr<std::string> FromRankZero(Session& session, const absl::StatusOr<std::string>& own);
 
-// A value or a failure, as bytes for another rank. A failure comes out with the sender's rank, unless that is 0.
+// Serialize and parse a value or an error, for sending to another rank. UnpackResult() appends the sender's rank to an
+// error's message, unless the sender is rank 0.
 std::string PackResult(const absl::StatusOr<std::string>& result);
 absl::StatusOr<std::string> UnpackResult(const std::string& bytes, int sender);
 

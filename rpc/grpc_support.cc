@@ -18,7 +18,7 @@ namespace {
 
 constexpr char kTokenKey[] = "sluice-token";
 constexpr int kLeastPingIntervalMs = 100;
-// Ranks dial one another by address, so a certificate vouches for a role and not for a host.
+// The name in every server's certificate. Ranks connect by address, so a certificate identifies a role and not a host.
 constexpr char kTlsName[] = "sluice";
 
 absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> ServerCredentials(const TlsFiles& tls) {
@@ -75,7 +75,7 @@ std::shared_ptr<grpc::Channel> Dial(const Address& address, const TlsFiles& tls,
     arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   }
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  // A shared connection would bring its reconnect backoff along.
+  // A connection shared with an earlier channel would inherit that channel's reconnect backoff.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetMaxReceiveMessageSize(kMaxControlMessageBytes);
   std::shared_ptr<grpc::ChannelCredentials> credentials;
@@ -91,7 +91,7 @@ std::shared_ptr<grpc::Channel> Dial(const Address& address, const TlsFiles& tls,
 absl::StatusOr<std::unique_ptr<grpc::Server>> Serve(const std::vector<grpc::Service*>& services,
                                                     const std::string& token, const TlsFiles& tls, Address& address) {
   SLUICE_ASSIGN_OR_RETURN(const std::shared_ptr<grpc::ServerCredentials> credentials, ServerCredentials(tls));
-  // gRPC has these two only as settings of the whole process.
+  // gRPC offers reflection and the health service only as process-wide settings.
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   const absl::Cleanup restore = [before = grpc::DefaultHealthCheckServiceEnabled()] {
     grpc::EnableDefaultHealthCheckService(before);
@@ -102,7 +102,7 @@ absl::StatusOr<std::unique_ptr<grpc::Server>> Serve(const std::vector<grpc::Serv
   guards.push_back(std::make_unique<ReflectionGuard>(token));
   builder.experimental().SetInterceptorCreators(std::move(guards));
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, kLeastPingIntervalMs);
-  // Otherwise two jobs can share a port without noticing.
+  // With SO_REUSEPORT, two jobs could listen on one port without noticing.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.SetMaxReceiveMessageSize(kMaxControlMessageBytes);
   int port = 0;

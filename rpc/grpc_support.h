@@ -22,25 +22,26 @@ namespace sluice {
 
 inline constexpr int kMaxControlMessageBytes = 256 << 20;
 
-// A connection of its own, past any HTTP proxy. If `tls` fails CheckTls(), so does every call.
-// With `keepalive`, its calls end once the server has been silent for that long.
+// Creates a channel that has its own connection and bypasses any HTTP proxy. If `tls` fails CheckTls(), every call on
+// the channel fails. With `keepalive`, calls end once the server has been silent for that long.
 std::shared_ptr<grpc::Channel> Dial(const Address& address, const TlsFiles& tls,
                                     std::optional<absl::Duration> keepalive = std::nullopt);
 
-// Serves on `address`, whose port is filled in if it is 0. Fails if another server has the port. It adds gRPC's health
-// service, and its reflection for callers that have `token`. The other services check that themselves.
+// Starts a server on `address`, and fills in the port if it is 0. Returns kFailedPrecondition if it cannot listen, as
+// when the port is taken. Adds gRPC's health service, and server reflection for callers that present `token`. Each of
+// `services` must check the token itself.
 absl::StatusOr<std::unique_ptr<grpc::Server>> Serve(const std::vector<grpc::Service*>& services,
                                                     const std::string& token, const TlsFiles& tls, Address& address);
 
-// Cancels the calls that are still open after a short wait.
+// Shuts the server down, cancelling the calls that are still open after a short grace period.
 void StopServing(grpc::Server& server);
 
 void AttachToken(grpc::ClientContext& context, const std::string& token);
 
-// OK or UNAUTHENTICATED, in time that does not depend on where the tokens differ.
+// Returns OK if the call carries `token`, and UNAUTHENTICATED otherwise. The comparison takes constant time.
 grpc::Status CheckToken(const grpc::ServerContextBase& context, const std::string& token);
 
-// The messages waiting for a callback stream, which takes one write at a time. Its owner does the locking.
+// The write queue of a gRPC callback stream, which accepts only one write at a time. The owner does the locking.
 template <typename Stream, typename Message>
 class Outbox {
  public:

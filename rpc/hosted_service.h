@@ -1,3 +1,4 @@
+// The interface for adding a gRPC service, such as the driver's, to the coordinator's server.
 #ifndef SLUICE_RPC_HOSTED_SERVICE_H_
 #define SLUICE_RPC_HOSTED_SERVICE_H_
 
@@ -14,10 +15,11 @@ class HostedService {
  public:
   virtual ~HostedService() = default;
 
-  // Called once, before the server starts. Each call must be checked against `token`.
+  // Returns the service to register. Called once, before the server starts. The service must check every RPC against
+  // `token`.
   virtual grpc::Service& Open(const std::string& token) = 0;
 
-  // Called before the server stops. Every call that waits must then end.
+  // Called before the server stops. Must make every blocked RPC return.
   virtual void Close() = 0;
 };
 

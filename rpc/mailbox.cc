@@ -47,7 +47,7 @@ class Inbox final : public proto::Mailbox::Service {
  private:
   const std::string token_;
   absl::Mutex mutex_;
-  // By sender and channel.
+  // Received messages, keyed by sender rank and channel.
   std::map<std::pair<int, uint64_t>, std::deque<std::string>> letters_ ABSL_GUARDED_BY(mutex_);
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
 };
@@ -114,7 +114,7 @@ class GrpcMailbox final : public Mailbox {
     std::unique_ptr<grpc::ClientWriter<proto::Letter>> writer;
   };
 
-  // Also cancels those that are opened later.
+  // Cancels the streams to all peers, including streams that are opened later.
   void CancelStreams() {
     for (Route& route : routes_) route.context.TryCancel();
   }

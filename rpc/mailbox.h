@@ -10,16 +10,18 @@
 
 namespace sluice {
 
-// Letters keep their order for each peer and channel. Thread-safe. Every call ends when the session fails.
+// Messages ("letters") arrive in order for each peer and channel. Thread-safe. Blocked calls return when the session
+// fails.
 class Mailbox {
  public:
   // Collective. The session must outlive the mailbox.
   static absl::StatusOr<std::unique_ptr<Mailbox>> Open(Session& session);
   virtual ~Mailbox() = default;
 
-  // Does not wait for the peer to call Take(). A letter may hold up to 255 MiB.
+  // Sends a message of up to 255 MiB, without waiting for the peer to call Take(). Returns kOutOfRange for a larger
+  // message, and kUnavailable if the peer cannot be reached.
   virtual absl::Status Post(int peer, uint64_t channel, std::string letter) = 0;
-  // Waits for the peer's next letter.
+  // Waits for the peer's next message on `channel`. Returns the job's first failure if the session fails.
   virtual absl::StatusOr<std::string> Take(int peer, uint64_t channel) = 0;
 };
 

@@ -1,4 +1,4 @@
-// The parsers that need no LibTorch, fuzzed and past their limits. tests/fuzz_test.cc has the others.
+// Fuzzes the parsers that need no LibTorch, and tests their limits. tests/fuzz_test.cc covers the other parsers.
 
 #include <string>
 
@@ -58,7 +58,7 @@ TEST(LimitTest, WhatIsTooLargeOrTooDeepIsRefused) {
     for (int i = 0; i < 100'000; ++i) deep += opener;
     EXPECT_THAT(RefusalOf(Load(deep)), HasSubstr("nested too deeply")) << opener;
   }
-  // Nine levels of nine aliases each, which nothing expands.
+  // A "billion laughs" document: nine levels of nine aliases each, which the loader must not expand.
   std::string laughs = "model: {path: [&a0 x";
   for (int level = 1; level < 10; ++level) {
     absl::StrAppend(&laughs, ", &a", level, " [x");
@@ -79,7 +79,7 @@ TEST(LimitTest, WhatIsTooLargeOrTooDeepIsRefused) {
   EXPECT_FALSE(ParseCsv(sparse).ok());
 }
 
-// In quadratic time, this would not end.
+// A parser that took quadratic time would not finish this test.
 TEST(LimitTest, ManyKeysAreParsed) {
   std::string text = "{";
   for (int i = 0; i < 300'000; ++i) absl::StrAppend(&text, "\"", i, "\":{},");

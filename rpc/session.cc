@@ -51,7 +51,7 @@ class GrpcSession final : public Session {
     ticker_.emplace(options_.timeouts.HeartbeatInterval(), [this] { Tick(); });
     const absl::MutexLock lock(mutex_);
     const absl::Status status = AwaitOrFail([&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !members_.empty(); });
-    // A failure that follows the welcome belongs to the job, however soon it comes.
+    // Once all ranks have joined, Start() succeeds. A later failure, however soon it comes, is reported by status().
     return members_.empty() ? status : absl::OkStatus();
   }
 
@@ -117,7 +117,7 @@ class GrpcSession final : public Session {
     if (dismissed_) return cause;
     if (absl::IsUnavailable(cause)) AwaitOrFail(never, kVerdictWait).IgnoreError();
     if (!failure_.ok()) return failure_;
-    // Bad input speaks for itself, though a file may be bad on one host only.
+    // A bad-input message needs no activity. It names any rank but 0, since a file may be bad on one host only.
     const absl::Status own = absl::IsInvalidArgument(cause)
                                  ? BadInput(cause.message(), rank() == 0 ? "" : ", on " + NameOf(self_))
                                  : WithContext(cause, absl::StrCat(NameOf(self_), " failed ", Whereabouts(activity_)));
@@ -149,14 +149,15 @@ class GrpcSession final : public Session {
   }
 
  private:
-  // Two jobs would overwrite each other's job.json, and their results.
+  // Locks the output folder, since two jobs in one folder would overwrite each other's job.json and results.
   absl::Status ClaimFolder() {
     if (options_.folder.empty()) return absl::OkStatus();
     const absl::StatusOr<FolderLock> lock = FolderLock::Acquire(options_.folder);
     if (absl::IsAlreadyExists(lock.status()))
       return BadInput(options_.folder.string(), ": another job is running in this folder");
     SLUICE_ASSIGN_OR_RETURN(claim_, lock);
-    // A network file system may keep the lock to one host, or have none.
+    // A network file system may have no locks, or only per-host locks. So also check whether the job in job.json is
+    // alive.
     const JobFile other = JobFile::Read(options_.folder).value_or(JobFile());
     if (const absl::StatusOr<Address> address = Address::Parse(other.address);
         address.ok() && !address->IsLoopback() && FetchJobStatus(other).ok()) {
@@ -169,7 +170,7 @@ class GrpcSession final : public Session {
   void BeginWait(std::string_view what) override {
     const absl::MutexLock lock(mutex_);
     const auto& [state, description] = interrupted_.emplace_back(activity_.state(), activity_.description());
-    // An outer wait says better what this one is for.
+    // In a nested wait, keep the outer wait's description, which is the more informative.
     if (state == proto::Activity::WAITING) return Change(state, description);
     Change(proto::Activity::WAITING, absl::StrCat(what, description.empty() ? "" : " during ", description));
   }
@@ -180,7 +181,7 @@ class GrpcSession final : public Session {
     interrupted_.pop_back();
   }
 
-  // One attempt to get a seat. It succeeds at the coordinator's first word, even if that is a refusal.
+  // Makes one attempt to join the coordinator. Returns OK on the coordinator's first notice, even if that is a refusal.
   absl::Status Attach(const Address& address, const std::string& token) {
     proto::Report report;
     proto::Join& join = *report.mutable_join();
@@ -222,14 +223,14 @@ class GrpcSession final : public Session {
     heard_ = true;
     silent_for_ = absl::ZeroDuration();
     if (notice.has_heartbeat()) {
-      first_activity_ = notice.heartbeat();
+      rank0_activity_ = notice.heartbeat();
     } else if (notice.has_welcome()) {
       for (const proto::Member& member : notice.welcome().members()) {
-        // One that the coordinator sees on loopback is on the coordinator's host.
+        // A rank that the coordinator sees on loopback is on the coordinator's host.
         const bool with_coordinator = member.rank() == 0 || Address{member.ip()}.IsLoopback();
         members_.push_back({member.host(), with_coordinator ? coordinator.host : member.ip()});
       }
-      first_ = notice.welcome().members(0);
+      rank0_ = notice.welcome().members(0);
     } else if (notice.has_gathered()) {
       gathered_.assign(notice.gathered().values().begin(), notice.gathered().values().end());
     } else if (notice.has_statements()) {
@@ -241,7 +242,7 @@ class GrpcSession final : public Session {
     } else if (notice.has_farewell()) {
       dismissed_ = true;
     }
-    if (first_.host().empty()) first_.set_host(coordinator.host);
+    if (rank0_.host().empty()) rank0_.set_host(coordinator.host);
   }
 
   void OnClose(const absl::Status& status) {
@@ -249,7 +250,7 @@ class GrpcSession final : public Session {
     if (!heard_) {
       refusal_ = status.ok() ? absl::UnavailableError("the connection closed") : status;
     } else {
-      SetFailure(Died(first_, first_activity_));
+      SetFailure(Died(rank0_, rank0_activity_));
     }
   }
 
@@ -260,7 +261,7 @@ class GrpcSession final : public Session {
     client_->Send(std::move(report));
     silent_for_ += options_.timeouts.HeartbeatInterval();
     if (silent_for_ > options_.timeouts.heartbeat)
-      SetFailure(FellSilent(first_, first_activity_, options_.timeouts.heartbeat));
+      SetFailure(FellSilent(rank0_, rank0_activity_, options_.timeouts.heartbeat));
   }
 
   void SetActivity(proto::Activity::State state, std::string_view what) {
@@ -294,13 +295,14 @@ class GrpcSession final : public Session {
   proto::Member self_;
 
   mutable absl::Mutex mutex_;
-  // The current attempt to attach: whether the coordinator has spoken, why not, and whether we gave up on it.
+  // The state of the current Attach(): whether a notice has arrived, the error if the stream closed first, and whether
+  // this rank gave up on the attempt.
   bool heard_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Status refusal_ ABSL_GUARDED_BY(mutex_);
   bool abandoned_ ABSL_GUARDED_BY(mutex_) = false;
-  // Rank 0, whose death nobody else can report.
-  proto::Member first_ ABSL_GUARDED_BY(mutex_);
-  proto::Activity first_activity_ ABSL_GUARDED_BY(mutex_);
+  // Rank 0's identity and last activity. Rank 0 hosts the coordinator, so each rank must detect its death itself.
+  proto::Member rank0_ ABSL_GUARDED_BY(mutex_);
+  proto::Activity rank0_activity_ ABSL_GUARDED_BY(mutex_);
   absl::Duration silent_for_ ABSL_GUARDED_BY(mutex_);
   std::vector<Member> members_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::string> gathered_ ABSL_GUARDED_BY(mutex_);

@@ -1,3 +1,4 @@
+// The options for Session::Join().
 #ifndef SLUICE_RPC_SESSION_OPTIONS_H_
 #define SLUICE_RPC_SESSION_OPTIONS_H_
 
@@ -15,12 +16,12 @@
 
 namespace sluice {
 
-// A place besides job.json where rank 0 can leave its port for the others.
+// A place besides job.json, such as torchrun's store, where rank 0 publishes its address for the other ranks.
 class NoticeBoard {
  public:
   virtual ~NoticeBoard() = default;
   virtual absl::Status Post(const std::string& notice) = 0;
-  // Fails at once if there is none yet.
+  // Returns the posted notice. Fails immediately if nothing has been posted yet.
   virtual absl::StatusOr<std::string> Read() = 0;
 };
 
@@ -28,9 +29,10 @@ struct SessionOptions {
   Launch launch;
   // An existing folder, where rank 0 keeps job.json while the job runs. May be empty if there is a token and a port.
   std::filesystem::path folder;
-  // Empty: SLUICE_TOKEN, or else one that rank 0 makes and the others read from job.json.
+  // The secret that authenticates the job's RPCs. If empty, SLUICE_TOKEN is used, or else rank 0 generates a token that
+  // the other ranks read from job.json.
   std::string token;
-  // The network interface for gRPC, UCX and NCCL. Empty: each one's own choice.
+  // The network interface for gRPC, UCX and NCCL. If empty, each library chooses its own.
   std::string interface;
   // Names and values on which all ranks must agree, besides Sluice's version.
   std::vector<std::pair<std::string, std::string>> facts;
@@ -38,9 +40,9 @@ struct SessionOptions {
   // Called, on any thread, if NCCL does not return from an abort. The rank's GPU may then be blocked for good, with the
   // caller's thread behind it, and only the end of the process frees it. The library never ends the process itself.
   std::function<void(const absl::Status& cause)> on_stuck;
-  // From NewDriverService(), to let a driver connect. Only rank 0 uses it.
+  // Set this to NewDriverService() to let a driver connect. Only rank 0 uses it.
   std::shared_ptr<HostedService> service;
-  // For `launch.store`. JoinJob() sets it.
+  // Gives access to the store that `launch.store` describes. JoinJob() sets it.
   std::shared_ptr<NoticeBoard> board;
   TlsFiles tls;
 };

@@ -19,7 +19,7 @@ using testing::HasSubstr;
 
 SessionOptions Options(int rank, int world_size) { return {.launch = {rank, world_size}, .folder = TestFolder()}; }
 
-// Starts the last rank first.
+// Runs `body` on a thread for each rank, starting the last rank first.
 void OnRanks(int world_size, const std::function<void(Session&)>& body) {
   std::vector<std::jthread> threads;
   for (int rank = world_size - 1; rank >= 0; --rank) {
@@ -118,7 +118,7 @@ TEST(MailboxTest, NeedsTheToken) {
       EXPECT_OK(session.Leave());
       return;
     }
-    // What Open() does, to learn where the other listens.
+    // Imitates the all-gather in Mailbox::Open(), to learn where rank 0 listens.
     const Address address = Address::Parse(session.AllGather("127.0.0.1:1").value()[0]).value();
     EXPECT_TRUE(address.IsLoopback());
     for (const std::string& token : {std::string(), std::string("wrong"), session.options().token}) {

@@ -1,5 +1,6 @@
-// For `tools/sanitize thread`. Abseil's locks live in a library that is not instrumented, so the sanitizer cannot see
-// what they order. These stand in front of them, for our code and gRPC's, and tell it.
+// ThreadSanitizer annotations, for `tools/sanitize thread`. Abseil's locks live in a library that is not instrumented,
+// so the sanitizer cannot see the ordering that they give. The functions here interpose on those locks, for our code
+// and gRPC's, and report the ordering to the sanitizer.
 
 #include <dlfcn.h>
 
@@ -16,7 +17,7 @@ extern const char etext;
 void __tsan_acquire(const void* address);
 void __tsan_release(const void* address);
 
-// It also sees these libraries' calls of malloc and memcpy, but not the atomics that order them.
+// The sanitizer sees these libraries' calls of malloc and memcpy, but not the atomics that order those calls.
 const char* __tsan_default_suppressions() {
   return "called_from_lib:libgrpc.so\ncalled_from_lib:libgrpc++.so\ncalled_from_lib:libgpr.so\ncalled_from_lib:libabsl_"
          "status.so\n"
@@ -28,11 +29,11 @@ const char* __tsan_default_suppressions() {
 
 namespace {
 
-// Starting an operation of gRPC's comes before its completion, by atomics. The thread that completes it takes one of
-// gRPC's own locks first, and learns of the start there.
+// gRPC orders an operation's start before its completion with atomics, which the sanitizer cannot see. So each start
+// releases this address, and the completing thread acquires it when it takes one of gRPC's own locks.
 char started_operations = 0;
 
-// The library's definition of the function that calls this.
+// Returns the library's own definition of the interposing function that calls Original().
 template <typename Signature>
 [[gnu::noinline]] Signature* Original() {
   Dl_info caller = {};

@@ -1,3 +1,4 @@
+// The timeouts by which the coordinator detects missing, dead and stuck ranks.
 #ifndef SLUICE_RPC_TIMEOUTS_H_
 #define SLUICE_RPC_TIMEOUTS_H_
 
@@ -10,11 +11,11 @@ namespace sluice {
 struct Timeouts {
   absl::Duration HeartbeatInterval() const { return std::min(heartbeat / 10, absl::Milliseconds(500)); }
 
-  // For all ranks to arrive.
+  // How long all ranks may take to join.
   absl::Duration rendezvous = absl::Minutes(5);
-  // For a rank to give a sign of life.
+  // How long a rank may go without sending a heartbeat.
   absl::Duration heartbeat = absl::Seconds(10);
-  // For one piece of work, and for the job as a whole to make any progress.
+  // How long one Session::Work() activity may take, and how long the whole job may go without progress.
   absl::Duration action = absl::Minutes(10);
 };
 

@@ -1,3 +1,4 @@
+// The certificate files for mutual TLS between the job's gRPC clients and servers.
 #ifndef SLUICE_RPC_TLS_FILES_H_
 #define SLUICE_RPC_TLS_FILES_H_
 
@@ -18,14 +19,14 @@ struct TlsFiles {
   std::filesystem::path authority;
 };
 
-// Their contents.
+// The contents of the three PEM files in TlsFiles.
 struct TlsTexts {
   std::string certificate;
   std::string key;
   std::string authority;
 };
 
-// Bad input unless all three can be read and look right.
+// Reads the three files. Returns kInvalidArgument unless each holds unencrypted PEM data of the expected kind.
 absl::StatusOr<TlsTexts> ReadTls(const TlsFiles& tls);
 inline absl::Status CheckTls(const TlsFiles& tls) { return tls.empty() ? absl::OkStatus() : ReadTls(tls).status(); }
 

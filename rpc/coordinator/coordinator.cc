@@ -19,8 +19,8 @@ namespace {
 
 using Reactor = grpc::ServerBidiReactor<proto::Report, proto::Notice>;
 
-// Each rank takes a file descriptor, and a process often starts with a limit of 1,024 that it may raise.
-void MakeRoomFor(int ranks) {
+// Raises the soft limit on open files, which is often 1,024, because each rank's connection takes a file descriptor.
+void RaiseOpenFileLimit(int ranks) {
   rlimit limit = {};
   if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
   limit.rlim_cur = std::clamp<rlim_t>(4 * rlim_t{static_cast<unsigned>(ranks)} + 256, limit.rlim_cur, limit.rlim_max);
@@ -31,12 +31,12 @@ class Service final : public Coordinator, public proto::Coordinator::CallbackSer
  public:
   explicit Service(const SessionOptions& options)
       : token_(options.token),
-        seats_(options.launch.world_size),
+        streams_(options.launch.world_size),
         detector_(
             options.launch.world_size, options.timeouts,
             [this](int rank, const proto::Notice& notice) {
               mutex_.AssertHeld();
-              if (seats_[rank] != nullptr) seats_[rank]->Send(notice);
+              if (streams_[rank] != nullptr) streams_[rank]->Send(notice);
             },
             options.launch.attempt),
         ticker_(options.timeouts.HeartbeatInterval(), [this] {
@@ -83,7 +83,7 @@ class Service final : public Coordinator, public proto::Coordinator::CallbackSer
     return reactor;
   }
 
-  // One rank's call. All its state is under the service's mutex. gRPC ends its life with OnDone().
+  // One rank's Attach stream. The service's mutex guards all its state. It deletes itself when gRPC calls OnDone().
   class Stream final : public Reactor {
    public:
     Stream(Service& service, const grpc::CallbackServerContext& context) : service_(service), peer_(context.peer()) {
@@ -124,7 +124,7 @@ class Service final : public Coordinator, public proto::Coordinator::CallbackSer
     void OnDone() override {
       {
         const absl::MutexLock lock(service_.mutex_);
-        if (rank_) service_.seats_[*rank_] = nullptr;
+        if (rank_) service_.streams_[*rank_] = nullptr;
       }
       delete this;
     }
@@ -133,7 +133,7 @@ class Service final : public Coordinator, public proto::Coordinator::CallbackSer
     void Join(proto::Join& join) ABSL_EXCLUSIVE_LOCKS_REQUIRED(service_.mutex_) {
       const absl::Status refusal = service_.detector_.Admit(join);
       if (absl::IsUnavailable(refusal)) {
-        // Without a word, so that it tries again.
+        // Close the stream without sending a notice, so that the rank retries.
         closing_ = true;
         return Finish({grpc::StatusCode::UNAVAILABLE, std::string(refusal.message())});
       }
@@ -144,7 +144,7 @@ class Service final : public Coordinator, public proto::Coordinator::CallbackSer
       }
       join.mutable_member()->set_ip(PeerIp(peer_));
       rank_ = join.member().rank();
-      service_.seats_[*rank_] = this;
+      service_.streams_[*rank_] = this;
       service_.detector_.Seat(join);
     }
 
@@ -152,7 +152,7 @@ class Service final : public Coordinator, public proto::Coordinator::CallbackSer
       if (closing_ && outbox_.empty()) Finish(grpc::Status::OK);
     }
 
-    // From "ipv4:10.0.0.1:80" or "ipv6:%5B::1%5D:80".
+    // Extracts the IP address from a gRPC peer string such as "ipv4:10.0.0.1:80" or "ipv6:%5B::1%5D:80".
     static std::string PeerIp(const std::string& peer) {
       const size_t margin = peer.starts_with("ipv6:") ? 3 : 0;
       const size_t first = peer.find(':') + 1 + margin;
@@ -169,7 +169,7 @@ class Service final : public Coordinator, public proto::Coordinator::CallbackSer
 
   const std::string token_;
   absl::Mutex mutex_;
-  std::vector<Stream*> seats_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Stream*> streams_ ABSL_GUARDED_BY(mutex_);
   FailureDetector detector_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<HostedService> hosted_;
   std::unique_ptr<grpc::Server> server_;
@@ -179,7 +179,7 @@ class Service final : public Coordinator, public proto::Coordinator::CallbackSer
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(Address& address, const SessionOptions& options) {
-  MakeRoomFor(options.launch.world_size);
+  RaiseOpenFileLimit(options.launch.world_size);
   auto service = std::make_unique<Service>(options);
   SLUICE_RETURN_IF_ERROR(service->Listen(address, options));
   return service;

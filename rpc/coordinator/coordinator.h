@@ -13,9 +13,9 @@ namespace sluice {
 
 class Coordinator {
  public:
-  // Listens on `address`, whose port is filled in if it is 0.  The options must have their token.
+  // Starts the server on `address`, and fills in the port if it is 0. `options.token` must be set.
   static absl::StatusOr<std::unique_ptr<Coordinator>> Start(Address& address, const SessionOptions& options);
-  // Gives the last notices a moment to go out.
+  // Stops the server, after giving the last notices a moment to go out.
   virtual ~Coordinator() = default;
 };
 

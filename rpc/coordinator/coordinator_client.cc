@@ -12,9 +12,9 @@ namespace {
 
 using Reactor = grpc::ClientBidiReactor<proto::Report, proto::Notice>;
 
-class GrpcUplink final : public CoordinatorClient, public Reactor {
+class GrpcCoordinatorClient final : public CoordinatorClient, public Reactor {
  public:
-  GrpcUplink(const Address& address, const std::string& token, const TlsFiles& tls, Handlers handlers)
+  GrpcCoordinatorClient(const Address& address, const std::string& token, const TlsFiles& tls, Handlers handlers)
       : handlers_(std::move(handlers)), stub_(proto::Coordinator::NewStub(Dial(address, tls))) {
     AttachToken(context_, token);
     stub_->async()->Attach(&context_, this);
@@ -24,7 +24,7 @@ class GrpcUplink final : public CoordinatorClient, public Reactor {
     StartCall();
   }
 
-  ~GrpcUplink() override {
+  ~GrpcCoordinatorClient() override {
     context_.TryCancel();
     done_.WaitForNotification();
   }
@@ -71,7 +71,7 @@ class GrpcUplink final : public CoordinatorClient, public Reactor {
 
 std::unique_ptr<CoordinatorClient> CoordinatorClient::Open(const Address& address, const std::string& token,
                                                            const TlsFiles& tls, Handlers handlers) {
-  return std::make_unique<GrpcUplink>(address, token, tls, std::move(handlers));
+  return std::make_unique<GrpcCoordinatorClient>(address, token, tls, std::move(handlers));
 }
 
 }  // namespace sluice

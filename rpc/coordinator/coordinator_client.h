@@ -15,10 +15,10 @@ namespace sluice {
 
 class CoordinatorClient {
  public:
-  // Called on gRPC's threads, one at a time. They may call Send(), and must not block.
+  // The handlers run on gRPC's threads, one at a time. They may call Send(), and must not block.
   struct Handlers {
     std::function<void(const proto::Notice&)> on_notice;
-    // The last call, with the gRPC status: kUnavailable if nobody listens, kUnauthenticated for a wrong token.
+    // Called last, with the stream's gRPC status: kUnavailable if nobody listens, kUnauthenticated for a wrong token.
     std::function<void(const absl::Status&)> on_close;
   };
 
@@ -28,7 +28,7 @@ class CoordinatorClient {
   // Cancels the stream and waits for on_close.
   virtual ~CoordinatorClient() = default;
 
-  // Never blocks. Does nothing once the stream has ended.
+  // Queues a report for the coordinator, without blocking. Does nothing once the stream has ended.
   virtual void Send(proto::Report report) = 0;
 };
 

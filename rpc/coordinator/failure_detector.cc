@@ -175,7 +175,7 @@ void FailureDetector::FinishConference() {
 
 absl::Status FailureDetector::CheckAgreement() const {
   for (const Rank& rank : ranks_) {
-    // By name, rank 0's value and this rank's.
+    // Maps each fact's name to rank 0's value and this rank's value.
     std::map<std::string, std::pair<std::string, std::string>> values;
     for (const proto::Fact& fact : ranks_[0].join.facts()) values[fact.name()].first = fact.value();
     for (const proto::Fact& fact : rank.join.facts()) values[fact.name()].second = fact.value();
@@ -211,15 +211,17 @@ absl::Status FailureDetector::CheckProgress() const {
                                                     Whereabouts(rank.activity), ": no progress for ",
                                                     absl::FormatDuration(timeouts_.action)));
   };
-  // On a GPU, a rank that has issued a collective goes on until its host blocks behind it, in the midst of later work.
-  // So of the ranks that stand still in their work, the one that is furthest behind holds up the others.
-  const Rank* hindmost = nullptr;
+  // On a GPU, a rank that has issued a collective keeps running until its host blocks behind that collective, in some
+  // later work. So among the ranks that are stalled while working, blame the one that is furthest behind.
+  const Rank* furthest_behind = nullptr;
   for (const Rank& rank : ranks_) {
     if (rank.activity.state() != proto::Activity::WORKING || rank.unchanged_for < timeouts_.action / 2) continue;
-    if (hindmost == nullptr || PositionOf(rank.activity) < PositionOf(hindmost->activity)) hindmost = &rank;
+    if (furthest_behind == nullptr || PositionOf(rank.activity) < PositionOf(furthest_behind->activity))
+      furthest_behind = &rank;
   }
-  if (hindmost != nullptr && overdue(*hindmost)) return stuck(*hindmost);
-  // A wait may be long while others work. It is too long once nobody has moved for the whole timeout.
+  if (furthest_behind != nullptr && overdue(*furthest_behind)) return stuck(*furthest_behind);
+  // A rank may wait for any time while others work. Waits time out only once no rank has progressed for the whole
+  // timeout.
   if (std::ranges::any_of(ranks_, in_state(proto::Activity::STANDBY)) || !std::ranges::all_of(ranks_, overdue) ||
       std::ranges::none_of(ranks_, in_state(proto::Activity::WAITING))) {
     return absl::OkStatus();

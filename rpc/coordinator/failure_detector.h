@@ -1,4 +1,4 @@
-// The coordinator's rules, free of gRPC, threads and clocks.
+// The coordinator's logic (rendezvous, all-gathers, timeouts) as a state machine without gRPC, threads or clocks.
 #ifndef SLUICE_RPC_COORDINATOR_FAILURE_DETECTOR_H_
 #define SLUICE_RPC_COORDINATOR_FAILURE_DETECTOR_H_
 
@@ -15,22 +15,23 @@
 
 namespace sluice {
 
-// Follows a job from rendezvous to its end, which is a farewell or an abort sent to every rank. Not thread-safe.
+// Tracks a job from rendezvous until it ends with a farewell or an abort notice to every rank. Not thread-safe.
 class FailureDetector {
  public:
   using Sender = std::function<void(int rank, const proto::Notice& notice)>;
 
   FailureDetector(int world_size, const Timeouts& timeouts, Sender send, std::vector<int64_t> attempt = {});
 
-  // Decides whether `join` may have a seat. A refusal during rendezvous shows a faulty launch, and fails the job too,
-  // unless it is of a straggler from an earlier attempt. kUnavailable means that the rank is early for a later attempt.
+  // Returns OK if the rank may join. A refusal during rendezvous means a faulty launch and also fails the job, unless
+  // the rank is a straggler from before a restart. kUnavailable means that the rank belongs to a later restart than
+  // this coordinator, and should retry.
   absl::Status Admit(const proto::Join& join);
-  // Seats an admitted rank, to which notices may be sent from now on.
+  // Registers a rank that Admit() accepted. Notices may be sent to the rank from now on.
   void Seat(const proto::Join& join);
   void OnReport(int rank, const proto::Report& report);
   void OnDisconnect(int rank);
   void RequestStop(const std::string& reason);
-  // Moves time on by one heartbeat interval.
+  // Advances time by one heartbeat interval, checks the timeouts, and sends the coordinator's heartbeat.
   void Tick();
 
   proto::JobStatus Status() const;
@@ -49,7 +50,7 @@ class FailureDetector {
 
   void Broadcast(const proto::Notice& notice);
   void Abort(const absl::Status& failure);
-  // The first of each rank's queue, if all have one.
+  // Pops and returns the front of every rank's `queue`. Returns nullopt if any rank's queue is empty.
   std::optional<proto::Notice::Gathered> TakeRound(std::deque<std::string> Rank::* queue);
   void FinishGather();
   void FinishConference();

@@ -26,7 +26,7 @@ class FailureDetectorTest : public testing::Test {
     for (const int rank : {2, 0, 1}) ASSERT_OK(Join(rank));
   }
 
-  // Passes time, with heartbeats from the first ranks, one for each state. Those in `moving` make progress.
+  // Advances time, with heartbeats from one rank for each of `states`. The ranks in `moving` make progress.
   void Pass(absl::Duration time, const std::vector<Activity::State>& states, const std::vector<int>& moving = {}) {
     for (; time > absl::ZeroDuration(); time -= Timeouts().HeartbeatInterval()) {
       for (int rank = 0; rank < std::ssize(states); ++rank) {
@@ -43,9 +43,9 @@ class FailureDetectorTest : public testing::Test {
   }
 
   int64_t serial_ = 0;
-  // Where each rank is when it does not move.
+  // The activity serial that each rank reports while it makes no progress.
   std::vector<int64_t> standing_ = {0, 0, 0};
-  // The abort that rank 0 has heard.
+  // The message of the abort notice that rank 0 has received.
   std::string verdict_;
   FailureDetector detector_{3, Timeouts(), [this](int rank, const proto::Notice& notice) {
                               if (rank == 0) verdict_ += notice.abort().message();
@@ -151,7 +151,7 @@ TEST_F(FailureDetectorTest, RanksOfAnotherAttemptAreTurnedAwayWithoutHarm) {
   ASSERT_OK(detector.Admit(join({0, 2})));
   detector.Seat(join({0, 2}));
   EXPECT_TRUE(notices.back().has_welcome());
-  // Its successor, from a launcher that does not count attempts, waits for the next coordinator.
+  // A restarted rank whose launcher does not count restarts is told to wait for the next coordinator.
   detector.OnDisconnect(0);
   EXPECT_TRUE(absl::IsUnavailable(detector.Admit(join({0, 2}))));
 }

@@ -1,4 +1,4 @@
-// The wording of failures, the same whoever reports them.
+// Builds failure messages, so that the coordinator and the ranks word them alike.
 #ifndef SLUICE_RPC_COORDINATOR_FAILURE_MESSAGES_H_
 #define SLUICE_RPC_COORDINATOR_FAILURE_MESSAGES_H_
 
@@ -10,13 +10,15 @@
 
 namespace sluice {
 
-// "rank 2 (host n3)".
+// Returns text such as "rank 2 (host n3)".
 std::string NameOf(const proto::Member& member);
 
-// "at step 41 during backward of microbatch 5 on stage 2".
+// Returns text such as "at step 41 during backward of microbatch 5 on stage 2".
 std::string Whereabouts(const proto::Activity& activity);
 
+// The error for a rank whose stream ended early (kAborted).
 absl::Status Died(const proto::Member& member, const proto::Activity& last_seen);
+// The error for a rank whose heartbeats stopped (kDeadlineExceeded).
 absl::Status FellSilent(const proto::Member& member, const proto::Activity& last_seen, absl::Duration timeout);
 
 proto::Failure ToProto(const absl::Status& failure);

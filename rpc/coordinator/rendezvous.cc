@@ -11,12 +11,13 @@
 namespace sluice {
 namespace {
 
-// Without a host, it is not known either.
+// Returns the coordinator's address as the launcher gave it, or an empty host and port 0 if the launcher gave none.
 absl::StatusOr<Address> GivenAddress(const Launch& launch) {
   return launch.coordinator.empty() ? Address() : Address::Parse(launch.coordinator);
 }
 
-// A name may lead to another network than the interface that rank 0 listens on, so then its own word is taken.
+// Completes `address` from the address that rank 0 published. If an interface is set and no port was given, the
+// published host wins, since the given host name may resolve to a network that rank 0 does not listen on.
 void Adopt(const Address& published, const std::string& interface, Address& address) {
   if (address.host.empty() || (address.port == 0 && !interface.empty())) address.host = published.host;
   if (address.port == 0) address.port = published.port;
@@ -46,7 +47,8 @@ absl::StatusOr<std::unique_ptr<Coordinator>> HostCoordinator(SessionOptions& opt
   SLUICE_ASSIGN_OR_RETURN(Address address, GivenAddress(options.launch));
   if (address.host.empty()) address.host = HostName();
   Address listen = address;
-  // With a port, the others dial the host that they were given, whichever network that is on.
+  // With a fixed port, the other ranks connect to the host that they were given, on whichever network. So the interface
+  // is ignored.
   const std::string interface = address.port == 0 ? options.interface : "";
   SLUICE_ASSIGN_OR_RETURN(listen.host, ListenHost(address, interface));
   if (options.token.empty()) options.token = NewToken();
@@ -57,7 +59,7 @@ absl::StatusOr<std::unique_ptr<Coordinator>> HostCoordinator(SessionOptions& opt
   options.launch.coordinator = address.ToString();
   if (!options.folder.empty())
     SLUICE_RETURN_IF_ERROR(JobFile{address.ToString(), options.token, options.tls}.Write(options.folder));
-  // After the file, so that whoever reads this finds the token there.
+  // Post after writing job.json, so that a rank that reads the address also finds the token in the file.
   if (options.board != nullptr) SLUICE_RETURN_IF_ERROR(options.board->Post(address.ToString()));
   return coordinator;
 }

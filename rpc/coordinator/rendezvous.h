@@ -16,9 +16,9 @@ namespace sluice {
 // For rank 0: starts the coordinator, fills in the port and the token of `options`, and writes job.json.
 absl::StatusOr<std::unique_ptr<Coordinator>> HostCoordinator(SessionOptions& options);
 
-// Calls `attempt` until it succeeds, fails for good, or the rendezvous timeout passes, and on success fills in the port
-// and the token of `options`. `attempt` returns a gRPC status. job.json is read anew each time, since it may be missing
-// or left from an earlier job.
+// Calls `attempt`, which returns a gRPC status, until it succeeds, fails permanently, or the rendezvous timeout passes.
+// On success, fills in the port and the token of `options`. job.json is read again for each attempt, since it may be
+// missing or left over from an earlier job.
 absl::Status ReachCoordinator(SessionOptions& options,
                               const std::function<absl::Status(const Address&, const std::string& token)>& attempt);
 

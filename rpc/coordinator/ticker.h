@@ -1,3 +1,4 @@
+// A periodic timer thread, which drives heartbeats and timeouts.
 #ifndef SLUICE_RPC_COORDINATOR_TICKER_H_
 #define SLUICE_RPC_COORDINATOR_TICKER_H_
 
@@ -10,8 +11,8 @@
 
 namespace sluice {
 
-// Calls `tick` on a thread of its own, with a pause of `interval` before each call, until destroyed. Timeouts count
-// ticks and not the clock, so a job that is suspended as a whole (Ctrl-Z) goes on afterwards.
+// Calls `tick` on its own thread, pausing for `interval` before each call, until destroyed. Timeouts count ticks rather
+// than wall time, so a job that is suspended as a whole (Ctrl-Z) does not time out when it resumes.
 class Ticker {
  public:
   Ticker(absl::Duration interval, std::function<void()> tick)

@@ -59,7 +59,7 @@ absl::StatusOr<std::string> InterfaceIp(const std::string& name) {
 
 absl::StatusOr<std::string> ListenHost(const Address& coordinator, const std::string& interface) {
   if (coordinator.IsLoopback()) return coordinator.host;
-  // gRPC takes this for IPv4 and IPv6 alike.
+  // gRPC listens on both IPv4 and IPv6 for "::".
   return interface.empty() ? "::" : InterfaceIp(interface);
 }
 

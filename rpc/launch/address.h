@@ -9,15 +9,16 @@
 
 namespace sluice {
 
-// Brackets an IPv6 host.
+// Returns "HOST:PORT", with brackets around an IPv6 host.
 std::string JoinHostPort(std::string_view host, std::string_view port);
 
 struct Address {
-  // From HOST:PORT or [IPV6]:PORT.
+  // Parses HOST:PORT or [IPV6]:PORT. Returns kInvalidArgument for anything else.
   static absl::StatusOr<Address> Parse(std::string_view text);
 
   std::string ToString() const;
-  // Judged by the text alone: a host's own name may resolve to loopback for itself and not for its peers.
+  // Whether the host is a loopback address, judged by its text alone. Names are not resolved, since a host's own name
+  // may resolve to loopback for itself but not for its peers.
   bool IsLoopback() const;
 
   std::string host;
@@ -27,7 +28,8 @@ struct Address {
 // The IP address of a network interface such as "eth0", IPv4 if it has one.
 absl::StatusOr<std::string> InterfaceIp(const std::string& name);
 
-// The host that a rank's servers bind: loopback if the coordinator is there, else the named interface, else all.
+// Returns the host that a rank's servers bind to: loopback if the coordinator is on loopback, else the IP address of
+// `interface`, or all interfaces if `interface` is empty.
 absl::StatusOr<std::string> ListenHost(const Address& coordinator, const std::string& interface);
 
 }  // namespace sluice

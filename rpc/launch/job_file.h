@@ -1,4 +1,4 @@
-// job.json, through which rank 0 tells the others the job's token and its own address.
+// Reads and writes job.json, through which rank 0 tells the other ranks the job's token and the coordinator's address.
 #ifndef SLUICE_RPC_LAUNCH_JOB_FILE_H_
 #define SLUICE_RPC_LAUNCH_JOB_FILE_H_
 
@@ -12,22 +12,22 @@ namespace sluice {
 
 inline constexpr char kTokenVariable[] = "SLUICE_TOKEN";
 
-// 256 random bits in hexadecimal.
+// Returns a new token: 256 random bits in hexadecimal.
 std::string NewToken();
 
-// Bad input unless gRPC can carry it.
+// Returns kInvalidArgument unless `token` is printable ASCII without spaces, so that gRPC metadata can carry it.
 absl::Status CheckTokenText(const std::string& token);
 
 struct JobFile {
   static std::filesystem::path PathIn(const std::filesystem::path& folder) { return folder / "job.json"; }
   static absl::StatusOr<JobFile> Read(const std::filesystem::path& folder);
 
-  // Atomically, and readable by its owner alone.
+  // Writes job.json atomically, readable only by its owner.
   absl::Status Write(const std::filesystem::path& folder) const;
 
   std::string address;
   std::string token;
-  // Rank 0's, for commands and drivers that its owner runs.
+  // The paths of rank 0's TLS files, for commands and drivers that the job's owner runs.
   TlsFiles tls;
 };
 

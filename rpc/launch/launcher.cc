@@ -14,19 +14,19 @@
 namespace sluice {
 namespace {
 
-// The names of a launcher's variables.
+// The names of a launcher's environment variables.
 struct Launcher {
   const char* rank;
   const char* world_size;
   const char* local_rank;
   const char* local_size;
-  // Whether it leaves the ranks to find one another.
+  // True for MPI launchers, which provide no address for rank 0.
   bool mpi = false;
 };
 
 constexpr Launcher kGeneric = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"};
 constexpr Launcher kSlurm = {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""};
-// In this order, since torchrun or mpirun inside a Slurm job carries both sets.
+// The first match wins. The order matters, since torchrun or mpirun inside a Slurm job has Slurm's variables too.
 constexpr std::array<Launcher, 6> kLaunchers = {{
     kGeneric,
     {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE", true},
@@ -46,7 +46,7 @@ absl::StatusOr<std::optional<int>> Number(std::optional<int> flag, const char* n
 
 const Launcher& FindLauncher() {
   const auto* found = std::ranges::find_if(kLaunchers, [](const Launcher& launcher) {
-    // A batch script has SLURM_PROCID too, though it is no task of srun's.
+    // An sbatch script has SLURM_PROCID too, though it is not an srun task.
     return Variable(launcher.rank) && (Variable(launcher.world_size) || launcher.rank != std::string_view(kSlurm.rank));
   });
   return found == kLaunchers.end() ? kGeneric : *found;
@@ -82,10 +82,11 @@ absl::Status FindCoordinator(const Launcher& launcher, Launch& launch) {
                     absl::StrCat("sluice/", Variable("TORCHELASTIC_RUN_ID").value_or(""), "/",
                                  Variable("TORCHELASTIC_RESTART_COUNT").value_or("0"), "/address")};
   }
-  // Launchers name this host by its public name even when all ranks are on it.
+  // Use loopback if all ranks are on one host, although launchers give that host's public name.
   const bool one_host = launch.world_size == 1 || launch.local_size == launch.world_size;
   if (one_host && !(host && Address{*host}.IsLoopback())) host = "127.0.0.1";
-  // mpirun's own Slurm step leaves out the node that it runs on, where rank 0 is. Only srun's tasks are the ranks.
+  // The Slurm step that mpirun creates omits mpirun's own node, where rank 0 is. So under MPI, use the step's node list
+  // only if the ranks are srun's tasks.
   const bool ranks_are_tasks = Variable(kSlurm.rank) == absl::StrCat(launch.rank) &&
                                Variable(kSlurm.world_size) == absl::StrCat(launch.world_size);
   if (!host && (!launcher.mpi || ranks_are_tasks)) host = FirstSlurmHost(Variable("SLURM_STEP_NODELIST").value_or(""));
@@ -110,7 +111,7 @@ absl::StatusOr<Launch> DetectLaunch(const LaunchFlags& flags) {
   if (launch.rank < 0 || launch.rank >= launch.world_size) {
     return BadInput("rank ", launch.rank, " is outside a world of size ", launch.world_size);
   }
-  // A launcher's local ranks are those of its own numbering.
+  // If --rank is given, ignore the detected launcher, whose local ranks follow its own rank numbering.
   SLUICE_RETURN_IF_ERROR(FindLocalPlace(flags.rank ? kGeneric : launcher, flags, launch));
   SLUICE_RETURN_IF_ERROR(FindAttempt(flags.rank ? kGeneric : launcher, launch));
   if (flags.coordinator) {

@@ -1,4 +1,4 @@
-// Finds this process's place in the job.
+// Finds this process's rank, the world size and the coordinator's address, from flags and the launcher's environment.
 
 #ifndef SLUICE_RPC_LAUNCH_LAUNCHER_H_
 #define SLUICE_RPC_LAUNCH_LAUNCHER_H_
@@ -18,24 +18,26 @@ inline constexpr char kAttemptVariable[] = "SLUICE_ATTEMPT";
 struct Launch {
   int rank = 0;
   int world_size = 1;
-  // HOST:PORT, where rank 0 listens. With port 0 it takes a free one, which the others read from job.json. Empty: they
-  // read the host there too.
+  // The HOST:PORT where rank 0 listens. With port 0, rank 0 takes a free port, which the other ranks read from
+  // job.json. If this is empty, they read the host from job.json too.
   std::string coordinator = "127.0.0.1:0";
-  // Its place among the ranks on its host, and their number, if the launcher tells.
+  // This rank's index among the ranks on its host, and the number of those ranks, if the launcher provides them.
   std::optional<int> local_rank;
   std::optional<int> local_size;
 
-  // torchrun's agent keeps a store on MASTER_PORT, so the coordinator takes a free port and leaves word of it there.
+  // torchrun's agent keeps its store on MASTER_PORT. So the coordinator takes a free port, and publishes its address in
+  // that store under `key`.
   struct Store {
     std::string address;
     std::string key;
   };
   std::optional<Store> store;
-  // Which start of the job this process belongs to, if the launcher tells. Later ones compare greater.
+  // The restart counters of this process, if the launcher provides them. A later restart compares lexicographically
+  // greater.
   std::vector<int64_t> attempt;
 };
 
-// What the command line gave, which wins over the environment.
+// Values from the command line, which override the environment.
 struct LaunchFlags {
   std::optional<int> rank;
   std::optional<int> world_size;
@@ -43,8 +45,8 @@ struct LaunchFlags {
   std::optional<int> local_rank;
 };
 
-// Takes what `flags` lacks from the variables of torchrun, Open MPI, MVAPICH, MPICH, Slurm or Kubernetes, whichever is
-// first found in that order. With none of them, the job is this process alone.
+// Fills in what `flags` lacks from the environment variables of torchrun, Open MPI, MVAPICH, MPICH, Slurm or
+// Kubernetes, whichever is found first in that order. Without any launcher, the job is this process alone.
 absl::StatusOr<Launch> DetectLaunch(const LaunchFlags& flags = {});
 
 }  // namespace sluice

@@ -14,7 +14,8 @@ using testing::HasSubstr;
 
 using Variables = std::map<std::string, std::string>;
 
-// As "rank/world size local rank/local size coordinator".
+// Runs DetectLaunch() with `variables` set, and formats the result as "rank/world size local rank/local size
+// coordinator".
 std::string Detect(const Variables& variables, const LaunchFlags& flags = {}) {
   for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), 1);
   const absl::StatusOr<Launch> launch = DetectLaunch(flags);

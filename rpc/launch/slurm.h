@@ -9,7 +9,7 @@
 
 namespace sluice {
 
-// Of a list such as "gpu[03-07,11],login1", here "gpu03".
+// Returns the first host of a node list, such as "gpu03" for "gpu[03-07,11],login1".
 std::optional<std::string> FirstSlurmHost(std::string_view list);
 
 // The number of tasks on the node with that index, from a list such as "2(x3),1".
