@@ -31,7 +31,7 @@ absl::StatusOr<Batch> CutEntry(const Order& order, const v1::Batch& request, int
     SLUICE_RETURN_IF_ERROR(
         CheckWeights(TensorsOf(entry.target).back(), trains && request.reduction() == v1::Batch::MEAN));
   }
-  // Whole first, so that a message has the shapes that the driver sent.
+  // Check the entry before splitting it, so that an error message shows the shapes that the driver sent.
   if (check) SLUICE_RETURN_IF_ERROR(check(entry, trains || !request.skip_loss()));
   return microbatches == 1 ? Batch{entry} : SplitBatch(entry.input, entry.target, microbatches);
 }
@@ -78,7 +78,8 @@ absl::StatusOr<Command> SendCommand(const Pipeline& pipeline, const Order& order
   SLUICE_ASSIGN_OR_RETURN(const Mesh mesh, Mesh::Make(world.size(), replicas, groups.tensor->size()));
   // NCCL carries only device memory.
   const auto upload = [&](const at::Tensor& tensor) { return tensor.to(world.device()); };
-  // Token targets travel in the header instead, so that the head's host can see which tokens have one.
+  // Token targets stay on the CPU and travel in the message header, so that the LM head's host code can see which
+  // tokens have a target.
   constexpr size_t kMostHostBytes = 16 << 20;
   size_t host_bytes = 0;
   const auto upload_target = [&](const at::Tensor& tensor) {

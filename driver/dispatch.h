@@ -1,4 +1,4 @@
-// Brings an order from rank 0 to all ranks, each with only the data that it needs.
+// Distributes a driver's call (an Order) from rank 0 to all ranks. Each rank gets only the data that it needs.
 
 #ifndef SLUICE_DRIVER_DISPATCH_H_
 #define SLUICE_DRIVER_DISPATCH_H_
@@ -12,25 +12,27 @@
 
 namespace sluice {
 
-// An order as one rank runs it.
+// A driver's call, in the form in which one rank runs it.
 struct Command {
   Order::Kind kind = Order::Kind::kConnect;
   std::string request;
-  // This replica's.
+  // The microbatches of this rank's data-parallel replica.
   Batch batch;
 };
 
 struct CutBatch {
-  // Of all replicas.
+  // The microbatches of all data-parallel replicas.
   Batch microbatches;
-  // How many each of the order's entries became.
+  // The number of microbatches that each entry of the order's batch was split into.
   std::vector<size_t> counts;
 };
 
-// Checks an order's batch, if it has one, and cuts it. It involves no other rank, and any failure is bad input.
+// Validates an order's batch, if it has one, and splits it into microbatches. No other rank is involved. Every error is
+// kInvalidArgument.
 absl::StatusOr<CutBatch> Cut(const Order& order, const Pipeline& pipeline, const MicrobatchCheck& check);
 
-// The first is for rank 0, and the second for the others, which wait in it for as long as rank 0 is on standby.
+// Rank 0 calls SendCommand(), and the other ranks call ReceiveCommand(). Both return the calling rank's command.
+// ReceiveCommand() does not time out while rank 0 is in Session::Standby().
 absl::StatusOr<Command> SendCommand(const Pipeline& pipeline, const Order& order, const Batch& microbatches);
 absl::StatusOr<Command> ReceiveCommand(const Pipeline& pipeline);
 

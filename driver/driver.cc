@@ -25,7 +25,7 @@ absl::Status FromGrpc(const grpc::Status& status) {
   return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
 }
 
-// A batch, ready to be sent as often as it takes.
+// A batch in wire form, kept so that it can be sent again on a retry.
 struct Upload {
   static absl::StatusOr<Upload> Of(const DriverBatch& batch) {
     Upload upload;
@@ -81,7 +81,7 @@ class GrpcDriver final : public Driver {
   absl::Status Start() {
     v1::ConnectReply reply;
     SLUICE_RETURN_IF_ERROR(
-        Persist([&](grpc::ClientContext& context) { return FromGrpc(stub_->Connect(&context, {}, &reply)); }));
+        CallWithRetry([&](grpc::ClientContext& context) { return FromGrpc(stub_->Connect(&context, {}, &reply)); }));
     call_.set_lease(reply.lease());
     steps_ = reply.steps();
     for (const v1::ConnectReply::Parameter& each : reply.parameters())
@@ -106,11 +106,11 @@ class GrpcDriver final : public Driver {
 
   absl::StatusOr<Losses> ForwardBackward(const DriverBatch& batch, const BackwardOptions& options) override {
     SLUICE_ASSIGN_OR_RETURN(Upload upload, Upload::Of(batch));
-    Number(upload.batch);
+    AssignSequence(upload.batch);
     upload.batch.set_more_before_step(options.more_before_step);
     upload.batch.set_reduction(options.reduction == LossReduction::kSum ? v1::Batch::SUM : v1::Batch::MEAN);
     v1::Losses reply;
-    SLUICE_RETURN_IF_ERROR(Persist([&](grpc::ClientContext& context) {
+    SLUICE_RETURN_IF_ERROR(CallWithRetry([&](grpc::ClientContext& context) {
       const auto stream = stub_->ForwardBackward(&context, &reply);
       upload.WriteTo(*stream);
       return FromGrpc(stream->Finish());
@@ -120,11 +120,11 @@ class GrpcDriver final : public Driver {
 
   absl::StatusOr<Evaluation> Forward(const DriverBatch& batch, const ForwardOptions& options) override {
     SLUICE_ASSIGN_OR_RETURN(Upload upload, Upload::Of(batch));
-    Number(upload.batch);
+    AssignSequence(upload.batch);
     upload.batch.set_skip_outputs(!options.outputs);
     upload.batch.set_skip_loss(!options.loss);
     Evaluation result;
-    SLUICE_RETURN_IF_ERROR(Persist([&](grpc::ClientContext& context) {
+    SLUICE_RETURN_IF_ERROR(CallWithRetry([&](grpc::ClientContext& context) {
       const auto stream = stub_->Forward(&context);
       upload.WriteTo(*stream);
       return Download(*stream, result);
@@ -159,7 +159,7 @@ class GrpcDriver final : public Driver {
 
  private:
   template <typename Request>
-  void Number(Request& request) {
+  void AssignSequence(Request& request) {
     call_.set_sequence(call_.sequence() + 1);
     *request.mutable_call() = call_;
   }
@@ -167,19 +167,19 @@ class GrpcDriver final : public Driver {
   template <typename Request, typename Reply>
   absl::StatusOr<Reply> Unary(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Reply*),
                               Request request) {
-    Number(request);
+    AssignSequence(request);
     Reply reply;
-    SLUICE_RETURN_IF_ERROR(
-        Persist([&](grpc::ClientContext& context) { return FromGrpc(((*stub_).*method)(&context, request, &reply)); }));
+    SLUICE_RETURN_IF_ERROR(CallWithRetry(
+        [&](grpc::ClientContext& context) { return FromGrpc(((*stub_).*method)(&context, request, &reply)); }));
     return reply;
   }
 
   absl::StatusOr<at::Tensor> Fetch(decltype(&Stub::FetchParameter) method, const std::string& name) {
     v1::FetchRequest request;
-    Number(request);
+    AssignSequence(request);
     request.set_name(name);
     Evaluation result;
-    SLUICE_RETURN_IF_ERROR(Persist(
+    SLUICE_RETURN_IF_ERROR(CallWithRetry(
         [&](grpc::ClientContext& context) { return Download(*((*stub_).*method)(&context, request), result); }));
     if (result.outputs.size() != 1 || !result.outputs[0].isTensor())
       return absl::InternalError("the job sent no tensor");
@@ -203,7 +203,7 @@ class GrpcDriver final : public Driver {
   }
 
   // Repeats `attempt` while the job cannot be reached.
-  absl::Status Persist(absl::FunctionRef<absl::Status(grpc::ClientContext&)> attempt) {
+  absl::Status CallWithRetry(absl::FunctionRef<absl::Status(grpc::ClientContext&)> attempt) {
     if (gave_up_) return absl::FailedPreconditionError("an earlier call may or may not have run; connect again");
     for (std::optional<absl::Duration> lost;; absl::SleepFor(absl::Milliseconds(50))) {
       const absl::Duration start = MonotonicNow();
@@ -219,7 +219,7 @@ class GrpcDriver final : public Driver {
       if (!absl::IsUnavailable(status) && !absl::IsCancelled(status) && !stale) return status;
       stub_.reset();
       const absl::Duration now = MonotonicNow();
-      // Only a job that was answering lets an attempt last that long.
+      // An attempt lasts this long only if the job was answering keepalive pings, so the patience period starts again.
       if (!lost || now - start > 3 * kLongestSilence) lost = now;
       if (now - *lost <= options_.patience) continue;
       gave_up_ = true;

@@ -1,4 +1,4 @@
-// Works a job that was started with --serve, from any one process. proto/driver.proto explains each call.
+// The C++ client that controls a job started with --serve, from any one process. proto/driver.proto explains each call.
 
 #ifndef SLUICE_DRIVER_DRIVER_H_
 #define SLUICE_DRIVER_DRIVER_H_
@@ -24,13 +24,14 @@ namespace sluice {
 struct DriverOptions {
   // The job's output folder, whose job.json has the address and the token. It is read again after a lost connection.
   std::filesystem::path folder;
-  // HOST:PORT and the token, in place of that file's. Without a folder, the token defaults to SLUICE_TOKEN.
+  // The job's HOST:PORT and token, which override those in job.json. Without a folder, the token defaults to
+  // SLUICE_TOKEN.
   std::string address;
   std::string token;
   // How long a call keeps trying to reach a job that has not started, or does not answer. A call that the job is
   // working on may take any time, since the job has its own timeouts.
   absl::Duration patience = absl::Minutes(1);
-  // For a job with mutual TLS, in place of those that job.json names.
+  // The files for a job with mutual TLS, which override those that job.json names.
   TlsFiles tls;
 };
 
@@ -38,21 +39,24 @@ struct DriverOptions {
 struct Samples {
   Value input;
   Value target;
-  // Optional factors on the targets' losses.
+  // Optional per-target loss weights.
   at::Tensor weights;
 };
 
 struct DriverBatch {
-  // They may differ in shape.
+  // The entries may differ in shape.
   std::vector<Samples> entries;
-  // Into how many each entry is cut, at most. 0: the job's number, shared among the entries.
+  // The maximum number of microbatches that each entry is split into. With 0, the job's microbatch count is divided
+  // among the entries.
   int microbatches = 0;
 };
 
-// For one thread. A call whose connection breaks is sent again, and never runs twice. A refusal leaves the job running.
-// kAborted means that the job has failed. kDataLoss means that it was restarted and the weights have rolled back, and
-// kUnavailable that it was out of reach for too long, so that the call may or may not have run. After those two, every
-// call fails, and a new driver's steps() tells where the job stands.
+// A connection to a job. Not thread-safe. A call whose connection breaks is retried, and never runs twice. A refused
+// call leaves the job running.
+//
+// kAborted means that the job has failed. kDataLoss means that the job was restarted and the weights have rolled back.
+// kUnavailable means that the job was unreachable for too long, so the call may or may not have run. After kDataLoss or
+// kUnavailable every call fails: connect a new driver, whose steps() tells where the job stands.
 class Driver {
  public:
   struct Parameter {
@@ -63,22 +67,23 @@ class Driver {
 
   struct Evaluation {
     Losses losses;
-    // One for each entry.
+    // The model's output for each entry of the batch.
     std::vector<Value> outputs;
   };
 
-  // Takes over from any earlier driver, whose gradients since the last step are forgotten.
+  // Connects to a job and takes over from any earlier driver. Gradients accumulated since the last step are discarded.
   static absl::StatusOr<std::unique_ptr<Driver>> Connect(DriverOptions options);
 
-  // The job goes on.
+  // Destroying the driver leaves the job running.
   virtual ~Driver() = default;
 
-  // With the buffers.
+  // The model's parameters and buffers.
   virtual const std::vector<Parameter>& parameters() const = 0;
-  // How many the weights have taken.
+  // The number of optimizer steps that the weights have taken.
   virtual int64_t steps() const = 0;
 
-  // `shard` is the job's, whatever it is here, and `torch` cannot be used.
+  // Replaces the optimizer with a new one that has no state. `options.shard` (ZeRO) is ignored in favor of the job's
+  // setting, and `options.torch` is refused.
   virtual absl::Status InitOptimizer(const OptimizerOptions& options) = 0;
   virtual absl::Status SetLearningRate(double lr) = 0;
 
@@ -98,11 +103,11 @@ class Driver {
   virtual absl::StatusOr<at::Tensor> FetchParameter(const std::string& name) = 0;
   virtual absl::StatusOr<at::Tensor> FetchGradient(const std::string& name) = 0;
 
-  // To and from the job's output folder. Without `step`, the newest whole checkpoint is loaded.
+  // Save and load checkpoints in the job's output folder. Without `step`, the newest intact checkpoint is loaded.
   virtual absl::Status Save() = 0;
   virtual absl::Status Load(std::optional<int64_t> step) = 0;
   absl::Status Load() { return Load(std::nullopt); }
-  // The job writes its model, and ends.
+  // Makes the job write its model and exit.
   virtual absl::Status Finish() = 0;
 };
 

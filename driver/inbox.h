@@ -33,39 +33,39 @@ struct Order {
     kFinish,
     kSave,
     kLoad,
-    // From rank 0 itself, with the reason as its request.
+    // Not an RPC: rank 0 creates this order itself, with the reason to stop in `request`.
     kStop,
   };
 
   Kind kind = Kind::kConnect;
-  // The serialised request, or for a batch its description.
+  // The serialized request. For a call that carries a batch, the serialized v1::Batch that describes it.
   std::string request;
   v1::Call call;
-  // A batch's entries, not yet cut, and a hash of their bytes.
+  // The batch's entries, not yet split into microbatches, and a hash of their tensors' bytes.
   Batch samples;
   size_t hash = 0;
 };
 
 struct Answer {
-  // The serialised reply, or its first piece without data.
+  // The serialized reply. For a streamed reply, the first piece without its data, which comes from `values`.
   std::string reply;
   ValueWriter values;
 };
 
 using SharedAnswer = absl::StatusOr<std::shared_ptr<const Answer>>;
 
-// Thread-safe.
+// A thread-safe queue of calls that are waiting for their answers.
 class Inbox {
  public:
-  // Waits for the answer, or for Close().
+  // Queues `order` and waits for its answer. Returns kAborted if the inbox is closed first.
   SharedAnswer Ask(Order order);
 
-  // Waits for the next order, which Reply() must answer before another is taken. Fails once closed.
-  // None if `timeout` passes first.
+  // Waits for the next order, which Reply() must answer before another is taken. Returns nullopt if `timeout` passes
+  // first, and kAborted once the inbox is closed.
   absl::StatusOr<std::optional<Order>> Take(absl::Duration timeout);
   void Reply(SharedAnswer answer);
 
-  // Ends every wait, now and later, with the first `reason`.
+  // Makes every current and future wait return kAborted, with the message of the first `reason` given.
   void Close(const absl::Status& reason);
 
  private:

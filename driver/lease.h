@@ -1,4 +1,5 @@
-// Decides which of a driver's calls run: each at most once, and none that was meant for weights that are gone.
+// Decides which of a driver's calls run. Each call runs at most once, and calls from a superseded driver or from before
+// a restart of the job are refused.
 
 #ifndef SLUICE_DRIVER_LEASE_H_
 #define SLUICE_DRIVER_LEASE_H_
@@ -15,19 +16,21 @@ class Leases {
  public:
   Leases();
 
-  // Ends the one before.
+  // Returns a new lease for a driver that connects, and invalidates the previous lease.
   std::string Grant();
 
-  // None if the order is to be run, after which Remember() takes its answer. `steps` is how many the weights have had.
+  // Returns nullopt if the order should run, after which the caller passes its answer to Remember(). Otherwise returns
+  // the cached answer for a retry, or an error. `steps`, the number of optimizer steps so far, goes into an error
+  // message.
   std::optional<SharedAnswer> Intercept(const Order& order, int64_t steps);
   void Remember(const SharedAnswer& answer) { answer_ = answer; }
 
  private:
-  // Different in every process, and the start of all its leases.
+  // A random prefix of all leases from this process, by which a lease from before a restart is recognized.
   const std::string incarnation_;
   int64_t granted_ = 0;
   std::string current_;
-  // Of the latest call.
+  // The sequence number, request hash and answer of the latest call.
   int64_t sequence_ = 0;
   uint64_t fingerprint_ = 0;
   SharedAnswer answer_;

@@ -25,7 +25,7 @@ Scores ScoresFrom(const v1::Scores& message) {
 
 }  // namespace
 
-// The enums list their values in the same order.
+// The casts rely on the C++ and protobuf enums listing their values in the same order.
 Init ToMessage(const OptimizerOptions& options) {
   Init message;
   message.set_kind(static_cast<Init::Kind>(options.kind));

@@ -1,4 +1,4 @@
-// The engine's options and results, to and from driver.proto.
+// Converts the engine's options and results to and from the messages of driver.proto.
 
 #ifndef SLUICE_DRIVER_MESSAGES_H_
 #define SLUICE_DRIVER_MESSAGES_H_
@@ -11,7 +11,7 @@
 
 namespace sluice {
 
-// Without `shard` and `torch`.
+// The message does not carry `options.shard` or `options.torch`.
 v1::InitOptimizerRequest ToMessage(const OptimizerOptions& options);
 absl::StatusOr<OptimizerOptions> FromMessage(const v1::InitOptimizerRequest& message);
 

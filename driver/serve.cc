@@ -77,7 +77,7 @@ class Server {
     return std::make_shared<const Answer>(std::move(answer));
   }
 
-  // Only rank 0 has `cut`, and only its answer counts.
+  // Runs a command on this rank. `cut` is empty except on rank 0, and only rank 0's answer goes to the driver.
   absl::StatusOr<Answer> Run(const Command& command, const CutBatch& cut) {
     using enum Order::Kind;
     switch (command.kind) {
@@ -202,7 +202,7 @@ class Server {
   Session& session_;
   const ServeOptions& options_;
   Leases leases_;
-  // On the next step so far.
+  // The time spent in ForwardBackward calls since the last step.
   absl::Duration spent_;
   bool finished_ = false;
 };

@@ -1,4 +1,4 @@
-// Lets one driver, in any process, work a pipeline through proto/driver.proto.
+// The server side of proto/driver.proto, which lets one driver, in any process, control a Pipeline.
 
 #ifndef SLUICE_DRIVER_SERVE_H_
 #define SLUICE_DRIVER_SERVE_H_
@@ -15,31 +15,32 @@
 
 namespace sluice {
 
-// For SessionOptions::service. Calls that come before ServeDriver() wait for it.
+// Creates the service to set as SessionOptions::service. Calls that arrive before ServeDriver() starts wait for it.
 std::shared_ptr<HostedService> NewDriverService();
 
-// All of the functions may be unset.
+// Callbacks for ServeDriver(). Any of them may be unset.
 struct ServeOptions {
-  // On rank 0, before a microbatch is run. What it refuses leaves the job running, whereas an exception in a layer ends
-  // it.
+  // Called on rank 0 to validate data before it is run. An error refuses the call and leaves the job running, whereas
+  // an exception in a layer ends the job.
   MicrobatchCheck check;
-  // On rank 0, after a ForwardBackward(), with the microbatches of all replicas.
+  // Called on rank 0 after a ForwardBackward(), with the microbatches of all data-parallel replicas.
   std::function<void(const Batch& batch)> on_batch;
-  // On all ranks, after a step, with the time that its calls took. A failure ends the job.
+  // Called on all ranks after a step, with the time spent in its ForwardBackward and Step calls. An error ends the job.
   std::function<absl::Status(const StepResult& result, absl::Duration spent)> on_step;
-  // On all ranks, for Finish. A failure on any of them goes to the driver, and leaves the job running.
+  // Called on all ranks for Finish. An error on any rank goes to the driver, and leaves the job running.
   std::function<absl::Status()> on_finish;
-  // The same for Save and Load, which are refused without them. `step` is unset for the newest.
+  // Called on all ranks for Save and Load, which are refused if the callback is unset. An error on any rank goes to the
+  // driver, and leaves the job running. An unset `step` means the newest checkpoint.
   std::function<absl::Status()> on_save;
   std::function<absl::Status(std::optional<int64_t> step)> on_load;
-  // On rank 0, between calls and while it waits for one. Once it gives a reason, `on_stop` is called with that on all
-  // ranks, and the serving ends.
+  // `reason_to_stop` is polled on rank 0 between calls and while waiting for one. Once it returns a reason, `on_stop`
+  // is called with that reason on all ranks, and ServeDriver() returns.
   std::function<std::optional<std::string>()> reason_to_stop;
   std::function<void(const std::string& reason)> on_stop;
 };
 
-// Collective. Returns when the driver calls Finish or there is a reason to stop, or with the job's first failure. The
-// caller then leaves the session.
+// Collective. Runs the driver's calls until the driver calls Finish or `reason_to_stop` gives a reason. Returns the
+// job's first failure if there is one. The caller then leaves the session.
 absl::Status ServeDriver(Pipeline& pipeline, const ServeOptions& options = {});
 
 }  // namespace sluice

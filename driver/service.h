@@ -1,4 +1,5 @@
-// The gRPC side of driver.proto's service. It checks tokens, puts pieces together and leaves the rest to an inbox.
+// The gRPC handlers of driver.proto's service. They check the token, reassemble streamed pieces, and queue each call in
+// an Inbox.
 
 #ifndef SLUICE_DRIVER_SERVICE_H_
 #define SLUICE_DRIVER_SERVICE_H_

@@ -36,7 +36,7 @@ std::string_view BytesOf(const at::Tensor& tensor) {
   return {static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()};
 }
 
-// The type that all have, so that toTensorVector() and the like work, or else Any.
+// Returns the type that all the items share, or else Any. A precise type lets toTensorVector() and the like work.
 c10::TypePtr CommonType(const std::vector<Value>& items, size_t first = 0, size_t stride = 1) {
   c10::TypePtr common;
   for (size_t i = first; i < items.size(); i += stride) {
@@ -132,7 +132,8 @@ absl::StatusOr<Value> ValueReader::Add(const v1::Tensor& description) {
   if (description.shape_size() > kMaxDimensions)
     return BadInput("a tensor has more than ", kMaxDimensions, " dimensions");
   const std::vector<int64_t> shape(description.shape().begin(), description.shape().end());
-  // An empty tensor counts too, by its other dimensions, since what is made from it may not be empty.
+  // An empty tensor also counts against the size limit, by its other dimensions, since a tensor computed from it may
+  // not be empty.
   auto bytes = static_cast<int64_t>(c10::elementSize(dtype));
   for (const int64_t extent : shape) {
     if (extent < 0 || __builtin_mul_overflow(bytes, std::max<int64_t>(1, extent), &bytes) || bytes > room_)
