@@ -8,7 +8,7 @@
 namespace sluice {
 namespace {
 
-// LibTorch's default flag turns timing off.
+// Returns an event with timing enabled. LibTorch's default flag disables timing.
 c10::Event TimedEvent(c10::Device device) { return {device.type(), c10::EventFlag::BACKEND_DEFAULT}; }
 
 }  // namespace

@@ -1,3 +1,5 @@
+// Measures how long a device is busy, without synchronizing it.
+
 #ifndef SLUICE_RUNTIME_BUSY_TIMER_H_
 #define SLUICE_RUNTIME_BUSY_TIMER_H_
 
@@ -12,11 +14,11 @@
 
 namespace sluice {
 
-// Adds up the time that a device spends between Start() and Stop(). On a GPU that is measured by events on the current
-// stream, since the host runs ahead, and none of the calls waits.
+// Adds up the time that a device spends between Start() and Stop(). On a GPU the host runs ahead, so the time is
+// measured by events on the current stream. No call waits for the device.
 class BusyTimer {
  public:
-  // By MonotonicNow().
+  // A named interval, with its times on the clock of MonotonicNow().
   struct Span {
     std::string name;
     absl::Duration start;
@@ -28,12 +30,12 @@ class BusyTimer {
   void Start(std::string name = "");
   void Stop();
 
-  // The time of the intervals that the device has finished since the last call.
+  // Returns the total time of the intervals that the device has finished since the last Take().
   absl::Duration Take();
-  // Whether the last Take() left none out.
+  // Whether the last Take() covered every interval, so that none is still running on the device.
   bool finished() const { return unfinished_.empty(); }
 
-  // Keeps each interval from the one call to the other. The current stream must have run dry at both.
+  // EndLog() returns each interval since BeginLog(). The current stream must be idle at both calls.
   void BeginLog();
   std::vector<Span> EndLog();
 
@@ -52,7 +54,7 @@ class BusyTimer {
   absl::Duration total_;
   std::list<Interval> unfinished_;
   std::optional<std::vector<Span>> log_;
-  // One moment on the device's clock and on the host's.
+  // The moment of BeginLog() on the device's clock and on the host's, for converting between the two.
   std::optional<c10::Event> log_event_;
   absl::Duration log_time_;
 };

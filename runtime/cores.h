@@ -11,9 +11,9 @@
 
 namespace sluice {
 
-// Collective. Sets LibTorch's thread count, by default to an equal share of the cores among the ranks that may use the
-// same ones, so a launcher's own binding is respected. On the CPU it also pins this rank, as PinToOwnCores() does. On a
-// GPU, NCCL places its own threads.
+// Sets LibTorch's thread count to `threads`. All ranks must call it. The default is an equal share of the cores among
+// the ranks that may use the same cores, so a launcher's own CPU binding is respected. When `device` is the CPU, this
+// rank is also pinned with PinToOwnCores(). On a GPU nothing is pinned, since NCCL places its own threads.
 absl::Status TakeCores(Session& session, c10::DeviceType device, std::optional<int> threads);
 
 }  // namespace sluice

@@ -44,7 +44,7 @@ c10::Device DeviceOfRank(c10::DeviceType type, int local_rank) {
 
 void UseDeterministicKernels(c10::DeviceType type) {
   if (type == c10::kCPU) return;
-  // cuBLAS keeps an order only with a fixed workspace.
+  // cuBLAS is deterministic only with a fixed workspace.
   setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*overwrite=*/0);
   at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
   at::globalContext().setDeterministicFillUninitializedMemory(false);

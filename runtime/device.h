@@ -12,21 +12,22 @@ namespace sluice {
 
 bool BuiltWithCuda();
 
-// From auto, cpu or cuda. An error's message reads on from the setting's name. A build without CUDA that sees a GPU
-// refuses auto, rather than train slowly without saying so.
+// Resolves a device setting of "auto", "cpu" or "cuda". Returns kInvalidArgument if CUDA is needed but unusable, with a
+// message for the caller to prefix with the setting's name. A build without CUDA refuses "auto" on a host with a GPU,
+// rather than train slowly without saying so.
 absl::StatusOr<c10::DeviceType> ChooseDeviceType(std::string_view setting);
 
-// How many this process can see. The CPU counts as one.
+// Returns how many devices of `type` this process can see. The CPU counts as one.
 int DeviceCount(c10::DeviceType type);
 
-// The local rank modulo the device count.
+// Returns the device that a rank uses. A GPU's index is the local rank modulo the device count.
 c10::Device DeviceOfRank(c10::DeviceType type, int local_rank);
 
-// Makes a GPU's results repeatable, at some cost in speed, for the whole process. Call it before the first operation.
-// The CPU's always are.
+// Makes GPU kernels deterministic for the whole process, at some cost in speed. Call it before the first operation. It
+// does nothing for the CPU, whose kernels are always deterministic.
 void UseDeterministicKernels(c10::DeviceType type);
 
-// The most that this process has held: resident memory on the CPU, tensors on a GPU.
+// Returns this process's peak memory use: resident memory on the CPU, and memory allocated to tensors on a GPU.
 int64_t PeakMemoryBytes(c10::Device device);
 
 }  // namespace sluice

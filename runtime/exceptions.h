@@ -1,3 +1,5 @@
+// Converts between exceptions, such as LibTorch's, and absl::Status.
+
 #ifndef SLUICE_RUNTIME_EXCEPTIONS_H_
 #define SLUICE_RUNTIME_EXCEPTIONS_H_
 
@@ -11,7 +13,7 @@
 
 namespace sluice {
 
-// Carries a failure through code that cannot return one, such as a layer or a backward pass.
+// Carries an error Status through code that cannot return one, such as a layer or a backward pass.
 class StatusException : public std::runtime_error {
  public:
   explicit StatusException(const absl::Status& status)
@@ -26,8 +28,8 @@ inline void ThrowIfError(const absl::Status& status) {
   if (!status.ok()) throw StatusException(status);
 }
 
-// Calls `function`, which returns a Status or a StatusOr, and turns an exception into a failure. kResourceExhausted
-// means out of memory.
+// Calls `function`, which returns a Status or a StatusOr, and turns any exception into an error. A StatusException
+// keeps its code, running out of memory gives kResourceExhausted, and anything else gives kInternal.
 template <typename Function>
 auto CatchExceptions(const Function& function) -> decltype(function()) {
   try {
@@ -37,7 +39,7 @@ auto CatchExceptions(const Function& function) -> decltype(function()) {
   } catch (const c10::OutOfMemoryError& error) {
     return absl::ResourceExhaustedError(error.what_without_backtrace());
   } catch (const c10::Error& error) {
-    // The CPU's allocator has no exception type of its own.
+    // LibTorch's CPU allocator has no exception type for running out of memory, so its message is matched.
     const std::string_view message = error.what_without_backtrace();
     return message.find("DefaultCPUAllocator") == std::string_view::npos ? absl::InternalError(message)
                                                                          : absl::ResourceExhaustedError(message);

@@ -17,8 +17,8 @@ namespace {
 using torch::autograd::Node;
 using torch::autograd::variable_list;
 
-// A bare node, with edges only to the inputs. A torch::autograd::Function, with an edge to each weight, costs more than
-// a small layer's arithmetic.
+// A bare autograd node, with edges only to the inputs. A torch::autograd::Function, with an edge to each weight, costs
+// more than a small layer's arithmetic.
 class RuleNode final : public Node {
  public:
   RuleNode(const Tensors& inputs, const Tensors& saved, decltype(MultiGradientRule::backward) backward)
@@ -45,7 +45,7 @@ class RuleNode final : public Node {
   std::vector<torch::autograd::SavedVariable> saved_;
 };
 
-// LibTorch's releases differ on how they own a node.
+// Some LibTorch releases own autograd nodes by intrusive_ptr, and others by shared_ptr.
 template <typename Made, typename... Arguments>
 auto MakeNode(Arguments&&... arguments) {
   if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Made>) {
@@ -55,7 +55,8 @@ auto MakeNode(Arguments&&... arguments) {
   }
 }
 
-// The history must not land on a tensor that someone else holds, or on a view of one.
+// Detaches `output` if it is shared or a view, so that autograd history is never set on a tensor that someone else
+// holds.
 void MakeOwn(at::Tensor& output) {
   if (output.use_count() > 1 || output.is_view()) output = output.detach();
 }

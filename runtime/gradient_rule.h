@@ -1,4 +1,5 @@
-// Custom gradients from lambdas, which spares each operation LibTorch's heavy autograd headers.
+// Custom autograd functions written as lambdas, so that an operation need not include LibTorch's heavy autograd
+// headers.
 #ifndef SLUICE_RUNTIME_GRADIENT_RULE_H_
 #define SLUICE_RUNTIME_GRADIENT_RULE_H_
 
@@ -10,12 +11,13 @@
 
 namespace sluice {
 
+// The backward pass of an operation with one input and one output.
 struct GradientRule {
-  // From the output's gradient, and the input if it was kept, to the input's gradient, which may be undefined. It is
-  // not called if no gradient arrives.
+  // Returns the input's gradient, which may be undefined, given the output's gradient. `input` is defined only if
+  // `keeps_input` is set. The function is not called if the output gets no gradient.
   std::function<at::Tensor(const at::Tensor& gradient, const at::Tensor& input)> backward;
   bool keeps_input = false;
-  // Leaves whose gradients `backward` takes care of itself. If one requires a gradient, so does the output.
+  // Leaf tensors whose gradients `backward` accumulates itself. If either requires a gradient, so does the output.
   at::Tensor weight;
   at::Tensor bias;
 };
@@ -25,10 +27,10 @@ at::Tensor WithGradientRule(const at::Tensor& input, absl::FunctionRef<at::Tenso
 
 using Tensors = std::vector<at::Tensor>;
 
-// For an operation with several inputs or outputs, or one that saves more than its input.
+// Like GradientRule, for an operation with several inputs or outputs, or one that saves more than its input.
 struct MultiGradientRule {
-  // From the outputs' gradients and what the forward pass saved, to a gradient for each input. Any gradient may be
-  // undefined, but it is called only if some output has one.
+  // Returns a gradient for each input, given the outputs' gradients and the tensors that the forward pass saved. Any
+  // gradient may be undefined, but the function is called only if some output has a gradient.
   std::function<Tensors(const Tensors& gradients, const Tensors& saved)> backward;
   // Whether `backward` adds to the gradients of parameters. The outputs then require a gradient even if no input does.
   bool trains = false;

@@ -15,7 +15,7 @@ namespace {
 std::atomic<int64_t> bytes_now = 0;
 std::atomic<int64_t> bytes_peak = 0;
 
-// LibTorch keeps no count on the CPU. This hands out the same memory as its own allocator.
+// Allocates as LibTorch's default CPU allocator does, and counts the bytes, which LibTorch does not do on the CPU.
 class CountingAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {

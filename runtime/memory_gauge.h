@@ -1,3 +1,5 @@
+// Measures the current and peak memory of tensors.
+
 #ifndef SLUICE_RUNTIME_MEMORY_GAUGE_H_
 #define SLUICE_RUNTIME_MEMORY_GAUGE_H_
 
@@ -8,8 +10,8 @@
 
 namespace sluice {
 
-// Counts the bytes of the tensors that are made on a device while it lives. Only one may live at a time. On a GPU, the
-// process's own peak starts anew.
+// Counts the bytes of the tensors that are allocated on a device during the gauge's lifetime. Only one gauge may exist
+// at a time. On a GPU, creating a gauge resets the process's peak memory statistics.
 class MemoryGauge {
  public:
   explicit MemoryGauge(c10::Device device);
@@ -28,7 +30,7 @@ class MemoryGauge {
   int64_t start_ = 0;
 };
 
-// What the tensors on a GPU hold now.
+// Returns the bytes that are currently allocated to tensors on `device`, which must be a GPU.
 int64_t AllocatedBytes(c10::Device device);
 
 }  // namespace sluice

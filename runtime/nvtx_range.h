@@ -1,3 +1,5 @@
+// NVTX ranges, for profilers such as Nsight Systems.
+
 #ifndef SLUICE_RUNTIME_NVTX_RANGE_H_
 #define SLUICE_RUNTIME_NVTX_RANGE_H_
 
@@ -5,7 +7,7 @@
 
 namespace sluice {
 
-// Names a stretch of this thread's time for a profiler: an NVTX range in the CUDA build, and otherwise nothing.
+// Marks its own lifetime as a named NVTX range on this thread. In a build without CUDA it does nothing.
 class NvtxRange {
  public:
   explicit NvtxRange(const std::string& name);

@@ -18,7 +18,8 @@ class ThreadQueue final : public SideQueue {
   ~ThreadQueue() override { Push({}); }
 
   Work Submit(std::function<absl::Status()> task, const std::vector<at::Tensor>& /*tensors*/) override {
-    // Tensors made in inference mode can be written only in it. Moving the task frees them as soon as it is done.
+    // Tensors made in inference mode can be written only in that mode, so the task inherits it. Moving the task out of
+    // the closure frees its tensors as soon as it is done.
     Task packaged([task = std::move(task), inference = c10::InferenceMode::is_enabled()]() mutable {
       const c10::InferenceMode mode(inference);
       return std::exchange(task, nullptr)();
@@ -29,7 +30,7 @@ class ThreadQueue final : public SideQueue {
   }
 
  private:
-  // An empty one ends the thread.
+  // An empty Task tells the thread to exit.
   using Task = std::packaged_task<absl::Status()>;
 
   void Push(Task task) {

@@ -1,4 +1,4 @@
-// Runs tasks one after another, beside the caller's own work.
+// Runs tasks in order and asynchronously, so that they overlap the caller's own work.
 
 #ifndef SLUICE_RUNTIME_SIDE_QUEUE_H_
 #define SLUICE_RUNTIME_SIDE_QUEUE_H_
@@ -12,18 +12,20 @@
 
 namespace sluice {
 
-// Waits for something that was started, in stream order, and returns its result.
+// The handle of an asynchronous task. Calling it waits for the task and returns the task's status. On a GPU, the
+// current stream waits rather than the host.
 using Work = std::function<absl::Status()>;
 
-// On a GPU it is a stream, and on the CPU a thread. For one caller.
+// A queue of tasks: a side stream on a GPU, and a background thread on the CPU. Only one thread may submit to it.
 class SideQueue {
  public:
   static std::unique_ptr<SideQueue> Make(at::Device device);
 
-  // On the CPU, it waits for all tasks.
+  // On the CPU, the destructor waits for all tasks.
   virtual ~SideQueue() = default;
 
-  // The task sees what the caller has done so far. `tensors` are those that it uses. It must not throw.
+  // Queues `task` to run after everything that the caller has done so far. `tensors` lists the tensors that the task
+  // uses, so that their memory is not reused too early. The task must not throw.
   virtual Work Submit(std::function<absl::Status()> task, const std::vector<at::Tensor>& tensors) = 0;
 };
 

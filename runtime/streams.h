@@ -1,4 +1,4 @@
-// A device's streams, through LibTorch's interface for any device type.
+// Helpers for CUDA streams, written against LibTorch's device-independent interface.
 
 #ifndef SLUICE_RUNTIME_STREAMS_H_
 #define SLUICE_RUNTIME_STREAMS_H_
@@ -16,19 +16,21 @@ inline c10::Stream CurrentStream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }
 
-// Of high priority, so that a transfer does not queue behind a long kernel's blocks.
+// Returns a high-priority stream from LibTorch's pool, so that a transfer does not queue behind the thread blocks of a
+// long kernel.
 inline c10::Stream TransferStream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, /*isHighPriority=*/true);
 }
 
-// Makes what `follower` does from now on wait for what `leader` has been given so far.
+// Makes all later work on `follower` wait for the work queued on `leader` so far, like PyTorch's wait_stream().
 inline void JoinStreams(c10::Stream follower, c10::Stream leader) {
   c10::Event event(leader.device_type());
   event.record(leader);
   event.block(follower);
 }
 
-// Once freed, the tensors' memory is not reused until `stream` has done all that it was given by then.
+// Like PyTorch's record_stream(): when one of the tensors is freed, its memory is not reused until `stream` has
+// finished the work queued by then.
 inline void KeepFromAllocator(const std::vector<at::Tensor>& tensors, c10::Stream stream) {
   const c10::impl::VirtualGuardImpl runtime(stream.device_type());
   for (const at::Tensor& tensor : tensors) runtime.recordDataPtrOnStream(tensor.storage().data_ptr(), stream);

@@ -13,7 +13,7 @@ namespace {
 
 // Never destroyed, since tensors may outlive everything else.
 Arena* arena = nullptr;
-// For the small ones, which would break up the arena's gaps, and for what the arena has no room for.
+// Serves small tensors, which would fragment the arena, and tensors for which the arena has no room.
 BlockCache* cache = nullptr;
 
 class ArenaAllocator final : public c10::Allocator {

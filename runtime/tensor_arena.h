@@ -7,12 +7,12 @@
 
 namespace sluice {
 
-// From now on, the process's larger CPU tensors come from an Arena. Left to itself, glibc hands each of them back to
-// the kernel, and the next microbatch faults the pages in again. Told to keep them, it lets small objects break up the
-// gaps.
+// Makes the process allocate its larger CPU tensors from an Arena from now on. By default, glibc returns each large
+// block to the kernel, and the next microbatch faults the pages in again. If glibc is told to keep the blocks, small
+// objects fragment the free space.
 void UseTensorArena();
 
-// The process's resident memory, once the allocators have handed back what is free.
+// Makes the allocators return their free memory to the kernel, and then returns the process's resident bytes.
 int64_t ResidentBytesInUse();
 
 }  // namespace sluice

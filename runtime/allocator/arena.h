@@ -1,3 +1,5 @@
+// A best-fit allocator for large blocks of host memory.
+
 #ifndef SLUICE_RUNTIME_ALLOCATOR_ARENA_H_
 #define SLUICE_RUNTIME_ALLOCATOR_ARENA_H_
 
@@ -9,24 +11,24 @@
 
 namespace sluice {
 
-// Hands out blocks of one reserved stretch of address space, in huge pages where the kernel offers them. A block comes
-// from the smallest gap that holds it, and freed neighbours join. Freed pages stay resident, so reusing them costs no
-// faults. Thread-safe.
+// Allocates blocks from one reserved range of address space, in huge pages where the kernel offers them. A block comes
+// from the smallest free gap that holds it, and adjacent gaps are merged. Freed pages stay resident, so reusing them
+// costs no page faults. Thread-safe.
 class Arena {
  public:
   static constexpr size_t kAlignment = 64;
 
-  // If that much cannot be reserved, it is empty.
+  // Reserves `capacity` bytes. If the reservation fails, the arena is empty and every Allocate() returns null.
   explicit Arena(size_t capacity);
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
   ~Arena();
 
-  // Null if no gap is large enough.
+  // Returns a block aligned to kAlignment, or null if no gap is large enough.
   void* Allocate(size_t bytes);
-  // Returns false, having done nothing, for a block that is not one of its own.
+  // Frees a block. Returns false, having done nothing, if the block did not come from this arena.
   bool Free(void* block);
-  // Gives the pages of the gaps back to the kernel.
+  // Returns the pages of the free gaps to the kernel.
   void Trim();
 
  private:

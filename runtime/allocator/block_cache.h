@@ -1,3 +1,5 @@
+// A caching allocator for small, aligned blocks of host memory.
+
 #ifndef SLUICE_RUNTIME_ALLOCATOR_BLOCK_CACHE_H_
 #define SLUICE_RUNTIME_ALLOCATOR_BLOCK_CACHE_H_
 
@@ -7,8 +9,8 @@
 
 namespace sluice {
 
-// Keeps freed small blocks for the next request of their size. malloc has no quick way to an aligned block, and a
-// training loop asks for the same few sizes over and over. It keeps a bounded amount. Thread-safe.
+// Caches freed small blocks for the next request of the same size. malloc has no fast path for aligned blocks, and a
+// training loop asks for the same few sizes over and over. The cache holds at most about kMostKept bytes. Thread-safe.
 class BlockCache {
  public:
   static constexpr size_t kAlignment = 64;
@@ -20,21 +22,22 @@ class BlockCache {
   BlockCache& operator=(const BlockCache&) = delete;
   ~BlockCache() { Trim(); }
 
-  // Of any size, but only those up to kLargest are kept. Null if there is no memory.
+  // Returns an aligned block of any size, or null if there is no memory. Only blocks of up to kLargest bytes are cached
+  // when they are freed.
   void* Allocate(size_t bytes);
   void Free(void* block);
-  // Frees those that it keeps.
+  // Frees all cached blocks.
   void Trim();
 
  private:
-  // Stands before each block.
+  // The bookkeeping that precedes each block in memory.
   struct alignas(kAlignment) Header {
     size_t units;
     Header* next;
   };
 
   std::mutex mutex_;
-  // By size in units of kAlignment.
+  // The free lists, indexed by block size in units of kAlignment.
   std::array<Header*, kLargest / kAlignment + 1> free_ = {};
   size_t kept_bytes_ = 0;
 };
