@@ -10,11 +10,11 @@
 
 namespace sluice {
 
-// Session::Join(), with a client for torchrun's store, which takes LibTorch.
+// Like Session::Join(), but can also rendezvous through torchrun's TCPStore, whose client needs LibTorch.
 absl::StatusOr<std::unique_ptr<Session>> JoinJob(SessionOptions options);
 
-// As the rank that the launcher says, or alone if there is none. job.json goes in the working directory, which
-// therefore takes one job at a time.
+// Joins as the rank that the launcher assigned, or as a job of one rank if there is no launcher. job.json is written to
+// the working directory, so only one job at a time can run there.
 absl::StatusOr<std::unique_ptr<Session>> JoinJob();
 
 }  // namespace sluice

@@ -13,7 +13,7 @@ namespace sluice {
 // Up to this size, copying a tensor into the header costs less than a transfer of its own.
 constexpr size_t kInlineBytes = 2048;
 
-// With the note, and the tensors that are inside.
+// The limit on a header's size, including the note and the inlined tensors.
 constexpr size_t kMaxHeaderBytes = 256 << 20;
 constexpr int kMaxDimensions = 64;
 

@@ -1,4 +1,4 @@
-// What every transport does to a message before and after the wire.
+// Packs a Message into a header and payload tensors, and unpacks it again. All transports share this code.
 #ifndef SLUICE_COMM_MESSAGE_HEADER_H_
 #define SLUICE_COMM_MESSAGE_HEADER_H_
 
@@ -9,19 +9,22 @@
 
 namespace sluice {
 
+// Returns kFailedPrecondition unless `peer` is another rank of the communicator's group.
 absl::Status CheckPeer(const Communicator& communicator, int peer);
 
-// Describes `message`, and leaves in it only the tensors whose bytes the transport has to carry, made contiguous. An
-// empty tensor needs no carrying, and a CPU tensor travels inside the header if it is small or `device` is not the CPU.
+// Returns the serialized header of `message`, and leaves in `message` only the tensors whose bytes the transport has to
+// send, made contiguous. Empty tensors are dropped, and a CPU tensor travels inside the header if it is small or
+// `device` is not the CPU. Returns kFailedPrecondition for a tensor that cannot be sent, and kOutOfRange if the header
+// would exceed 256 MiB.
 absl::StatusOr<std::string> PackMessage(Message& message, at::Device device);
 
 struct UnpackedMessage {
   Message message;
-  // Those of its tensors that the transport has yet to fill, in order.
+  // The tensors of `message` that the transport still has to receive into, in order.
   std::vector<at::Tensor> to_fill;
 };
 
-// Allocates the tensors that a header describes, on the current stream.
+// Allocates the tensors that a header describes, on the current stream. Returns kDataLoss if the header is malformed.
 absl::StatusOr<UnpackedMessage> UnpackMessage(std::string_view header, at::Device device);
 
 }  // namespace sluice

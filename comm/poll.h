@@ -1,3 +1,5 @@
+// Waits by polling, for things that offer no event to sleep on.
+
 #ifndef SLUICE_COMM_POLL_H_
 #define SLUICE_COMM_POLL_H_
 
@@ -10,11 +12,11 @@
 
 namespace sluice {
 
-// Asks `busy`, which returns a StatusOr<bool>, until it says no or fails. For what offers no event to sleep on.
+// Calls `busy`, which returns a StatusOr<bool>, until it returns false or an error. Returns OK or that error.
 //
-// At first it only yields, since a non-blocking NCCL call is usually ready within microseconds and the shortest real
-// sleep takes 50 to 100. Then each pause is a small share of the time waited so far, which bounds both the delay and
-// the use of the core.
+// The first polls only yield, since a non-blocking NCCL call is usually ready within microseconds and the shortest real
+// sleep takes 50 to 100 microseconds. After that, each sleep is a small fraction of the time waited so far, which
+// bounds both the added latency and the CPU use.
 template <typename Busy>
 absl::Status PollWhile(const Busy& busy) {
   constexpr int kPollsBeforeSleeping = 500;

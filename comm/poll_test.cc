@@ -7,7 +7,7 @@
 namespace sluice {
 namespace {
 
-// How often this thread slept while it polled that many times.
+// Returns how many times this thread slept during a PollWhile() of `polls` polls.
 int64_t SleepsIn(int polls) {
   const auto sleeps = [] {
     rusage usage = {};
@@ -20,7 +20,7 @@ int64_t SleepsIn(int polls) {
 }
 
 TEST(PollTest, AShortWaitDoesNotSleepAndALongOneDoes) {
-  // First, since loading the code may also wait for the disk.
+  // The long wait goes first, since paging in the code may also count as sleeping.
   EXPECT_GT(SleepsIn(700), 100);
   EXPECT_LT(SleepsIn(100), 10);
 }

@@ -1,4 +1,4 @@
-// The transports in this build.
+// Selects the transport (communication back end) for a device: UCX, NCCL or one that the user registered.
 #ifndef SLUICE_COMM_TRANSPORTS_H_
 #define SLUICE_COMM_TRANSPORTS_H_
 
@@ -10,13 +10,14 @@
 
 namespace sluice {
 
-// Whether the first GPU computes in bf16 itself.
+// Whether GPU 0 supports bf16 natively (compute capability 8 or higher). False in a build without CUDA.
 bool CudaHasBf16();
 
-// Makes `transport` the one for a device type, in place of any other. All ranks must do so before they open a group.
+// Registers `transport` for a device type, replacing any other. All ranks must do so before they open a group.
 void RegisterTransport(at::DeviceType type, Transport transport);
 
-// The default Transport: the registered one, or else UCX for the CPU and NCCL for a GPU.
+// The default Transport. Uses the transport registered for the device's type, or else UCX for the CPU and NCCL for a
+// GPU. Returns kInvalidArgument if this build has no transport for the device.
 absl::StatusOr<std::unique_ptr<Communicator>> OpenCommunicator(Session& session, at::Device device);
 
 }  // namespace sluice

@@ -1,4 +1,4 @@
-// What passes between layers.
+// Value, the type of what passes between layers, and helpers that walk its tensors.
 #ifndef SLUICE_COMM_VALUE_H_
 #define SLUICE_COMM_VALUE_H_
 
@@ -13,10 +13,10 @@ namespace sluice {
 // A tensor, bool, integer, double, string or None, or a list, tuple or dict of values.
 using Value = c10::IValue;
 
-// The defined tensors of a value, depth first.
+// Returns the defined tensors of a value, in depth-first order.
 std::vector<at::Tensor> TensorsOf(const Value& value);
 
-// A copy of the value's structure with each of those tensors replaced, in that order.
+// Returns a copy of the value's structure with `replace` applied to each defined tensor, in the order of TensorsOf().
 Value MapTensors(const Value& value, absl::FunctionRef<at::Tensor(const at::Tensor&)> replace);
 
 }  // namespace sluice

@@ -14,7 +14,8 @@ namespace {
 
 constexpr int kMaxDepth = 32;
 
-// By proto::Value::Type. Containers keep these declared types, so that toTensorVector() and the like work after a cut.
+// The LibTorch types, indexed by proto::Value::Type. Containers keep their declared element types, so that
+// toTensorVector() and the like still work on the receiving rank.
 const std::array<c10::TypePtr, proto::Value::Type_ARRAYSIZE>& Types() {
   static const std::array<c10::TypePtr, proto::Value::Type_ARRAYSIZE> kTypes = {
       c10::AnyType::get(), c10::TensorType::get(), c10::BoolType::get(),
@@ -68,7 +69,7 @@ void Encode(const Value& value, int depth, proto::Value& out, std::vector<at::Te
   }
 }
 
-// Takes its tensors off the front of `tensors`.
+// Rebuilds a value, taking the tensors that it needs off the front of `tensors`.
 Value Decode(const proto::Value& in, std::span<at::Tensor>& tensors) {
   const auto decode_all = [&](const proto::Value::Items& items) {
     std::vector<Value> values;

@@ -1,4 +1,4 @@
-// Sends values. A value's structure is a protobuf header, and only tensor bytes are payload.
+// Sends and receives Values. A value's structure travels as a protobuf header, and only tensor bytes are payload.
 #ifndef SLUICE_COMM_VALUE_CODEC_H_
 #define SLUICE_COMM_VALUE_CODEC_H_
 
@@ -11,18 +11,21 @@
 
 namespace sluice {
 
-// Call it once, for the value. Its tensors are leaves, which require a gradient if the sender's did.
+// A posted receive. Call it once, to wait for the value and get it. The value's tensors are autograd leaves, which
+// require a gradient if the sender's did.
 using PendingValue = std::function<absl::StatusOr<Value>()>;
 
-// As Communicator::Send() and Receive(). `label` says what the value is. If the two sides' labels differ, the ranks are
-// out of step, and the receiver gets an error that shows both. A value may be nested 32 deep.
+// Like Communicator::Send() and Receive(), for a Value. `label` says what the value is. If the two sides' labels
+// differ, the ranks are out of step, and the receiver gets a kFailedPrecondition that shows both labels. A value may be
+// nested at most 32 deep.
 absl::Status SendValue(Communicator& communicator, int peer, const std::string& label, const Value& value);
 absl::StatusOr<PendingValue> PostReceiveValue(Communicator& communicator, int peer, std::string label);
 
 // Posts a receive and waits for it.
 absl::StatusOr<Value> ReceiveValue(Communicator& communicator, int peer, std::string label);
 
-// The halves of those that need no communicator.
+// Convert a value to a Message and back, as SendValue() and ReceiveValue() do, without a communicator. `peer` only
+// names the sender in an error.
 absl::StatusOr<Message> EncodeValue(const std::string& label, const Value& value);
 absl::StatusOr<Value> DecodeValue(Message message, int peer, const std::string& label);
 

@@ -13,7 +13,7 @@
 namespace sluice {
 namespace {
 
-// So that the next tensor is aligned, whatever its dtype.
+// The tensor's size rounded up to 16 bytes, so that the next tensor in the buffer is aligned, whatever its dtype.
 int64_t PaddedBytes(const at::Tensor& tensor) { return static_cast<int64_t>((tensor.nbytes() + 15) / 16 * 16); }
 
 absl::Status CheckSameLists(Group& group, const std::vector<at::Tensor>& tensors, int root, int64_t buffer_bytes) {
@@ -73,7 +73,7 @@ absl::Status BroadcastCoalesced(Group& group, const std::vector<at::Tensor>& ten
 absl::Status SyncModule(Group& group, const torch::nn::Module& module, int root, int64_t buffer_bytes) {
   std::vector<at::Tensor> tensors = module.parameters();
   for (const at::Tensor& buffer : module.buffers()) tensors.push_back(buffer);
-  // A tied weight goes once.
+  // A tied weight is broadcast only once.
   std::set<const c10::TensorImpl*> seen;
   std::erase_if(tensors, [&](const at::Tensor& tensor) {
     return !tensor.defined() || !seen.insert(tensor.unsafeGetTensorImpl()).second;

@@ -17,13 +17,14 @@ namespace sluice {
 
 inline constexpr int64_t kDefaultBroadcastBytes = int64_t{250} << 20;
 
-// Collective. Gives each tensor the value that it has on `root`. They may differ in dtype, strides and device.
-// Neighbours in the list are packed into a buffer of at most `buffer_bytes`, and a larger tensor goes on its own. If
-// the ranks' lists differ, all get an error, on any device, and no tensor changes.
+// Gives each tensor the value that it has on `root`. All ranks of the group must call it. The tensors may differ from
+// each other in dtype, strides and device. Consecutive tensors are packed into a buffer of at most `buffer_bytes`, and
+// a larger tensor is broadcast on its own. If the ranks' lists differ, every rank gets kFailedPrecondition, on a GPU
+// too, and no tensor changes.
 absl::Status BroadcastCoalesced(Group& group, const std::vector<at::Tensor>& tensors, int root,
                                 int64_t buffer_bytes = kDefaultBroadcastBytes);
 
-// The same for a module's parameters and buffers, and those of its submodules.
+// Like BroadcastCoalesced(), for the parameters and buffers of a module and its submodules.
 absl::Status SyncModule(Group& group, const torch::nn::Module& module, int root = 0,
                         int64_t buffer_bytes = kDefaultBroadcastBytes);
 

@@ -44,7 +44,7 @@ absl::Status CheckTensors(const Collective& operation, at::Device device) {
   return absl::OkStatus();
 }
 
-// This rank's own part of a list, or of a tensor that stands for one.
+// Returns this rank's shard of a list, or of a single tensor that stands for a list.
 absl::StatusOr<at::Tensor> OwnPart(const std::vector<at::Tensor>& tensors, int rank, int ranks) {
   if (tensors.size() != 1 && std::ssize(tensors) != ranks)
     return Misuse("a list of ", tensors.size(), " tensors does not fit ", ranks, " ranks");
@@ -104,7 +104,7 @@ std::string Collective::Signature(int rank, int ranks, int other) const {
       text = "transfer of " + passage(outputs[0], other, rank);
       break;
     case Kind::kAllToAll: {
-      // Only the two of them know what passes between them.
+      // The signature covers only this pair's shards, since no other rank knows their sizes.
       const std::string out = passage(PartsOf(inputs, ranks)[other].flatten(), rank, other);
       const std::string in = passage(PartsOf(outputs, ranks)[other].flatten(), other, rank);
       text = absl::StrCat(Name(), " of ", rank < other ? out : in, " and ", rank < other ? in : out);

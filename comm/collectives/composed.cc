@@ -15,17 +15,18 @@ namespace sluice {
 namespace {
 
 using Kind = Collective::Kind;
-// By rank. One that is undefined or empty is left out.
+// One tensor for each rank. An undefined or empty tensor is neither sent nor received.
 using Parts = std::vector<at::Tensor>;
 
-// Up to this size, an all-reduce is quicker in one round, with every rank doing all the sums.
+// An all-reduce that sends at most this many bytes from each rank is faster in one round, in which every rank reduces
+// the whole tensor, than as a reduce-scatter and an all-gather.
 constexpr size_t kOneRoundBytes = 64 << 10;
 constexpr int64_t kSignatureBytes = 384;
 
 absl::Status ExchangeParts(Communicator& communicator, const Parts& out, const Parts& in) {
   const auto transfers = [&](const Parts& parts) {
     std::vector<Transfer> list;
-    // Each rank starts with another peer, so that they do not all crowd one.
+    // Each rank starts with a different peer, so that they do not all send to the same one first.
     for (int step = 1; step < std::ssize(parts); ++step) {
       const int peer = (communicator.rank() + step) % communicator.size();
       if (parts[peer].defined() && parts[peer].numel() > 0) list.push_back({peer, parts[peer]});
@@ -54,14 +55,14 @@ absl::Status AllToAll(Communicator& communicator, const Parts& out, const Parts&
   return ExchangeParts(communicator, out, in);
 }
 
-// `result` may be one of the terms.
+// Reduces `terms` in order into `result`, which may alias one of them.
 void Reduce(const Parts& terms, Reduction reduction, const at::Tensor& result) {
   const at::ScalarType dtype = result.scalar_type();
   const bool integer_mean = reduction == Reduction::kMean && at::isIntegralType(dtype, /*includeBool=*/false);
-  const at::ScalarType wide = integer_mean ? at::kLong : at::isReducedFloatingType(dtype) ? at::kFloat : dtype;
-  // With two terms there is one rounding either way.
-  const bool direct = terms.size() == 2 && (wide == dtype || reduction != Reduction::kMean);
-  at::Tensor total = direct ? result : terms[0].to(wide, /*non_blocking=*/false, /*copy=*/true);
+  const at::ScalarType acc_dtype = integer_mean ? at::kLong : at::isReducedFloatingType(dtype) ? at::kFloat : dtype;
+  // Two terms are rounded once either way, so they can be reduced straight into `result`, with no accumulator.
+  const bool direct = terms.size() == 2 && (acc_dtype == dtype || reduction != Reduction::kMean);
+  at::Tensor total = direct ? result : terms[0].to(acc_dtype, /*non_blocking=*/false, /*copy=*/true);
   for (size_t i = 1; i < terms.size(); ++i) {
     const at::Tensor& so_far = direct ? terms[0] : total;
     if (reduction == Reduction::kMin) {
@@ -77,7 +78,7 @@ void Reduce(const Parts& terms, Reduction reduction, const at::Tensor& result) {
   if (!direct) result.copy_(total);
 }
 
-// Sends each rank its part, and reduces what all send to this one into `result`.
+// Sends each rank its shard of `out`, and reduces the shards meant for this rank into `result`.
 absl::Status ReduceParts(Communicator& communicator, const Parts& out, Reduction reduction, const at::Tensor& result) {
   Parts terms(communicator.size());
   for (int peer = 0; peer < communicator.size(); ++peer) {
@@ -88,12 +89,12 @@ absl::Status ReduceParts(Communicator& communicator, const Parts& out, Reduction
   return absl::OkStatus();
 }
 
-// Calls `body` with the start and end of each piece of `length` elements. The pieces bound the memory for what arrives,
-// and on the CPU they keep it in the cache.
+// Splits `length` elements into chunks, and calls `body` with the start and end of each. Chunking bounds the memory for
+// received data, and on the CPU keeps that data in the cache.
 template <typename Body>
-absl::Status InPieces(const Communicator& communicator, const at::Tensor& like, int64_t length, const Body& body) {
-  const int64_t piece = (communicator.device().is_cpu() ? 1 << 20 : 1 << 24) / like.element_size();
-  for (int64_t start = 0; start < length; start += piece) SLUICE_RETURN_IF_ERROR(body(start, start + piece));
+absl::Status InChunks(const Communicator& communicator, const at::Tensor& like, int64_t length, const Body& body) {
+  const int64_t chunk = (communicator.device().is_cpu() ? 1 << 20 : 1 << 24) / like.element_size();
+  for (int64_t start = 0; start < length; start += chunk) SLUICE_RETURN_IF_ERROR(body(start, start + chunk));
   return absl::OkStatus();
 }
 
@@ -106,7 +107,7 @@ absl::Status RunReduceScatter(Communicator& communicator, const Collective& oper
   const Parts parts = FlatParts(operation.inputs, communicator.size());
   const at::Tensor result = operation.outputs[0].flatten();
   const int64_t longest = std::ranges::max(parts, {}, &at::Tensor::numel).numel();
-  return InPieces(communicator, result, longest, [&](int64_t start, int64_t end) {
+  return InChunks(communicator, result, longest, [&](int64_t start, int64_t end) {
     return ReduceParts(communicator, Slices(parts, start, end), operation.reduction, result.slice(0, start, end));
   });
 }
@@ -119,7 +120,7 @@ absl::Status RunAllReduce(Communicator& communicator, const Collective& operatio
     return ReduceParts(communicator, Parts(ranks, input), operation.reduction, output);
   const Parts inputs = input.tensor_split(ranks);
   const Parts outputs = output.tensor_split(ranks);
-  return InPieces(communicator, input, inputs[0].numel(), [&](int64_t start, int64_t end) {
+  return InChunks(communicator, input, inputs[0].numel(), [&](int64_t start, int64_t end) {
     const Parts results = Slices(outputs, start, end);
     const at::Tensor& own = results[communicator.rank()];
     SLUICE_RETURN_IF_ERROR(ReduceParts(communicator, Slices(inputs, start, end), operation.reduction, own));
@@ -127,7 +128,7 @@ absl::Status RunAllReduce(Communicator& communicator, const Collective& operatio
   });
 }
 
-// A binomial tree: in each round, every rank that has the tensor passes it on.
+// Broadcasts along a binomial tree: in each round, every rank that has the tensor passes it on.
 absl::Status RunBroadcast(Communicator& communicator, const at::Tensor& tensor, int root) {
   const int ranks = communicator.size();
   const int place = (communicator.rank() - root + ranks) % ranks;
@@ -140,8 +141,9 @@ absl::Status RunBroadcast(Communicator& communicator, const at::Tensor& tensor, 
   return absl::OkStatus();
 }
 
-// Of a fixed length, so that it can cross whatever the other side is doing.
-std::string Fitted(std::string signature) {
+// Pads or truncates a signature to a fixed length, so that the ranks can exchange signatures even if their operations
+// differ.
+std::string ToFixedLength(std::string signature) {
   if (signature.size() > kSignatureBytes) {
     const std::string tail = absl::StrCat("... (hash ", absl::Hex(HashText(0, signature)), ")");
     signature.replace(kSignatureBytes - tail.size(), std::string::npos, tail);
@@ -185,7 +187,7 @@ absl::Status CheckAgreement(Communicator& communicator, const Collective& operat
   Parts in(ranks);
   for (int peer = 0; peer < ranks; ++peer) {
     if (peer == communicator.rank() || (pair && peer != operation.peer)) continue;
-    own[peer] = Fitted(operation.Signature(communicator.rank(), ranks, peer));
+    own[peer] = ToFixedLength(operation.Signature(communicator.rank(), ranks, peer));
     out[peer] = at::empty({kSignatureBytes}, at::kByte);
     std::memcpy(out[peer].mutable_data_ptr(), own[peer].data(), kSignatureBytes);
     if (!communicator.device().is_cpu()) out[peer] = out[peer].to(communicator.device());

@@ -1,4 +1,4 @@
-// The collectives of every back end, composed from its sends and receives.
+// Collectives built from point-to-point sends and receives, which work on every back end.
 
 #ifndef SLUICE_COMM_COLLECTIVES_COMPOSED_H_
 #define SLUICE_COMM_COLLECTIVES_COMPOSED_H_
@@ -9,12 +9,13 @@
 
 namespace sluice {
 
-// Runs a checked collective on contiguous tensors. Each element is reduced over the ranks in their order, so its bits
-// depend neither on its place in the tensor nor on the tensor's size. 16-bit floats are summed in float32.
+// Runs a collective that has passed Collective::Check() and whose tensors are contiguous. Each element is reduced in
+// rank order, so the result's bits depend neither on the element's position nor on the tensor's size. bf16 and fp16 are
+// accumulated in fp32.
 absl::Status RunComposed(Communicator& communicator, const Collective& operation);
 
-// Compares this rank's operation with that of each rank that it involves, before any data moves. A difference is
-// kFailedPrecondition, with both sides. On a GPU it blocks the host.
+// Compares this rank's operation with that of every other rank involved, before any data moves. A mismatch gives
+// kFailedPrecondition, with a message that shows both operations. On a GPU the check blocks the host.
 absl::Status CheckAgreement(Communicator& communicator, const Collective& operation);
 
 }  // namespace sluice

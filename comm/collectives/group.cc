@@ -64,7 +64,7 @@ absl::StatusOr<std::unique_ptr<Group>> Group::Subgroup(const std::vector<int>& r
 absl::Status Group::Run(const Collective& operation) {
   SLUICE_RETURN_IF_ERROR(CatchExceptions([&] { return operation.Check(rank(), size(), device()); }));
   const Session::Interruption waiting(communicator_->session(), "the " + operation.Name());
-  // Its result belongs to whoever waits for it.
+  // A started operation's error is reported to whoever calls its Work, so it is ignored here.
   if (last_started_) std::exchange(last_started_, nullptr)().IgnoreError();
   SLUICE_RETURN_IF_ERROR(Execute(operation));
   return operation.kind == Kind::kBarrier ? communicator_->Synchronize() : absl::OkStatus();

@@ -1,4 +1,4 @@
-// Some ranks of a job, and the collectives between them.
+// A process group: a subset of a job's ranks, and the collectives between them.
 
 #ifndef SLUICE_COMM_COLLECTIVES_GROUP_H_
 #define SLUICE_COMM_COLLECTIVES_GROUP_H_
@@ -16,42 +16,44 @@ namespace sluice {
 
 class CommProfile;
 
-// The same on all ranks, but for `profile`. Subgroups inherit them.
+// All ranks must pass the same options, except for `profile`. Subgroups inherit them.
 struct GroupOptions {
-  // Unset: the one registered for the device's type.
+  // The back end. If unset, OpenCommunicator() chooses one by the device's type.
   Transport transport;
-  // Sum in rank order on a GPU too, as on the CPU, and not in the library's own order.
+  // Sum floating-point tensors in rank order on a GPU, as is always done on the CPU, rather than in NCCL's own order.
   bool deterministic = false;
-  // Compare each operation with the other ranks' on a GPU too, as on the CPU. It blocks the host every time.
+  // Check on a GPU that the ranks' operations match, as is always done on the CPU. Every check blocks the host.
   bool check = false;
-  // Null, or it must outlive the group.
+  // If not null, records the time of every operation. The profile must outlive the group.
   CommProfile* profile = nullptr;
 };
 
-// All ranks of a group run the same operations in the same order, each from one thread, and get the same bits. The
-// rules of Communicator hold for order, completion, errors and lifetime. Nothing throws.
+// All ranks of a group must run the same operations in the same order, each rank from one thread, and they get
+// bit-identical results. The rules of Communicator hold for order, completion, errors and lifetime. No method throws.
 class Group {
  public:
-  // Collective. All ranks of the job, for tensors on `device`.
+  // Opens the world group, for tensors on `device`. All ranks of the job must call it.
   static absl::StatusOr<std::unique_ptr<Group>> Open(Session& session, at::Device device, GroupOptions options = {});
 
-  // Waits for what was started.
+  // Waits for the operations begun with Start().
   ~Group();
 
-  // The group of the listed ranks of this one, in the list's order. Only they call it.
+  // Creates a group of the listed ranks of this group, numbered in the list's order. Only the listed ranks call it.
+  // Returns kFailedPrecondition if a rank is repeated or out of range, or if the caller is not listed.
   absl::StatusOr<std::unique_ptr<Group>> Subgroup(const std::vector<int>& ranks);
 
   int rank() const { return communicator_->rank(); }
   int size() const { return communicator_->size(); }
   at::Device device() const { return communicator_->device(); }
-  // For messages and values.
+  // The underlying communicator, for sending Messages and Values.
   Communicator& communicator() const { return *communicator_; }
 
-  // Runs an operation, after those that were started, and waits for it.
+  // Runs an operation after all that were begun with Start(), and waits for it.
   absl::Status Run(const Collective& operation);
 
-  // Starts one, which then goes on whatever the caller does. Until the wait, its inputs must not be written to, nor its
-  // outputs used. Waits may come in any order, but not after the group has ended.
+  // Starts an operation asynchronously. It makes progress whatever the caller does. Until the returned Work has been
+  // called, the inputs must not be written to, nor the outputs used. Works may be called in any order, but not after
+  // the group has been destroyed.
   absl::StatusOr<Work> Start(Collective operation);
 
  private:
@@ -62,9 +64,9 @@ class Group {
 
   const std::unique_ptr<Communicator> communicator_;
   const GroupOptions options_;
-  // How many of each list have been made, which tells them apart.
+  // How many subgroups have been created from each list of ranks. The count gives each of them a different id.
   std::map<std::vector<int>, uint64_t> subgroups_;
-  // The last operation that was started, unless one has been run since.
+  // The last operation begun with Start(), or null if Run() has been called since.
   Work last_started_;
   // Made by the first Start().
   std::unique_ptr<SideQueue> side_;

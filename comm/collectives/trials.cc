@@ -22,7 +22,8 @@ struct Trial {
   at::Tensor expected;
 };
 
-// Small whole numbers, whose sums are exact in any order, and which differ from rank to rank and along the tensor.
+// Test data: small integers, whose sums are exact in any order, and which differ from rank to rank and along the
+// tensor.
 class Patterns {
  public:
   Patterns(const Group& group, int64_t length)
@@ -62,7 +63,7 @@ Trial MakeTrial(const Group& group, const std::string& operation, const Patterns
   return {{gathers ? AllGather(parts[rank], {output}) : AllToAll({own}, {output})}, output, at::cat(parts)};
 }
 
-// Returns the time that the calls took.
+// Runs the trial `calls` times, checks its output, and returns the time that the calls took.
 absl::StatusOr<absl::Duration> Repeat(Group& group, const Trial& trial, int64_t calls) {
   if (trial.output.defined()) trial.output.fill_(-1);
   SLUICE_RETURN_IF_ERROR(group.Run(Barrier()));
@@ -89,7 +90,7 @@ absl::StatusOr<CommProfile::Row> RunTrial(Group& group, const std::string& opera
     const int64_t length = std::max<int64_t>(1, bytes / 4 / group.size()) * group.size();
     const Patterns patterns(group, length);
     const Trial trial = MakeTrial(group, operation, patterns);
-    // The first call makes connections, and the next few show how many fit the time.
+    // The first call sets up connections. The next few estimate how many calls fit in kTrialTime.
     SLUICE_RETURN_IF_ERROR(Repeat(group, trial, 1).status());
     const int64_t few = std::clamp<int64_t>((int64_t{4} << 20) / bytes, 1, 100);
     SLUICE_ASSIGN_OR_RETURN(const absl::Duration sample, Repeat(group, trial, few));

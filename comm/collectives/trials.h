@@ -1,4 +1,4 @@
-// Times operations on a group, and checks what they deliver.
+// Benchmarks communication on a group, and checks the results.
 
 #ifndef SLUICE_COMM_COLLECTIVES_TRIALS_H_
 #define SLUICE_COMM_COLLECTIVES_TRIALS_H_
@@ -13,11 +13,13 @@
 
 namespace sluice {
 
-// "transfer", which goes back and forth between the first rank and the last, and the collectives.
+// Returns the names that RunTrial() accepts: the collectives, and "transfer", which is a ping-pong between the first
+// rank and the last.
 std::vector<std::string> TrialOperations();
 
-// Collective over two or more ranks. Repeats one of those on float32 tensors of about `bytes` for about a quarter of a
-// second. A wrong value, in the first call or the last, is kDataLoss.
+// Repeats one of TrialOperations() on fp32 tensors of about `bytes` for about a quarter of a second, and returns the
+// timing. All ranks of the group must call it, and there must be at least two. Returns kDataLoss if the first call or
+// the last delivers a wrong value.
 absl::StatusOr<CommProfile::Row> RunTrial(Group& group, const std::string& operation, int64_t bytes);
 
 }  // namespace sluice

@@ -6,7 +6,7 @@
 namespace sluice {
 namespace {
 
-// So that the caller may change the value's tensors afterwards.
+// Waits for the sends if `value` has tensors, so that the caller may modify them afterwards.
 absl::Status FlushTensorsOf(Communicator& communicator, const Value& value) {
   return TensorsOf(value).empty() ? absl::OkStatus() : communicator.Flush();
 }

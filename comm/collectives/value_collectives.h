@@ -1,5 +1,6 @@
-// Collectives over any value. They are messages through one rank, so they suit values that are small or rare. `label`
-// says what the value is, as for SendValue().
+// Gather, all-gather and broadcast for any Value, like PyTorch's object collectives. All messages go through one rank,
+// so these functions suit values that are small or rarely sent. `label` says what the value is, and must be the same on
+// all ranks.
 
 #ifndef SLUICE_COMM_COLLECTIVES_VALUE_COLLECTIVES_H_
 #define SLUICE_COMM_COLLECTIVES_VALUE_COLLECTIVES_H_
@@ -13,7 +14,7 @@
 
 namespace sluice {
 
-// Returns every rank's value on rank 0, and nothing elsewhere.
+// Returns every rank's value on rank 0, and an empty list on the other ranks.
 absl::StatusOr<std::vector<Value>> GatherValues(Communicator& communicator, const std::string& label,
                                                 const Value& value);
 

@@ -12,7 +12,7 @@
 namespace sluice {
 namespace {
 
-// For an abort, and for each part of an orderly close.
+// The time allowed for ncclCommAbort(), and for each of ncclCommFinalize() and ncclCommDestroy().
 constexpr absl::Duration kClosingTimeout = absl::Seconds(10);
 
 absl::Status NcclStatus(ncclResult_t result) {
@@ -23,8 +23,8 @@ absl::Status NcclStatus(ncclResult_t result) {
           absl::StrCat("NCCL: ", ncclGetErrorString(result), detail.empty() ? "" : ": ", detail)};
 }
 
-// Ends a communicator on a thread of its own, since that can hang. Returns false if it has not ended in time, and then
-// leaves the thread behind for the end of the process.
+// Destroys or aborts a communicator on a separate thread, since either call can hang. Returns false after
+// kClosingTimeout, and then leaves the thread running until the process exits.
 bool EndInTime(ncclResult_t (*end)(ncclComm_t), ncclComm_t communicator, int device) {
   const auto done = std::make_shared<absl::Notification>();
   std::thread([=] {
@@ -99,7 +99,7 @@ absl::Status NcclHandle::Issue(absl::FunctionRef<ncclResult_t(ncclComm_t)> calls
     const absl::MutexLock lock(mutex_);
     SLUICE_RETURN_IF_ERROR(failure_);
     SLUICE_RETURN_IF_ERROR(Record(ncclGroupStart()));
-    // The group is this thread's, and has to be closed whatever happens in it.
+    // An NCCL group belongs to this thread, and has to be ended even if a call in it fails.
     Record(calls(communicator_)).IgnoreError();
     SLUICE_RETURN_IF_ERROR(Record(ncclGroupEnd()));
   }
@@ -134,7 +134,7 @@ absl::StatusOr<bool> NcclHandle::Poll() {
 void NcclHandle::Watch() {
   absl::Status failure = session_.status();
   if (const absl::Status own = Poll().status(); failure.ok() && !own.ok()) failure = session_.Fail(own);
-  // The session has failed before any kernel is cut short, so nobody takes what those leave behind for a result.
+  // The session fails before any kernel is aborted, so that nobody mistakes an aborted kernel's output for a result.
   if (!failure.ok()) Abort(failure);
 }
 

@@ -14,37 +14,37 @@
 
 namespace sluice {
 
-// A watchdog thread reports NCCL's asynchronous errors to the session. When the session fails, it aborts the
-// communicator, which ends the kernels that would otherwise wait for a dead peer for ever.
+// Owns an ncclComm_t. A watchdog thread reports NCCL's asynchronous errors to the session. When the session fails, the
+// watchdog aborts the communicator, which ends the kernels that would otherwise wait for a dead peer for ever.
 class NcclHandle {
  public:
-  // Bad input if the library that is loaded is too old for NCCL_LAUNCH_ORDER_IMPLICIT.
+  // Returns kInvalidArgument if the loaded NCCL is older than 2.26, which NCCL_LAUNCH_ORDER_IMPLICIT needs.
   static absl::Status CheckVersion();
 
-  // One rank makes it, and tells the others.
+  // Returns the bytes of a new ncclUniqueId. One rank creates the id and sends it to the others.
   static absl::StatusOr<std::string> NewId();
 
-  // Collective over the ranks that have `id`. The current device becomes the communicator's.
+  // Creates a communicator on the current CUDA device. All ranks that share `id` must call it.
   static absl::StatusOr<std::unique_ptr<NcclHandle>> Create(Session& session, const std::string& id, int rank,
                                                             int ranks);
   ~NcclHandle();
 
-  // Runs `calls` as one group, and returns once their kernels are on their streams. Only then may an event be
-  // recorded after them, or another call be made.
+  // Runs `calls` between ncclGroupStart() and ncclGroupEnd(), and returns once their kernels are queued on their
+  // streams. Only then may an event be recorded after them, or another NCCL call be made.
   absl::Status Issue(absl::FunctionRef<ncclResult_t(ncclComm_t)> calls);
 
  private:
   explicit NcclHandle(Session& session) : session_(session) {}
 
   absl::Status Initialise(const ncclUniqueId& id, int rank, int ranks);
-  // Polls while the last call is in progress. The session's timeouts bound that.
+  // Polls while the last NCCL call is in progress. Without a deadline, the session's timeouts bound the wait.
   absl::Status Settle(absl::Duration deadline = absl::InfiniteDuration());
   // Flushes the communicator. A send can be complete on its stream while NCCL's proxy thread still holds the data,
   // which an abort would lose.
   absl::Status Finalise();
-  // OK, whether or not a call is in progress, or the first error.
+  // Remembers the first error and returns it. Both ncclSuccess and ncclInProgress count as OK.
   absl::Status Record(ncclResult_t result) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Whether a call is in progress.
+  // Returns whether an NCCL call is still in progress, or the communicator's first error.
   absl::StatusOr<bool> Poll();
   void Watch();
   void Abort(const absl::Status& cause);

@@ -25,7 +25,7 @@ std::optional<Arithmetic> ArithmeticOf(at::ScalarType dtype, Reduction reduction
   return Arithmetic{kTypes->at(dtype), reduction == Reduction::kMean ? ncclAvg : ncclSum};
 }
 
-// NCCL takes equal parts that lie end to end.
+// Whether `tensors` is one tensor that splits evenly over the ranks. NCCL needs equal shards in one contiguous buffer.
 bool IsEven(const std::vector<at::Tensor>& tensors, int ranks) {
   return tensors.size() == 1 && tensors[0].numel() > 0 && tensors[0].size(0) % ranks == 0;
 }

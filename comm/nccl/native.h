@@ -1,4 +1,4 @@
-// Maps collectives to NCCL's own.
+// Maps a Collective to NCCL's own call, such as ncclAllReduce().
 
 #ifndef SLUICE_COMM_NCCL_NATIVE_H_
 #define SLUICE_COMM_NCCL_NATIVE_H_
@@ -12,8 +12,9 @@ namespace sluice {
 
 using NcclCall = std::function<ncclResult_t(ncclComm_t, cudaStream_t)>;
 
-// Null where NCCL has none: for lists and uneven parts, for dtypes that it cannot reduce, and for what is only sends
-// and receives anyway. The choice depends on nothing that may differ between ranks that agree on the operation.
+// Returns the NCCL call for `operation`, or null if there is none: for lists and uneven shards, for dtypes that NCCL
+// cannot reduce, and for operations that are only sends and receives anyway. Ranks that agree on the operation always
+// make the same choice.
 NcclCall NativeCall(const Collective& operation, int ranks);
 
 }  // namespace sluice

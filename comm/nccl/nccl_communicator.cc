@@ -22,8 +22,8 @@ namespace {
 
 cudaStream_t Native(c10::Stream stream) { return static_cast<cudaStream_t>(stream.native_handle()); }
 
-// By UUID, since each rank may see only its own GPU, as device 0. NCCL_HOSTID makes NCCL take ranks for separate hosts,
-// which is how tests share a GPU on purpose.
+// Checks that no two ranks share a GPU. GPUs are compared by UUID, since each rank may see only its own, as device 0.
+// NCCL treats ranks with different NCCL_HOSTIDs as separate hosts, which is how tests share a GPU on purpose.
 absl::Status CheckOwnGpu(Session& session, at::Device device) {
   cudaDeviceProp properties = {};
   if (const cudaError_t error = cudaGetDeviceProperties(&properties, device.index()); error != cudaSuccess) {
@@ -43,11 +43,11 @@ absl::Status CheckOwnGpu(Session& session, at::Device device) {
   return absl::OkStatus();
 }
 
-// NCCL takes these from the environment only, and once. The user's own values stay.
+// Sets the options that NCCL reads only from the environment, and only once. Values that the user has set are kept.
 void ConfigureNccl(const std::string& interface) {
-  // "=" asks for an exact match.
+  // The prefix "=" asks NCCL for an exact match of the interface's name.
   if (!interface.empty()) setenv("NCCL_SOCKET_IFNAME", ("=" + interface).c_str(), /*overwrite=*/0);
-  // The communicators on a device then launch in the host's order, on which all ranks agree.
+  // Makes all communicators on a device launch their kernels in the host's order, on which all ranks agree.
   setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*overwrite=*/0);
 }
 
@@ -63,7 +63,7 @@ class NcclCommunicator final : public Communicator {
   NcclCommunicator(Session& session, at::Device device, Membership membership, std::shared_ptr<Mailbox> mailbox)
       : Communicator(session, device, std::move(membership)), mailbox_(std::move(mailbox)) {}
 
-  // Closing the handle must not cut short what the host has issued and the GPU has yet to do.
+  // Waits for the transfers that are still queued on the GPU, which closing the NcclHandle would cut short.
   ~NcclCommunicator() override {
     if (nccl_ == nullptr) return;
     const Session::Interruption waiting(session(), "its last transfers");
@@ -74,7 +74,8 @@ class NcclCommunicator final : public Communicator {
     }).IgnoreError();
   }
 
-  // Each group has an NCCL communicator of its own. Unlike ncclCommSplit(), this needs only its members.
+  // Creates a separate NCCL communicator for the group. Unlike with ncclCommSplit(), only the group's members take
+  // part.
   static absl::StatusOr<std::unique_ptr<Communicator>> Open(Session& session, at::Device device, Membership membership,
                                                             std::shared_ptr<Mailbox> mailbox) {
     auto communicator = std::make_unique<NcclCommunicator>(session, device, std::move(membership), std::move(mailbox));
@@ -89,7 +90,7 @@ class NcclCommunicator final : public Communicator {
   absl::Status Connect(std::span<const int> peers) override {
     for (const int peer : peers) SLUICE_RETURN_IF_ERROR(CheckPeer(*this, peer));
     return OnDevice([&] {
-      // NCCL shakes hands at the first transfer in each direction. In one group, their order does not matter.
+      // NCCL connects at the first transfer in each direction. Within one NCCL group, their order does not matter.
       std::vector<Transfer> sends;
       std::vector<Transfer> receives;
       for (const int peer : peers) {
@@ -126,7 +127,8 @@ class NcclCommunicator final : public Communicator {
     SLUICE_ASSIGN_OR_RETURN(const std::string header, Take(peer));
     return OnDevice([&]() -> absl::StatusOr<PendingMessage> {
       const c10::Stream stream = StreamFor(receive_streams_, peer);
-      // Memory from the caller's stream may still be in use there, and the receive would have to wait for that.
+      // Allocates on the receive stream. Memory from the caller's stream may still be in use there, and the receive
+      // would have to wait for that work.
       const c10::StreamGuard allocate_on(stream);
       SLUICE_ASSIGN_OR_RETURN(UnpackedMessage unpacked, UnpackMessage(header, device()));
       auto arrived = std::make_shared<c10::Event>(device().type());
@@ -166,7 +168,7 @@ class NcclCommunicator final : public Communicator {
 
   absl::Status AwaitStream(absl::Duration deadline) {
     return PollWhile([&]() -> absl::StatusOr<bool> {
-      // In this order: a stream also runs dry when an abort cuts its kernels short.
+      // Query the stream before the session: a stream also becomes idle when an abort ends its kernels.
       const bool dry = Current().query();
       SLUICE_RETURN_IF_ERROR(session().status());
       return !dry && MonotonicNow() < deadline;

@@ -1,3 +1,5 @@
+// The NCCL back end of Communicator.
+
 #ifndef SLUICE_COMM_NCCL_NCCL_COMMUNICATOR_H_
 #define SLUICE_COMM_NCCL_NCCL_COMMUNICATOR_H_
 
@@ -8,13 +10,14 @@
 
 namespace sluice {
 
-// The Transport for CUDA tensors. Two ranks on one GPU are bad input.
+// The Transport for CUDA tensors. Returns kInvalidArgument if two ranks would share one GPU.
 //
-// A header goes ahead through a Mailbox, so no rank synchronises its GPU to learn a shape, and Receive() blocks the
-// host until it has come. Each peer and direction has a stream of its own, joined to the caller's by events.
+// A message's header goes ahead over gRPC, through a Mailbox, so no rank synchronizes its GPU to learn a shape.
+// Receive() blocks the host until the header has arrived. Each peer and direction has its own stream, which events
+// order against the caller's stream.
 absl::StatusOr<std::unique_ptr<Communicator>> OpenNcclCommunicator(Session& session, at::Device device);
 
-// Its major number, or 0 if there is no such GPU.
+// Returns the major number of a GPU's compute capability, or 0 if there is no such GPU.
 int ComputeCapability(int device);
 
 }  // namespace sluice

@@ -1,4 +1,4 @@
-// What the collectives must do over every back end.
+// Conformance tests for the collectives, which run on every back end.
 #include <numeric>
 
 #include "ATen/CPUGeneratorImpl.h"
@@ -22,7 +22,8 @@ constexpr std::array kDtypes = {at::kHalf, at::kBFloat16, at::kFloat, at::kDoubl
                                 at::kInt,  at::kLong,     at::kByte,  at::kBool};
 constexpr std::array kReductions = {Reduction::kSum, Reduction::kMean, Reduction::kMin, Reduction::kMax};
 
-// On the CPU. Multiples of 12 below 64, so that in every dtype their sums and means over up to 4 ranks are exact.
+// Returns a rank's test data, on the CPU. The values are multiples of 12 below 64, so that in every dtype their sums
+// and means over up to 4 ranks are exact.
 at::Tensor Pattern(const Shape& shape, at::ScalarType dtype, int rank) {
   const at::Tensor ramp = at::arange(c10::multiply_integers(shape)).mul(rank + 1).add(rank).remainder(7).remainder(5);
   return (dtype == at::kBool ? ramp.ge(2) : ramp.mul(12).to(dtype)).view(shape);
@@ -37,7 +38,7 @@ at::Tensor Reduced(const Shape& shape, at::ScalarType dtype, int ranks, Reductio
   return all.sum(0).div(reduction == Reduction::kMean ? ranks : 1).to(dtype);
 }
 
-// One case of every operation.
+// Runs and checks every collective once, for one shape and dtype.
 class Round {
  public:
   Round(Group& group, Shape shape, at::ScalarType dtype, bool strided, bool started)
@@ -63,7 +64,7 @@ class Round {
     return strided_ ? at::stack({copy, copy}, -1).select(-1, 1) : copy;
   }
 
-  // Holds other values, until the operation fills it.
+  // Returns an output tensor that differs from `expected` until the operation fills it.
   at::Tensor Output(const std::string& name, const at::Tensor& expected) {
     return std::get<1>(results_.emplace_back(name, Place(expected.eq(0).to(dtype_)), expected));
   }
@@ -86,7 +87,7 @@ class Round {
     std::vector<at::Tensor> in;
     for (int peer = 0; peer < ranks; ++peer) {
       all.push_back(Pattern(shape_, dtype_, peer));
-      // The parts of a list may differ in size.
+      // The shards of a list may differ in size.
       gathered.push_back(Output("all-gather into a list", all.back().slice(0, peer)));
       out.push_back(Place(Own().tensor_split(ranks)[peer]));
       in.push_back(Output("all-to-all of lists", all.back().tensor_split(ranks)[rank]));
@@ -127,7 +128,7 @@ TEST_P(CollectiveTest, EveryOperationOnEveryDtypeAndShape) {
   OnGroup(GetParam(), [](Group& group) {
     int turn = 0;
     for (const at::ScalarType dtype : kDtypes) {
-      // Each dtype meets every reduction on a shape that divides, and on one that does not.
+      // Each dtype is tested with every reduction, on a shape that splits evenly and on one that does not.
       for (const Reduction reduction : kReductions) {
         for (const Shape& shape : {Shape{12, 3}, Shape{7, 5}}) {
           ++turn;
@@ -138,7 +139,7 @@ TEST_P(CollectiveTest, EveryOperationOnEveryDtypeAndShape) {
       Round(group, {1}, dtype, false, turn % 3 == 1).Run(Reduction::kMax);
       ASSERT_FALSE(testing::Test::HasFailure());
     }
-    // Larger than the pieces in which the CPU sums.
+    // This tensor is larger than the chunks in which the CPU reduces.
     Round(group, {1'100'003}, at::kFloat, false, true).Run(Reduction::kSum);
   });
 }
@@ -160,7 +161,7 @@ TEST(GroupTest, SubgroupsOverlapNestAndKeepTheirOrder) {
       EXPECT_THAT(inner->communicator().membership().ranks, testing::ElementsAre(2, 3));
       groups.push_back(std::move(inner));
     }
-    // All are in flight at once, and none takes another's data.
+    // All the groups' all-reduces are in flight at once, and none may take another's data.
     std::vector<std::pair<Work, at::Tensor>> sums;
     for (const auto& group : groups) {
       const at::Tensor sum = at::arange(3, at::device(world.device())).add(int64_t{1} << world.rank());
@@ -213,7 +214,8 @@ TEST(GroupTest, AStartedOperationGoesOnWhileItsRankIsElsewhere) {
       ASSERT_OK(session.AllGather(""));
       ASSERT_OK(work());
     } else {
-      // So rank 0's start has not waited for this rank, and its operation ends before it waits.
+      // The two barriers show that rank 0's Start() does not wait for this rank, and that the all-reduce completes
+      // before rank 0 waits for it.
       ASSERT_OK(session.AllGather(""));
       ASSERT_OK(group.Run(AllReduce(sum)));
       ASSERT_OK(group.communicator().Synchronize());
@@ -268,7 +270,7 @@ TEST(GroupTest, RanksThatDisagreeAreShownBothSides) {
             expect(AllToAll({tensor({4})}, {tensor({4})}), AllToAll({tensor({6})}, {tensor({6})}),
                    "all-to-all of float32[2] from 0 to 1 and float32[2] from 1 to 0",
                    "all-to-all of float32[3] from 0 to 1 and float32[3] from 1 to 0");
-            // Nothing has moved, so the group is as it was.
+            // The mismatches were caught before any data moved, so the group is still usable.
             Round(group, {4}, at::kFloat, false, false).Run(Reduction::kSum);
           },
           {.check = true});

@@ -190,7 +190,7 @@ TEST_P(DeathConformanceTest, AKilledRankEndsEveryWaitAndIsNamed) {
   const int victim = GetParam();
   OnCommunicators(3,
                   [&](Communicator& communicator, Session& session) {
-                    // Round the ring until it breaks, with transfers in flight when it does.
+                    // Pass messages around the ring until a rank dies, so that transfers are in flight when it does.
                     const int next = (communicator.rank() + 1) % 3, previous = (communicator.rank() + 2) % 3;
                     absl::Status status;
                     for (int round = 0; status.ok(); ++round) {

@@ -32,7 +32,7 @@ void RunRank(int rank, int ranks, const std::function<void(Session&)>& body, con
   }
 }
 
-// Without exec, since loading LibTorch takes longer than most tests do.
+// Forks a rank without exec, since loading LibTorch again would take longer than most tests do.
 pid_t StartRank(int rank, const std::function<void()>& run) {
   std::fflush(nullptr);
   const pid_t pid = fork();

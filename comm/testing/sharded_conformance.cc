@@ -1,4 +1,4 @@
-// Sharded tensors, over every back end.
+// Conformance tests for sharded tensors, which run on every back end.
 #include "ATen/ops/arange.h"
 #include "c10/core/AutogradState.h"
 #include "sluice/base/testing.h"
@@ -17,7 +17,7 @@ std::vector<ShardSpec> Specs(int ranks) {
           ShardSpec::Along(-1),    {{{0, side}, {1, side}}}, {{{-1, side}, {0}}}};
 }
 
-// No size divides, and some parts are empty.
+// The unsharded test tensor. No dimension divides evenly over several ranks, and some shards are empty.
 at::Tensor Whole(const Group& group) {
   return at::arange(5 * 7 * 3, at::device(group.device()).dtype(at::kFloat)).view({5, 7, 3});
 }

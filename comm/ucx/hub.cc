@@ -18,13 +18,13 @@ namespace {
 
 constexpr unsigned kHeaderHandler = 1;
 
-// Precedes a header.
+// The tag and sender of a message, sent in front of its header.
 struct Envelope {
   uint64_t tag;
   int64_t sender;
 };
 
-// All UCX calls, and so all callbacks, happen in a turn at `progress_`.
+// All UCX calls, and so all callbacks, happen while a UcxProgress::Turn on `progress_` is held.
 class Hub final : public UcxHub {
  public:
   Hub(int rank, std::unique_ptr<UcxWorker> worker, std::vector<std::string> addresses, bool one_host)
@@ -68,7 +68,7 @@ class Hub final : public UcxHub {
                     const std::shared_ptr<int>& in_flight) override {
     UcxProgress::Turn turn(progress_);
     SLUICE_RETURN_IF_ERROR(EnsureEndpoint(peer));
-    // Tensors first, so that the receiver finds them when the header wakes it.
+    // The tensors are sent first, so that the receiver finds them when the header wakes it.
     for (size_t i = 0; i < tensors.size(); ++i) BeginSend({peer, HashNumber(tag, i), tensors[i]}, in_flight);
     Begin({.peer = peer, .pending = in_flight, .envelope = {tag, rank_}, .header = std::move(header)},
           [&](Operation& operation, ucp_request_param_t& parameters) {
@@ -109,14 +109,14 @@ class Hub final : public UcxHub {
  private:
   struct Arrival {
     Message message;
-    // Tensors still on their way.
+    // How many of the message's tensors have not arrived yet.
     std::shared_ptr<int> pending = std::make_shared<int>();
   };
 
   // A UCX request in flight, with the memory that it uses.
   struct Operation {
     int peer;
-    // The count that it is part of.
+    // The counter of unfinished requests that includes this request.
     std::shared_ptr<int> pending;
     at::Tensor tensor;
     bool receives;
@@ -215,7 +215,8 @@ class Hub final : public UcxHub {
     return failure_;
   }
 
-  // Allocates the tensors of the messages whose headers have come, and asks for them. Returns whether there were any.
+  // Allocates the tensors of the messages whose headers have arrived, and posts their receives. Returns whether there
+  // were any such messages.
   bool AcceptMessages() {
     if (headers_.empty()) return false;
     for (const auto& [envelope, header] : std::exchange(headers_, {})) {
@@ -258,7 +259,7 @@ class Hub final : public UcxHub {
   std::list<Operation> operations_;
   std::list<Operation> ended_;
   std::vector<std::pair<Envelope, std::string>> headers_;
-  // By tag, until collected.
+  // Incoming messages by tag, kept until Collect() takes them.
   std::unordered_map<uint64_t, Arrival> arrivals_;
   std::unique_ptr<UcxWorker> worker_;
   UcxProgress progress_;

@@ -10,8 +10,9 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// A few times what it costs to sleep and be woken.
-constexpr std::chrono::microseconds kPatience(200);
+// How long a caller polls without progress before it sleeps: a few times the cost of sleeping and being woken.
+constexpr std::chrono::microseconds kSpinTime(200);
+// How long callers must be away before the background thread takes over.
 constexpr std::chrono::milliseconds kAbsence(1);
 
 }  // namespace
@@ -36,7 +37,7 @@ void UcxProgress::Turn::Await(absl::FunctionRef<bool()> done) {
     progress_.visited_ = true;
     if (progress_.Poll()) {
       moved = Clock::now();
-    } else if (Clock::now() - moved < kPatience) {
+    } else if (Clock::now() - moved < kSpinTime) {
       lock_.unlock();
       std::this_thread::yield();
       lock_.lock();
@@ -86,7 +87,7 @@ void UcxProgress::Background() {
       poll(&event, 1, -1);
       fruitless_rounds = 0;
     } else if (fruitless_rounds > 4) {
-      // The worker cannot be armed while a peer's queue is full. Leave the core to compute.
+      // The worker cannot be armed while a peer's queue is full. Sleep briefly, to leave the core to computation.
       std::this_thread::sleep_for(std::chrono::microseconds(50));
     }
     lock.lock();

@@ -1,4 +1,4 @@
-// Decides who drives a UCX worker, which moves nothing by itself.
+// Decides which thread calls ucp_worker_progress(), without which a UCX worker transfers nothing.
 
 #ifndef SLUICE_COMM_UCX_PROGRESS_H_
 #define SLUICE_COMM_UCX_PROGRESS_H_
@@ -14,20 +14,21 @@
 
 namespace sluice {
 
-// A caller that waits drives the worker itself, since waking another thread costs many times a small transfer. It
-// offers its core to others between polls, and goes to sleep once nothing has moved for a moment. When callers sleep,
-// or have been away for a millisecond, a background thread takes over, and that one sleeps between events.
+// A caller that waits polls the worker itself, since waking another thread costs many times as much as a small
+// transfer. The caller yields its core between polls, and sleeps after 200 microseconds without progress. When callers
+// sleep, or have been away for a millisecond, a background thread takes over the polling. The background thread sleeps
+// between events.
 class UcxProgress {
  public:
-  // Sole use of the worker, and of whatever its callbacks touch, for as long as it lives.
+  // A scoped lock on the worker, and on whatever the worker's callbacks touch.
   class Turn {
    public:
     explicit Turn(UcxProgress& progress);
     ~Turn();
 
-    // Others may have turns meanwhile.
+    // Makes progress until `done` returns true. The lock is released at times, so other threads may take turns.
     void Await(absl::FunctionRef<bool()> done);
-    // Has the background thread take over at once.
+    // Makes the background thread take over the polling at once.
     void HandOver();
 
    private:
@@ -39,7 +40,7 @@ class UcxProgress {
   UcxProgress(const UcxWorker& worker, std::function<bool()> follow_up)
       : worker_(worker), follow_up_(std::move(follow_up)) {}
 
-  // The background thread. Stop() must come before the worker ends.
+  // Start and stop the background thread. Stop() must be called before the worker is destroyed.
   void Start();
   void Stop();
 
@@ -54,9 +55,9 @@ class UcxProgress {
   std::condition_variable for_sleepers_;
   std::condition_variable for_background_;
   int sleepers_ = 0;
-  // Whether a caller has been here since the background thread last looked.
+  // Whether a caller has used the worker since the background thread last looked.
   bool visited_ = false;
-  // Whether that thread sleeps on the worker's event, which tells only of what happened since it was armed.
+  // Whether the background thread sleeps on the worker's event, which reports only what happened since it was armed.
   bool armed_ = false;
   bool stopping_ = false;
   std::thread thread_;

@@ -55,7 +55,8 @@ class UcxCommunicator final : public Communicator {
  private:
   enum Lane : uint8_t { kMessages, kExchanges };
 
-  // Both ends count alike, which gives the order that the hub lacks.
+  // Returns the tag of the next transfer between two ranks. Both ends derive it from matching counters, which provides
+  // the ordering that UcxHub lacks.
   uint64_t NextTag(Lane lane, int sender, int receiver) {
     uint64_t& count = sender == rank() ? counts_[receiver][lane].sent : counts_[sender][lane].received;
     return HashNumber(HashNumber(HashNumber(membership().id, lane), sender), count++);
@@ -67,7 +68,7 @@ class UcxCommunicator final : public Communicator {
   };
 
   const std::shared_ptr<UcxHub> hub_;
-  // By peer and lane.
+  // The numbers of transfers so far, indexed by peer and Lane.
   std::vector<std::array<Counts, 2>> counts_;
   const std::shared_ptr<int> sends_ = std::make_shared<int>();
 };

@@ -15,20 +15,21 @@ extern "C" {
 #include "ucs/debug/debug.h"
 }
 
-// UCX calls this while it is being loaded, before any other code of ours can run. Its own version then patches mmap and
-// its kin, which we do not need and which takes longer than loading LibTorch.
+// Interposes a function that UCX calls while it is being loaded, before any other code of ours can run. By default UCX
+// then patches mmap and related calls with memory hooks, which we do not need and which takes longer than loading
+// LibTorch.
 extern "C" void ucm_set_global_opts(const ucm_global_config_t* ucm_opts) {
   ucm_global_config_t options = *ucm_opts;
   options.enable_events = 0;
-  // If a program has put UCX ahead of us, nothing calls this one.
+  // Forwards to UCX's own definition. If a program links UCX ahead of Sluice, this wrapper is never called.
   reinterpret_cast<decltype(&ucm_set_global_opts)>(dlsym(RTLD_NEXT, "ucm_set_global_opts"))(&options);
 }
 
 namespace sluice {
 namespace {
 
-// Merely loading UCX takes over SIGHUP, and perhaps the fatal signals. This gives them back. If a program links UCX
-// ahead of us, it also keeps that from patching any more.
+// Merely loading UCX installs handlers for SIGHUP, and perhaps for the fatal signals. This initializer removes them. If
+// a program links UCX ahead of Sluice, the initializer also stops UCX from installing more memory hooks.
 [[maybe_unused]] const bool kUcxTamed = [] {
   if (ucs_global_opts.debug_signo > 0) ucs_debug_disable_signal(static_cast<int>(ucs_global_opts.debug_signo));
   const bool traps = (ucs_global_opts.handle_errors & ~UCS_BIT(UCS_HANDLE_ERROR_NONE)) != 0;
@@ -39,7 +40,7 @@ namespace {
   return true;
 }();
 
-// The interface, and the RDMA devices behind it.
+// Returns a value for UCX_NET_DEVICES: the network interface, and the RDMA devices behind it.
 std::string DevicesOf(const std::string& interface) {
   std::string devices = interface;
   std::error_code ignored;
@@ -53,9 +54,9 @@ std::string DevicesOf(const std::string& interface) {
 absl::Status Configure(ucp_config_t* config, bool shared_memory_only, const std::string& interface) {
   std::vector<std::pair<std::string, std::string>> settings = {
       {"TLS", shared_memory_only ? "sm,self" : "^cuda"},
-      // Shared memory is passed over for endpoints that report a dead peer, unless it is told to detect one.
+      // UCX skips shared memory for endpoints that must report a dead peer, unless this option is on.
       {"MM_ERROR_HANDLING", "y"},
-      // Both caches depend on the memory hooks.
+      // The registration cache and the memory type cache both depend on the memory hooks, which are disabled.
       {"RCACHE_ENABLE", "n"},
       {"MEMTYPE_CACHE", "n"},
   };

@@ -11,19 +11,21 @@
 
 namespace sluice {
 
+// Converts a UCX status. An error becomes kInternal, with the message "UCX failed <doing>: <reason>".
 absl::Status UcxStatus(ucs_status_t status, std::string_view doing);
 
-// For one thread at a time.
+// Owns a UCX context and its worker. Only one thread at a time may use it.
 class UcxWorker {
  public:
-  // With `shared_memory_only` it opens no socket. The user's own UCX_TLS and UCX_NET_DEVICES win over both arguments.
+  // Creates a worker that uses the network interface `interface`, or any if that is empty. With `shared_memory_only`
+  // the worker opens no socket. The user's own UCX_TLS and UCX_NET_DEVICES override both arguments.
   static absl::StatusOr<std::unique_ptr<UcxWorker>> Create(bool shared_memory_only, const std::string& interface);
   ~UcxWorker();
 
   ucp_worker_h get() const { return worker_; }
-  // What a peer needs to make an endpoint.
+  // The worker's address, which a peer needs to create an endpoint.
   const std::string& address() const { return address_; }
-  // Readable when an armed worker has events.
+  // A file descriptor that becomes readable when the worker is armed and has events.
   int event_fd() const { return event_fd_; }
 
  private:

@@ -21,7 +21,7 @@ TEST(UcxWorkerTest, LeavesSignalsAlone) {
 
 TEST(UcxWorkerTest, LeavesMmapAlone) {
   ASSERT_OK(UcxWorker::Create(/*shared_memory_only=*/true, ""));
-  // UCX would overwrite its first instruction with a jump.
+  // UCX's memory hooks would overwrite the first instruction of mmap with a jump.
   EXPECT_NE(*static_cast<const uint8_t*>(dlsym(RTLD_NEXT, "mmap")), 0xE9);
 }
 
