@@ -10,7 +10,7 @@
 namespace sluice {
 
 absl::StatusOr<Bpe> Bpe::Parse(const Json& model) {
-  // The oldest files name no type.
+  // The oldest tokenizer.json files name no model type.
   const std::string type = model.value("type", model.contains("merges") ? "BPE" : "not BPE");
   if (type != "BPE") return BadInput("its model is ", type, ", and only BPE is supported");
   for (const char* name : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
@@ -67,7 +67,7 @@ std::vector<int32_t> Bpe::Symbols(std::string_view word) const {
 
 void Bpe::Encode(std::string_view word, std::vector<int32_t>& ids) const {
   if (const std::optional<int32_t> whole = ignores_merges_ ? Find(word) : std::nullopt) return ids.push_back(*whole);
-  // A linked list, in which a symbol that has been merged into the one before it is kGone.
+  // The symbols form a doubly linked list. A symbol that has been merged into the one before it is set to kGone.
   constexpr int32_t kGone = -1;
   std::vector<int32_t> symbols = Symbols(word);
   const int size = static_cast<int>(symbols.size());
@@ -78,7 +78,7 @@ void Bpe::Encode(std::string_view word, std::vector<int32_t>& ids) const {
     const auto found = merges_.find(std::pair(symbols[place], symbols[links[place].second]));
     return found == merges_.end() ? nullptr : &found->second;
   };
-  // By rank, and then from the left.
+  // The candidate merges, lowest merge rank first and then leftmost first.
   std::priority_queue<std::pair<int32_t, int>, std::vector<std::pair<int32_t, int>>, std::greater<>> queue;
   const auto offer = [&](int place) {
     if (const Merge* merge = merge_at(place)) queue.emplace(merge->rank, place);

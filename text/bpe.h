@@ -1,4 +1,4 @@
-// Byte-pair encoding of one word.
+// Byte-pair encoding (BPE) of one pre-tokenized word.
 
 #ifndef SLUICE_TEXT_BPE_H_
 #define SLUICE_TEXT_BPE_H_
@@ -18,10 +18,12 @@ namespace sluice {
 
 class Bpe {
  public:
-  // From the "model" of tokenizer.json. It may throw Json's exceptions.
+  // Parses the "model" object of tokenizer.json. Returns kInvalidArgument if the model is unsupported or inconsistent,
+  // and may throw Json's exceptions if it is malformed.
   static absl::StatusOr<Bpe> Parse(const Json& model);
 
-  // A character that the vocabulary lacks becomes its bytes, or the unknown token, or else nothing.
+  // Appends the token ids of `word` to `ids`. A character that the vocabulary lacks becomes its byte tokens
+  // (byte_fallback), or else the unknown token, or else is dropped.
   void Encode(std::string_view word, std::vector<int32_t>& ids) const;
 
   std::optional<int32_t> Find(std::string_view token) const;
@@ -40,7 +42,7 @@ class Bpe {
   std::optional<int32_t> unknown_;
   bool fuses_unknowns_ = false;
   bool byte_fallback_ = false;
-  // A word that is a token is taken whole.
+  // ignore_merges in tokenizer.json: a word that is in the vocabulary becomes that one token, without any merges.
   bool ignores_merges_ = false;
 };
 

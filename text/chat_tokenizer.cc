@@ -18,7 +18,7 @@ absl::StatusOr<Json> ReadIfThere(const fs::path& path) {
   return exists(path, ignored) ? ReadJsonObject(path) : Json::object();
 }
 
-// It is text, or a list of named ones.
+// Returns the default template, given chat_template of tokenizer_config.json: a string or a list of named templates.
 std::string DefaultTemplate(const Json& given) {
   if (given.is_string()) return given;
   for (const Json& each : given) {
@@ -28,6 +28,7 @@ std::string DefaultTemplate(const Json& given) {
   return "";
 }
 
+// Returns the earliest offset at which one of `markers` ends, searching from `from`, or npos if none is found.
 size_t EndOfFirst(const std::string& text, size_t from, const std::vector<std::string>& markers) {
   size_t end = std::string::npos;
   for (const std::string& marker : markers) {
@@ -68,8 +69,8 @@ std::vector<fs::path> ChatTokenizer::FilesIn(const fs::path& folder) {
 }
 
 absl::StatusOr<ChatTokenizer> ChatTokenizer::Open(const fs::path& folder, const fs::path& chat_template) {
-  ChatTokenizer language;
-  language.tokenizer_ = Tokenizer::Bytes();
+  ChatTokenizer result;
+  result.tokenizer_ = Tokenizer::Bytes();
   Json config = Json::object();
   std::error_code ignored;
   if (!folder.empty()) {
@@ -82,27 +83,27 @@ absl::StatusOr<ChatTokenizer> ChatTokenizer::Open(const fs::path& folder, const 
       return BadInput(text.ok() ? file.string() + ": " : "", tokenizer.status().message(),
                       "; give data as tokens instead, such as JSONL with input_ids, or set data.tokenizer to bytes");
     }
-    language.tokenizer_ = *std::move(tokenizer);
+    result.tokenizer_ = *std::move(tokenizer);
     SLUICE_ASSIGN_OR_RETURN(Json older, ReadIfThere(folder / "special_tokens_map.json"));
     SLUICE_ASSIGN_OR_RETURN(Json model, ReadIfThere(folder / "config.json"));
     for (const std::string name : {"bos", "eos", "unk", "pad"}) {
       Json token = config[name + "_token"].is_null() ? older[name + "_token"] : config[name + "_token"];
       if (token.is_object()) token = Json(token["content"]);
-      // GPT-2's folder names its end token only there.
+      // GPT-2's folder names its EOS token only in config.json.
       if (const Json& id = model[name + "_token_id"]; name == "eos" && token.is_null() && id.is_number_unsigned())
-        token = language.tokenizer_->Decode(id);
-      if (token.is_string()) language.special_tokens_[name + "_token"] = token.get<std::string>();
+        token = result.tokenizer_->Decode(id);
+      if (token.is_string()) result.special_tokens_[name + "_token"] = token.get<std::string>();
     }
-    language.end_token_ = language.tokenizer_->Find(language.special_tokens_.value("eos_token", ""));
+    result.end_token_ = result.tokenizer_->Find(result.special_tokens_.value("eos_token", ""));
   }
   const fs::path file = chat_template.empty() && !folder.empty() ? folder / "chat_template.jinja" : chat_template;
   if (!chat_template.empty() || exists(file, ignored)) {
     SLUICE_ASSIGN_OR_RETURN(const std::string source, ReadTemplate(file));
-    language.ReadChat(source, file);
+    result.ReadChat(source, file);
   } else {
-    language.ReadChat(DefaultTemplate(config["chat_template"]), folder / "tokenizer_config.json");
+    result.ReadChat(DefaultTemplate(config["chat_template"]), folder / "tokenizer_config.json");
   }
-  return language;
+  return result;
 }
 
 void ChatTokenizer::ReadChat(const std::string& source, const std::string& origin) {
@@ -162,7 +163,8 @@ absl::StatusOr<Tokenizer::Encoding> ChatTokenizer::EncodeChat(const OrderedJson&
   for (size_t start = 0; !to_answer && (start = EndOfFirst(*text, start, openers_)) != std::string::npos;) {
     if (std::string_view(*text).substr(start).starts_with("[TOOL_RESULTS]")) continue;
     const size_t end = EndOfFirst(*text, start, closers_);
-    // Mistral's opener also follows a question that nobody answers, and some templates always open another turn.
+    // An opener may have no closer: Mistral's also follows an unanswered question, and some templates always open
+    // another turn.
     if (end != std::string::npos) marks.insert(marks.end(), {start, end});
   }
   const auto turns =

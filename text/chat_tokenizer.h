@@ -18,30 +18,33 @@
 
 namespace sluice {
 
-// The text of a Jinja file.
+// Reads a Jinja template file as UTF-8. Returns kInvalidArgument if it is not text or is larger than 1 MiB.
 absl::StatusOr<std::string> ReadTemplate(const std::filesystem::path& path);
 
-// Every failure is bad input.
+// Tokenizes plain text and chats as AutoTokenizer of `transformers` does. Every error is kInvalidArgument.
 class ChatTokenizer {
  public:
   // The files that Open() reads, where they exist.
   static std::vector<std::filesystem::path> FilesIn(const std::filesystem::path& folder);
-  // Without a folder, each byte is a token. `chat_template`, if it is not empty, is a file that replaces the folder's.
+  // Loads the tokenizer of a Hugging Face model folder. If `folder` is empty, each byte is a token. `chat_template`, if
+  // it is not empty, is a file that replaces the folder's chat template.
   static absl::StatusOr<ChatTokenizer> Open(const std::filesystem::path& folder,
                                             const std::filesystem::path& chat_template = {});
 
   Tokenizer& tokenizer() const { return *tokenizer_; }
-  // That which ends a document.
+  // The id of the EOS token, which ends a document, if the tokenizer has one.
   std::optional<int32_t> end_token() const { return end_token_; }
+  // Whether there is a usable chat template.
   bool has_chat() const { return render_.ok(); }
-  // Those that end the assistant's turn, if it has a chat.
+  // Returns the ids of the tokens that end an assistant's turn, such as <|im_end|>, if there is a chat template.
   std::vector<int32_t> EndsOfTurn() const;
 
-  // With what the tokenizer puts around a text.
+  // Like Tokenizer::Encode(), but adds the special tokens that the tokenizer puts around a text, such as BOS.
   absl::StatusOr<Tokenizer::Encoding> EncodeText(const std::string& text, std::span<const size_t> marks = {}) const;
 
-  // The ids of apply_chat_template(). Its marks come in pairs, around each of the assistant's turns and its end token.
-  // `tools` may be null. `to_answer` adds the start of another turn, and gives no marks.
+  // Returns the ids that apply_chat_template() gives. The result's marks come in pairs: the start and end of each
+  // assistant turn, including its end token. `tools` may be null. `to_answer` is add_generation_prompt: it appends the
+  // start of another assistant turn, and the result then has no marks.
   absl::StatusOr<Tokenizer::Encoding> EncodeChat(const OrderedJson& messages, const OrderedJson& tools,
                                                  bool to_answer) const;
 
@@ -49,13 +52,13 @@ class ChatTokenizer {
   void ReadChat(const std::string& source, const std::string& origin);
 
   std::shared_ptr<Tokenizer> tokenizer_;
-  // Such as bos_token, for the template.
+  // The special tokens by name, such as bos_token, which become variables of the template.
   OrderedJson special_tokens_ = OrderedJson::object();
   std::optional<int32_t> end_token_;
-  // A failure matters only to one who has messages.
+  // The compiled chat template, or why there is none. The error is reported only when a chat is encoded.
   absl::StatusOr<jinja::Template> render_;
   bool shows_tools_ = false;
-  // What may stand before an assistant's turn, and what may end it.
+  // The strings that may come right before an assistant's turn, and the strings that may end it.
   std::vector<std::string> openers_;
   std::vector<std::string> closers_;
 };

@@ -19,7 +19,7 @@ namespace {
 
 using enum Token::Kind;
 
-// These two bound the depth of the stack.
+// kMaxDepth and kMaxSourceBytes together bound the depth of the call stack.
 constexpr int kMaxDepth = 64;
 constexpr size_t kMaxSourceBytes = 64 << 10;
 
@@ -31,7 +31,7 @@ struct State {
     return nullptr;
   }
 
-  // Each turn of a loop has its own.
+  // The variable scopes, innermost last. Each iteration of a loop has its own scope.
   std::vector<std::map<std::string, Value>> scopes;
   std::string output;
 };
@@ -70,7 +70,7 @@ void Loop(State& state, const std::vector<std::string>& names, const Value& over
   }
 }
 
-// By recursive descent, into closures.
+// A recursive-descent parser that compiles a template into closures.
 class Parser {
  public:
   explicit Parser(std::string_view source) : tokens_(Lex(source)) {}
@@ -114,7 +114,7 @@ class Parser {
     return absl::Cleanup([this] { --depth_; });
   }
 
-  // Up to a tag that it does not know, which is the caller's.
+  // Parses statements up to the first tag that starts none, such as endif, and leaves that tag to the caller.
   Statement Block() {
     const auto guard = Descend();
     std::vector<Statement> statements;
@@ -193,7 +193,7 @@ class Parser {
     return [=](State& state) { return IsTrue(condition(state)) ? value(state) : otherwise(state); };
   }
 
-  // The first operand that decides it.
+  // Parses a short-circuiting `and` or `or`. As in Python, its value is the first operand that decides the result.
   Expression Logical(std::string_view word, Expression (Parser::*operand)()) {
     std::vector<Expression> operands = {(this->*operand)()};
     while (Take(word)) operands.push_back((this->*operand)());
@@ -243,7 +243,7 @@ class Parser {
     return left;
   }
 
-  // In brackets, if there are any.
+  // Parses an argument list in parentheses, if one follows.
   std::function<Arguments(State&)> ArgumentList() {
     std::vector<std::pair<std::string, Expression>> given;
     for (bool more = Take("("); more && !Take(")");) {
@@ -303,7 +303,7 @@ class Parser {
     };
   }
 
-  // After its opening bracket.
+  // Parses a list or dict literal whose opening bracket has been consumed.
   Expression Collection(std::string_view end) {
     std::vector<std::pair<Expression, Expression>> items;
     while (!Take(end)) {
@@ -362,7 +362,7 @@ absl::StatusOr<Template> Compile(std::string_view source) {
     return BadInput(error.what());
   }
   return [body](const OrderedJson& variables) -> absl::StatusOr<std::string> {
-    // Templates ask whether this function is defined.
+    // strftime_now gets a placeholder variable, because templates test whether it is defined before they call it.
     State state;
     state.scopes.emplace_back()["strftime_now"] = true;
     for (const auto& [name, value] : variables.items()) state.scopes[0][name] = value;

@@ -1,4 +1,5 @@
-// The part of Jinja that chat templates use: if, for and set, over JSON values. The rest is refused by name.
+// The subset of Jinja that chat templates use: if, for and set, over JSON values. Any other feature gives an error that
+// names it.
 
 #ifndef SLUICE_TEXT_JINJA_H_
 #define SLUICE_TEXT_JINJA_H_
@@ -12,9 +13,11 @@
 
 namespace sluice::jinja {
 
-// From an object of variables to the text. Every failure is bad input.
+// A compiled template, which renders text from a JSON object of variables. Every error is kInvalidArgument.
 using Template = std::function<absl::StatusOr<std::string>(const OrderedJson& variables)>;
 
+// Parses a template. Returns kInvalidArgument for a syntax error, an unsupported statement or a source over 64 KiB.
+// Unsupported filters, tests, methods and functions are reported only when rendering reaches them.
 absl::StatusOr<Template> Compile(std::string_view source);
 
 }  // namespace sluice::jinja

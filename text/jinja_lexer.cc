@@ -43,7 +43,8 @@ Token TakeToken(std::string_view& rest) {
   return token;
 }
 
-// From after a tag's opening to after its end. Returns the sign before that: -, + or none.
+// Lexes the rest of a tag, including its closing delimiter `end`. Returns the whitespace control sign before the
+// delimiter: '-', '+', or '\0' if there is none.
 char TakeTag(std::string_view& rest, const std::string& end, std::vector<Token>& tokens) {
   for (int braces = 0; !(rest = absl::StripLeadingAsciiWhitespace(rest)).empty();) {
     const char sign = rest[0] == '-' || rest[0] == '+' ? rest[0] : '\0';

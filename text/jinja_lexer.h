@@ -1,4 +1,5 @@
-// Cuts a template into tokens, with the white space rules that `transformers` sets: trim_blocks and lstrip_blocks.
+// Splits a Jinja template into tokens, with the whitespace rules that `transformers` sets: trim_blocks and
+// lstrip_blocks.
 
 #ifndef SLUICE_TEXT_JINJA_LEXER_H_
 #define SLUICE_TEXT_JINJA_LEXER_H_
@@ -24,7 +25,7 @@ struct Token {
   std::string text;
 };
 
-// The last is kEnd. It throws std::runtime_error.
+// Returns the template's tokens, of which the last is kEnd. Throws std::runtime_error if the source is malformed.
 std::vector<Token> Lex(std::string_view source);
 
 }  // namespace sluice::jinja

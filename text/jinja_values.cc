@@ -35,7 +35,7 @@ std::string Strip(std::string_view text, const Value& set, bool left, bool right
   return absl::StrJoin(first, last, "");
 }
 
-// With Python's spaces.
+// Serializes JSON on one line, with a space after each comma and colon, as Python's json.dumps() does.
 std::string OneLine(const Value& value) {
   if (!value.is_structured()) return value.dump();
   std::vector<std::string> items;
@@ -51,7 +51,7 @@ Value Pairs(const Value& value) {
   return pairs;
 }
 
-// select, reject, selectattr and rejectattr.
+// Implements the filters select, reject, selectattr and rejectattr.
 Value Select(const std::string& name, const Value& value, const Arguments& arguments) {
   const size_t first = name.ends_with("attr") ? 1 : 0;
   const Value test = arguments.Get(first, "");

@@ -21,7 +21,7 @@ std::string ErrorText(int code) {
 }  // namespace
 
 absl::StatusOr<Pattern> Pattern::Compile(const std::string& expression, bool literal) {
-  // The files are written for Oniguruma, whose \s, unlike PCRE2's, leaves out U+180E.
+  // The patterns in tokenizer.json are written for Oniguruma, whose \s, unlike PCRE2's, leaves out U+180E.
   const std::string text =
       literal ? expression
               : absl::StrReplaceAll(
@@ -32,7 +32,7 @@ absl::StatusOr<Pattern> Pattern::Compile(const std::string& expression, bool lit
       pcre2_compile(reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(),
                     PCRE2_UTF | (literal ? PCRE2_LITERAL : PCRE2_UCP | PCRE2_MULTILINE), &error, &place, nullptr);
   if (code == nullptr) return BadInput("the pattern ", expression, " cannot be used: ", ErrorText(error));
-  // Where that is not allowed, it is interpreted.
+  // If JIT compilation is not allowed, PCRE2 interprets the pattern instead.
   pcre2_jit_compile(code, PCRE2_JIT_COMPLETE);
   Pattern pattern;
   pattern.code_ = std::shared_ptr<pcre2_code>(code, pcre2_code_free);

@@ -14,10 +14,11 @@ namespace sluice {
 
 class Pattern {
  public:
+  // Compiles a regular expression, or a plain string if `literal` is set. A bad expression gives kInvalidArgument.
   static absl::StatusOr<Pattern> Compile(const std::string& expression, bool literal = false);
 
-  // Calls `visit` with each match and each stretch between them, in order, but never with an empty one. It throws if
-  // the expression runs out of room.
+  // Splits `text`, and calls `visit` in order with each match and each span between matches, but never with an empty
+  // one. Throws std::runtime_error if matching fails, as when it exceeds PCRE2's resource limits.
   void Cut(std::string_view text, const std::function<void(std::string_view part, bool matches)>& visit) const;
 
  private:

@@ -13,7 +13,8 @@ namespace {
 
 constexpr size_t kBlockBytes = 1 << 18;
 
-// Both append whole characters for as long as they are valid, and return how many bytes they took.
+// TakeUtf8() and TakeUtf16() append whole characters to `out` as UTF-8 for as long as the input is valid, and return
+// how many bytes they consumed.
 size_t TakeUtf8(std::string_view bytes, std::string& out) {
   const size_t length = ValidUtf8Length(bytes);
   out.append(bytes.substr(0, length));
@@ -42,7 +43,7 @@ size_t TakeUtf16(std::string_view bytes, bool big_endian, std::string& out) {
 
 bool IsUtf16(std::string_view bytes) {
   if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) return true;
-  // Without a mark, only JSON is plain enough to tell from 16-bit tokens.
+  // Without a byte order mark, only JSON can be told reliably from a binary file of 16-bit token ids.
   return bytes.starts_with(std::string_view("{\0\"\0", 4)) || bytes.starts_with(std::string_view("\0{\0\"", 4));
 }
 
@@ -64,7 +65,7 @@ absl::Status ForEachBlock(const std::filesystem::path& path,
       return BadInput(path.string(), ":", line, ": not valid ", wide ? "UTF-16" : "UTF-8", "; save the file as UTF-8");
     file.Evict(block.substr(0, taken));
     rest.remove_prefix(taken);
-    // Its LF may start the next block.
+    // A trailing CR is held back, since its LF may start the next block.
     const bool held = text.ends_with('\r') && !rest.empty();
     if (held) text.pop_back();
     absl::StrReplaceAll({{"\r\n", "\n"}}, &text);

@@ -1,4 +1,4 @@
-// Reads a text file as people save them, a block at a time.
+// Reads a UTF-8 or UTF-16 text file, a block at a time.
 
 #ifndef SLUICE_TEXT_TEXT_FILE_H_
 #define SLUICE_TEXT_TEXT_FILE_H_
@@ -15,8 +15,9 @@ namespace sluice {
 // Whether the bytes are the start of UTF-16 text, with or without a byte order mark.
 bool IsUtf16(std::string_view bytes);
 
-// Gives `visit` valid UTF-8, without a byte order mark and with LF for CRLF, and how many of the file's bytes that
-// took. The file is UTF-8 or UTF-16. Anything else is bad input that names the line.
+// Calls `visit` with each block of the file as valid UTF-8, and with the number of the file's bytes that the block came
+// from. A byte order mark is removed, and CRLF becomes LF. If the file is not UTF-8 or UTF-16 text, returns a
+// kInvalidArgument that names the line.
 absl::Status ForEachBlock(const std::filesystem::path& path,
                           const std::function<absl::Status(std::string_view text, int64_t bytes)>& visit);
 

@@ -19,7 +19,8 @@ namespace {
 constexpr size_t kMostCachedWords = 200'000;
 constexpr size_t kLongestCachedWord = 64;
 
-// Tokens that are found in the text before anything else is done to it. Of those at one place, the longest wins.
+// The added_tokens of tokenizer.json, which are matched in the text before pre-tokenization and BPE. If several start
+// at one position, the longest wins.
 class AddedTokens {
  public:
   struct Token {
@@ -38,7 +39,7 @@ class AddedTokens {
     list.insert(place, std::move(token));
   }
 
-  // Calls `visit` with each of them and its id, and with each stretch between them.
+  // Splits `text`, and calls `visit` with each added token and its id, and with each span between them and no id.
   void Cut(std::string_view text, const std::function<void(std::string_view, std::optional<int32_t>)>& visit) const {
     size_t done = 0;
     for (size_t place = 0; place < text.size();) {
@@ -164,11 +165,11 @@ class BpeTokenizer final : public Tokenizer {
 
   Bpe bpe_;
   WordSplitter splitter_;
-  // Those that are looked for before the normalizer, and after it.
+  // The added tokens that are matched before the normalizer runs, and those that are matched after it.
   AddedTokens raw_;
   AddedTokens normalized_;
   absl::flat_hash_map<std::string, int32_t> added_ids_;
-  // With whether it was added.
+  // For each id, the token's text and whether it is an added token.
   absl::flat_hash_map<int32_t, std::pair<std::string, bool>> spellings_;
   std::vector<int32_t> prefix_;
   std::vector<int32_t> suffix_;
@@ -203,8 +204,8 @@ absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Parse(std::string_view jso
 
 std::unique_ptr<Tokenizer> Tokenizer::Bytes() { return std::make_unique<ByteTokenizer>(); }
 
-// No pattern in use joins a letter to the space or the CJK stop or comma after it, or a lone line break to the letter
-// after that.
+// A split is safe where no pre-tokenizer pattern in use matches across it: between a letter and a following space, CJK
+// full stop or CJK comma, or between a lone line break and a following letter.
 size_t Tokenizer::SafeCut(std::string_view text) {
   for (size_t place = text.size() - std::min<size_t>(text.size(), 1); place > 1; --place) {
     const std::string_view before = text.substr(0, place);

@@ -1,4 +1,4 @@
-// UTF-8.
+// UTF-8 encoding and decoding, character classes and Unicode normalization.
 
 #ifndef SLUICE_TEXT_UNICODE_H_
 #define SLUICE_TEXT_UNICODE_H_
@@ -10,24 +10,24 @@
 
 namespace sluice {
 
-// Of the longest start that is valid.
+// Returns the length in bytes of the longest prefix of `text` that is valid UTF-8.
 size_t ValidUtf8Length(std::string_view text);
 void AppendUtf8(char32_t code, std::string& out);
 
-// The rest take valid text.
+// All functions below require valid UTF-8. FirstCode() and LastCode() return a code point.
 std::vector<std::string_view> Characters(std::string_view text);
 char32_t FirstCode(std::string_view text);
 char32_t LastCode(std::string_view text);
 
-// By the White_Space property.
+// Whether a code point has Unicode's White_Space property.
 bool IsSpace(char32_t code);
-// A letter, a mark, a digit or a connector such as the underscore.
+// Whether a code point is a letter, a mark, a digit or a connector such as the underscore.
 bool IsWordCharacter(char32_t code);
-// The number of bytes at that end whose characters all pass.
+// Return the length in bytes of the longest prefix, or suffix, whose characters all satisfy `passes`.
 size_t LeadingBytes(std::string_view text, bool (*passes)(char32_t));
 size_t TrailingBytes(std::string_view text, bool (*passes)(char32_t));
 
-// `form` is NFC, NFD, NFKC or NFKD.
+// Returns `text` in the Unicode normalization form `form`, which is NFC, NFD, NFKC or NFKD.
 std::string Normalize(std::string_view text, std::string_view form);
 
 }  // namespace sluice

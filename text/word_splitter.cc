@@ -13,10 +13,11 @@
 namespace sluice {
 namespace {
 
-// GPT-2's, which the files do not spell out.
+// GPT-2's pre-tokenizer pattern, which ByteLevel implies and tokenizer.json does not spell out.
 constexpr char kByteLevelPattern[] = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
-// A byte that prints stands for itself, and the others take the characters from U+0100 on.
+// GPT-2's bytes_to_unicode table: a printable byte stands for itself, and the others take the characters from U+0100
+// on.
 const std::array<std::string, 256>& ByteSpellings() {
   static const std::array<std::string, 256> kSpellings = [] {
     std::array<std::string, 256> spellings;
@@ -65,7 +66,7 @@ absl::Status WordSplitter::AddSplit(const std::string& expression, bool literal,
   if (!removes && !to_previous && !to_next && behavior != "Isolated")
     return BadInput("its pre-tokenizer's behavior ", behavior, " is not supported");
   steps_.emplace_back([=](std::string_view text, Place place, const Visitor& next) {
-    // The last part, which the next may yet join.
+    // The previous span, held back because the next span may still be merged into it.
     std::string_view held;
     bool held_matches = false;
     const auto release = [&] {

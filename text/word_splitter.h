@@ -14,11 +14,11 @@
 
 namespace sluice {
 
-// Where a stretch of text stands. Some steps put a space before it.
+// Where a span of text stands in the whole input. Some steps use this to decide whether to prepend a space.
 enum class Place : uint8_t {
   kStart,
   kAfterToken,
-  // It goes on from a stretch that was cut for its length.
+  // The span continues a long text that was split at a Tokenizer::SafeCut().
   kWithin,
 };
 
@@ -26,13 +26,14 @@ class WordSplitter {
  public:
   using Visitor = std::function<void(std::string_view word, Place place)>;
 
-  // It may throw Json's exceptions.
+  // Parses the "normalizer" and "pre_tokenizer" of tokenizer.json, either of which may be null. Returns
+  // kInvalidArgument for an unsupported step, and may throw Json's exceptions if one is malformed.
   static absl::StatusOr<WordSplitter> Parse(const Json& normalizer, const Json& pre_tokenizer);
 
   std::string Normalized(std::string_view text, Place place) const;
-  // Of normalized text, as the vocabulary spells them.
+  // Pre-tokenizes normalized text, and calls `visit` with each word as the vocabulary spells it.
   void ForEachWord(std::string_view text, Place place, const Visitor& visit) const { Split(0, text, place, visit); }
-  // From a token of the vocabulary to its bytes.
+  // Decodes a token of the vocabulary to its bytes, undoing the ByteLevel, Metaspace or byte fallback spelling.
   std::string Unspell(const std::string& token) const;
 
  private:
