@@ -28,7 +28,8 @@ constexpr std::array<Setting, 9> kSettings = {{{&GreedyPolicy::opening, 0, 3},
                                                {&GreedyPolicy::patience, 0, 0.5},
                                                {&GreedyPolicy::weight_patience, 0, 1}}};
 
-// From 0 to 1. The standard's distributions may differ between builds, and all ranks must make the same plan.
+// A uniform random number in [0, 1). The standard library's distributions may differ between builds, and all ranks must
+// make the same plan.
 double Draw(std::mt19937& random) { return static_cast<double>(random()) * 0x1p-32; }
 
 class Scheduler {
@@ -65,7 +66,7 @@ class Scheduler {
 
  private:
   struct Stage {
-    // Of the input of each F, and of each I.
+    // When the input of each F ([0]) and of each I ([1]) arrives, by microbatch.
     std::array<std::vector<double>, 2> arrivals;
     int forwards = 0;
     int inputs = 0;
@@ -86,7 +87,8 @@ class Scheduler {
     double key = kNever;
   };
 
-  // What a stage would hold, or keep free for its next microbatch. What an I may add counts from the F.
+  // The memory that stage `index` would hold after `more_forwards` more F, or that it reserves for its next microbatch.
+  // Memory that an I may add is counted from the F on.
   double Charge(int index, int more_forwards) const {
     const Stage& stage = stages_[index];
     const MemoryCosts::Stage& memory = problem_.memory.stages[index];
@@ -104,7 +106,7 @@ class Scheduler {
     return outstanding != problem_.max_outstanding && total <= problem_.limits[rank] * (1 + 1e-12);
   }
 
-  // Its next F, or its next I.
+  // The next F of stage `index` if `forward`, and otherwise its next I.
   Option NextOf(int index, bool forward) const {
     const Stage& stage = stages_[index];
     const int microbatch = forward ? stage.forwards : stage.inputs;

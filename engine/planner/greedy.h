@@ -1,4 +1,5 @@
-// Makes a schedule for any placement, costs and memory by list scheduling. The planner tries many policies.
+// Builds a pipeline schedule by greedy list scheduling, for any stage placement, costs and memory limits. The planner
+// tries many policies.
 
 #ifndef SLUICE_ENGINE_PLANNER_GREEDY_H_
 #define SLUICE_ENGINE_PLANNER_GREEDY_H_
@@ -12,27 +13,31 @@
 
 namespace sluice {
 
-// A free rank takes its most urgent F or I that is ready and has room. W fills the gaps, and makes room.
+// The parameters of the greedy scheduler. An idle rank runs its most urgent F (forward) or I (input gradient) that is
+// ready and fits in memory. W (weight gradient) actions fill the gaps and free memory.
 struct GreedyPolicy {
-  // Where a search starts. The first two suit looped placements, and the others zigzags.
+  // The policies that a search starts from. The first two suit looped placements, and the others zigzag placements.
   static std::vector<GreedyPolicy> Seeds();
-  // With two settings moved a little.
+  // Returns a copy with two randomly chosen settings slightly perturbed.
   GreedyPolicy Near(std::mt19937& random) const;
 
-  // An action is urgent if much is still to come after it: the rest of its microbatch's trip, and the later
-  // microbatches of its stage. This weighs one of those microbatches against one rank's part of the trip.
+  // An action is more urgent the more work follows it: the rest of its microbatch's round trip through the pipeline,
+  // and the later microbatches of its stage. `spacing` is the weight of one later microbatch, in units of one rank's
+  // share of the round trip.
   double spacing = 1;
-  // What `spacing` is multiplied by for the first and for the last microbatches, as many as there are ranks.
+  // Factors on `spacing` for the first and for the last p microbatches, where p is the number of ranks.
   double opening = 1;
   double closing = 1;
-  // How much more urgent an F is than that makes it, in the same unit.
+  // Extra urgency for every F, in units of one rank's share of the round trip.
   double forward_bias = 0;
-  // A stage may be ahead of its own I by `depth` times the ranks' parts of the trip that follow it, plus `slack`.
+  // A stage's F may run ahead of its I by `depth` * n + `slack` microbatches, where n is the round trip from the stage
+  // to the end of the pipeline and back, in units of one rank's share.
   double depth = 1;
   double slack = 0;
-  // Before its first I is done, it may be this many times as far ahead.
+  // A factor on how far a stage's F may run ahead until its first I has run, that is, during warm-up.
   double head_start = 1;
-  // The share of an action's time for which a rank would rather wait for a more urgent one, and the same for a W.
+  // How long a rank stays idle for a more urgent action that is about to be ready, as a fraction of the time of the
+  // action that it could run now. `patience` applies if that is an F or an I, and `weight_patience` if it is a W.
   double patience = 0;
   double weight_patience = 0.2;
 };
@@ -41,7 +46,7 @@ struct GreedyProblem {
   std::vector<int> stage_ranks;
   Costs costs;
   MemoryCosts memory;
-  // By rank. Where one microbatch on each of its stages does not fit, that is what it takes.
+  // The memory limit of each rank. A stage may always hold one microbatch, even if that exceeds the limit.
   std::vector<double> limits;
   std::optional<int> max_outstanding;
 };
@@ -51,8 +56,9 @@ struct GreedyResult {
   double makespan = 0;
 };
 
-// It cannot deadlock, because every stage keeps room for one microbatch, so the oldest can always go on. An I that its
-// own W follows at once, and whose result no other rank waits for, becomes a B.
+// Returns the schedule that `policy` produces, and its simulated makespan. The schedule cannot deadlock, because every
+// stage reserves memory for one microbatch, so the oldest microbatch can always proceed. An I that is directly followed
+// by its own W is merged with it into a B, unless another rank waits for the input gradient.
 GreedyResult ScheduleGreedily(const GreedyProblem& problem, const GreedyPolicy& policy, int microbatches);
 
 }  // namespace sluice

@@ -17,22 +17,22 @@ namespace sluice {
 struct Layout {
   int stages() const { return static_cast<int>(split.size()); }
   int RankOfStage(int stage) const { return family.stage_ranks[stage]; }
-  // A stage's layers run from its first to just before the next stage's. `stage` may be stages().
+  // The index of the stage's first layer. Its layers end just before FirstLayer(stage + 1), so `stage` may be stages().
   int FirstLayer(int stage) const;
-  // By layer.
+  // The stage of each layer, and the rank of each layer.
   std::vector<int> LayerStages() const;
   std::vector<int> LayerRanks() const;
 
-  // For fewer microbatches than were planned for, it drops the later ones. That never needs more memory, as an order
-  // made for the smaller number can.
+  // Compiles the schedule for `microbatches`. For fewer than `planned_microbatches`, it drops the later microbatches
+  // from the planned schedule. That never needs more memory, whereas a schedule generated for the smaller number might.
   absl::StatusOr<CompiledSchedule> Compile(int microbatches) const;
 
-  // Such as "zbv", or "planned V" for an order that the planner made.
+  // The schedule's name, such as "zbv", or "planned V" for a schedule that the planner generated.
   std::string name;
   ScheduleFamily family;
   // The number of layers in each stage.
   std::vector<int> split;
-  // By stage.
+  // Whether each stage uses activation recomputation.
   std::vector<bool> recompute;
   std::optional<int> max_outstanding;
   StageCosts costs;

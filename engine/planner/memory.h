@@ -1,4 +1,4 @@
-// What a schedule needs in memory, in any one unit.
+// Estimates the peak memory of a pipeline schedule, in any one unit.
 
 #ifndef SLUICE_ENGINE_PLANNER_MEMORY_H_
 #define SLUICE_ENGINE_PLANNER_MEMORY_H_
@@ -10,22 +10,22 @@
 namespace sluice {
 
 struct MemoryCosts {
-  // For one microbatch.
+  // The memory that a stage needs for one microbatch.
   struct Stage {
-    // From its F to its B or I.
+    // The activations that are held from the forward pass until the backward pass or the input gradient.
     double held = 1;
-    // From its I to its W.
+    // What a split backward pass holds from the input gradient until the weight gradient.
     double held_for_weights = 1;
-    // On top of `held`, while one of its actions runs.
+    // Temporary memory on top of `held`, while one of the stage's actions runs.
     double scratch = 0;
   };
 
   std::vector<Stage> stages;
-  // By rank, what it holds whatever the schedule.
+  // The memory that each rank holds under any schedule, such as parameters and optimizer state.
   std::vector<double> fixed;
 };
 
-// By rank.
+// Returns the peak memory of each rank.
 std::vector<double> PeakMemory(const Schedule& schedule, const MemoryCosts& memory);
 
 }  // namespace sluice

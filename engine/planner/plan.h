@@ -1,4 +1,4 @@
-// What the planner is asked, and what it answers.
+// The planner's options and its result.
 
 #ifndef SLUICE_ENGINE_PLANNER_PLAN_H_
 #define SLUICE_ENGINE_PLANNER_PLAN_H_
@@ -13,39 +13,42 @@ namespace sluice {
 
 inline constexpr int kDefaultChunks = 2;
 
-// What is given here is kept, and the planner chooses the rest.
+// The planner keeps the options that are set, and chooses the rest.
 struct LayoutOptions {
   // One of ScheduleNames(), or auto.
   std::string schedule = "auto";
-  // Stages per rank for interleaved, and the most that auto may use.
+  // The number of virtual stages per rank for "interleaved", and the most that "auto" may use.
   int chunks = kDefaultChunks;
-  // Replaces those two.
+  // If set, overrides `schedule` and `chunks`.
   std::optional<ScheduleFamily> custom_schedule;
-  // The most microbatches that a stage may hold at once.
+  // The most microbatches that a stage may have in flight.
   std::optional<int> max_outstanding;
   // The number of layers in each stage.
   std::vector<int> split;
-  // Whether stages keep only their input between forward and backward, and compute the rest again.
+  // Activation recomputation: whether a stage keeps only its input after the forward pass, and recomputes the rest for
+  // the backward pass.
   std::optional<bool> recompute;
-  // The most that a rank may hold, in the profile's unit.
+  // The most memory that a rank may use, in the ModelProfile's unit.
   std::optional<double> memory_limit;
 };
 
-// Whether the layers are worth timing, where they can be. If not, their estimates decide the split.
+// Whether these options make it worth timing the layers, where that is possible. Otherwise the layers' estimated costs
+// decide the split.
 inline bool WantsTimings(const LayoutOptions& options, int ranks) {
   return options.memory_limit || (options.schedule == "auto" && !options.custom_schedule && ranks > 1);
 }
 
 struct Plan {
   Layout layout;
-  // The simulated pass, and then the longest optimizer step.
+  // The simulated time of the forward and backward passes, plus the slowest rank's optimizer step.
   double step_time = 0;
-  // Of the pass.
+  // The pipeline bubble: the idle fraction of the forward and backward passes.
   double bubble = 0;
-  // By rank.
+  // The peak memory of each rank.
   std::vector<double> peak_memory;
+  // Whether every rank stays within the memory limit.
   bool fits = true;
-  // As in its profile.
+  // Whether the times are measured milliseconds. Otherwise their unit is arbitrary.
   bool measured = false;
 };
 

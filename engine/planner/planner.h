@@ -1,4 +1,4 @@
-// Chooses a layout from plain costs.
+// The planner, which chooses the schedule, the split of layers into stages and activation recomputation from a profile.
 
 #ifndef SLUICE_ENGINE_PLANNER_PLANNER_H_
 #define SLUICE_ENGINE_PLANNER_PLANNER_H_
@@ -10,16 +10,19 @@
 
 namespace sluice {
 
-// Refuses options that cannot work on such a model, whatever its costs.
+// Returns bad input for options that cannot work with these numbers of layers, ranks and microbatches, whatever the
+// layers cost.
 absl::Status CheckLayoutOptions(const LayoutOptions& options, int layers, int ranks, int microbatches);
 
-// Returns the choice, and then the best of every other kind that was tried. Without a memory limit, of the
-// plans within one percent of the fastest the one that needs the least memory wins. If none fits a limit, the error
-// says what would. The result depends only on the arguments, and the effort is bounded whatever their size.
+// Returns the chosen plan first, followed by the best plan for every other schedule that was tried. Without a memory
+// limit, the choice is the plan that needs the least memory among those within 1% of the fastest. If no plan fits the
+// memory limit, the error gives a limit that would work. The result depends only on the arguments, and the search
+// effort is bounded whatever their size.
 absl::StatusOr<std::vector<Plan>> MakePlans(const ModelProfile& profile, int ranks, int microbatches,
                                             const LayoutOptions& options);
 
-// The same for a model that can be cut anywhere. `whole_rank` has the costs of one rank's share.
+// Like MakePlans(), for an idealised model that can be split into equal stages anywhere. `whole_rank` has the costs of
+// one rank's share of the model.
 absl::StatusOr<std::vector<Plan>> MakeUniformPlans(const LayerProfile& whole_rank, double transfer, int ranks,
                                                    int microbatches, const LayoutOptions& options);
 

@@ -88,7 +88,7 @@ TEST(PlannerTest, WhatIsGivenIsKept) {
   for (const Plan& plan : plans) {
     EXPECT_THAT(plan.layout.split, testing::ElementsAre(1, 2, 3, 4));
     EXPECT_THAT(plan.layout.recompute, testing::Each(true));
-    // A plan serves other counts than the one that it was made for.
+    // A plan also works for other numbers of microbatches than the one that it was made for.
     for (const int microbatches : {1, 6, 11}) {
       ASSERT_OK_AND_ASSIGN(const CompiledSchedule compiled, plan.layout.Compile(microbatches));
       EXPECT_THAT(PeakOutstandingByStage(compiled.schedule), testing::Each(testing::Le(2)));

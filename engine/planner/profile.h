@@ -1,4 +1,4 @@
-// What a model's layers cost, as plain numbers, and what stages made of them cost.
+// The time and memory costs of a model's layers, and of the stages that are made of them.
 
 #ifndef SLUICE_ENGINE_PLANNER_PROFILE_H_
 #define SLUICE_ENGINE_PLANNER_PROFILE_H_
@@ -11,37 +11,39 @@
 
 namespace sluice {
 
-// For one microbatch, but for the last two.
+// The costs of one layer. All but `state_bytes` and `step` are for one microbatch.
 struct LayerProfile {
   double forward = 0;
   double input_grad = 0;
   double weight_grad = 0;
-  // As in MemoryCosts.
+  // The three kinds of activation memory that MemoryCosts::Stage describes.
   double held = 0;
   double held_for_weights = 0;
   double scratch = 0;
   double output_bytes = 0;
-  // Its parameters, with their gradients and the optimizer's state.
+  // The size of the layer's parameters, their gradients and their optimizer state.
   double state_bytes = 0;
-  // The optimizer's time on them.
+  // The time of the optimizer step on the layer's parameters.
   double step = 0;
 };
 
 struct StageCosts {
   Costs times;
   MemoryCosts memory;
-  // By rank, the time of its optimizer step.
+  // The time of each rank's optimizer step.
   std::vector<double> steps;
 };
 
 struct ModelProfile {
-  // `recompute` is by stage. It may be empty.
+  // Adds up the layers' costs into those of stages and ranks. `recompute` says which stages use activation
+  // recomputation, and may be empty for none.
   StageCosts CostsOf(std::span<const int> stage_ranks, std::span<const int> split,
                      const std::vector<bool>& recompute) const;
-  // Of all three passes, by layer.
+  // Each layer's total time for the forward pass, the input gradient and the weight gradient.
   std::vector<double> LayerTimes() const;
 
-  // Two layers that both count a parameter's values and state, which a rank that has both holds once.
+  // A weight that is tied between two layers. Both count its values and optimizer state, `bytes` in all, but a rank
+  // that has both layers holds them once.
   struct Tie {
     int first = 0;
     int second = 0;
@@ -49,11 +51,11 @@ struct ModelProfile {
   };
 
   std::vector<LayerProfile> layers;
-  // As in Costs.
+  // The latency of sending a result from one rank to another.
   double transfer = 0;
-  // What an action costs besides its layers.
+  // The fixed time that each forward or backward pass of a stage takes on top of its layers.
   double overhead = 0;
-  // What a rank holds before it has any layer.
+  // The memory that a rank uses before it has any layer.
   double base_bytes = 0;
   // Whether the times are milliseconds. Otherwise their unit is arbitrary.
   bool measured = false;

@@ -167,7 +167,7 @@ INSTANTIATE_TEST_SUITE_P(Kinds, WholeBackwardTest, testing::Values("gpipe", "1f1
 
 struct Figures {
   double bubble;
-  // In whole-rank microbatches.
+  // Peak activation memory, in units of one microbatch on all of a rank's stages.
   double peak;
 };
 
@@ -186,7 +186,8 @@ TEST(SplitBackwardTest, BubbleAndPeakMatchTheClosedForms) {
       EXPECT_THAT(FiguresOf("zero_bubble", p, m, 5, 6, 4), testing::FieldsAre((p - 1) * (5 + 6 - 4), p));
       // The last rank never idles once it has started.
       EXPECT_THAT(FiguresOf("zbv", p, m, 2, 2, 2), testing::FieldsAre(p - 1, p));
-      // Half of the closed form for pairs that overlap, since each half of a pair here sends its result at once.
+      // The bubble is half of the closed form for overlapped forward-backward pairs, since here each action of a pair
+      // sends its result at once.
       EXPECT_THAT(FiguresOf("dualpipev", p, m, 2, 2, 2), testing::FieldsAre(p - 1, p + 0.5));
       const Figures half = FiguresOf("v_half", p, m, 2, 2, 2);
       EXPECT_NEAR(half.bubble, p * 6 / 2.0, 6);

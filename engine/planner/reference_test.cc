@@ -1,5 +1,5 @@
-// Against published figures and PyTorch's own files, which are not ours to ship. SLUICE_REFERENCE_SCHEDULES names their
-// folder, and without it these tests skip.
+// Compares schedules with published figures and PyTorch's own files, which are not ours to ship.
+// SLUICE_REFERENCE_SCHEDULES names their folder, and without it these tests skip.
 #include <cstdlib>
 
 #include "absl/strings/str_split.h"

@@ -18,14 +18,16 @@ constexpr int kMostRefinements = 400;
 
 double Largest(const std::vector<double>& values) { return std::ranges::max(values); }
 
-// One that fits beats one that does not. Of two that do not, the smaller is nearer to it.
+// Whether `a` is at least as good as `b`. A plan that fits in memory beats one that does not. Of two that fit the
+// faster wins, and of two that do not, the one that needs less memory.
 bool Beats(const Plan& a, const Plan& b) {
   if (a.fits != b.fits) return a.fits;
   return a.fits ? a.step_time <= b.step_time : Largest(a.peak_memory) < Largest(b.peak_memory);
 }
 
-// Measured costs are a little off, and a plan that is cut exactly to them stalls when they are. This is the mean
-// makespan with errors that cancel in pairs: between forward and backward, between its halves, and along the stages.
+// The mean makespan over costs perturbed by up to ±10%. Measured costs are slightly wrong, and a schedule that is tuned
+// exactly to them then stalls. The three patterns shift time between forward and backward, between the input and the
+// weight gradient, and between earlier and later stages. Each is applied with both signs.
 double LikelyMakespan(const Schedule& schedule, const Costs& costs) {
   constexpr double kError = 0.1;
   constexpr int kPatterns = 3;
@@ -87,7 +89,7 @@ class Search {
     GreedyPolicy policy;
   };
 
-  // By rank, what it holds with `microbatches(stage)` on each of its stages.
+  // The memory that each rank needs with `microbatches(stage)` microbatches in flight on each of its stages.
   template <typename Count>
   std::vector<double> Needs(const MemoryCosts& memory, const Count& microbatches) const {
     std::vector<double> needs = memory.fixed;
@@ -101,8 +103,9 @@ class Search {
     return needs;
   }
 
-  // No step with this split is shorter: a rank cannot start before the first microbatch reaches it. A split that cannot
-  // fit ranks after all that can. The small last term leads a search downhill where several ranks tie for the longest.
+  // A lower bound on the step time with this split: a rank cannot start before the first microbatch reaches it. A split
+  // that cannot fit in memory gets a larger value than all that can. The small last term gives the local search a slope
+  // where several ranks tie for the longest time.
   double Bound(std::span<const int> split) const {
     const StageCosts costs =
         profile_.CostsOf(placement_.stage_ranks, split, std::vector(stages_, options_.recompute == true));
@@ -115,7 +118,7 @@ class Search {
     double least = limit_ == kUnlimited ? 0 : kUnlimited;
     for (const bool recompute : {false, true}) {
       if (least == 0 || options_.recompute == !recompute) continue;
-      // One microbatch at a time, with whole backward passes.
+      // The least memory is needed with one microbatch in flight and unsplit backward passes.
       MemoryCosts memory = profile_.CostsOf(placement_.stage_ranks, split, std::vector(stages_, recompute)).memory;
       for (MemoryCosts::Stage& stage : memory.stages) stage.held_for_weights = 0;
       least = std::min(least, Largest(Needs(memory, [](int) { return 1; })));
@@ -126,8 +129,9 @@ class Search {
     return least <= limit_ ? bound : 1e200 * (least / limit_);
   }
 
-  // Unless it is given: none, and where memory is short for a full pipeline, the stages of the ranks that lack it, and
-  // all.
+  // The per-stage activation recomputation settings to try. If the options set `recompute`, that is the only choice.
+  // Otherwise the first is no recomputation. If a full pipeline would exceed the memory limit, the others are to
+  // recompute on the ranks that exceed it, and on all ranks.
   std::vector<std::vector<bool>> RecomputeChoices(const std::vector<int>& split) const {
     std::vector<std::vector<bool>> choices = {std::vector(stages_, options_.recompute == true)};
     if (options_.recompute) return choices;
@@ -149,7 +153,7 @@ class Search {
     for (const GreedyPolicy& policy : GreedyPolicy::Seeds()) TryGreedy(layout, policy);
   }
 
-  // Under the highest cap that fits the memory.
+  // Tries a predefined schedule, with the highest `max_outstanding` that fits in memory.
   void TryReadyMade(size_t index, Layout layout) {
     std::tie(layout.name, layout.family) = placement_.families[index];
     const Schedule& schedule = ready_made_[index];
@@ -168,7 +172,8 @@ class Search {
   }
 
   void TryGreedy(Layout layout, const GreedyPolicy& policy) {
-    // Without a limit it would put off every W to the end. More than this does not shorten a step.
+    // Without a memory limit the greedy scheduler would defer every W to the end, so it always gets one. More memory
+    // than this limit does not shorten a step.
     GreedyProblem problem{
         placement_.stage_ranks, layout.costs.times, layout.costs.memory,
         Needs(layout.costs.memory, [&](int) { return options_.memory_limit ? 2 * ranks_ : 1.25 * ranks_; }),
@@ -185,7 +190,7 @@ class Search {
     if (pool_.size() > kPool) pool_.pop_back();
   }
 
-  // Varies the policies of the best plans so far, of ever fewer of them.
+  // Tries random variations of the best greedy policies so far, drawing from fewer of them as the rounds go on.
   void Refine() {
     std::mt19937 random(1);
     const int rounds = pool_.empty() ? 0 : static_cast<int>(std::min<double>(trials_left_, kMostRefinements));
@@ -222,7 +227,7 @@ class Search {
   const double limit_;
   double trials_left_;
   std::vector<Schedule> ready_made_;
-  // By the index of the family, or one past them for a planned order.
+  // The best plan for each index in `placement_.families`. The index after the last is for the generated schedule.
   std::map<size_t, Plan> best_;
   double fastest_ = kUnlimited;
   std::vector<Trial> pool_;

@@ -13,14 +13,14 @@ namespace sluice {
 
 struct Placement {
   std::vector<int> stage_ranks;
-  // The ready-made orders for it, by name.
+  // The predefined schedules that use this placement, with their names.
   std::vector<std::pair<std::string, ScheduleFamily>> families;
-  // What to call an order that is made for it. Empty: none is.
+  // The name for a schedule that the greedy scheduler generates for this placement. If empty, none is generated.
   std::string planned_name;
 };
 
-// Returns the best plan under each name, whether or not it fits. `effort` is about the number of actions that it may
-// simulate. The options must have passed CheckLayoutOptions().
+// Returns the best plan for each of the placement's schedule names, whether or not it fits in memory. `effort` is
+// roughly the number of actions that the search may simulate. The options must have passed CheckLayoutOptions().
 std::vector<Plan> SearchPlacement(const ModelProfile& profile, const Placement& placement, int microbatches,
                                   const LayoutOptions& options, double effort);
 

@@ -1,4 +1,4 @@
-// Cuts a list of layers into stages. A split is the number of consecutive layers in each stage.
+// Partitions a model's layers into pipeline stages. A split is the number of consecutive layers in each stage.
 #ifndef SLUICE_ENGINE_PLANNER_SPLIT_H_
 #define SLUICE_ENGINE_PLANNER_SPLIT_H_
 
@@ -10,14 +10,17 @@
 
 namespace sluice {
 
-// Refuses more stages than layers, and a `split` that is neither empty nor one of these layers into these stages.
+// Returns bad input if there are more stages than layers, or if a non-empty `split` does not partition `layers` layers
+// into `stages` non-empty stages.
 absl::Status CheckSplit(int layers, int stages, std::span<const int> split);
 
-// The split whose costliest stage is cheapest, and of those the most even. There must be a layer for each stage.
+// Returns the split that minimises the cost of the costliest stage, and among those the most even. There must be at
+// least as many layers as stages.
 std::vector<int> BalancedSplit(std::span<const double> layer_costs, int stages);
 
-// Splits that are worth a closer look, by rising `bound`: all, where there are few, and otherwise the best of those met
-// on the way down from the balanced ones, moving one layer at a time.
+// Returns candidate splits in ascending order of `bound`. If there are few possible splits, all are considered.
+// Otherwise the candidates are the best that a local search meets, which starts from the balanced splits and moves one
+// layer at a time.
 std::vector<std::vector<int>> PromisingSplits(std::span<const double> layer_costs, int stages,
                                               absl::FunctionRef<double(std::span<const int> split)> bound);
 

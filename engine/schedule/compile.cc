@@ -11,7 +11,7 @@ absl::StatusOr<CompiledSchedule> Compile(const Schedule& schedule, const Costs& 
   SLUICE_RETURN_IF_ERROR(CheckActions(schedule));
   if (std::ssize(costs.stages) != schedule.stages()) return BadInput("the costs are not one for each stage");
   CompiledSchedule compiled{.schedule = schedule};
-  // Before fitting, which would mend a deadlock and hide the author's mistake.
+  // Simulate before FitToCap(), which would repair a deadlock and so hide the mistake from the schedule's author.
   SLUICE_ASSIGN_OR_RETURN(compiled.timeline, Simulate(schedule, costs));
   if (max_outstanding) {
     if (*max_outstanding < 1) return BadInput("max_outstanding must be at least 1, not ", *max_outstanding);

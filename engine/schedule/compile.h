@@ -1,4 +1,4 @@
-// The one way from a schedule to something that the executor will run.
+// Compiles a pipeline schedule into a program for each rank. The executor runs only what Compile() returns.
 #ifndef SLUICE_ENGINE_SCHEDULE_COMPILE_H_
 #define SLUICE_ENGINE_SCHEDULE_COMPILE_H_
 
@@ -14,15 +14,16 @@
 namespace sluice {
 
 struct CompiledSchedule {
-  // After fitting to the cap.
+  // The schedule after it was reordered to respect `max_outstanding`.
   Schedule schedule;
   Timeline timeline;
-  // By rank, proved free of deadlock.
+  // The program of each rank, proved free of deadlock.
   std::vector<Program> programs;
 };
 
-// Validates `schedule`, fits it to the cap if there is one, and orders its transfers. The result depends only on the
-// arguments, which must be the same on every rank.
+// Validates `schedule`, reorders it so that no stage has more than `max_outstanding` microbatches in flight, if that is
+// given, and orders its sends and receives. Returns bad input for a schedule that is invalid or deadlocks. The result
+// depends only on the arguments, which must be the same on every rank.
 absl::StatusOr<CompiledSchedule> Compile(const Schedule& schedule, const Costs& costs,
                                          std::optional<int> max_outstanding = std::nullopt);
 

@@ -1,3 +1,5 @@
+// The compute and transfer times with which a pipeline schedule is simulated.
+
 #ifndef SLUICE_ENGINE_SCHEDULE_COSTS_H_
 #define SLUICE_ENGINE_SCHEDULE_COSTS_H_
 
@@ -15,7 +17,7 @@ struct Costs {
     double weight_grad = 1;
   };
 
-  // Every stage and half takes 1, and transfers are free.
+  // Costs in which every forward pass, input gradient and weight gradient takes 1, and transfers are free.
   static Costs Unit(int stage_count) { return {std::vector<Stage>(stage_count)}; }
 
   double Of(const Action& action) const {
@@ -30,7 +32,7 @@ struct Costs {
   }
 
   std::vector<Stage> stages;
-  // Delays an edge between two ranks and occupies neither.
+  // The latency of sending a result from one rank to another. It keeps neither rank busy.
   double transfer = 0;
 };
 

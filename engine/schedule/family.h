@@ -1,3 +1,5 @@
+// A pipeline schedule for any number of microbatches, and the usual placements of stages on ranks.
+
 #ifndef SLUICE_ENGINE_SCHEDULE_FAMILY_H_
 #define SLUICE_ENGINE_SCHEDULE_FAMILY_H_
 
@@ -12,22 +14,24 @@ namespace sluice {
 
 // A placement of stages on ranks, and an order of work for any number of microbatches.
 struct ScheduleFamily {
-  // Refuses more than it has, and a step so long that its schedule alone would take gigabytes.
+  // Returns bad input if `microbatches` exceeds `max_microbatches`, or is so large that the schedule alone would take
+  // gigabytes.
   absl::Status CheckSize(int microbatches) const;
 
   Schedule Make(int microbatches) const { return {microbatches, stage_ranks, order(microbatches)}; }
 
   std::vector<int> stage_ranks;
-  // A pure function that returns each rank's list.
+  // A pure function that returns each rank's list of actions.
   std::function<std::vector<std::vector<Action>>(int microbatches)> order;
-  // Of one that was written out by hand.
+  // Set for a hand-written schedule, to the number of microbatches that it covers.
   std::optional<int> max_microbatches;
 };
 
-// The same schedule without its later microbatches, which is sound if the whole is.
+// Returns `schedule` with only its first `microbatches` microbatches. The result is valid if `schedule` is.
 Schedule FirstMicrobatches(Schedule schedule, int microbatches);
 
-// The rank of each stage, with `chunks` on every rank: 0 1 2 0 1 2, and 0 1 2 2 1 0.
+// Both functions return the rank of each stage, with `chunks` virtual stages on every rank. For 3 ranks and 2 chunks,
+// the looped (interleaved) placement is 0 1 2 0 1 2, and the zigzag (V-shaped) placement is 0 1 2 2 1 0.
 std::vector<int> LoopedPlacement(int ranks, int chunks);
 std::vector<int> ZigzagPlacement(int ranks, int chunks);
 

@@ -1,4 +1,4 @@
-// The named schedules. Each takes any microbatch count from 1.
+// The built-in pipeline schedules, such as 1F1B and GPipe, by name. Each works for any positive number of microbatches.
 
 #ifndef SLUICE_ENGINE_SCHEDULE_GENERATORS_H_
 #define SLUICE_ENGINE_SCHEDULE_GENERATORS_H_
@@ -12,10 +12,11 @@
 
 namespace sluice {
 
-// From the simplest.
+// The names that NamedSchedule() accepts, simplest first.
 std::vector<std::string> ScheduleNames();
 
-// Only interleaved uses `chunks`, the stages per rank.
+// Returns the schedule called `kind`, or bad input for an unknown name or a count below 1. Only "interleaved" uses
+// `chunks`, the number of virtual stages per rank.
 absl::StatusOr<ScheduleFamily> NamedSchedule(std::string_view kind, int ranks, int chunks);
 
 }  // namespace sluice

@@ -8,7 +8,7 @@
 namespace sluice {
 namespace {
 
-// F; B or I; W.
+// One slot for F, one that B and I share, and one for W.
 constexpr size_t kSlotsPerMicrobatch = 3;
 
 std::optional<int> Neighbour(const Schedule& schedule, const Action& action, int offset_if_forward) {

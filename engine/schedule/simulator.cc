@@ -14,7 +14,7 @@ namespace {
 constexpr double kNotRun = -1;
 
 // The first dependency of `action` that has not run.
-std::optional<Action> Obstacle(const Schedule& schedule, const std::vector<double>& ends, const Action& action) {
+std::optional<Action> UnmetDependency(const Schedule& schedule, const std::vector<double>& ends, const Action& action) {
   for (const Action& needed : schedule.Dependencies(action)) {
     if (ends[schedule.Slot(needed)] == kNotRun) return needed;
   }
@@ -26,9 +26,9 @@ absl::Status Deadlock(const Schedule& schedule, const std::vector<double>& ends,
   for (int rank = 0; rank < schedule.ranks(); ++rank) {
     if (next[rank] == schedule.actions[rank].size()) continue;
     const Action& action = schedule.actions[rank][next[rank]];
-    const Action needed = Obstacle(schedule, ends, action).value_or(action);
+    const Action needed = UnmetDependency(schedule, ends, action).value_or(action);
     const int holder = schedule.stage_ranks[needed.stage];
-    // Name it as its own rank lists it, which may be B for I or the reverse.
+    // Report the dependency as its own rank lists it, which may be B in place of I or the reverse.
     const Action& listed = *std::ranges::find(schedule.actions[holder], schedule.Slot(needed),
                                               [&](const Action& candidate) { return schedule.Slot(candidate); });
     blocked.push_back(absl::StrCat("rank ", rank, " is blocked at ", action.Code(), ", waiting for ", listed.Code(),
@@ -58,7 +58,7 @@ absl::StatusOr<Timeline> Simulate(const Schedule& schedule, const Costs& costs) 
     awake.pop_back();
     for (; next[rank] < schedule.actions[rank].size(); ++next[rank]) {
       const Action& action = schedule.actions[rank][next[rank]];
-      if (Obstacle(schedule, ends, action)) break;
+      if (UnmetDependency(schedule, ends, action)) break;
       double start = free_at[rank];
       for (const Action& needed : schedule.Dependencies(action)) {
         start = std::max(start, ends[schedule.Slot(needed)] + costs.Delay(schedule, needed, action));

@@ -1,4 +1,4 @@
-// Replays a schedule with given costs.
+// Simulates a pipeline schedule with given costs, to find its timeline, makespan and bubble.
 #ifndef SLUICE_ENGINE_SCHEDULE_SIMULATOR_H_
 #define SLUICE_ENGINE_SCHEDULE_SIMULATOR_H_
 
@@ -21,7 +21,8 @@ struct Timeline {
   // The share of all ranks' time, from 0 to the makespan, that is spent idle.
   double BubbleFraction() const;
 
-  // In replay order: each comes after those it depends on and those before it on its rank.
+  // The actions in the order in which they were simulated. Each comes after its dependencies and after the earlier
+  // actions of its rank.
   std::vector<Entry> entries;
   // The time that each rank spends working.
   std::vector<double> busy;
@@ -29,7 +30,8 @@ struct Timeline {
 };
 
 // Starts each action as soon as its rank is free and its inputs have arrived. The schedule must have passed
-// CheckActions(). If it deadlocks, the error gives each rank's blocked action and what that waits for.
+// CheckActions(). A deadlock is bad input, whose message gives each rank's blocked action and what that action waits
+// for.
 absl::StatusOr<Timeline> Simulate(const Schedule& schedule, const Costs& costs);
 
 }  // namespace sluice

@@ -18,7 +18,7 @@ std::vector<Program> OrderTransfers(const Schedule& schedule, const Timeline& ti
   std::vector<Timeline::Entry> by_end = timeline.entries;
   std::ranges::stable_sort(by_end, {}, &Timeline::Entry::end);
 
-  // A transfer's place in the global order, by its producer's slot; -1 if that result stays on its rank.
+  // Each transfer's position in the global order, indexed by its producer's slot; -1 for a result that is not sent.
   std::vector<int> place(schedule.slots(), -1);
   std::vector<std::deque<Instruction>> unposted(schedule.ranks());
   int transfers = 0;

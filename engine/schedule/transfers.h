@@ -1,4 +1,4 @@
-// Puts the transfers between ranks into the lists of actions.
+// Inserts the sends and receives between ranks into a schedule's lists of actions.
 //
 // NCCL has no tags and may block on a send until it is received. So all transfers of a step get one global order, and
 // each rank posts its own in that order.
@@ -30,9 +30,10 @@ struct Instruction {
 // What one rank executes, in order.
 using Program = std::vector<Instruction>;
 
-// Returns each rank's program. The global order is (simulated send time, replay index), so every rank must pass the
-// same timeline. A send follows its producer at once. A receive is posted only when its consumer or a later transfer
-// needs it, since posting one can stall the host until the sender's header arrives.
+// Returns each rank's program. Transfers are ordered by simulated send time and then by index in `timeline.entries`, so
+// every rank must pass the same timeline. A send directly follows the action that produces its tensor. A receive is
+// posted only when its consumer or a later transfer needs it, since posting one can stall the host until the sender's
+// header arrives.
 std::vector<Program> OrderTransfers(const Schedule& schedule, const Timeline& timeline);
 
 }  // namespace sluice

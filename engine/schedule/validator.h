@@ -10,12 +10,12 @@
 
 namespace sluice {
 
-// Checks that each stage, on its own rank, does for each microbatch one F and either one B or one I and one W, and
-// does each of these in microbatch order, on which bit-identical gradients depend.
+// Checks that each stage runs on its own rank and does, for each microbatch, one F and either one B or one I and one W.
+// Each kind of action must also run in microbatch order, because bit-identical gradients depend on that order.
 absl::Status CheckActions(const Schedule& schedule);
 
-// Proves that the programs end even if every send and receive blocks, unbuffered, until its peer posts the match. If
-// not, the error gives each rank's blocked instruction.
+// Proves that the programs finish even if every send and receive is unbuffered and blocks until the peer posts the
+// matching call. If they would deadlock, the error gives each rank's blocked instruction.
 absl::Status CheckPrograms(const Schedule& schedule, const std::vector<Program>& programs);
 
 }  // namespace sluice

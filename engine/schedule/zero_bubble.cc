@@ -11,8 +11,9 @@ namespace {
 
 using enum ActionKind;
 
-// Builds one rank's list. Each call takes the next microbatch of its kind on the rank's first or second stage. Those
-// beyond the count are dropped, which leaves a sound schedule, so a pattern may assume that there are enough.
+// Builds one rank's list of actions. Each call appends the next microbatch of its kind on the rank's first (chunk 0) or
+// second (chunk 1) stage. Actions beyond the microbatch count are dropped, which leaves a valid schedule, so a pattern
+// may assume that there are enough microbatches.
 class ListWriter {
  public:
   ListWriter(int ranks, int rank, int microbatches)
@@ -24,7 +25,7 @@ class ListWriter {
     owed_.push_back({kWeightGrad, stages_[chunk], backwards_[chunk]});
     Add({kInputGrad, stages_[chunk], backwards_[chunk]++});
   }
-  // The oldest that is owed, on that stage or on either.
+  // Appends the oldest pending weight gradient of `chunk`, or of either stage if no chunk is given.
   void W(std::optional<int> chunk = std::nullopt) {
     const auto oldest = chunk ? std::ranges::find(owed_, stages_[*chunk], &Action::stage) : owed_.begin();
     Add(*oldest);
@@ -122,8 +123,8 @@ void DualPattern(ListWriter& list, int ranks, int rank, int microbatches) {
   }
 }
 
-// One microbatch's two F and two I on a rank, in units of one action. Each passes down the V with gaps of 2, and back
-// up with gaps of 1. `turns` are the pauses where it changes direction.
+// V-Half's start times for one microbatch's two F and two I on a rank, in units of one action. Both passes go down the
+// V with gaps of 2 between ranks, and back up with gaps of 1. `turns` are the pauses at the three changes of direction.
 std::array<int, 4> HalfTimes(int ranks, int rank, const std::array<int, 3>& turns) {
   const int top = 3 * (ranks - 1) + turns[0] + turns[1];
   return {2 * rank, 3 * (ranks - 1) - rank + turns[0], top + 2 * rank, top + 3 * (ranks - 1) - rank + turns[2]};
@@ -137,7 +138,8 @@ std::bitset<kPeriod> SlotsOf(const std::array<int, 4>& times) {
   return taken;
 }
 
-// The shortest with which the microbatches, one period apart, never collide. Ranks a period apart collide alike.
+// Returns the shortest `turns` for HalfTimes() with which microbatches that start kPeriod apart never need a rank at
+// the same time. Ranks that are kPeriod apart have the same collisions, so only the first kPeriod ranks are checked.
 std::array<int, 3> HalfTurns(int ranks) {
   for (int total = 3;; ++total) {
     for (int first = 1; first < total; ++first) {

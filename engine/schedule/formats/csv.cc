@@ -36,7 +36,7 @@ absl::Status ParseAction(std::string_view text, std::vector<Action>& list) {
   return absl::OkStatus();
 }
 
-// Cuts a row at commas, tabs and semicolons, but not at those inside a pair's brackets.
+// Splits a row at commas, tabs and semicolons, except inside the parentheses of an OVERLAP_F_B cell.
 std::vector<std::string> CellsOf(std::string_view row) {
   std::vector<std::string> cells(1);
   bool inside = false;

@@ -1,4 +1,4 @@
-// PyTorch's compute-only CSV: a row for each rank, of cells such as 2I0.
+// Reads and writes schedules in PyTorch's compute-only CSV format: a row for each rank, with cells such as 2I0.
 
 #ifndef SLUICE_ENGINE_SCHEDULE_FORMATS_CSV_H_
 #define SLUICE_ENGINE_SCHEDULE_FORMATS_CSV_H_
@@ -13,9 +13,9 @@ namespace sluice {
 
 std::string ToCsv(const Schedule& schedule);
 
-// Blank cells and PyTorch's notes on sharding are passed over, and an overlapped pair runs in the order written. The
-// result is proved sound, and serves fewer microbatches by dropping the later ones. Anything wrong is bad input that
-// names the cell.
+// Parses and validates a schedule. Blank cells and PyTorch's REDUCE_GRAD, UNSHARD and RESHARD are ignored, and the two
+// actions of an OVERLAP_F_B cell run in the order written. The result also serves fewer microbatches, by dropping the
+// later ones. Any mistake is bad input, whose message names the cell, action or stage at fault.
 absl::StatusOr<ScheduleFamily> ParseCsv(std::string_view text);
 
 }  // namespace sluice

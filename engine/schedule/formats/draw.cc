@@ -80,7 +80,7 @@ std::string DrawSvg(const Schedule& schedule, const Timeline& timeline, std::str
   constexpr int kTop = 30;
   constexpr int kRow = 26;
   constexpr int kWidth = 1000;
-  // By ActionKind, on a rank's odd and even stages.
+  // Fill colours by ActionKind: a light and a dark one, which alternate between a rank's stages.
   constexpr std::array<std::array<const char*, 2>, 4> kFills = {
       {{"#a8cdf0", "#5f9fdc"}, {"#b5e0a8", "#6fba5c"}, {"#a5e3dd", "#4fb8ae"}, {"#fbe09a", "#efb93f"}}};
   constexpr std::array kNames = {"forward", "backward", "input gradient", "weight gradient"};
