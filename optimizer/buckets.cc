@@ -16,7 +16,8 @@ namespace {
 
 int64_t RoundUp(int64_t size, int64_t multiple) { return (size + multiple - 1) / multiple * multiple; }
 
-// A tensor over part of `flat` that is no view to autograd, and so has a version counter of its own.
+// The member's slice of `flat`, in the parameter's shape. Autograd does not see it as a view, so it has a version
+// counter of its own.
 at::Tensor Part(const at::Tensor& flat, const Bucket::Member& member) {
   return flat.narrow(0, member.range.start, member.info->local_numel()).view(member.info->local_shape).variable_data();
 }
@@ -31,14 +32,14 @@ void Bind(const Bucket::Member& member, const at::Tensor& values, const at::Tens
   }
 }
 
-// This rank's uses of parameters, in the table's order, in runs that must lie end to end: a stack, or one use alone.
-// Their ranges start from zero in each run.
+// Groups this rank's uses of parameters, in the table's order, into runs that must be contiguous in memory: a stack
+// (such as Q, K and V), or a single use. The members' ranges start from zero in each run.
 std::vector<std::vector<Bucket::Member>> RunsOf(const ParameterTable& table) {
   std::vector<std::vector<Bucket::Member>> runs;
-  // By layer and stack, the index of its run.
+  // The index in `runs` for each layer and stack name.
   std::map<std::pair<int, std::string>, size_t> stacks;
   for (const ParameterInfo& info : table.entries()) {
-    // Backwards, since buckets are filled from the last run, and a tied parameter's first use is to come first.
+    // Iterate in reverse, since buckets are filled from the last run and a tied parameter's first use must come first.
     for (const ParameterInfo::Use& use : std::views::reverse(info.uses)) {
       if (use.local == nullptr) continue;
       const size_t index =
@@ -51,10 +52,11 @@ std::vector<std::vector<Bucket::Member>> RunsOf(const ParameterTable& table) {
   return runs;
 }
 
-// Without their tensors. It fills them from the last layer, so that those which are complete first are full.
+// Assigns the runs to buckets, without allocating tensors. Buckets are filled from the last layer, so that the ones
+// that a backward pass completes first are full.
 std::vector<Bucket> PlanBuckets(const std::vector<std::vector<Bucket::Member>>& runs, const BucketOptions& options) {
   std::vector<Bucket> buckets;
-  // By stage, dtype, stored dtype and decay, the index of the one that still has room.
+  // The index of the bucket that still has room, for each stage, dtype, stored dtype and default weight decay.
   std::map<std::tuple<int, at::ScalarType, at::ScalarType, bool>, size_t> open;
   for (const std::vector<Bucket::Member>& run : std::views::reverse(runs)) {
     const ParameterInfo& info = *run[0].info;
@@ -81,7 +83,7 @@ std::vector<Bucket> PlanBuckets(const std::vector<std::vector<Bucket::Member>>& 
 at::ScalarType StoredDtype(const ParameterInfo& info, const BucketOptions& options) {
   if (!info.compact || info.buffer || info.dtype != at::kFloat) return info.dtype;
   if (!info.trainable) return options.precision;
-  // fp16 has too small a range to be half of an fp32 number.
+  // fp16 has too small a range to be the upper half of an fp32 master weight.
   return options.precision == at::kBFloat16 && !options.whole_masters ? at::kBFloat16 : at::kFloat;
 }
 

@@ -1,4 +1,5 @@
-// Data parallelism: sums gradients over the replicas, a bucket at a time.
+// Data parallelism: all-reduces gradients across the replicas, a bucket at a time. ZeRO-1 uses a reduce-scatter of the
+// gradients and an all-gather of the updated weights instead.
 
 #ifndef SLUICE_OPTIMIZER_DATA_PARALLEL_H_
 #define SLUICE_OPTIMIZER_DATA_PARALLEL_H_
@@ -11,26 +12,31 @@
 
 namespace sluice {
 
-// All calls are collective, and with one replica do nothing. The arguments must outlive it.
+// One rank's communication with its data-parallel replicas. All calls are collective, and do nothing with one replica.
+// `group` and `buckets` must outlive this object.
 class Replicas {
  public:
   Replicas(Group& group, const std::vector<Bucket>& buckets, BucketOptions options)
       : group_(group), buckets_(buckets), options_(std::move(options)), started_(buckets.size()) {}
 
-  // Starts on the buckets that are complete, now that `layer` and those after it in its stage are done for this step.
+  // Starts the asynchronous reduction of the buckets that are complete, now that `layer` and the later layers of its
+  // stage have finished their last backward pass of the step.
   absl::Status StartFrom(int layer);
 
-  // Starts on the rest and waits for all. The `stepped` range of every bucket then holds the sum.
+  // Starts reducing the remaining buckets and waits for all. The `stepped` range of every bucket then holds the summed
+  // gradients.
   absl::Status FinishSums();
-  // The same, but for the whole of every bucket.
+  // Like FinishSums(), but the whole of every bucket then holds the summed gradients, even under ZeRO.
   absl::Status FinishWholeSums();
 
-  // Lets more gradients be added after sums were taken: each sum is kept on one replica, and is zero on the others.
+  // Allows more gradient accumulation after a reduction. Each replica keeps the sums in its own shard and zeroes the
+  // rest, so that the next reduction counts them once.
   absl::Status Reopen();
 
-  // After the optimizer's step. Under ZeRO, it gives every replica the others' new values.
+  // Must follow the optimizer step. Under ZeRO, all-gathers the updated weights.
   absl::Status EndStep();
-  // Under ZeRO, gives every replica the others' remainders of fp32 masters, which no pass reads.
+  // Under ZeRO, all-gathers the low 16 bits of the fp32 master weights. EndStep() leaves them out, because no forward
+  // or backward pass reads them.
   absl::Status ShareRemainders();
 
  private:
@@ -43,7 +49,7 @@ class Replicas {
   const BucketOptions options_;
   std::vector<bool> started_;
   std::vector<Work> unfinished_;
-  // Whether the sums of the other replicas' shards have been fetched.
+  // Whether the other replicas' shards of the summed gradients have been all-gathered.
   bool whole_ = false;
   bool remainders_shared_ = true;
 };

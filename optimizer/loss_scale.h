@@ -1,3 +1,5 @@
+// Dynamic loss scaling for fp16 training.
+
 #ifndef SLUICE_OPTIMIZER_LOSS_SCALE_H_
 #define SLUICE_OPTIMIZER_LOSS_SCALE_H_
 
@@ -6,10 +8,10 @@
 
 namespace sluice {
 
-// The factor on the loss that keeps fp16 gradients in range. It is a power of two, and every rank comes to the same
-// one, since it moves by the whole model's gradient norm.
+// The loss scale, which keeps fp16 gradients in range. It is a power of two. Every rank arrives at the same value,
+// since it changes only by whether the whole model's gradient norm is finite.
 struct LossScale {
-  // These are small, because the factor is on the loss's sum and not on its mean.
+  // The initial scale and its limits are small, because the scale multiplies the summed loss and not the mean.
   static constexpr double kFirst = 16;
   static constexpr double kLeast = 0x1p-10;
   static constexpr double kMost = 0x1p15;
@@ -21,7 +23,7 @@ struct LossScale {
   }
 
   double factor = kFirst;
-  // Since it last changed.
+  // The number of consecutive steps with finite gradients, modulo kStepsToGrow.
   int64_t good_steps = 0;
 };
 

@@ -17,7 +17,7 @@ bool Matches(const std::string& pattern, const ParameterInfo& info) {
   return info.trainable && fnmatch(pattern.c_str(), info.name.c_str(), 0) == 0;
 }
 
-// The factor on its learning rate, and its weight decay.
+// Returns the parameter's learning rate scale and weight decay.
 std::pair<double, double> SettingsOf(const ParameterInfo& info, const OptimizerOptions& options) {
   const double usual = info.shape.size() >= 2 ? options.weight_decay : 0;
   for (const ParameterGroup& group : options.groups) {
@@ -50,7 +50,8 @@ Optimizer::Optimizer(const std::vector<Bucket>& buckets, const OptimizerOptions&
   }
 }
 
-// One for each run of members with the same settings.
+// Allocates the bucket's state, and adds an update rule for each run of members with the same learning rate scale and
+// weight decay.
 void Optimizer::AddRules(const Bucket& bucket) {
   std::vector<at::Tensor>& state = state_.emplace_back(&bucket, options_.StateTensors()).second;
   for (at::Tensor& slot : state) slot = FlatZeros(bucket.stepped.size(), bucket.gradients.options());
@@ -71,7 +72,7 @@ void Optimizer::AddRules(const Bucket& bucket) {
 }
 
 void Optimizer::AddTorchOptimizers() {
-  // By stage, and then by address, which is the table's order.
+  // The parameters to update, by stage and then by the address of their ParameterInfo, which is the table's order.
   std::map<int, std::map<const ParameterInfo*, at::Tensor>> owned;
   for (const Bucket& bucket : buckets_) {
     for (const Bucket::Member& member : bucket.members) {
@@ -179,7 +180,7 @@ double Optimizer::Step(const at::Tensor& divisor) {
     for (const auto& optimizer : torch_) optimizer->step();
   }
   for (const Bucket& bucket : buckets_) {
-    // A rule has zeroed what it stepped.
+    // The update rules have already zeroed the gradients that they applied.
     const Range done = options_.torch || !bucket.values.defined() ? Range() : bucket.stepped;
     for (const Range rest : {Range{0, done.start}, Range{done.end, bucket.gradients.numel()}}) {
       if (rest.size() > 0) Within(bucket.gradients, rest).zero_();

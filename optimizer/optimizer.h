@@ -1,4 +1,4 @@
-// Steps the parameters that one rank holds.
+// The optimizer for the parameters that one rank holds: built-in AdamW or SGD, or any torch::optim optimizer.
 
 #ifndef SLUICE_OPTIMIZER_OPTIMIZER_H_
 #define SLUICE_OPTIMIZER_OPTIMIZER_H_
@@ -18,57 +18,59 @@
 
 namespace sluice {
 
-// Bad input if a pattern of the groups matches no trainable parameter.
+// Returns bad input if a pattern in `options.groups` matches no trainable parameter.
 absl::Status CheckGroups(const OptimizerOptions& options, const ParameterTable& table);
 
 // The exceptions of a torch::optim optimizer, and of its factory, pass through.
 class Optimizer {
  public:
-  // All that it remembers besides its tensors.
+  // The optimizer's state apart from its tensors.
   struct Progress {
-    // With the skipped ones, and without.
+    // `steps` counts every step, and `updates` only those that were not skipped.
     int64_t steps = 0;
     int64_t updates = 0;
     std::optional<double> fixed_lr;
-    // By parameter, those of torch::optim optimizers.
+    // The learning rates of torch::optim optimizers, by parameter name.
     std::map<std::string, double> rates;
   };
 
-  // One of the tensors that it keeps for a parameter, or under ZeRO this replica's stretch of that.
+  // One optimizer state tensor of a parameter, such as "exp_avg", or under ZeRO this replica's shard of that tensor.
   struct StatePart {
     const Bucket* bucket;
     const Bucket::Member* member;
     std::string slot;
-    // Of this rank's part of the parameter.
+    // The elements that `flat` covers, within this rank's tensor-parallel shard of the parameter.
     Range elements;
     at::Tensor flat;
   };
 
-  // Allocates the state for the `stepped` ranges of `buckets`, which must outlive it.
+  // Allocates the state for the `stepped` ranges of `buckets`, which must outlive the optimizer.
   Optimizer(const std::vector<Bucket>& buckets, const OptimizerOptions& options);
 
-  // Divides the gradients by `divisor`, steps and zeroes them. `divisor` is a double on their device, or on the CPU if
-  // steps_owners_only(). If it is NaN, the gradients are only zeroed. The host does not wait for the device.
+  // Divides the gradients by `divisor`, updates the weights and zeroes the gradients. `divisor` is a double on the
+  // gradients' device, or on the CPU if steps_owners_only(). If it is NaN, the gradients are only zeroed. The host does
+  // not wait for the device.
   // A parameter that the batch did not reach has a gradient of zero, so it still decays and keeps its momentum.
   // Returns the learning rate. CountStep() must follow.
   double Step(const at::Tensor& divisor);
-  // Once the host knows whether that divisor was NaN.
+  // Advances the step counters, once the host knows whether Step() was skipped because its divisor was NaN.
   void CountStep(bool skipped);
 
-  // Replaces the schedule.
+  // Replaces the learning rate schedule by a constant.
   void SetLearningRate(double lr);
 
-  // True of a torch::optim optimizer. Only the first use of a tied parameter is then stepped, so the other holders need
-  // its new value.
+  // True with a torch::optim optimizer, which updates only the first use of a tied parameter. The other ranks that hold
+  // the parameter then need ShareTiedValues().
   bool steps_owners_only() const { return static_cast<bool>(options_.torch); }
 
   const OptimizerOptions& options() const { return options_; }
   Progress progress() const;
-  // The tensors that it has after a step. It fails if it cannot tell, and the next two rely on that.
+  // The parameter and name of each state tensor that exists after a step. Fails for a torch::optim optimizer of an
+  // unknown type. State() and Reset() are valid only if Slots() succeeds.
   absl::StatusOr<std::vector<std::pair<const ParameterInfo*, std::string>>> Slots() const;
-  // Those that it has now, not copies.
+  // The state tensors that exist now. They are views, not copies.
   std::vector<StatePart> State() const;
-  // Goes to that point, with new tensors to be filled.
+  // Restores `progress`, and leaves fresh state tensors for the caller to fill through State().
   void Reset(const Progress& progress);
 
  private:
@@ -78,7 +80,7 @@ class Optimizer {
     TorchState state;
   };
 
-  // Of the tuned optimizers.
+  // The names of the state tensors of the built-in AdamW or SGD.
   std::vector<std::string> OwnSlots() const;
   std::vector<TorchMember> TorchMembers() const;
   void AddRules(const Bucket& bucket);
@@ -86,13 +88,13 @@ class Optimizer {
 
   const OptimizerOptions options_;
   const std::vector<Bucket>& buckets_;
-  // Each with its group's factor on the learning rate.
+  // Each update rule, with its parameter group's `lr_scale`.
   std::vector<std::pair<UpdateRule, double>> rules_;
-  // For each bucket with rules, the tensors of its `stepped` range, by slot.
+  // For each bucket with update rules, the state tensors of its `stepped` range, in the order of OwnSlots().
   std::vector<std::pair<const Bucket*, std::vector<at::Tensor>>> state_;
   std::vector<std::shared_ptr<torch::optim::Optimizer>> torch_;
   std::optional<double> fixed_lr_;
-  // As in Progress.
+  // `steps_` counts every step, and `updates_` only those that were not skipped.
   int64_t steps_ = 0;
   int64_t updates_ = 0;
 };

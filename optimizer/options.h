@@ -1,3 +1,5 @@
+// The optimizer's settings: hyperparameters, the learning rate schedule, parameter groups and ZeRO.
+
 #ifndef SLUICE_OPTIMIZER_OPTIONS_H_
 #define SLUICE_OPTIMIZER_OPTIONS_H_
 
@@ -18,20 +20,20 @@ class Optimizer;
 namespace sluice {
 
 struct ParameterGroup {
-  // Of global names, with the shell's wildcards, as "head.*".
+  // Patterns for the parameters' full names, with shell wildcards, such as "head.*".
   std::vector<std::string> patterns;
   // A factor on the learning rate.
   double lr_scale = 1;
-  // On all of the group's parameters, whatever their dimensions. Unset: as for the others.
+  // Applies to all of the group's parameters, even 1-D ones. If unset, OptimizerOptions::weight_decay applies as usual.
   std::optional<double> weight_decay;
 };
 
-// The trainable parameters that a stage steps, in the model's order. A tied one belongs to the first stage that uses
-// it.
+// The trainable parameters that a stage updates, in the model's order. A tied parameter belongs to the first stage that
+// uses it.
 struct StageParameters {
   int stage = 0;
   std::vector<std::string> names;
-  // Under tensor parallelism, this rank's parts.
+  // The parameters, or under tensor parallelism this rank's shards of them.
   std::vector<at::Tensor> tensors;
 };
 
@@ -41,11 +43,11 @@ struct OptimizerOptions {
 
   absl::Status Check() const;
 
-  // The rate of step `step`, counted from 0. Warm-up rises in equal parts to reach `lr` on its last step. Decay then
+  // The learning rate of step `step`, counted from 0. Warm-up rises linearly to reach `lr` on its last step. Decay then
   // falls from `lr` towards `min_lr`, which it would reach on the step after the last.
   double LearningRate(int64_t step) const;
 
-  // How many numbers it keeps for each weight.
+  // The number of optimizer state tensors for each parameter.
   int StateTensors() const { return kind == Kind::kAdamW ? 2 : momentum != 0 ? 1 : 0; }
 
   Kind kind = Kind::kAdamW;
@@ -53,26 +55,27 @@ struct OptimizerOptions {
   double beta1 = 0.9;
   double beta2 = 0.999;
   double eps = 1e-8;
-  // On parameters of two or more dimensions. AdamW decays the weight itself; SGD adds the decay to the gradient.
+  // Applies to parameters of two or more dimensions. AdamW decays the weight itself; SGD adds the decay to the
+  // gradient.
   double weight_decay = 0;
-  // SGD's.
+  // Only SGD uses `momentum`.
   double momentum = 0;
-  // The limit on the norm of the whole model's gradient. 0: none.
+  // Gradient clipping: the limit on the whole model's gradient norm, or 0 for no clipping.
   double clip_norm = 1;
 
   int64_t warmup_steps = 0;
   Decay decay = Decay::kConstant;
-  // These two are for decay.
+  // `total_steps` and `min_lr` apply only to a decaying learning rate.
   int64_t total_steps = 0;
   double min_lr = 0;
-  // ZeRO-1: each replica keeps the state of, and steps, only its share of the parameters.
+  // ZeRO-1: each data-parallel replica keeps the optimizer state of, and updates, only its shard of the parameters.
   bool shard = false;
 
-  // A parameter belongs to the first that matches it, if any.
+  // A parameter belongs to the first group that matches it, if any.
   std::vector<ParameterGroup> groups;
 
-  // Makes any torch::optim optimizer, in place of the tuned ones. It is called for each of this rank's stages that has
-  // something to step. Of the settings above only clip_norm applies.
+  // A factory for any torch::optim optimizer, which replaces the built-in AdamW and SGD. It is called for each of this
+  // rank's stages that has parameters to update. Of the other settings, only `clip_norm` then applies.
   std::function<std::shared_ptr<torch::optim::Optimizer>(const StageParameters&)> torch;
 };
 

@@ -18,7 +18,7 @@ void AddSquares(const at::Tensor& values, const at::Tensor& bins) {
         *backend, values,
         kernels::SumOfSquares{values.numel() / kBlock, Address<float>(values), static_cast<uint64_t*>(Address(bins))});
   }
-  // The reference. A GPU would sum a row in another order if there were only a few.
+  // The reference implementation. It pads to kFewestRows, because a GPU sums a row in another order if there are few.
   constexpr int64_t kFewestRows = 16;
   at::Tensor blocks = values.view({-1, kBlock});
   if (blocks.size(0) < kFewestRows) {

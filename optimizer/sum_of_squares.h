@@ -1,4 +1,4 @@
-// The squared norm of gradients, with the same bits however they are spread over tensors and ranks. It stays on the
+// The squared gradient norm, bit-identical however the gradients are spread over tensors and ranks. It stays on the
 // device. nn/kernels/square_bins.h describes the bins, which are added as integers.
 
 #ifndef SLUICE_OPTIMIZER_SUM_OF_SQUARES_H_
@@ -8,13 +8,15 @@
 
 namespace sluice {
 
-// Adds the squared norm of each block of a flat tensor to the int64 `bins`. Its size is a multiple of kBlock.
+// Adds the squared norm of each block of `values` to the int64 `bins`. `values` is flat, and its size is a multiple of
+// kBlock.
 void AddSquares(const at::Tensor& values, const at::Tensor& bins);
 
-// On the CPU, what an amount of 1 in each bin stands for, as doubles.
+// Returns a CPU tensor of doubles with the value that an amount of 1 stands for in each bin.
 at::Tensor BinUnits();
 
-// The sum, as a double, given BinUnits() on the bins' device. It is infinite if any value was not finite.
+// Returns the sum of squares in `bins`, as a double. `units` is BinUnits() on the bins' device. The sum is infinite if
+// any value was not finite.
 at::Tensor TotalOfSquares(const at::Tensor& bins, const at::Tensor& units);
 
 }  // namespace sluice

@@ -20,7 +20,7 @@ double Total(const std::vector<at::Tensor>& parts) {
   return TotalOfSquares(bins, BinUnits()).item<double>();
 }
 
-// With the kernel and with the reference.
+// Runs each test with the kernel and with the reference implementation.
 class SumOfSquaresTest : public testing::TestWithParam<bool> {
  protected:
   void SetUp() override {

@@ -16,7 +16,7 @@ namespace {
 namespace optim = torch::optim;
 using Holder = std::unique_ptr<optim::OptimizerParamState>;
 
-// Where one parameter's state lies.
+// Pointers into one parameter's optimizer state.
 struct Fields {
   // Null for SGD.
   int64_t* step = nullptr;
@@ -37,7 +37,7 @@ Fields AdamFields(State& state, const Options& options) {
   return fields;
 }
 
-// Makes an empty state if `holder` has none.
+// Returns pointers into the state in `holder`, which is created if it is null, or nullopt for an unknown optimizer.
 std::optional<Fields> FieldsOf(const TorchState& of, Holder& holder) {
   const optim::OptimizerOptions& given = of.group.options();
   if (dynamic_cast<optim::Adam*>(&of.optimizer) != nullptr)
@@ -93,7 +93,7 @@ void TorchState::Reset(int64_t updates) const {
   optimizer.state().erase(parameter.unsafeGetTensorImpl());
   Holder holder;
   const Fields fields = FieldsOf(*this, holder).value_or(Fields());
-  // SGD tells its first step by having no state.
+  // SGD recognises its first step by the absence of state.
   if (fields.step == nullptr && (updates == 0 || fields.slots.empty())) return;
   if (fields.step != nullptr) *fields.step = updates;
   for (const auto& [name, tensor] : fields.slots) *tensor = at::zeros_like(parameter).fill_(fields.initial_value);

@@ -1,4 +1,4 @@
-// The state of LibTorch's own optimizers, a parameter at a time.
+// Reads and restores the state of torch::optim optimizers for checkpoints, a parameter at a time.
 
 #ifndef SLUICE_OPTIMIZER_TORCH_STATE_H_
 #define SLUICE_OPTIMIZER_TORCH_STATE_H_
@@ -19,12 +19,13 @@ class OptimizerParamGroup;
 namespace sluice {
 
 struct TorchState {
-  // The names of the tensors that it has after a step. It fails for an optimizer that LibTorch does not define, and the
-  // other calls rely on that.
+  // The names of the parameter's state tensors after a step. Fails for an optimizer other than Adagrad, Adam, AdamW,
+  // RMSprop and SGD. Tensors() and Reset() are valid only if Slots() succeeds.
   absl::StatusOr<std::vector<std::string>> Slots() const;
-  // Those that it has now.
+  // The parameter's state tensors that exist now, by name.
   std::map<std::string, at::Tensor> Tensors() const;
-  // Gives it tensors to be filled, as after that many steps. After none, it is as new.
+  // Replaces the parameter's state by fresh tensors for the caller to fill, with a step count of `updates`. With 0, the
+  // state is that of a new optimizer.
   void Reset(int64_t updates) const;
 
   torch::optim::Optimizer& optimizer;

@@ -47,12 +47,12 @@ class Rule {
             .epsilon = static_cast<float>(options_.eps)};
   }
 
-  // The reference.
+  // The reference implementation, on ATen's fused optimizers.
   void StepWithAten(double lr, const at::Tensor& divisor, int64_t step) const {
     const at::Tensor scale = divisor.to(at::kFloat);
     const at::Tensor skips = divisor.isnan().to(at::kFloat);
     const bool split = weights_.remainder.defined();
-    // Masters that are stored in halves are joined a piece at a time.
+    // Master weights that are stored as two 16-bit halves are reassembled in fp32 a chunk at a time.
     const int64_t piece = split ? 1 << 24 : gradients_.numel();
     for (int64_t start = 0; start < gradients_.numel(); start += piece) {
       const StoredWeight stored = weights_.Slice(start, start + piece);

@@ -11,11 +11,13 @@
 
 namespace sluice {
 
-// Takes its `step`th step, from 1, with the gradients divided by `divisor`, and zeroes them. `divisor` is a double on
-// their device. If it is NaN, the step is skipped, and the gradients are only zeroed. The host does not wait.
+// Applies optimizer step number `step`, counted from 1, with the gradients divided by `divisor`, and zeroes the
+// gradients. `divisor` is a double on their device. If it is NaN, the step is skipped and the gradients are only
+// zeroed. The host does not wait for the device.
 using UpdateRule = std::function<void(double lr, const at::Tensor& divisor, int64_t step)>;
 
-// `state` is AdamW's mean and square, or SGD's velocity if it has momentum.
+// Returns the rule that updates `weights` in place. `state` is AdamW's first and second moments (exp_avg and
+// exp_avg_sq), or SGD's momentum buffer if it has momentum.
 UpdateRule MakeUpdateRule(StoredWeight weights, at::Tensor gradients, std::vector<at::Tensor> state,
                           const OptimizerOptions& options, double weight_decay);
 
