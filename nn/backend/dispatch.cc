@@ -63,7 +63,7 @@ kernels::DType KernelDtype(const at::Tensor& tensor) {
 }
 
 void WithQueue(at::Device device, absl::FunctionRef<void(const kernels::Queue&)> body) {
-  // Once it is freed, the caching allocator hands it only to later work on the same stream.
+  // Scratch memory can be freed on return, because the caching allocator reuses it only for later work on this stream.
   std::vector<at::Tensor> scratch;
   const auto allocate = [&](int64_t count) {
     return scratch.emplace_back(at::empty({count}, at::device(device).dtype(at::kFloat))).data_ptr<float>();

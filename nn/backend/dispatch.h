@@ -14,27 +14,27 @@
 
 namespace sluice {
 
-// The kernels for the tensor's device. Null if the reference must serve: for another device or dtype, for an empty
-// tensor, under a ReferenceScope, or after DisableGpuKernels().
+// Returns the kernels for the tensor's device, or null if the reference implementation must be used: for another device
+// or dtype, for an empty tensor, under a ReferenceScope, or on a GPU after DisableGpuKernels().
 const kernels::Kernels* KernelsFor(const at::Tensor& tensor);
 
-// From now on, every operation of this process uses its reference on a GPU.
+// Makes every later GPU operation of this process use its reference implementation.
 void DisableGpuKernels();
 
-// Makes another device type count as CUDA. It has to implement CUDA's driver and runtime calls.
+// Makes another device type count as CUDA. That device type has to implement CUDA's driver and runtime calls.
 void TreatAsCuda(at::DeviceType type);
 bool IsCudaType(at::DeviceType type);
 // Whether the device has CUDA kernels in this build, and they have not been disabled.
 bool HasCudaKernels(at::Device device);
 
 struct GpuModel {
-  // Such as "NVIDIA H100 80GB HBM3".
+  // The device name, such as "NVIDIA H100 80GB HBM3".
   std::string name;
-  // The major number of its compute capability.
+  // The major version of the GPU's compute capability.
   int generation = 0;
 };
 
-// Empty for a device that is no CUDA GPU.
+// Returns an empty GpuModel for a device that is not a CUDA GPU.
 GpuModel GpuModelOf(at::Device device);
 
 bool HasKernelDtype(const at::Tensor& tensor);
@@ -56,8 +56,8 @@ void RunKernel(const kernels::Kernels& backend, const at::Tensor& operand, const
   WithQueue(operand.device(), [&](const kernels::Queue& queue) { backend.Run(args, queue); });
 }
 
-// Inside a gradient rule autograd has nothing to learn, and on small tensors its bookkeeping for views costs more than
-// the arithmetic.
+// A scope guard that skips autograd's tracking of views and in-place updates. A hand-written backward function does not
+// need that tracking, and on small tensors it costs more than the arithmetic.
 using Untracked = at::AutoDispatchBelowADInplaceOrView;
 
 // Copies a CPU tensor to a device on its current stream, without making the host wait.

@@ -13,7 +13,7 @@ namespace sluice {
 namespace {
 
 // Below this many multiply-adds, a second thread does not pay.
-constexpr int64_t kSmallProduct = int64_t{1} << 20;
+constexpr int64_t kSmallMatmul = int64_t{1} << 20;
 
 struct Sized {
   kernels::cpu::Operand operand;
@@ -73,7 +73,7 @@ bool OwnMatmul(const at::Tensor& out, Matrix a, Matrix b, const at::Tensor& base
                         out.mutable_data_ptr<float>() + top * stride + first, stride, base.is_same(out),
                         biased ? added.At(0, first) : nullptr});
   };
-  const int64_t grain = rows * inner * columns < kSmallProduct ? rows + columns : 64;
+  const int64_t grain = rows * inner * columns < kSmallMatmul ? rows + columns : 64;
   if (rows > columns) {
     ParallelFor(rows, grain, [&](int64_t start, int64_t end) { part(start, end, 0, columns); });
   } else {
@@ -82,7 +82,7 @@ bool OwnMatmul(const at::Tensor& out, Matrix a, Matrix b, const at::Tensor& base
   return true;
 }
 
-// For matrices. ATen also reports operands that do not fit.
+// Matmul() through ATen, for 2-D tensors. ATen also reports operands that do not match.
 void AtenMatmul(const at::Tensor& result, const at::Tensor& a, const at::Tensor& b, const at::Tensor& base,
                 double scale) {
   at::Tensor out = result;
@@ -99,7 +99,7 @@ void AtenMatmul(const at::Tensor& result, const at::Tensor& a, const at::Tensor&
   }
 }
 
-// With our kernel, for matrices of one dtype. Of the casts to fp32, that of `b` happens inside the kernel.
+// Matmul() through the fp32 Gemm(), for 2-D operands of one dtype. `a` is cast to fp32 here, and `b` inside the kernel.
 void MatmulInFloat(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, const at::Tensor& base,
                    double scale) {
   const bool accumulates = base.is_same(out);

@@ -10,19 +10,19 @@
 
 namespace sluice {
 
-// What multiplies matrices on the CPU. A GPU always uses cuBLAS.
+// The library that runs matmuls on the CPU. A GPU always uses cuBLAS.
 enum class MatmulLibrary : uint8_t {
   kAten,
-  // Our kernels, which sum in fp32 whatever the operands' dtype. Doubles fall back to ATen.
+  // Sluice's own kernels, which accumulate in fp32 whatever the operands' dtype. Doubles fall back to ATen.
   kOwn,
 };
 
-// ATen where its library suits the processor: for fp32 on Intel's, and for bf16 on those with AMX. The choice
-// never depends on timing, which would change the results from run to run.
+// Returns kAten where ATen's library suits the processor (fp32 on Intel, and bf16 with AMX), and otherwise kOwn. The
+// choice never depends on timing, which would change the results from run to run.
 MatmulLibrary PreferredMatmulLibrary(at::ScalarType dtype);
 
-// A tensor as the rows of its last dimension, or their transpose. On small tensors, making a view to say so would cost
-// more than the arithmetic.
+// A matmul operand: a tensor with all but its last dimension flattened into rows, and optionally transposed. On small
+// tensors, creating an ATen view for this would cost more than the arithmetic.
 struct Matrix {
   // NOLINTNEXTLINE(google-explicit-constructor): a matrix is one as it stands.
   Matrix(const at::Tensor& rows, bool turned = false) : tensor(rows), transposed(turned) {}
@@ -34,15 +34,15 @@ struct Matrix {
 };
 
 struct MatmulOptions {
-  // Undefined, or the result itself to accumulate, or a bias to add to each row.
+  // What to add to the matmul: nothing if undefined, `result` itself to accumulate, or a bias for each row.
   at::Tensor added;
-  // A factor on the product.
+  // A factor on left @ right, like addmm's alpha.
   double scale = 1;
   std::optional<MatmulLibrary> library;
 };
 
-// Sets the rows of `result` to the product, without autograd. `result` is contiguous, or some columns of a contiguous
-// matrix. The factors may have 16 bits and `result` 32, unless there is a bias.
+// Computes result = scale * left @ right + added, without autograd. `result` is contiguous, or a column slice of a
+// contiguous matrix. The operands may be bf16 or fp16 with an fp32 `result`, unless there is a bias.
 void Matmul(const at::Tensor& result, Matrix left, Matrix right, const MatmulOptions& options = {});
 
 }  // namespace sluice

@@ -44,7 +44,7 @@ TEST_P(MatmulTest, BothLibrariesAreExactOnSmallIntegersInEveryLayout) {
   }
 }
 
-// Sums of up to 270 ones and minus ones, which 16 bits hold exactly at these seeds.
+// Each result is a sum of up to 270 values of ±1, which bf16 and fp16 hold exactly with these seeds.
 TEST_P(MatmulTest, SixteenBitFactorsAccumulateIntoSomeColumnsOfEitherWidth) {
   const at::Generator generator = at::detail::createCPUGenerator(1);
   for (const at::ScalarType dtype : {at::kBFloat16, at::kHalf}) {

@@ -1,4 +1,4 @@
-// Turns the tuned operations off, so that there is something independent to check them against.
+// Turns the custom kernels off, so that there is an independent reference to check them against.
 #ifndef SLUICE_NN_BACKEND_REFERENCE_SCOPE_H_
 #define SLUICE_NN_BACKEND_REFERENCE_SCOPE_H_
 
@@ -6,7 +6,8 @@
 
 namespace sluice {
 
-// While one lives, this thread's calls of nn/ are ATen's own operations, and autograd works out their gradients.
+// While a ReferenceScope exists, the operations of nn/ run on this thread as plain ATen operations, and autograd
+// derives their gradients.
 class ReferenceScope {
  public:
   ReferenceScope() : before_(std::exchange(active_, true)) {}

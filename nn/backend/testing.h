@@ -11,7 +11,7 @@
 
 namespace sluice {
 
-// On two threads, so that the work is also cut up.
+// A fixture that selects one Highway target. It uses two threads, so that splitting the work is tested too.
 class EveryTargetTest : public testing::TestWithParam<int64_t> {
  protected:
   void SetUp() override {

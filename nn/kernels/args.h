@@ -20,9 +20,9 @@ SLUICE_HOST_DEVICE int64_t SizeOf(DType dtype) { return dtype == DType::kFloat ?
 
 // sum = residual + update, and output = RMSNorm(sum), or LayerNorm(sum) if there is a bias.
 struct NormForward {
-  // Of `residual` and `sum`. It is `dtype` or fp32.
+  // The dtype of `residual` and `sum`, which is either `dtype` or fp32.
   DType residual_dtype;
-  // Of `update` and `output`.
+  // The dtype of `update` and `output`.
   DType dtype;
   int64_t rows;
   int64_t width;
@@ -34,15 +34,17 @@ struct NormForward {
   const float* weight;
   const float* bias;
   void* output;
-  // One for each row. `mean` is null for RMSNorm, and `rstd` is the reciprocal of the standard deviation.
+  // Outputs for the backward pass, one for each row. `mean` is null for RMSNorm, and `rstd` is the reciprocal of the
+  // standard deviation.
   float* mean;
   float* rstd;
 };
 
+// The backward pass of NormForward.
 struct NormBackward {
-  // Of `sum`, `sum_gradient` and `input_gradient`.
+  // The dtype of `sum`, `sum_gradient` and `input_gradient`.
   DType residual_dtype;
-  // Of `output_gradient`.
+  // The dtype of `output_gradient`.
   DType dtype;
   int64_t rows;
   int64_t width;
@@ -51,34 +53,35 @@ struct NormBackward {
   const float* mean;
   const float* rstd;
   const void* output_gradient;
-  // What reaches the sum along the residual stream, or null.
+  // The gradient that reaches `sum` along the residual stream, or null.
   const void* sum_gradient;
   void* input_gradient;
-  // These two are added to. Either may be null.
+  // The kernel accumulates into `weight_gradient` and `bias_gradient`. Either may be null.
   float* weight_gradient;
   float* bias_gradient;
 };
 
-// An optional RMSNorm of each head, and then rotary position embedding in Hugging Face's half-split layout.
+// An optional RMSNorm of each head (QK norm), and then rotary position embedding (RoPE) in Hugging Face's half-split
+// layout.
 struct Rope {
   // The queries, the keys or the values: [tokens, heads, head_dim], with a stride between tokens.
   struct Part {
-    // Zero leaves the part out.
+    // The number of heads. A part with none is skipped.
     int64_t heads;
-    // Rows of `head_dim` floats by position: the cosines, and then the sines. Null: no rotation.
+    // A row of `head_dim` floats for each position: the cosines, and then the sines. Null means no rotation.
     const float* table;
-    // Null: no norm.
+    // The RMSNorm weight, or null for no norm.
     const float* norm_weight;
-    // The backward pass reads it only for a norm.
+    // The backward pass reads `input` only if there is a norm.
     const void* input;
     int64_t input_stride;
-    // For the backward pass.
+    // Only the backward pass reads `output_gradient`.
     const void* output_gradient;
     int64_t gradient_stride;
-    // The output, or in the backward pass the input's gradient, which may take the place of `output_gradient`.
+    // The output, or in the backward pass the input's gradient, which may alias `output_gradient`.
     void* result;
     int64_t result_stride;
-    // Added to by the backward pass, unless it is null.
+    // The gradient of `norm_weight`, into which the backward pass accumulates, or null.
     float* weight_gradient;
   };
 
@@ -88,20 +91,21 @@ struct Rope {
   DType dtype;
   bool backward;
   int64_t tokens;
-  // Even.
+  // The head dimension, which must be even.
   int64_t head_dim;
-  // One for each token. If it is null, a token's position is its index modulo `length`.
+  // The position of each token. If null, a token's position is its index modulo `length`.
   const int32_t* positions;
   int64_t length;
   float epsilon;
   Part parts[3];
 };
 
+// The forward or backward pass of an MLP's activation function.
 struct Activation {
   enum class Kind : uint8_t {
     // GELU in its tanh form.
     kGelu,
-    // silu(gate) * up, where a row of the input holds `width` gates and then `width` ups.
+    // silu(gate) * up, where a row of the input holds `width` gate values and then `width` up-projection values.
     kSwiGlu,
   };
 
@@ -110,10 +114,10 @@ struct Activation {
   Kind kind;
   DType dtype;
   int64_t rows;
-  // Of the output.
+  // The number of columns of the output.
   int64_t width;
   const void* input;
-  // Added to each row of the input first, unless it is null.
+  // A bias that is added to each row of the input before the activation, or null.
   const void* bias;
   // Null in the forward pass.
   const void* output_gradient;
@@ -125,38 +129,40 @@ struct Activation {
 inline constexpr float kGeluLinear = 1.5957691216F;
 inline constexpr float kGeluCubic = kGeluLinear * 0.044715F;
 
+// Softmax cross-entropy of each row of logits, optionally fused with its backward pass.
 struct CrossEntropy {
   DType dtype;
   int64_t rows;
   int64_t classes;
   void* logits;
   int64_t stride;
-  // A row whose target is `ignored` has a loss and a gradient of zero. One whose target is no class has NaN.
+  // A row whose target is `ignored` has a loss and a gradient of zero. Any other target out of range gives NaN.
   const int64_t* targets;
   int64_t ignored;
-  // One for each row, or null.
+  // Receives the loss of each row, unless it is null.
   float* losses;
-  // Whether to replace the logits by the gradient of the sum of `scale` * `weights` * the losses.
+  // Whether to overwrite the logits with the gradient of sum(`scale` * `weights` * losses).
   bool differentiate;
   float scale;
-  // One for each row, or null for ones.
+  // The weight of each row's loss, or null for ones.
   const float* weights;
 };
 
-// Adds each token's row of `gradient` to that of its id in `table_gradient`, in the tokens' order.
+// The embedding's backward pass. Adds each token's row of `gradient` to the row of its id in `table_gradient`, in token
+// order.
 struct EmbeddingBackward {
   DType dtype;
   int64_t tokens;
   int64_t width;
   const void* gradient;
-  // A GPU takes the tokens' ids after a stable sort, and in `order` the token that each came from. The CPU takes them
-  // as they are, and no `order`.
+  // On a GPU, `ids` holds the token ids after a stable sort, and `order` the original index of each. On the CPU, `ids`
+  // is unsorted and `order` is unused.
   const int64_t* ids;
   const int64_t* order;
   float* table_gradient;
 };
 
-// Adds the sum of each column to `sums`. A bias's gradient is one.
+// Adds the sum of each column of `matrix` to `sums`, as for the gradient of a bias.
 struct ColumnSums {
   DType dtype;
   int64_t rows;
@@ -174,29 +180,29 @@ struct SumOfSquares {
   uint64_t* bins;
 };
 
-// One pass that divides the gradients by `*divisor`, takes a step of AdamW or SGD, and zeroes the gradients. If
-// `*divisor` is NaN, it only zeroes them.
+// The fused optimizer step, which divides the gradients by `*divisor`, applies AdamW or SGD, and zeroes the gradients.
+// If `*divisor` is NaN, it only zeroes them.
 struct Update {
   int64_t count;
   // The fp32 weights or, if there are `remainders`, their bf16 halves as in master.h.
   void* values;
   uint16_t* remainders;
   float* gradients;
-  // AdamW's moments. SGD has no `second`, and its `first` is the velocity, or null.
+  // AdamW's first and second moments. For SGD, `second` is null and `first` is the momentum buffer or null.
   float* first;
   float* second;
   const double* divisor;
-  // For AdamW, with the first moment's bias correction.
+  // The learning rate. For AdamW, it is already divided by the first moment's bias correction.
   float lr;
-  // AdamW multiplies the weight by it. SGD adds that multiple of the weight to the gradient.
+  // Weight decay. AdamW multiplies the weight by `decay`, and SGD adds `decay` times the weight to the gradient.
   float decay;
-  // SGD's.
+  // Only SGD uses `momentum`.
   float momentum;
-  // The rest are AdamW's.
+  // Only AdamW uses the remaining fields.
   float beta2;
   float one_minus_beta1;
   float one_minus_beta2;
-  // One over the root of the second moment's bias correction.
+  // 1 / sqrt(1 - beta2^step), the second moment's bias correction.
   float correction;
   float epsilon;
 };

@@ -13,10 +13,10 @@
 
 namespace sluice::kernels {
 
-// Where a GPU's kernel runs. The CPU's kernels ignore it, and are done when they return.
+// The stream and scratch allocator for a GPU kernel. CPU kernels ignore the queue, and are done when they return.
 struct Queue {
   void* stream;
-  // Returns device memory for that many floats, which work on `stream` may use until the call to Run() returns.
+  // Returns device memory for `count` floats, for use by work that is put on `stream` before Run() returns.
   absl::FunctionRef<float*(int64_t count)> scratch;
 };
 

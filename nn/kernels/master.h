@@ -17,7 +17,8 @@ struct MasterHalves {
   uint16_t remainder;
 };
 
-// From the bits of an fp32 number. Every NaN becomes the usual quiet one, since rounding could carry others to zero.
+// Splits an fp32 number, given as its bits. Every NaN becomes the canonical quiet NaN, since rounding could overflow
+// other NaNs to zero.
 SLUICE_HOST_DEVICE MasterHalves SplitMaster(uint32_t bits) {
   if ((bits & 0x7fffffffU) > 0x7f800000U) bits = 0x7fc00000U;
   return {static_cast<uint16_t>((bits + 0x8000U) >> 16), static_cast<uint16_t>(bits)};

@@ -9,7 +9,8 @@
 
 namespace sluice::kernels::cpu {
 
-// `width` is that of the output. `bias`, which is added to the input first, may be null.
+// The forward and backward pass for one row. `width` is the size of the forward output. `bias`, which is added to the
+// input first, may be null. ActivateBackward() takes the output's `gradient` and writes the input's to `result`.
 void Activate(Activation::Kind kind, const float* input, const float* bias, int64_t width, float* output);
 void ActivateBackward(Activation::Kind kind, const float* input, const float* bias, const float* gradient,
                       int64_t width, float* result);

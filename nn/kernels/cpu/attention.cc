@@ -9,10 +9,11 @@
 namespace sluice::kernels::cpu {
 namespace {
 
-// Fewer waste less on the masked scores, and more pack the keys and values less often.
+// The number of queries in a block. Smaller blocks waste less work on masked scores, and larger ones pack the keys and
+// values less often.
 int64_t QueriesAtOnce(int64_t length) { return length <= 512 ? 32 : 64; }
 
-// Room for that many rows of scores, `count` times over.
+// Thread-local memory for `count` score matrices of [QueriesAtOnce(length), length].
 float* Scratch(int64_t length, int count) {
   thread_local std::vector<float> scratch;
   scratch.resize(std::max<size_t>(scratch.size(), count * QueriesAtOnce(length) * length));
@@ -32,7 +33,7 @@ struct Block {
         first_key(std::max<int64_t>(0, first + 1 - head.window)),
         keys(first + queries - first_key) {}
 
-  // Computes the scores, zeroes those that are masked, and calls `body` with each query and the run that it sees.
+  // Computes the scores, zeroes those that are masked, and calls `body` with each query and its unmasked scores.
   template <typename Body>
   void Score(const AttentionHead& head, float* scores, const Body& body) const {
     Gemm({queries, keys, head.head_dim, RowsFrom(head.queries, first_query), RowsFrom(head.keys, first_key, true),
@@ -75,7 +76,8 @@ void AttendBackward(const AttentionHead& head, const float* log_sums, const Atte
   const int64_t at_once = QueriesAtOnce(head.length);
   float* const weights = Scratch(head.length, 2);
   float* const of_scores = weights + at_once * head.length;
-  // From the last queries, which without a window see all keys, and so can set the gradients that the others add to.
+  // Start from the last block of queries. Without a sliding window it sees all keys, so it can initialise the key and
+  // value gradients into which the other blocks accumulate.
   const int64_t last = (head.length - 1) / at_once * at_once;
   for (int64_t key = 0; !gradients.accumulate && key < Block(head, last).first_key; ++key) {
     std::fill_n(gradients.keys.Row(key), head.head_dim, 0);

@@ -7,7 +7,7 @@
 
 namespace sluice::kernels::cpu {
 
-// [length, head_dim], with a stride between the rows.
+// One head's [length, head_dim] matrix, with a stride between the rows.
 template <typename Float>
 struct HeadMatrix {
   Float* Row(int64_t row) const { return data + row * stride; }
@@ -22,13 +22,13 @@ struct AttentionHead {
   HeadMatrix<const float> values;
   int64_t length;
   int64_t head_dim;
-  // Of the scores. It is positive.
+  // The softmax scale on the attention scores. It must be positive.
   float scale;
-  // How many keys a query sees, its own included. It is positive.
+  // The sliding window: how many keys a query attends to, its own included. It must be positive.
   int64_t window;
 };
 
-// `log_sums` gets a number for each query, which the backward pass needs.
+// The forward pass. `log_sums` receives the logsumexp of each query's scaled scores, which the backward pass needs.
 void Attend(const AttentionHead& head, HeadMatrix<float> output, float* log_sums);
 
 struct AttentionHeadGradients {
@@ -36,7 +36,8 @@ struct AttentionHeadGradients {
   HeadMatrix<float> queries;
   HeadMatrix<float> keys;
   HeadMatrix<float> values;
-  // Whether to add to `keys` and `values`, which another query head that shares them has set.
+  // Whether to accumulate into `keys` and `values`, because another query head that shares them (grouped-query
+  // attention) has already written its gradients there.
   bool accumulate;
 };
 

@@ -17,10 +17,10 @@
 namespace sluice::kernels {
 namespace {
 
-// One row at a time of a matrix of any dtype, as floats: the row itself in fp32, and otherwise a copy.
+// Accesses a matrix of any dtype as fp32, a row at a time: in place if it is fp32, and otherwise through a cast copy.
 class FloatRows {
  public:
-  // `data` may be null, and then every row is.
+  // If `data` is null, Read() and Blank() return null.
   FloatRows(DType dtype, const void* data, int64_t stride, int64_t width)
       : dtype_(dtype),
         data_(const_cast<void*>(data)),
@@ -33,7 +33,7 @@ class FloatRows {
     return Blank(row);
   }
 
-  // Room for a row, which counts only after Write().
+  // Returns an fp32 buffer for the row's new values. Write() must follow to store them.
   float* Blank(int64_t row) {
     if (!copy_.empty()) return copy_.data();
     return data_ == nullptr ? nullptr : static_cast<float*>(data_) + row * stride_;
@@ -51,7 +51,8 @@ class FloatRows {
   std::vector<float> copy_;
 };
 
-// A sum over rows that is kept apart for each group of them, so that its order does not depend on the threads.
+// A reduction over rows that keeps a partial sum for each group of kGroupRows rows, so that the order of additions does
+// not depend on the threads.
 class PartialSums {
  public:
   static constexpr int64_t kGroupRows = 32;
@@ -60,7 +61,7 @@ class PartialSums {
   PartialSums(float* total, int64_t rows, int64_t width)
       : total_(total), width_(width), sums_(total == nullptr ? 0 : (rows + kGroupRows - 1) / kGroupRows * width) {}
 
-  // Threads that start at multiples of this share no group.
+  // The grain size for a parallel loop, chosen so that no two threads share a group of rows.
   static int64_t Grain(int64_t width) { return kGroupRows * RowGrain(kGroupRows * width); }
 
   float* For(int64_t row) { return sums_.empty() ? nullptr : sums_.data() + row / kGroupRows * width_; }
@@ -75,7 +76,7 @@ class PartialSums {
   std::vector<float> sums_;
 };
 
-// The heads of the tokens from `start` to just before `end`.
+// Runs the Rope kernel, forward or backward, on all heads of `part` for the tokens in [start, end).
 void RotateTokens(const Rope& args, const Rope::Part& part, int64_t start, int64_t end, PartialSums& of_weight) {
   const int64_t head_dim = args.head_dim;
   const int64_t width = part.heads * head_dim;
@@ -192,7 +193,7 @@ void CpuKernels::Run(const Activation& args, const Queue& /*queue*/) const {
 void CpuKernels::Run(const CrossEntropy& args, const Queue& /*queue*/) const {
   parallel_for_(args.rows, RowGrain(args.classes), [&](int64_t start, int64_t end) {
     FloatRows rows(args.dtype, args.logits, args.stride, args.classes);
-    // Softmax() works in place, but logits that are not differentiated must stay.
+    // Softmax() works in place, so it gets a copy if the logits are not to be overwritten with their gradient.
     std::vector<float> copy;
     for (int64_t row = start; row < end; ++row) {
       const int64_t target = args.targets[row];

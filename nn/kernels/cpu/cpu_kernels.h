@@ -1,3 +1,5 @@
+// The CPU implementation of the Kernels interface.
+
 #ifndef SLUICE_NN_KERNELS_CPU_CPU_KERNELS_H_
 #define SLUICE_NN_KERNELS_CPU_CPU_KERNELS_H_
 
@@ -10,7 +12,7 @@ namespace sluice::kernels {
 
 class CpuKernels final : public Kernels {
  public:
-  // Calls `body` on ranges that cover 0 to `count`, perhaps on several threads. Each starts at a multiple of `grain`.
+  // Calls `body` on ranges that cover [0, count), perhaps on several threads. Each starts at a multiple of `grain`.
   using ParallelFor = void (*)(int64_t count, int64_t grain, absl::FunctionRef<void(int64_t start, int64_t end)> body);
 
   explicit CpuKernels(ParallelFor parallel_for) : parallel_for_(parallel_for) {}
@@ -29,7 +31,7 @@ class CpuKernels final : public Kernels {
   const ParallelFor parallel_for_;
 };
 
-// The number of rows of that width that are worth a thread.
+// The grain size for a parallel loop over rows of `width` elements: the fewest rows that are worth a thread.
 inline int64_t RowGrain(int64_t width) { return 1 + 16384 / (width + 1); }
 
 }  // namespace sluice::kernels

@@ -1,4 +1,4 @@
-// Casts, sums and rotations of runs of numbers.
+// Elementwise CPU kernels: dtype casts, addition and rotary position embedding (RoPE).
 
 #ifndef SLUICE_NN_KERNELS_CPU_ELEMENTWISE_H_
 #define SLUICE_NN_KERNELS_CPU_ELEMENTWISE_H_
@@ -9,15 +9,15 @@
 
 namespace sluice::kernels::cpu {
 
-// To and from bf16 or fp16. Narrow() rounds to nearest even.
+// Widen() casts bf16 or fp16 to fp32. Narrow() casts fp32 to bf16 or fp16, rounding to nearest even.
 void Widen(DType dtype, const uint16_t* from, int64_t count, float* to);
 void Narrow(DType dtype, const float* from, int64_t count, uint16_t* to);
 
-// `sum` may be one of the terms.
+// Computes sum = a + b. `sum` may alias `a` or `b`.
 void Add(const float* a, const float* b, int64_t count, float* sum);
 
-// Rotary position embedding of one head. `table` holds `half` cosines and then `half` sines, which count times `sign`.
-// `result` may be `head`.
+// Rotary position embedding of one head, where `half` is half the head dimension. `table` holds `half` cosines and then
+// `half` sines. The sines are multiplied by `sign`, which is -1 for the backward pass. `result` may alias `head`.
 void Rotate(const float* head, const float* table, int64_t half, float sign, float* result);
 
 }  // namespace sluice::kernels::cpu

@@ -8,7 +8,7 @@
 
 #define HWY_TARGET_INCLUDE "nn/kernels/cpu/gemm.cc"
 #include "hwy/foreach_target.h"
-// Then the rest, once for each target.
+// These includes must follow foreach_target.h, which compiles this file once for each Highway target.
 #include "sluice/nn/kernels/cpu/packing-inl.h"
 #include "sluice/nn/kernels/cpu/vectors-inl.h"
 
@@ -20,12 +20,13 @@ namespace {
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = kLanes == 16 ? 4 : 2;
 constexpr int64_t kPanelColumns = kTileVectors * kLanes;
-// The depth of a panel of `b`. The sum over each such stretch is rounded on its own, so this decides the bits.
+// The size of a panel of `b` along the inner dimension. Each panel's partial sum is rounded on its own, so changing
+// this size changes the result's bits.
 constexpr int64_t kDepth = 256;
 // A block of `a` stays in the second-level cache, which processors with narrower vectors have less of.
 constexpr int64_t kBlockDepth = kLanes == 16 ? 2 * kDepth : kDepth;
 constexpr int64_t kBlockFloats = (kLanes == 16 ? 144 : 72) * 1024;
-// Between the rows of a copied block, so that they do not all fall into one set of the cache.
+// Padding between the rows of a copied block, so that they do not all fall into one set of the cache.
 constexpr int64_t kPadding = kLineFloats;
 
 // Copies `from` [rows, columns] to `to`, which has room for whole vectors. The excess is zero.
@@ -36,7 +37,7 @@ void Copy(const float* from, int64_t from_stride, int64_t rows, int64_t columns,
   }
 }
 
-// Packs a panel of a 16-bit operand as Transpose() and Copy() do one of fp32.
+// Casts a panel of a bf16 or fp16 operand to fp32 and packs it, in the layout that Transpose() and Copy() give fp32.
 void PackNarrow(const Operand& b, int64_t depth, int64_t columns, float* panel) {
   const auto* from = static_cast<const uint16_t*>(b.data);
   if (!b.transposed) {
@@ -63,12 +64,12 @@ struct Tile {
   int64_t columns;
   float* out;
   int64_t out_stride;
-  // What the product is added to, if anything. A bias has a stride of 0.
+  // What the matmul's result is added to, or null. A bias has a stride of 0.
   const float* base;
   int64_t base_stride;
 };
 
-// A tile's sums.
+// The accumulators of one output tile.
 template <int kRows, int kVectors>
 class Sums {
  public:
@@ -76,7 +77,7 @@ class Sums {
     SLUICE_UNROLL for (int i = 0; i < kRows * kVectors; ++i) sums_[i / kVectors][i % kVectors] = hn::Zero(kTag);
   }
 
-  // A column of `a` times a row of `b`, which is also copied to `copy` unless that is null.
+  // Accumulates the outer product of a column of `a` and a row of `b`. The row is also stored in `copy`, if not null.
   HWY_INLINE void Add(const float* a, int64_t a_stride, const float* b, float* copy = nullptr) {
     Vector row[kVectors];
     SLUICE_UNROLL for (int j = 0; j < kVectors; ++j) {
@@ -89,7 +90,8 @@ class Sums {
     }
   }
 
-  // `last` is the number of columns in the last vector. It moves `tile` down to the next.
+  // Stores the accumulators, plus `tile.base` if `based`, and advances `tile` to the tile below. `last` is the number
+  // of columns in the last vector.
   HWY_INLINE void Write(Tile& tile, bool based, int64_t last) {
     SLUICE_UNROLL for (int i = 0; i < kRows; ++i, tile.out += tile.out_stride, tile.base += tile.base_stride) {
       SLUICE_UNROLL for (int j = 0; j < kVectors; ++j) {
@@ -109,8 +111,8 @@ HWY_INLINE void PrefetchResult(const float* row, int64_t columns) {
   PrefetchForWriting(row, columns * int64_t{sizeof(float)});
 }
 
-// Inlined, it would share 16 registers with its caller's constants, and keep one of its sums in memory.
-// With `kPacks` it fills the panel from `source` as it goes, which hides the copy behind the arithmetic.
+// The micro-kernel for one tile. If inlined, it would share 16 registers with its caller's constants and spill an
+// accumulator. With `kPacks` it packs the panel from `source` as it goes, which hides the copy behind the arithmetic.
 template <int kRows, int kVectors, bool kPacks = false>
 HWY_NOINLINE void MultiplyTile(const Tile& given, const float* source = nullptr, int64_t source_stride = 0) {
   // Copied, since a vector store could change anything as far as the compiler knows.
@@ -123,7 +125,7 @@ HWY_NOINLINE void MultiplyTile(const Tile& given, const float* source = nullptr,
   sums.Write(tile, tile.base != nullptr, tile.columns - (kVectors - 1) * kLanes);
 }
 
-// `count` whole tiles, from `given` down. This is where the time goes. Its prefetches are spread through the
+// Computes `count` whole tiles, from `given` downwards. This is the hot loop. Its prefetches are spread through the
 // arithmetic, which a burst of them would stall.
 template <bool kBased>
 HWY_NOINLINE void MultiplyStrip(const Tile& given, int64_t count, Prefetcher next) {
@@ -159,8 +161,8 @@ void MultiplyAnyTile(const Tile& tile, int64_t rows) {
   MultiplyTile<kRows, kVectors>(tile);
 }
 
-// For a product whose `a` is row-major and fits the cache. With `copy`, the first panel's tiles leave their rows of `a`
-// there for the others, so that the arithmetic hides the wait for them.
+// Runs a matmul whose `a` is row-major and fits the cache. If `copy` is not null, the first panel's tiles copy their
+// rows of `a` there for the later panels, so that the arithmetic hides the wait for those rows.
 void MultiplyBlock(Product p, float* panel, float* copy, int64_t copy_stride) {
   for (int64_t column = 0; column < p.columns; column += kPanelColumns) {
     const int64_t columns = std::min(kPanelColumns, p.columns - column);
@@ -182,7 +184,7 @@ void MultiplyBlock(Product p, float* panel, float* copy, int64_t copy_stride) {
       const bool adds = p.accumulate || k > 0;
       const float* bias = p.bias == nullptr ? nullptr : p.bias + column;
       for (int64_t row = 0, rows = 0; row < p.rows; row += rows) {
-        // A tile of one or two rows has too few sums to keep the multipliers busy.
+        // A tile of one or two rows has too few accumulators to keep the multipliers busy.
         const int64_t left = p.rows - row;
         rows = left > kTileRows + 2 ? kTileRows : left > kTileRows ? 4 : left;
         float* out = p.out + row * p.out_stride + column;

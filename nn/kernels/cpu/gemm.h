@@ -1,5 +1,4 @@
-// The float32 matrix product. Like all kernels here, it runs on the calling thread, with the widest vectors that the
-// processor has.
+// The fp32 matmul (GEMM) for the CPU. It runs on the calling thread, with the widest vectors that the processor has.
 
 #ifndef SLUICE_NN_KERNELS_CPU_GEMM_H_
 #define SLUICE_NN_KERNELS_CPU_GEMM_H_
@@ -10,14 +9,14 @@
 
 namespace sluice::kernels::cpu {
 
-// `out` [rows, columns] = `a` [rows, inner] times `b` [inner, columns], plus what it held if `accumulate`, or else plus
-// `bias` [columns] if there is one.
+// The arguments of a matmul: `out` [rows, columns] = `a` [rows, inner] times `b` [inner, columns], plus the old `out`
+// if `accumulate`, or else plus `bias` [columns] if there is one.
 struct Product {
   int64_t rows;
   int64_t columns;
   int64_t inner;
   Operand a;
-  // Only this one may have 16 bits. It is cast to fp32 a panel at a time, so no wide copy of a weight exists.
+  // Only `b` may be bf16 or fp16. It is cast to fp32 a panel at a time, so no fp32 copy of a whole weight exists.
   Operand b;
   float* out;
   int64_t out_stride;
@@ -25,7 +24,8 @@ struct Product {
   const float* bias = nullptr;
 };
 
-// An element's bits do not depend on the number of rows or columns, so the work may be cut along either.
+// Runs the matmul. An output element's bits do not depend on the number of rows or columns, so callers may split the
+// work along either.
 void Gemm(const Product& product);
 
 }  // namespace sluice::kernels::cpu

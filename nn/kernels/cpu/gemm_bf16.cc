@@ -1,7 +1,7 @@
-// The instruction multiplies pairs of bf16 values that are neighbours along the inner dimension. Both factors are
-// packed into such pairs, and a pair is then moved about as if it were a float.
+// The AVX512-BF16 dot-product instruction multiplies pairs of bf16 values that are neighbours along the inner
+// dimension. Both operands are packed into such pairs, and a pair is then moved about as if it were a float.
 
-// The baseline is far slower than Gemm(), and serves to test this file on any processor.
+// The SSE2 target is far slower than Gemm(), and exists so that this file can be tested on any processor.
 #undef HWY_DISABLED_TARGETS
 #define HWY_DISABLED_TARGETS ~(HWY_SSE2 | HWY_AVX3_ZEN4)
 
@@ -16,7 +16,7 @@
 
 #define HWY_TARGET_INCLUDE "nn/kernels/cpu/gemm_bf16.cc"
 #include "hwy/foreach_target.h"
-// Then the rest, once for each target.
+// These includes must follow foreach_target.h, which compiles this file once for each Highway target.
 #include "sluice/nn/kernels/cpu/packing-inl.h"
 #include "sluice/nn/kernels/cpu/vectors-inl.h"
 
@@ -26,15 +26,16 @@ namespace {
 
 constexpr int kPanelVectors = 4;
 constexpr int64_t kPanelColumns = kPanelVectors * kLanes;
-// The most pairs that one tile sums. The inner dimension is cut evenly into such stretches, so this decides the bits.
+// The most bf16 pairs that one tile accumulates. The inner dimension is split evenly into chunks of at most this size,
+// so changing it changes the result's bits.
 constexpr int64_t kMaxPairs = 512;
-// Of a packed block of `a`. An odd number of cache lines spreads its rows over all sets of the cache.
+// The row stride of a packed block of `a`. An odd number of cache lines spreads the rows over all sets of the cache.
 constexpr int64_t kRowStride = kMaxPairs + kLineFloats;
 // A block of `a` stays in the second-level cache. Its rows are a whole number of tiles of any shape.
 constexpr int64_t kBlockPairs = 144 * 1024;
 constexpr int64_t kRowMultiple = 12;
 constexpr int64_t kMaxBlockRows = 64 * kRowMultiple;
-// Bounds the fp32 sums that a bf16 result keeps between stretches.
+// Bounds the buffer of fp32 partial sums that a bf16 result needs between chunks of the inner dimension.
 constexpr int64_t kMaxBlockColumns = 2048;
 
 constexpr hn::Rebind<uint16_t, hn::ScalableTag<float>> kHalves;
@@ -73,8 +74,8 @@ struct Scratch {
   const hwy::AlignedFreeUniquePtr<float[]> block = hwy::AllocateAligned<float>(kMaxBlockRows * kRowStride);
   // [pairs, kPanelColumns]
   const hwy::AlignedFreeUniquePtr<float[]> panel = hwy::AllocateAligned<float>(kMaxPairs * kPanelColumns);
-  // What is about to be transposed into one of those.
-  const hwy::AlignedFreeUniquePtr<float[]> turned = hwy::AllocateAligned<float>(kRowStride * kPanelColumns);
+  // Staging memory for data that is about to be transposed into `block` or `panel`.
+  const hwy::AlignedFreeUniquePtr<float[]> staging = hwy::AllocateAligned<float>(kRowStride * kPanelColumns);
   std::vector<float> partial_sums;
 };
 
@@ -84,8 +85,8 @@ void PackBlock(const Operand& a, int64_t rows, int64_t depth, const Scratch& scr
   if (!a.transposed) CopyPairs(a, rows, depth, block);
   for (int64_t row = 0; a.transposed && row < rows; row += kPanelColumns) {
     const int64_t count = std::min(kPanelColumns, rows - row);
-    InterleavePairs(a.From(row, 0), count, depth, scratch.turned.get());
-    Transpose(scratch.turned.get(), kPanelColumns, pairs, count, block + row * kRowStride, kRowStride);
+    InterleavePairs(a.From(row, 0), count, depth, scratch.staging.get());
+    Transpose(scratch.staging.get(), kPanelColumns, pairs, count, block + row * kRowStride, kRowStride);
   }
   for (int64_t row = rows; row % kRowMultiple != 0; ++row) std::fill_n(block + row * kRowStride, pairs, 0);
 }
@@ -94,8 +95,8 @@ void PackPanel(const Operand& b, int64_t depth, int64_t columns, const Scratch& 
   if (!b.transposed) return InterleavePairs(b, columns, depth, scratch.panel.get());
   for (int64_t column = 0; column < columns; column += kLanes) {
     const int64_t count = std::min(kLanes, columns - column);
-    CopyPairs(b.From(0, column), count, depth, scratch.turned.get());
-    Transpose(scratch.turned.get(), kRowStride, count, CeilDiv(depth, 2), scratch.panel.get() + column, kPanelColumns);
+    CopyPairs(b.From(0, column), count, depth, scratch.staging.get());
+    Transpose(scratch.staging.get(), kRowStride, count, CeilDiv(depth, 2), scratch.panel.get() + column, kPanelColumns);
   }
 }
 
@@ -121,7 +122,7 @@ HWY_INLINE void Write(Vector vector, const Operand& matrix, int64_t row, int64_t
   hn::StoreN(rounded, kHalves, static_cast<uint16_t*>(data) + index, count);
 }
 
-// The packed block times the packed panel, and where that goes.
+// The sizes and the destination of the matmul of a packed block with a packed panel.
 struct Strip {
   int64_t rows;
   int64_t columns;
@@ -131,10 +132,11 @@ struct Strip {
   float scale;
 };
 
-// Its prefetches are spread through the arithmetic, which a burst of them would stall.
+// Multiplies the packed block by the packed panel. The prefetches are spread through the arithmetic, which a burst of
+// them would stall.
 template <int kVectors>
 HWY_NOINLINE void MultiplyStrip(const Strip strip, const Scratch& scratch, Prefetcher next) {
-  // Fewer than 12 sums would leave the multipliers waiting for their own results.
+  // Fewer than 12 accumulators would leave the multipliers waiting for their own results.
   constexpr int kRows = kVectors > 2 ? 6 : 12;
   constexpr int64_t kStretch = 16;
   const int64_t stretches = CeilDiv(strip.pairs, kStretch);
@@ -171,7 +173,7 @@ HWY_NOINLINE void MultiplyStrip(const Strip strip, const Scratch& scratch, Prefe
   }
 }
 
-// For a product whose rows fit one block, `depth` values of the inner dimension at a time.
+// Runs a matmul whose rows fit one block, `depth` values of the inner dimension at a time.
 void MultiplyBlock(const Bf16Product& p, int64_t depth, Scratch& scratch) {
   Operand sums = p.out;
   if (p.out.dtype != DType::kFloat && depth < p.inner) {

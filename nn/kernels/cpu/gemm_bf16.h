@@ -1,4 +1,4 @@
-// The matmul of bf16 factors with fp32 sums, on the dot-product instruction of AVX512-BF16.
+// The CPU matmul of bf16 operands with fp32 accumulation, on the dot-product instruction of AVX512-BF16.
 
 #ifndef SLUICE_NN_KERNELS_CPU_GEMM_BF16_H_
 #define SLUICE_NN_KERNELS_CPU_GEMM_BF16_H_
@@ -16,19 +16,20 @@ struct Bf16Product {
   int64_t inner;
   Operand a;
   Operand b;
-  // Row-major, in fp32 or bf16. A bf16 result is rounded once.
+  // The result: row-major, in fp32 or bf16. A bf16 result is rounded once.
   Operand out;
-  // Row-major, in fp32 or bf16: `out` itself to accumulate, or a bias with a stride of 0, or null data for nothing.
+  // The addend, row-major in fp32 or bf16: `out` itself to accumulate, a bias with a stride of 0, or null data for
+  // none.
   Operand added = {};
   float scale = 1;
 };
 
-// Whether GemmBf16() is faster than Gemm() here. It is on AMD's Zen 4 and later. On Intel's processors the instruction
-// does no more work in a cycle than the fp32 ones.
+// Whether GemmBf16() is faster than Gemm() on this processor, as it is on AMD's Zen 4 and later. On Intel's processors
+// the bf16 dot-product instruction does no more work in a cycle than the fp32 instructions.
 bool HasFastBf16Gemm();
 
-// No size may be 0. An element's bits do not depend on the number of rows or columns, so the work may be cut
-// along either.
+// Runs the matmul. No size may be 0. An output element's bits do not depend on the number of rows or columns, so
+// callers may split the work along either.
 void GemmBf16(const Bf16Product& product);
 
 }  // namespace sluice::kernels::cpu

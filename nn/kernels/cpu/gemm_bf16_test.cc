@@ -11,7 +11,7 @@
 namespace sluice::kernels::cpu {
 namespace {
 
-// Small integers, so that fp32 sums are exact in any order. Its rows are padded, and nothing follows the last.
+// A matrix of small integers, so that fp32 sums are exact in any order. All rows but the last are padded.
 template <typename Element>
 class RandomMatrix {
  public:
@@ -37,7 +37,7 @@ class RandomMatrix {
   std::vector<Element> values_;
 };
 
-// Runs the product with nothing added, with a bias and accumulating.
+// Runs the matmul with nothing added, with a bias and accumulating.
 template <typename Result>
 void ExpectExact(RandomMatrix<hwy::bfloat16_t>& a, RandomMatrix<hwy::bfloat16_t>& b, std::array<int, 3> sizes,
                  const std::vector<float>& sums, std::mt19937& random) {
@@ -57,7 +57,7 @@ void ExpectExact(RandomMatrix<hwy::bfloat16_t>& a, RandomMatrix<hwy::bfloat16_t>
   }
 }
 
-// Every processor runs the baseline, and Zen 4 and later also the real instruction.
+// Every processor runs the SSE2 target, and Zen 4 and later also run the AVX512-BF16 instruction.
 TEST(GemmBf16Test, IsExactAndRoundsOnceInEveryLayout) {
   std::mt19937 random(1);
   for (const std::array sizes :

@@ -4,7 +4,7 @@
 
 #define HWY_TARGET_INCLUDE "nn/kernels/cpu/norm.cc"
 #include "hwy/foreach_target.h"
-// Then the rest, once for each target.
+// These includes must follow foreach_target.h, which compiles this file once for each Highway target.
 #include "sluice/nn/kernels/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();

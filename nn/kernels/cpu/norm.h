@@ -14,18 +14,19 @@ struct Moments {
   float rstd;
 };
 
+// Computes a row's statistics for LayerNorm if `centred`, and otherwise for RMSNorm.
 Moments MomentsOf(const float* row, int64_t width, bool centred, float epsilon);
 
-// `bias` may be null.
+// Computes output = (row - mean) * rstd * weight + bias. `bias` may be null.
 void Normalise(const float* row, int64_t width, Moments moments, const float* weight, const float* bias, float* output);
 
 struct NormRowGradients {
   const float* output;
-  // Added to the input's gradient, unless it is null.
+  // A gradient from the residual stream that is added to the input's gradient, or null.
   const float* extra;
-  // It may take the place of `output`.
+  // Receives the input's gradient. It may alias `output`.
   float* input;
-  // Added to, unless it is null.
+  // The weight's gradient, which is accumulated into, or null.
   float* weight;
 };
 

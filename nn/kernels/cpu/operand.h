@@ -1,3 +1,5 @@
+// A strided matrix as an operand of the CPU matmuls.
+
 #ifndef SLUICE_NN_KERNELS_CPU_OPERAND_H_
 #define SLUICE_NN_KERNELS_CPU_OPERAND_H_
 
@@ -14,13 +16,13 @@ struct Operand {
   bool transposed = false;
   DType dtype = DType::kFloat;
 
-  // The part from that element on. An operand with null data stays as it is.
+  // The submatrix that starts at (row, column). An operand with null data is returned unchanged.
   Operand From(int64_t row, int64_t column) const {
     if (data == nullptr) return *this;
     const int64_t index = transposed ? column * stride + row : row * stride + column;
     return {static_cast<const char*>(data) + index * SizeOf(dtype), stride, transposed, dtype};
   }
-  // For fp32.
+  // The address of an element. The operand must be fp32.
   const float* At(int64_t row, int64_t column) const {
     return static_cast<const float*>(data) + (transposed ? column * stride + row : row * stride + column);
   }

@@ -8,14 +8,14 @@
 
 #define HWY_TARGET_INCLUDE "nn/kernels/cpu/optimizer.cc"
 #include "hwy/foreach_target.h"
-// Then the rest, once for each target.
+// These includes must follow foreach_target.h, which compiles this file once for each Highway target.
 #include "sluice/nn/kernels/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace sluice::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
-// Steps `count` fp32 weights, which stand for the update's elements from `start`.
+// Updates the `count` fp32 weights in `values`, whose gradients and state begin at element `start` of `update`.
 void StepFloats(Update update, int64_t start, int64_t count, float* values) {
   const Vector divisor = Splat(static_cast<float>(*update.divisor));
   for (int64_t j = 0; j < count; j += kLanes) {

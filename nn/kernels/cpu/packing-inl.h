@@ -1,4 +1,5 @@
-// How the matmuls bring their operands into the cache. Highway includes it once for each target, so its guard toggles.
+// Packing and prefetching of operands for the CPU matmuls. Highway includes this file once for each target, so its
+// include guard toggles.
 #if defined(SLUICE_NN_KERNELS_CPU_PACKING_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef SLUICE_NN_KERNELS_CPU_PACKING_INL_H_
 #undef SLUICE_NN_KERNELS_CPU_PACKING_INL_H_
@@ -17,7 +18,7 @@ namespace sluice::kernels::cpu::HWY_NAMESPACE {
 inline constexpr int64_t kLineFloats = 16;
 inline constexpr int64_t kLineBytes = kLineFloats * sizeof(float);
 
-// Four floats from every fourth row, one row in each 128-bit block. Loading them there is cheaper than shuffling.
+// Loads four floats from every fourth row, one row into each 128-bit block. That is cheaper than shuffling them there.
 template <int kBlock = kLanes / 4 - 1>
 HWY_INLINE Vector LoadBlocks(const float* from, int64_t stride) {
   const auto block = hn::LoadU(hn::FixedTag<float, 4>(), from + 4 * kBlock * stride);
@@ -28,7 +29,7 @@ HWY_INLINE Vector LoadBlocks(const float* from, int64_t stride) {
   }
 }
 
-// Of kLanes rows and four columns.
+// Transposes a strip of kLanes rows and four columns.
 HWY_INLINE void TransposeStrip(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
   Vector strip[4];
   SLUICE_UNROLL for (int i = 0; i < 4; ++i) strip[i] = LoadBlocks(from + i * from_stride, from_stride);
@@ -55,14 +56,15 @@ inline void Transpose(const float* from, int64_t from_stride, int64_t rows, int6
   }
 }
 
-// The last byte too, since the run need not start on a line.
+// Prefetches `bytes` bytes at `run`. The last byte is prefetched separately, since `run` need not start a cache line.
 HWY_INLINE void PrefetchForWriting(const void* run, int64_t bytes) {
   const auto* const first = static_cast<const char*>(run);
   for (int64_t i = 0; i < bytes; i += kLineBytes) __builtin_prefetch(first + i, 1);
   __builtin_prefetch(first + bytes - 1, 1);
 }
 
-// Asks for the memory of the next panel a line at a time, while this one is being used. Weights come from main memory.
+// Prefetches the next panel a cache line at a time while the current panel is in use, since weights come from main
+// memory.
 class Prefetcher {
  public:
   Prefetcher(const Operand& b, int64_t depth, int64_t columns)

@@ -11,7 +11,7 @@ namespace sluice::kernels::cpu {
 float Softmax(float* row, int64_t count, float scale, float factor);
 // Replaces each x of a row by exp(scale * x - shift). No exponent may be much above zero.
 void Exponentiate(float* row, int64_t count, float scale, float shift);
-// Replaces the gradient of a row's softmax by `scale` times that of its input.
+// Overwrites `gradient`, the gradient of a softmax's output, with `scale` times the gradient of its input.
 void SoftmaxBackward(const float* probabilities, float* gradient, int64_t count, float scale);
 
 }  // namespace sluice::kernels::cpu

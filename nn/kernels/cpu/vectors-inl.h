@@ -1,4 +1,4 @@
-// What the kernels share. Highway includes it once for each target, so its guard toggles.
+// SIMD helpers for the CPU kernels. Highway includes this file once for each target, so its include guard toggles.
 #if defined(SLUICE_NN_KERNELS_CPU_VECTORS_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef SLUICE_NN_KERNELS_CPU_VECTORS_INL_H_
 #undef SLUICE_NN_KERNELS_CPU_VECTORS_INL_H_
@@ -14,7 +14,7 @@
 // number of registers.
 #define SLUICE_UNROLL _Pragma("GCC unroll 64")
 
-// For a lambda that works on vectors.
+// The attributes for a lambda that works on vectors: it is compiled for the current target and always inlined.
 #define SLUICE_LAMBDA HWY_ATTR __attribute__((always_inline))
 
 HWY_BEFORE_NAMESPACE();
@@ -28,7 +28,7 @@ using Vector = hn::Vec<hn::ScalableTag<float>>;
 
 HWY_INLINE Vector Splat(float value) { return hn::Set(kTag, value); }
 
-// These touch only the first `count` floats, if that is less than a vector. Lanes beyond them read as zero.
+// Load() and Store() touch only the first `count` floats, if that is less than a vector. Other lanes load as zero.
 HWY_INLINE Vector Load(const float* from, int64_t count) {
   return count >= kLanes ? hn::LoadU(kTag, from) : hn::LoadN(kTag, from, count);
 }
