@@ -1,4 +1,4 @@
-// A PEFT folder with a LoRA adapter.
+// Reads a LoRA adapter from a PEFT folder, and merges it into the base model's weights.
 
 #ifndef SLUICE_MODELS_HF_ADAPTER_H_
 #define SLUICE_MODELS_HF_ADAPTER_H_
@@ -18,9 +18,10 @@ class Adapter {
   static absl::StatusOr<Adapter> Open(const std::filesystem::path& folder);
 
   const Lora& lora() const { return lora_; }
-  // Bad input unless each of its tensors has its place in that model. FoldInto() relies on this.
+  // Returns bad input unless each of the adapter's tensors matches a LoRA parameter of `model` in name and shape, and
+  // comes as an A and B pair. Check() must succeed before FoldInto() is called.
   absl::Status Check(const LanguageModel& model);
-  // Adds its change, if it has one, to the parameter of that name.
+  // Merges the LoRA update for the parameter `name` into `weight`, in place. Does nothing if the adapter has none.
   void FoldInto(const std::string& name, const at::Tensor& weight) const;
 
  private:

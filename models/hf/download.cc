@@ -31,8 +31,8 @@ int Report(Transfer* transfer, curl_off_t total, curl_off_t done, curl_off_t /*t
   return 0;
 }
 
-// The library's own default is a path in the environment that it was built for.
-std::optional<std::string> Authorities() {
+// Finds the CA certificate bundle. libcurl's own default is a path in the environment that it was built for.
+std::optional<std::string> CaBundlePath() {
   for (const char* name : {"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"}) {
     if (std::optional<std::string> given = Variable(name)) return given;
   }
@@ -66,7 +66,7 @@ absl::Status Download(const std::string& url, const std::string& token, const st
   set(CURLOPT_NOPROGRESS, 0L);
   set(CURLOPT_XFERINFOFUNCTION, Report);
   set(CURLOPT_XFERINFODATA, &transfer);
-  if (const std::optional<std::string> authorities = Authorities()) set(CURLOPT_CAINFO, authorities->c_str());
+  if (const std::optional<std::string> ca_bundle = CaBundlePath()) set(CURLOPT_CAINFO, ca_bundle->c_str());
   if (!token.empty()) {
     set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
     set(CURLOPT_XOAUTH2_BEARER, token.c_str());

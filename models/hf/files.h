@@ -1,4 +1,4 @@
-// The files of a Hugging Face folder.
+// The names of the files in a Hugging Face model folder.
 
 #ifndef SLUICE_MODELS_HF_FILES_H_
 #define SLUICE_MODELS_HF_FILES_H_
@@ -14,12 +14,13 @@ namespace sluice {
 
 inline constexpr char kHfWeightsFile[] = "model.safetensors";
 inline constexpr char kHfIndexFile[] = "model.safetensors.index.json";
-// Those that go with a model, besides its config and its weights.
+// The tokenizer and generation files that accompany a model's config and weights.
 inline constexpr std::array kCompanionFiles = {"added_tokens.json", "chat_template.jinja",     "generation_config.json",
                                                "merges.txt",        "special_tokens_map.json", "tokenizer.json",
                                                "tokenizer.model",   "tokenizer_config.json",   "vocab.json"};
 
-// Those that an index lists, all in its own folder.
+// Returns the names of the shard files that a model.safetensors.index.json lists. Returns bad input if the index has no
+// weight_map or names a file outside its own folder.
 absl::StatusOr<std::set<std::string>> ShardNames(const std::filesystem::path& index);
 
 }  // namespace sluice

@@ -32,14 +32,14 @@ bool Exists(const fs::path& path) {
 
 bool IsCommit(const std::string& text) { return text.size() == 40 && std::ranges::all_of(text, absl::ascii_isxdigit); }
 
-std::string Word(const fs::path& file) {
+std::string ReadTrimmed(const fs::path& file) {
   return std::string(absl::StripAsciiWhitespace(ReadFile(file, 4096).value_or("")));
 }
 
 fs::path Home() { return Variable("HF_HOME").value_or(CacheHome() / "huggingface"); }
 
-// refs/REVISION holds a commit, snapshots/COMMIT has its files, and .no_exist/COMMIT marks those that it is known to
-// lack.
+// One model's folder in the Hugging Face cache. refs/REVISION holds a commit hash, snapshots/COMMIT has that commit's
+// files, and .no_exist/COMMIT marks the files that the commit is known to lack.
 class Repository {
  public:
   Repository(const std::string& given, bool weights) : weights_(weights) {
@@ -47,7 +47,7 @@ class Repository {
     if (revision_.empty()) revision_ = "main";
     folder_ = fs::path(Variable("HF_HUB_CACHE").value_or(Home() / "hub")) /
               ("models--" + absl::StrReplaceAll(name_, {{"/", "--"}}));
-    commit_ = IsCommit(revision_) ? revision_ : Word(folder_ / "refs" / revision_);
+    commit_ = IsCommit(revision_) ? revision_ : ReadTrimmed(folder_ / "refs" / revision_);
   }
 
   fs::path snapshot() const { return folder_ / "snapshots" / commit_; }
@@ -84,7 +84,7 @@ class Repository {
       SLUICE_ASSIGN_OR_RETURN(const std::set<std::string> shards, ShardNames(snapshot() / kHfIndexFile));
       for (const std::string& shard : shards) SLUICE_RETURN_IF_ERROR(Fetch(shard));
     }
-    // Last, so that a download that broke off does not pass for a whole one.
+    // config.json comes last, so that an interrupted download is not mistaken for a complete one.
     SLUICE_RETURN_IF_ERROR(Fetch("config.json"));
     SLUICE_RETURN_IF_ERROR(WriteFolder(folder_ / ".no_exist" / commit_, absent));
     return revision_ == commit_ ? absl::OkStatus() : WriteFolder(folder_ / "refs", {{revision_, commit_}});
@@ -95,10 +95,11 @@ class Repository {
                    const std::function<absl::Status(std::string_view)>& sink) const {
     const std::string endpoint = Variable("HF_ENDPOINT").value_or("https://huggingface.co");
     return Download(absl::StrCat(absl::StripSuffix(endpoint, "/"), path),
-                    Variable("HF_TOKEN").value_or(Word(Home() / "token")), label, sink);
+                    Variable("HF_TOKEN").value_or(ReadTrimmed(Home() / "token")), label, sink);
   }
 
-  // Sets the commit, unless the cache has one, and returns the names of its files.
+  // Asks the Hub to resolve the revision to `commit_`, and returns the names of that commit's files. A model that is
+  // already cached keeps its commit.
   absl::StatusOr<std::set<std::string>> List() {
     std::string text;
     SLUICE_RETURN_IF_ERROR(Get(absl::StrCat("/api/models/", name_, "/revision/", HasModel() ? commit_ : revision_),

@@ -1,4 +1,4 @@
-// Models by their name on the Hugging Face Hub, in the cache that its own client uses.
+// Finds and downloads models by their name on the Hugging Face Hub, in the cache that huggingface_hub uses.
 
 #ifndef SLUICE_MODELS_HF_HUB_H_
 #define SLUICE_MODELS_HF_HUB_H_
@@ -10,9 +10,10 @@
 
 namespace sluice {
 
-// The folder of OWNER/NAME or OWNER/NAME@REVISION. What the cache lacks of its config, its tokenizer and, if they are
-// wanted, its weights is downloaded first, with progress. It follows HF_HOME, HF_HUB_CACHE, HF_ENDPOINT, HF_TOKEN and
-// HF_HUB_OFFLINE. A model that the cache has is not looked up again.
+// Returns the local folder of the model OWNER/NAME or OWNER/NAME@REVISION. First downloads, with a progress display,
+// whatever the cache lacks of the config, the tokenizer and, if `weights` is set, the weights. Honours HF_HOME,
+// HF_HUB_CACHE, HF_ENDPOINT, HF_TOKEN and HF_HUB_OFFLINE. A cached model is not checked for a newer revision. An
+// uncached model is bad input if HF_HUB_OFFLINE is set, or if the Hub lacks it or denies access.
 absl::StatusOr<std::filesystem::path> FindHubModel(const std::string& name, bool weights);
 
 }  // namespace sluice

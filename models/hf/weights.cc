@@ -60,7 +60,7 @@ absl::Status HfWeights::CopyTo(const std::string& name, const at::Tensor& destin
 }
 
 uint64_t HfWeights::Fingerprint() const {
-  // A sum, so that it does not depend on how the tensors fall into files.
+  // The hashes are summed, so that the fingerprint does not depend on how the tensors are sharded into files.
   uint64_t sum = 0;
   for (const SafetensorsFile& file : files_) {
     for (const auto& [name, entry] : file.entries()) {

@@ -19,19 +19,21 @@ class HfWeights {
     const SafetensorsFile::Entry* entry;
   };
 
-  // Reads only headers. A name is looked up with and without `base_prefix`.
+  // Opens the folder's safetensors files, reading only their headers. Find() and CopyTo() look a name up with and
+  // without `base_prefix`, which is the base model's prefix, such as "model.".
   static absl::StatusOr<HfWeights> Open(const std::filesystem::path& folder, std::string base_prefix);
 
-  // Bad input unless the folder has this parameter, as floating-point numbers of this shape.
+  // Locates a parameter. Returns bad input unless the folder has it as a floating-point tensor of this shape.
   absl::StatusOr<Source> Find(const std::string& name, at::IntArrayRef shape) const;
   absl::Status CopyTo(const std::string& name, const at::Tensor& destination) const;
-  // Tells models apart by a little of each tensor. Checkpoints keep it, so it must not change.
+  // A hash of each tensor's name and a sample of its bytes, to tell models apart. Checkpoints store it, so the way in
+  // which it is computed must not change.
   uint64_t Fingerprint() const;
-  // As the files spell them.
+  // The names of all tensors, as the files spell them.
   std::set<std::string> Names() const;
 
  private:
-  // The single file or the index.
+  // The path of model.safetensors, or of the index if the weights are sharded.
   std::filesystem::path path_;
   std::string base_prefix_;
   std::vector<SafetensorsFile> files_;
