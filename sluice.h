@@ -18,6 +18,9 @@
 #include "sluice/engine/pipeline.h"
 #include "sluice/engine/verify/verify.h"
 #include "sluice/engine/weights.h"
+#include "sluice/models/generate.h"
+#include "sluice/models/side_inputs.h"
+#include "sluice/models/text_codec.h"
 #include "sluice/nn/module.h"
 #include "sluice/nn/ops.h"
 #include "sluice/nn/tensor_parallel.h"
@@ -25,6 +28,7 @@
 #include "sluice/runtime/cores.h"
 #include "sluice/runtime/device.h"
 #include "sluice/runtime/exceptions.h"
+#include "sluice/trainer/pretrained.h"
 #include "sluice/trainer/task.h"
 
 #endif  // SLUICE_SLUICE_H_

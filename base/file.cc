@@ -50,7 +50,7 @@ absl::Status SyncParent(const std::filesystem::path& path) {
 
 }  // namespace
 
-bool IsOutOfReach(const absl::Status& status) { return status.GetPayload(kOutOfReach).has_value(); }
+bool IsAccessError(const absl::Status& status) { return status.GetPayload(kOutOfReach).has_value(); }
 
 absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path, size_t max_bytes) {
   const Descriptor fd = OpenDescriptor(path, O_RDONLY);
@@ -126,8 +126,8 @@ absl::Status WriteFileAtomically(const std::filesystem::path& path, std::string_
   return status;
 }
 
-absl::Status WriteWhole(const std::filesystem::path& path,
-                        const std::function<absl::Status(const std::filesystem::path&)>& write) {
+absl::Status CreateAtomically(const std::filesystem::path& path,
+                              const std::function<absl::Status(const std::filesystem::path&)>& write) {
   const std::filesystem::path partial = path.string() + ".partial";
   std::error_code ignored;
   remove_all(partial, ignored);

@@ -18,7 +18,7 @@
 namespace sluice {
 
 // Whether a read failed because of permissions or a system error, rather than because the file is missing or invalid.
-bool IsOutOfReach(const absl::Status& status);
+bool IsAccessError(const absl::Status& status);
 
 // Reads a whole file or pipe, refusing one of more than `max_bytes`.
 absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path, size_t max_bytes);
@@ -64,8 +64,8 @@ absl::Status WriteFileAtomically(const std::filesystem::path& path, std::string_
 
 // Creates a file or folder atomically: `write` fills a temporary path, which is then renamed to `path`. If `write`
 // fails, the temporary path is removed.
-absl::Status WriteWhole(const std::filesystem::path& path,
-                        const std::function<absl::Status(const std::filesystem::path& partial)>& write);
+absl::Status CreateAtomically(const std::filesystem::path& path,
+                              const std::function<absl::Status(const std::filesystem::path& partial)>& write);
 
 // Creates a folder and writes `files`, a map from file name to contents, into it.
 absl::Status WriteFolder(const std::filesystem::path& folder, const std::map<std::string, std::string>& files);

@@ -26,14 +26,14 @@ int64_t StatusBytes(std::string_view field) {
 
 }  // namespace
 
-std::optional<std::string> Variable(const char* name) {
+std::optional<std::string> GetEnv(const char* name) {
   const char* value = std::getenv(name);
   return value == nullptr || *value == '\0' ? std::nullopt : std::optional<std::string>(value);
 }
 
 std::filesystem::path CacheHome() {
-  if (const std::optional<std::string> given = Variable("XDG_CACHE_HOME")) return *given;
-  return std::filesystem::path(Variable("HOME").value_or(".")) / ".cache";
+  if (const std::optional<std::string> given = GetEnv("XDG_CACHE_HOME")) return *given;
+  return std::filesystem::path(GetEnv("HOME").value_or(".")) / ".cache";
 }
 
 std::string HostName() {

@@ -12,7 +12,7 @@ namespace sluice {
 std::string HostName();
 
 // Returns the value of an environment variable, or nullopt if it is unset or empty.
-std::optional<std::string> Variable(const char* name);
+std::optional<std::string> GetEnv(const char* name);
 
 // The user's folder for caches, such as ~/.cache.
 std::filesystem::path CacheHome();

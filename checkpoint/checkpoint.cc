@@ -54,7 +54,7 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const std::filesystem::path& folder)
   Checkpoint checkpoint;
   checkpoint.folder_ = folder;
   SLUICE_ASSIGN_OR_RETURN(checkpoint.manifest_, ReadManifest(folder));
-  SLUICE_RETURN_IF_ERROR(AsDamage(checkpoint.Index()));
+  SLUICE_RETURN_IF_ERROR(AsDataLoss(checkpoint.Index()));
   return checkpoint;
 }
 
@@ -62,12 +62,12 @@ absl::StatusOr<Checkpoint> Checkpoint::OpenVerified(Session& session, const std:
   session.Work("the checking of " + folder.string());
   absl::StatusOr<Checkpoint> checkpoint = Open(folder);
   absl::Status status = checkpoint.status();
-  // Agree() reports the lowest failing rank. So this message is seen only if rank 0 succeeded, which puts the fault on
-  // this rank's host.
+  // AllReduceStatus() reports the lowest failing rank. So this message is seen only if rank 0 succeeded, which puts the
+  // fault on this rank's host.
   if (!status.ok() && session.rank() != 0)
     status = BadInput("the ranks do not see the same checkpoint: ", status.message());
-  SLUICE_RETURN_IF_ERROR(Agree(session, status));
-  SLUICE_RETURN_IF_ERROR(Agree(session, checkpoint->Verify(session.rank(), session.world_size())));
+  SLUICE_RETURN_IF_ERROR(AllReduceStatus(session, status));
+  SLUICE_RETURN_IF_ERROR(AllReduceStatus(session, checkpoint->Verify(session.rank(), session.world_size())));
   return checkpoint;
 }
 
@@ -161,7 +161,7 @@ absl::StatusOr<std::map<std::string, std::string>> Checkpoint::ReadFiles() const
   for (const Manifest::File& listed : manifest_.files()) {
     const std::filesystem::path path = folder_ / kFilesFolder / listed.name();
     const absl::StatusOr<MappedFile> file = MappedFile::Open(path);
-    SLUICE_RETURN_IF_ERROR(AsDamage(file.status()));
+    SLUICE_RETURN_IF_ERROR(AsDataLoss(file.status()));
     if (Crc32c(file->bytes()) != listed.crc32c())
       return absl::DataLossError(path.string() + ": does not match its checksum");
     files[listed.name()] = file->bytes();

@@ -27,8 +27,8 @@ absl::StatusOr<std::string> ReadChecked(const std::filesystem::path& folder) {
 
 }  // namespace
 
-absl::Status AsDamage(const absl::Status& status) {
-  return status.ok() || IsOutOfReach(status) ? status : absl::DataLossError(status.message());
+absl::Status AsDataLoss(const absl::Status& status) {
+  return status.ok() || IsAccessError(status) ? status : absl::DataLossError(status.message());
 }
 
 uint32_t Crc32c(std::string_view bytes) { return static_cast<uint32_t>(absl::ComputeCrc32c(bytes)); }
@@ -51,7 +51,7 @@ absl::Status WriteManifest(const std::filesystem::path& folder, const proto::Man
 
 absl::StatusOr<proto::Manifest> ReadManifest(const std::filesystem::path& folder) {
   const absl::StatusOr<std::string> text = ReadChecked(folder);
-  if (!text.ok()) return AsDamage(text.status());
+  if (!text.ok()) return AsDataLoss(text.status());
   const auto damaged = [&](std::string_view why) {
     return absl::DataLossError(absl::StrCat((folder / kManifestFile).string(), ": ", why.substr(0, 200)));
   };
@@ -62,7 +62,7 @@ absl::StatusOr<proto::Manifest> ReadManifest(const std::filesystem::path& folder
   if (!version.is_number_integer() || version < 1) return damaged("has no version");
   if (version > kCheckpointVersion) {
     return BadInput(folder.string(), ": has format version ", version.dump(),
-                    ", and this release of Sluice reads up to ", kCheckpointVersion, "; use a later one");
+                    ", and this release of Sluice reads up to ", kCheckpointVersion, "; upgrade Sluice");
   }
   google::protobuf::json::ParseOptions options;
   options.ignore_unknown_fields = true;

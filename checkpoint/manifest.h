@@ -19,9 +19,9 @@ inline constexpr char kManifestFile[] = "manifest.json";
 inline constexpr char kChecksumFile[] = "manifest.crc32c";
 inline constexpr char kFilesFolder[] = "files";
 
-// Converts an error from reading a checkpoint to kDataLoss. Permission and system errors (see IsOutOfReach()) are
+// Converts an error from reading a checkpoint to kDataLoss. Permission and system errors (see IsAccessError()) are
 // returned unchanged, since the file may be intact.
-absl::Status AsDamage(const absl::Status& status);
+absl::Status AsDataLoss(const absl::Status& status);
 
 uint32_t Crc32c(std::string_view bytes);
 

@@ -78,11 +78,14 @@ absl::Status CheckpointSeries::Prune(int64_t last, int keep) const {
 void CheckpointSeries::Sweep() const {
   std::error_code ignored;
   for (const std::string& name : NamesIn(folder_).value_or(std::vector<std::string>())) {
-    if (name.starts_with(kPrefix) && absl::StrContains(name, kPartialMark)) remove_all(folder_ / name, ignored);
-    // Restore a checkpoint that an interrupted Exchange() moved away. The rename fails harmlessly if the replacement
-    // exists.
-    if (std::string_view own = name; absl::ConsumeSuffix(&own, kReplacedMark))
-      rename(folder_ / name, folder_ / own, ignored);
+    if (!name.starts_with(kPrefix)) continue;
+    if (absl::StrContains(name, kPartialMark)) remove_all(folder_ / name, ignored);
+    std::string_view own = name;
+    if (!absl::ConsumeSuffix(&own, kReplacedMark)) continue;
+    // An interrupted Exchange() moved this checkpoint away. It is restored, unless its replacement had arrived.
+    std::error_code failed;
+    rename(folder_ / name, folder_ / own, failed);
+    if (failed && exists(folder_ / own, ignored)) remove_all(folder_ / name, ignored);
   }
 }
 

@@ -149,7 +149,7 @@ absl::StatusOr<std::string> CheckpointWriter::WriteShard(const fs::path& partial
   if (written.ok()) return manifest.SerializeAsString();
   if (std::error_code ignored; exists(partial, ignored)) return written;
   return absl::NotFoundError(absl::StrCat("checkpoints need a folder that all ranks share, but ", folder_.string(),
-                                          " is not where rank 0 has it"));
+                                          " does not show rank 0's files"));
 }
 
 absl::Status CheckpointWriter::Commit(const fs::path& partial, const std::vector<std::string>& shares) const {

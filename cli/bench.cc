@@ -83,7 +83,7 @@ absl::Status RunRank(const BenchFlags& flags, const Plan& plan, const Launch& la
   for (const std::string& operation : plan.operations) {
     for (const int64_t bytes : plan.sizes) {
       session->Work(absl::StrCat("the trial of ", operation, " with ", FormatBytes(static_cast<double>(bytes))));
-      const absl::StatusOr<CommProfile::Row> row = RunTrial(**group, operation, bytes);
+      const absl::StatusOr<CommProfile::Row> row = BenchmarkCollective(**group, operation, bytes);
       if (!row.ok()) return session->Fail(row.status());
       rows.push_back(*row);
     }

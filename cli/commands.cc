@@ -130,7 +130,7 @@ void AddExport(CLI::App& app, ExportFlags& flags) {
 }
 
 void AddGenerate(CLI::App& app, GenerateFlags& flags) {
-  CLI::App& command = *app.add_subcommand("generate", "Sample from a model, in one process");
+  CLI::App& command = *app.add_subcommand("generate", "Sample from a model, in one process or on a pipeline");
   command.option_defaults()->always_capture_default();
   command
       .add_option("model", flags.model,
@@ -138,6 +138,11 @@ void AddGenerate(CLI::App& app, GenerateFlags& flags) {
       ->required();
   command.add_option("text,-p,--prompt", flags.prompt,
                      "What to answer, or for a model without a chat template to go on from");
+  command
+      .add_option("settings", flags.settings,
+                  "KEY=VALUE for parallel.pipeline, parallel.split, train.precision or train.threads")
+      ->default_str("");
+  command.add_option("--folder", flags.folder)->group("");
   command.add_option("--system", flags.system, "A system message");
   command.add_flag("--raw", flags.raw, "Go on from the text, without the chat template");
   command.add_option("--max-tokens", flags.max_tokens, "The most to add")->check(CLI::PositiveNumber);

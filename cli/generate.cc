@@ -9,16 +9,24 @@
 #include <vector>
 
 #include "ATen/CPUGeneratorImpl.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "sluice/base/hub_name.h"
 #include "sluice/base/status.h"
-#include "sluice/models/decoder.h"
+#include "sluice/cli/supervisor/supervisor.h"
+#include "sluice/comm/join.h"
+#include "sluice/engine/planner/planner.h"
+#include "sluice/models/generate.h"
 #include "sluice/models/hf/adapter.h"
 #include "sluice/models/hf/folder.h"
+#include "sluice/rpc/launch/launcher.h"
+#include "sluice/runtime/cores.h"
 #include "sluice/runtime/device.h"
 #include "sluice/runtime/exceptions.h"
 #include "sluice/text/chat_tokenizer.h"
 #include "sluice/text/unicode.h"
 #include "sluice/trainer/output_folder.h"
+#include "sluice/trainer/settings.h"
 
 namespace sluice {
 namespace {
@@ -38,25 +46,72 @@ absl::Status FollowJob(GenerateFlags& flags) {
   return BadInput(flags.model, ": the job has not written its model; `sluice export` makes one of a checkpoint");
 }
 
-absl::StatusOr<std::vector<int32_t>> Opening(const GenerateFlags& flags, const ChatTokenizer& language, bool chats) {
+absl::StatusOr<std::vector<int32_t>> Opening(const GenerateFlags& flags, const ChatTokenizer& chat_tokenizer,
+                                             bool chats) {
   if (ValidUtf8Length(flags.prompt) < flags.prompt.size() || ValidUtf8Length(flags.system) < flags.system.size())
     return BadInput("the prompt is not valid UTF-8");
   if (!chats && !flags.system.empty()) return BadInput("--system needs a model with a chat template, and no --raw");
   OrderedJson messages;
   if (!flags.system.empty()) messages.push_back({{"role", "system"}, {"content", flags.system}});
   messages.push_back({{"role", "user"}, {"content", flags.prompt}});
-  SLUICE_ASSIGN_OR_RETURN(Tokenizer::Encoding encoding, chats
-                                                            ? language.EncodeChat(messages, nullptr, /*to_answer=*/true)
-                                                            : language.EncodeText(flags.prompt));
-  if (const std::optional<int32_t> end = language.end_token(); encoding.ids.empty() && end) encoding.ids = {*end};
+  SLUICE_ASSIGN_OR_RETURN(Tokenizer::Encoding encoding,
+                          chats ? chat_tokenizer.EncodeChat(messages, nullptr, /*add_generation_prompt=*/true)
+                                : chat_tokenizer.EncodeText(flags.prompt));
+  if (const std::optional<int32_t> end = chat_tokenizer.eos_token_id(); encoding.ids.empty() && end)
+    encoding.ids = {*end};
   if (encoding.ids.empty()) return BadInput("the prompt is empty");
   return std::move(encoding.ids);
 }
 
+// The keys of a job's config that apply to generation.
+absl::StatusOr<LoadedConfig> ReadSettings(const GenerateFlags& flags) {
+  SLUICE_ASSIGN_OR_RETURN(LoadedConfig config, LoadSettings(flags.settings));
+  const std::set<std::string> keys = {"parallel.pipeline", "parallel.split", "train.device", "train.precision",
+                                      "train.threads"};
+  for (const auto& [key, origin] : config.origins) {
+    if (!keys.contains(key))
+      return config.Refuse(key, "does not apply to generate, which takes " + absl::StrJoin(keys, ", "));
+  }
+  if (!config.origins.contains("train.device")) config.values.mutable_train()->set_device(flags.device);
+  return config;
+}
+
+// Starts a worker for each rank, which runs this command again with --folder.
+absl::Status StartWorkers(const GenerateFlags& flags, int ranks) {
+  return InScratchFolder([&](const std::string& folder) {
+    std::vector<std::string> command = {"generate",
+                                        "--folder",
+                                        folder,
+                                        "--tokenizer",
+                                        flags.tokenizer,
+                                        "--device",
+                                        flags.device,
+                                        absl::StrCat("--max-tokens=", flags.max_tokens),
+                                        absl::StrFormat("--temperature=%.17g", flags.temperature),
+                                        absl::StrFormat("--top-p=%.17g", flags.top_p),
+                                        absl::StrCat("--seed=", flags.seed)};
+    if (flags.raw) command.emplace_back("--raw");
+    if (!flags.system.empty()) command.push_back("--system=" + flags.system);
+    command.insert(command.end(), {"--", flags.model, flags.prompt});
+    command.insert(command.end(), flags.settings.begin(), flags.settings.end());
+    return Supervise(command, ranks);
+  });
+}
+
+// Loads a weight with the adapter merged into it. The sum is taken in fp32, whatever the weight is stored in.
+absl::Status LoadMerged(const HfFolder& folder, const std::optional<Adapter>& adapter, const ParameterInfo& info,
+                        const at::Tensor& destination) {
+  const at::Tensor weight = adapter ? destination.to(at::kFloat) : destination;
+  SLUICE_RETURN_IF_ERROR(folder.weights()->CopyTo(info.name, weight));
+  if (adapter) adapter->MergeInto(info.name, weight);
+  if (!weight.is_same(destination)) destination.copy_(weight);
+  return absl::OkStatus();
+}
+
 absl::Status Sample(const GenerateFlags& flags, const HfFolder& folder, const std::optional<Adapter>& adapter,
-                    const ChatTokenizer& language) {
-  const bool chats = language.has_chat() && !flags.raw;
-  SLUICE_ASSIGN_OR_RETURN(std::vector<int32_t> tokens, Opening(flags, language, chats));
+                    const ChatTokenizer& chat_tokenizer) {
+  const bool chats = chat_tokenizer.has_chat_template() && !flags.raw;
+  SLUICE_ASSIGN_OR_RETURN(std::vector<int32_t> tokens, Opening(flags, chat_tokenizer, chats));
   const LanguageModel& model = folder.model();
   const int64_t room = model.max_sequence_length - std::ssize(tokens) + 1;
   if (room < 1)
@@ -64,26 +119,44 @@ absl::Status Sample(const GenerateFlags& flags, const HfFolder& folder, const st
                     model.max_sequence_length);
   if (std::ranges::max(tokens) >= model.vocabulary_size)
     return BadInput("the prompt has a token outside the model's vocabulary");
-  const absl::StatusOr<at::DeviceType> device = ChooseDeviceType(flags.device);
+  SLUICE_ASSIGN_OR_RETURN(const LoadedConfig config, ReadSettings(flags));
+  const proto::TrainConfig& train = config.values.train();
+  const proto::ParallelConfig& parallel = config.values.parallel();
+  const absl::StatusOr<at::DeviceType> device = ChooseDeviceType(train.device());
   if (!device.ok()) return BadInput("--device ", device.status().message());
+  Model frozen = model.make(1, std::nullopt);
+  for (LayerSpec& layer : frozen.layers) layer.frozen = true;
+  const int ranks = parallel.has_pipeline() ? parallel.pipeline() : std::max(1, parallel.split_size());
+  const LayoutOptions layout{.schedule = "1f1b", .split = {parallel.split().begin(), parallel.split().end()}};
+  SLUICE_RETURN_IF_ERROR(CheckLayoutOptions(layout, static_cast<int>(frozen.layers.size()), ranks, 1));
+  if (ranks > 1 && flags.folder.empty()) return StartWorkers(flags, ranks);
 
-  Decoder decoder(model.make(1, std::nullopt), DeviceOfRank(*device, 0),
-                  [&](const std::string& name, const at::Tensor& destination) {
-                    ThrowIfError(folder.weights()->CopyTo(name, destination));
-                    if (adapter) adapter->FoldInto(name, destination);
-                  });
+  SLUICE_ASSIGN_OR_RETURN(const Launch launch, ranks > 1 ? DetectLaunch() : Launch());
+  SLUICE_ASSIGN_OR_RETURN(const auto session, JoinJob({.launch = launch, .folder = flags.folder}));
+  SLUICE_RETURN_IF_ERROR(
+      TakeCores(*session, *device, train.has_threads() ? std::optional(train.threads()) : std::nullopt));
+  const PipelineOptions options{.layout = layout,
+                                .microbatches = 1,
+                                .load = std::bind_front(LoadMerged, std::cref(folder), std::cref(adapter)),
+                                .device = DeviceOfRank(*device, session->local_rank()),
+                                .precision = PrecisionNamed(ResolvePrecision(train.precision(), *device))};
+  SLUICE_ASSIGN_OR_RETURN(const auto pipeline, Pipeline::Create(*session, frozen, options));
+  std::ostream nowhere(nullptr);
+  std::ostream& out = session->rank() == 0 ? std::cout : nowhere;
   const at::Generator generator = at::detail::createCPUGenerator(flags.seed);
   std::set<int32_t> ends = folder.EndTokens();
-  for (const int32_t id : chats ? language.EndsOfTurn() : std::vector<int32_t>()) ends.insert(id);
-  if (!chats) std::cout << flags.prompt;
+  for (const int32_t id : chats ? chat_tokenizer.EndsOfTurn() : std::vector<int32_t>()) ends.insert(id);
+  if (!chats) out << flags.prompt;
   for (int64_t count = 0; count < std::min(room, flags.max_tokens); ++count) {
-    tokens = {decoder.Next(tokens, {flags.temperature, flags.top_p}, generator)};
-    if (tokens[0] == language.end_token() || ends.contains(tokens[0])) break;
-    const std::string piece = language.tokenizer().Decode(tokens[0]);
-    std::cout << piece.substr(chats && count == 0 && piece.starts_with(' ') ? 1 : 0) << std::flush;
+    SLUICE_ASSIGN_OR_RETURN(const int32_t next,
+                            NextToken(*pipeline, 0, tokens, {flags.temperature, flags.top_p}, generator));
+    tokens = {next};
+    if (tokens[0] == chat_tokenizer.eos_token_id() || ends.contains(tokens[0])) break;
+    const std::string piece = chat_tokenizer.tokenizer().Decode(tokens[0]);
+    out << piece.substr(chats && count == 0 && piece.starts_with(' ') ? 1 : 0) << std::flush;
   }
-  std::cout << "\n";
-  return absl::OkStatus();
+  out << "\n" << std::flush;
+  return session->Leave();
 }
 
 }  // namespace
@@ -101,10 +174,11 @@ absl::Status Generate(GenerateFlags flags) {
       HfFolder::Open(IsHubName(name, ".") ? fs::path(name) : absolute(fs::path(name), ignored), {}));
   if (adapter) SLUICE_RETURN_IF_ERROR(adapter->Check(folder.model()));
   const bool own_tokenizer = adapter && exists(fs::path(flags.model) / "tokenizer.json", ignored);
-  SLUICE_ASSIGN_OR_RETURN(const ChatTokenizer language, ChatTokenizer::Open(flags.tokenizer == "bytes" ? fs::path()
-                                                                            : own_tokenizer ? fs::path(flags.model)
-                                                                                            : folder.path()));
-  return CatchExceptions([&] { return Sample(flags, folder, adapter, language); });
+  SLUICE_ASSIGN_OR_RETURN(const ChatTokenizer chat_tokenizer,
+                          ChatTokenizer::Open(flags.tokenizer == "bytes" ? fs::path()
+                                              : own_tokenizer            ? fs::path(flags.model)
+                                                                         : folder.path()));
+  return CatchExceptions([&] { return Sample(flags, folder, adapter, chat_tokenizer); });
 }
 
 }  // namespace sluice

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 
@@ -23,6 +24,10 @@ struct GenerateFlags {
   double temperature = 0.7;
   double top_p = 0.95;
   uint64_t seed = 1;
+  // Keys of a config, such as "parallel.pipeline=3".
+  std::vector<std::string> settings;
+  // Set for the workers of a pipeline: where they meet.
+  std::string folder;
 };
 
 absl::Status Generate(GenerateFlags flags);

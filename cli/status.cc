@@ -17,7 +17,7 @@ namespace {
 
 absl::StatusOr<JobFile> FindJob(const std::string& place, const std::vector<std::string>& overrides,
                                 const std::string& coordinator) {
-  const std::optional<std::string> token = Variable(kTokenVariable);
+  const std::optional<std::string> token = GetEnv(kTokenVariable);
   if (!coordinator.empty() && place.empty()) {
     if (!token) return BadInput("--coordinator needs the job's token in ", kTokenVariable);
     return JobFile{coordinator, *token};

@@ -62,11 +62,11 @@ absl::Status Tokenize(LoadedConfig config, std::optional<int64_t> shown, bool as
             << (task.has_examples ? "up to " : "") << Count(task.sequence_length, "token") << "\n";
   if (!shown) return absl::OkStatus();
   SLUICE_ASSIGN_OR_RETURN(
-      const ChatTokenizer language,
+      const ChatTokenizer chat_tokenizer,
       ChatTokenizer::Open(config.values.data().tokenizer() == "bytes" ? "" : task.tokenizer_folder));
   SLUICE_ASSIGN_OR_RETURN(const Example example, ExampleOf(task, *shown - 1));
   std::cout << "Sample " << *shown << ", with what is trained on between « and »:\n\n"
-            << Marked(example, language.tokenizer()) << "\n";
+            << Marked(example, chat_tokenizer.tokenizer()) << "\n";
   return absl::OkStatus();
 }
 

@@ -26,7 +26,8 @@ class TorchrunStore final : public NoticeBoard {
 
   absl::StatusOr<std::string> Read() override {
     return CatchExceptions([&]() -> absl::StatusOr<std::string> {
-      if (!store_.check({key_})) return absl::UnavailableError("rank 0 has left no word in torchrun's store");
+      if (!store_.check({key_}))
+        return absl::UnavailableError("rank 0 has not yet published its address in torchrun's store");
       const std::vector<uint8_t> bytes = store_.get(key_);
       return std::string(bytes.begin(), bytes.end());
     });

@@ -47,7 +47,7 @@ absl::StatusOr<std::string> PackMessage(Message& message, at::Device device) {
       }
     }
     if (header.ByteSizeLong() > kMaxHeaderBytes)
-      return absl::OutOfRangeError("a message may hold at most 256 MiB besides its tensors on the device");
+      return absl::OutOfRangeError("a message's metadata and CPU tensors may total at most 256 MiB");
     return header.SerializeAsString();
   });
 }

@@ -162,6 +162,14 @@ void AppendSettings(const Message& message, const std::string& section,
   }
 }
 
+absl::Status ApplyOverrides(const std::vector<std::string>& overrides, LoadedConfig& config) {
+  for (const std::string& text : overrides) {
+    SLUICE_ASSIGN_OR_RETURN(const YAML::Node node, ParseOverride(text));
+    SLUICE_RETURN_IF_ERROR(Merger("", config).MergeSection(node, "", config.values));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status LoadedConfig::Refuse(std::string_view key, std::string_view complaint) const {
@@ -169,15 +177,18 @@ absl::Status LoadedConfig::Refuse(std::string_view key, std::string_view complai
   return BadInput(origin == origins.end() ? file.string() : origin->second, ": ", key, " ", complaint);
 }
 
+absl::StatusOr<LoadedConfig> LoadSettings(const std::vector<std::string>& settings) {
+  LoadedConfig config;
+  SLUICE_RETURN_IF_ERROR(ApplyOverrides(settings, config));
+  return config;
+}
+
 absl::StatusOr<LoadedConfig> LoadConfig(const std::filesystem::path& file, const std::vector<std::string>& overrides) {
   LoadedConfig config;
   config.file = file;
   SLUICE_ASSIGN_OR_RETURN(const YAML::Node root, ParseFile(file));
   SLUICE_RETURN_IF_ERROR(Merger(file, config).MergeSection(root, "", config.values));
-  for (const std::string& text : overrides) {
-    SLUICE_ASSIGN_OR_RETURN(const YAML::Node node, ParseOverride(text));
-    SLUICE_RETURN_IF_ERROR(Merger("", config).MergeSection(node, "", config.values));
-  }
+  SLUICE_RETURN_IF_ERROR(ApplyOverrides(overrides, config));
   return config;
 }
 

@@ -28,6 +28,8 @@ struct LoadedConfig {
 
 // Reads a file of at most 1 MiB, then applies `overrides` of the form "section.key=value". A null value unsets a key.
 absl::StatusOr<LoadedConfig> LoadConfig(const std::filesystem::path& file, const std::vector<std::string>& overrides);
+// Like LoadConfig(), with overrides alone and no file.
+absl::StatusOr<LoadedConfig> LoadSettings(const std::vector<std::string>& settings);
 
 // Every key that is set or has a default, as ("section.key", YAML value), in the schema's order.
 std::vector<std::pair<std::string, std::string>> ListSettings(const proto::Config& config);

@@ -3,10 +3,9 @@
 #include <glob.h>
 
 #include <algorithm>
-#include <cstring>
+#include <array>
 #include <system_error>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "sluice/base/file.h"
 #include "sluice/base/status.h"
@@ -50,36 +49,11 @@ absl::StatusOr<std::vector<std::filesystem::path>> ListFiles(const std::filesyst
   return files;
 }
 
-absl::StatusOr<std::string> FormatOf(const std::filesystem::path& path, std::string_view start,
-                                     const std::string& given) {
-  if (given != "auto") {
-    if (given != "llmc" && HasLlmcMagic(start)) return BadInput("an llm.c shard, but data.format is ", given);
-    return given;
-  }
-  if (HasLlmcMagic(start)) return "llmc";
-  const std::string extension = absl::AsciiStrToLower(path.extension().string());
-  if (extension == ".jsonl" || extension == ".ndjson" || extension == ".json") return "jsonl";
-  if (std::error_code ignored; exists(std::filesystem::path(path).replace_extension(".idx"), ignored))
-    return "megatron";
-  for (const char* other : {".csv", ".tsv", ".parquet", ".arrow", ".gz", ".zst", ".zip"}) {
-    if (extension == other) return BadInput(extension, " files are not read; give plain text or JSONL");
-  }
-  if (extension == ".bin" || (absl::StrContains(start, '\0') && !IsUtf16(start)))
-    return BadInput("neither text nor an llm.c shard; for 16-bit tokens without a header, set data.format to uint16");
-  return "text";
-}
-
 std::string KindOf(const DataFile& file) {
-  return file.format == "text" ? "text" : file.format == "jsonl" ? "JSONL" : "tokens";
+  return std::array{"text", "JSONL", "tokens"}[static_cast<int>(file.format->kind)];
 }
 
 }  // namespace
-
-bool HasLlmcMagic(std::string_view bytes) {
-  int32_t magic = 0;
-  if (bytes.size() >= sizeof(magic)) std::memcpy(&magic, bytes.data(), sizeof(magic));
-  return magic == kLlmcMagic16 || magic == kLlmcMagic32;
-}
 
 absl::StatusOr<std::vector<DataFile>> FindDataFiles(const std::filesystem::path& path, const std::string& format) {
   SLUICE_ASSIGN_OR_RETURN(const std::vector<std::filesystem::path> paths, ListFiles(path));
@@ -87,7 +61,7 @@ absl::StatusOr<std::vector<DataFile>> FindDataFiles(const std::filesystem::path&
   for (const std::filesystem::path& each : paths) {
     SLUICE_ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(each));
     const std::string_view start = file.bytes().substr(0, 65536);
-    const absl::StatusOr<std::string> found = FormatOf(each, start, format);
+    const absl::StatusOr<const DataFormat*> found = FindDataFormat(format, each, start);
     SLUICE_RETURN_IF_ERROR(WithContext(found.status(), each.string()));
     files.push_back({each, *found, IsUtf16(start) || start.starts_with("\uFEFF") || absl::StrContains(start, "\r\n")});
     if (KindOf(files[0]) == KindOf(files.back())) continue;

@@ -70,23 +70,26 @@ absl::StatusOr<TokenData> TokenData::Open(const proto::DataConfig& config, const
   TokenData data;
   data.path_ = path;
   const bool bytes = config.tokenizer() == "bytes";
-  const bool lines = files[0].format == "jsonl";
-  const bool raw = bytes && (config.format() == "text" || std::ranges::none_of(files, &DataFile::dressed));
-  if (!lines && (files[0].format != "text" || raw)) {
+  const bool lines = files[0].format->kind == DataFormat::Kind::kRecords;
+  const bool raw = bytes && (config.format() == "text" || std::ranges::none_of(files, &DataFile::needs_decoding));
+  if (!lines && (files[0].format->kind == DataFormat::Kind::kTokens || raw)) {
     SLUICE_ASSIGN_OR_RETURN(data.stream_, TokenStream::Open(files, vocabulary_size));
     return data;
   }
   using enum Corpus::Kind;
   Corpus& corpus = data.corpus_;
-  corpus = {!lines ? kText : config.pack() ? kPacked : kExamples, {}, bytes ? "" : tokenizer, config.chat_template()};
-  for (const DataFile& file : files) corpus.files.push_back(file.path);
-  const std::filesystem::path home = Variable("SLUICE_CACHE").value_or(CacheHome() / "sluice");
+  corpus = {!lines          ? kText
+            : config.pack() ? kPacked
+                            : kExamples,
+            files, bytes ? "" : tokenizer, config.chat_template()};
+  const std::filesystem::path home = GetEnv("SLUICE_CACHE").value_or(CacheHome() / "sluice");
   SLUICE_ASSIGN_OR_RETURN(data.cache_,
                           TokenCache::Open(corpus, config.has_cache() ? config.cache() : (home / "tokens").string()));
   const TokenCache::Summary& summary = data.cache_.summary();
   if (summary.largest >= vocabulary_size) {
-    return BadInput(corpus.files[summary.largest_file].string(), lines ? absl::StrCat(":", summary.largest_line) : "",
-                    ": token ", summary.largest, " is outside the model's vocabulary of ", vocabulary_size);
+    return BadInput(corpus.files[summary.largest_file].path.string(),
+                    lines ? absl::StrCat(":", summary.largest_line) : "", ": token ", summary.largest,
+                    " is outside the model's vocabulary of ", vocabulary_size);
   }
   if (corpus.kind != kExamples) data.stream_ = TokenStream::Of(data.cache_, vocabulary_size);
   return data;
@@ -136,7 +139,7 @@ absl::StatusOr<Dataset> TokenData::CutExamples(int64_t length, bool truncate) co
     const TokenCache::Record& record = cache_.records()[index];
     const int64_t tokens = std::ssize(ExampleAt(cache_, index)) / 2;
     if (tokens > length && too_long++ == 0)
-      first = absl::StrCat(corpus_.files[record.file].string(), ":", record.line, ": has ", tokens, " tokens");
+      first = absl::StrCat(corpus_.files[record.file].path.string(), ":", record.line, ": has ", tokens, " tokens");
     emptied += record.first_trained >= length ? 1 : 0;
   }
   const std::string share = absl::StrCat(too_long, " of ", Count(summary.examples, "example"));

@@ -49,19 +49,19 @@ absl::StatusOr<Example> FromIds(const Json& record) {
   return example;
 }
 
-absl::StatusOr<Example> FromText(const ChatTokenizer& language, const std::string& prompt,
+absl::StatusOr<Example> FromText(const ChatTokenizer& chat_tokenizer, const std::string& prompt,
                                  const std::string& completion) {
   if (prompt.empty() && completion.empty()) return Example();
   const size_t mark = prompt.size();
-  SLUICE_ASSIGN_OR_RETURN(Tokenizer::Encoding encoding, language.EncodeText(prompt + completion, {&mark, 1}));
-  const std::optional<int32_t> end = language.end_token();
+  SLUICE_ASSIGN_OR_RETURN(Tokenizer::Encoding encoding, chat_tokenizer.EncodeText(prompt + completion, {&mark, 1}));
+  const std::optional<int32_t> end = chat_tokenizer.eos_token_id();
   if (end && (encoding.ids.empty() || encoding.ids.back() != *end)) encoding.ids.push_back(*end);
   encoding.marks.push_back(encoding.ids.size());
   return Trained(std::move(encoding.ids), encoding.marks);
 }
 
 // The order of a tool's keys shows in the text.
-absl::StatusOr<Example> FromChat(const ChatTokenizer& language, OrderedJson record) {
+absl::StatusOr<Example> FromChat(const ChatTokenizer& chat_tokenizer, OrderedJson record) {
   OrderedJson messages = record["messages"];
   int64_t untrained = 0;
   if (messages.is_null()) {
@@ -71,7 +71,7 @@ absl::StatusOr<Example> FromChat(const ChatTokenizer& language, OrderedJson reco
     messages.insert(messages.end(), record["completion"].begin(), record["completion"].end());
   }
   SLUICE_ASSIGN_OR_RETURN(Tokenizer::Encoding encoding,
-                          language.EncodeChat(messages, record["tools"], /*to_answer=*/false));
+                          chat_tokenizer.EncodeChat(messages, record["tools"], /*add_generation_prompt=*/false));
   if (std::ssize(encoding.marks) <= 2 * untrained) return BadInput("it has no turn of the assistant's to train on");
   return Trained(std::move(encoding.ids), std::span(encoding.marks).subspan(2 * untrained));
 }
@@ -79,7 +79,7 @@ absl::StatusOr<Example> FromChat(const ChatTokenizer& language, OrderedJson reco
 }  // namespace
 
 absl::StatusOr<Example> Example::Parse(std::string_view line,
-                                       const std::function<absl::StatusOr<const ChatTokenizer*>()>& language) {
+                                       const std::function<absl::StatusOr<const ChatTokenizer*>()>& chat_tokenizer) {
   if (absl::StripLeadingAsciiWhitespace(line).starts_with('['))
     return BadInput("this starts a JSON array; write one object on each line, as `jq -c '.[]'` does");
   SLUICE_ASSIGN_OR_RETURN(const Json record, ParseJsonObject(line));
@@ -94,7 +94,7 @@ absl::StatusOr<Example> Example::Parse(std::string_view line,
     return BadInput("a line needs text, prompt and completion, messages, or input_ids, but this has ",
                     keys.empty() ? "nothing" : absl::StrJoin(keys, ", ").substr(0, 200));
   }
-  SLUICE_ASSIGN_OR_RETURN(const ChatTokenizer* own, language());
+  SLUICE_ASSIGN_OR_RETURN(const ChatTokenizer* own, chat_tokenizer());
   if (chat) return FromChat(*own, OrderedJson::parse(line));
   return pair ? FromText(*own, record["prompt"], record["completion"]) : FromText(*own, "", record["text"]);
 }

@@ -16,9 +16,9 @@ namespace sluice {
 inline constexpr int32_t kUntrained = -100;
 
 struct Example {
-  // `language` is called only for a line that has text.
+  // `chat_tokenizer` is called only for a line that has text.
   static absl::StatusOr<Example> Parse(std::string_view line,
-                                       const std::function<absl::StatusOr<const ChatTokenizer*>()>& language);
+                                       const std::function<absl::StatusOr<const ChatTokenizer*>()>& chat_tokenizer);
 
   std::vector<int32_t> ids;
   // As in `transformers`: what each token should be predicted as, or kUntrained. The first is never used.

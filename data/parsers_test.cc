@@ -62,9 +62,9 @@ TEST(FuzzTest, Tokenizers) {
 TEST(FuzzTest, LinesAndTheirFiles) {
   const std::filesystem::path chat = WriteTestFile(
       "chat.jinja", "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}");
-  ASSERT_OK_AND_ASSIGN(const ChatTokenizer language, ChatTokenizer::Open("", chat));
+  ASSERT_OK_AND_ASSIGN(const ChatTokenizer chat_tokenizer, ChatTokenizer::Open("", chat));
   const auto parse = [&](std::string_view line, int64_t = 0) {
-    return Example::Parse(line, [&] { return &language; }).status();
+    return Example::Parse(line, [&] { return &chat_tokenizer; }).status();
   };
   Fuzz(R"({"input_ids": [1, 2, 0], "labels": [-100, 2, 0], "attention_mask": [1, 1, 0]})", parse);
   Fuzz(R"({"prompt": [{"role": "user", "content": "1"}], "completion": [{"role": "assistant", "content": "2"}]})",

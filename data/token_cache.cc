@@ -8,7 +8,6 @@
 #include <system_error>
 #include <utility>
 
-#include "absl/strings/ascii.h"
 #include "sluice/base/hash.h"
 #include "sluice/base/progress_meter.h"
 #include "sluice/base/status.h"
@@ -23,7 +22,6 @@ namespace fs = std::filesystem;
 
 // Raise it when the file's layout, or any input's ids, change.
 constexpr uint64_t kFormat = 1;
-constexpr size_t kMaxLineBytes = size_t{64} << 20;
 constexpr size_t kFlushBytes = 1 << 20;
 
 template <typename T>
@@ -38,13 +36,13 @@ int64_t RecordsStart(int64_t numbers) { return (numbers + 1) / 2 * 8; }
 class Writer {
  public:
   Writer(const Corpus& corpus, int64_t bytes)
-      : corpus_(corpus), meter_("Tokenising " + corpus.files[0].filename().string(), bytes) {}
+      : corpus_(corpus), meter_("Tokenising " + corpus.files[0].path.filename().string(), bytes) {}
 
   absl::Status Write(const fs::path& path, const fs::path& scratch, uint64_t stamp) {
     SLUICE_ASSIGN_OR_RETURN(numbers_.file, OutputFile::Create(path));
     SLUICE_ASSIGN_OR_RETURN(records_.file, OutputFile::Create(scratch));
     for (; file_ < std::ssize(corpus_.files); ++file_)
-      SLUICE_RETURN_IF_ERROR(corpus_.kind == Corpus::Kind::kText ? AddText() : AddLines());
+      SLUICE_RETURN_IF_ERROR(corpus_.kind == Corpus::Kind::kText ? AddText() : AddRecords());
     numbers_.held.append(summary_.numbers % 2 * sizeof(int32_t), '\0');
     SLUICE_RETURN_IF_ERROR(numbers_.Flush());
     SLUICE_RETURN_IF_ERROR(records_.Flush());
@@ -67,11 +65,11 @@ class Writer {
   };
 
   // Lines of ids need none.
-  absl::StatusOr<const ChatTokenizer*> OwnLanguage() {
-    if (!language_) {
-      SLUICE_ASSIGN_OR_RETURN(language_, ChatTokenizer::Open(corpus_.tokenizer, corpus_.chat_template));
+  absl::StatusOr<const ChatTokenizer*> OwnTokenizer() {
+    if (!chat_tokenizer_) {
+      SLUICE_ASSIGN_OR_RETURN(chat_tokenizer_, ChatTokenizer::Open(corpus_.tokenizer, corpus_.chat_template));
     }
-    return &*language_;
+    return &*chat_tokenizer_;
   }
 
   absl::Status Add(std::span<const int32_t> numbers) {
@@ -86,9 +84,10 @@ class Writer {
   }
 
   absl::Status AddText() {
-    SLUICE_ASSIGN_OR_RETURN(const ChatTokenizer* language, OwnLanguage());
-    Tokenizer& tokenizer = language->tokenizer();
-    if (const std::optional<int32_t> end = language->end_token(); end && file_ > 0 && tokenizer.suffix().empty())
+    SLUICE_ASSIGN_OR_RETURN(const ChatTokenizer* chat_tokenizer, OwnTokenizer());
+    Tokenizer& tokenizer = chat_tokenizer->tokenizer();
+    if (const std::optional<int32_t> end = chat_tokenizer->eos_token_id();
+        end && file_ > 0 && tokenizer.suffix().empty())
       SLUICE_RETURN_IF_ERROR(Add({&*end, 1}));
     SLUICE_RETURN_IF_ERROR(Add(tokenizer.prefix()));
     std::string text;
@@ -100,7 +99,7 @@ class Writer {
       text.erase(0, length);
       return Add(encoding.ids);
     };
-    SLUICE_RETURN_IF_ERROR(ForEachBlock(corpus_.files[file_], [&](std::string_view block, int64_t bytes) {
+    SLUICE_RETURN_IF_ERROR(ForEachBlock(corpus_.files[file_].path, [&](std::string_view block, int64_t bytes) {
       meter_.Add(bytes);
       const size_t cut = Tokenizer::SafeCut(block);
       text += block;
@@ -110,30 +109,16 @@ class Writer {
     return Add(tokenizer.suffix());
   }
 
-  absl::Status AddLines() {
-    line_ = 1;
-    std::string text;
-    const auto finish = [&] {
-      const absl::Status status =
-          text.size() > kMaxLineBytes ? BadInput("longer than the limit of 64 MiB") : AddLine(text);
-      text.clear();
-      return WithContext(status, absl::StrCat(corpus_.files[file_].string(), ":", line_++));
-    };
-    SLUICE_RETURN_IF_ERROR(ForEachBlock(corpus_.files[file_], [&](std::string_view block, int64_t bytes) {
-      meter_.Add(bytes);
-      for (size_t end = 0; (end = block.find_first_of("\r\n")) != std::string_view::npos;
-           block.remove_prefix(end + 1)) {
-        text += block.substr(0, end);
-        SLUICE_RETURN_IF_ERROR(finish());
-      }
-      return (text += block).size() > kMaxLineBytes ? finish() : absl::OkStatus();
-    }));
-    return finish();
+  absl::Status AddRecords() {
+    const DataFile& file = corpus_.files[file_];
+    return file.format->read(file.path, meter_, [&](int64_t number, std::string_view json) {
+      line_ = number;
+      return WithContext(AddRecord(json), absl::StrCat(file.path.string(), ":", number));
+    });
   }
 
-  absl::Status AddLine(std::string_view line) {
-    if (absl::StripAsciiWhitespace(line).empty()) return absl::OkStatus();
-    SLUICE_ASSIGN_OR_RETURN(const Example example, Example::Parse(line, [this] { return OwnLanguage(); }));
+  absl::Status AddRecord(std::string_view line) {
+    SLUICE_ASSIGN_OR_RETURN(const Example example, Example::Parse(line, [this] { return OwnTokenizer(); }));
     const auto targets = std::span(example.labels).subspan(example.labels.empty() ? 0 : 1);
     if (corpus_.kind == Corpus::Kind::kPacked) {
       if (!std::ranges::equal(targets, std::span(example.ids).last(targets.size())))
@@ -156,7 +141,7 @@ class Writer {
 
   const Corpus& corpus_;
   ProgressMeter meter_;
-  std::optional<ChatTokenizer> language_;
+  std::optional<ChatTokenizer> chat_tokenizer_;
   Buffer numbers_;
   Buffer records_;
   TokenCache::Summary summary_ = {};
@@ -167,12 +152,16 @@ class Writer {
 }  // namespace
 
 absl::StatusOr<TokenCache> TokenCache::Open(const Corpus& corpus, const fs::path& folder) {
-  std::vector<fs::path> inputs = corpus.files;
+  std::vector<fs::path> inputs;
+  uint64_t stamp = HashText(0, kVersion);
+  for (const DataFile& file : corpus.files) {
+    inputs.push_back(file.path);
+    stamp = HashText(stamp, file.format->name);
+  }
   inputs.push_back(corpus.chat_template);
   if (!corpus.tokenizer.empty())
     std::ranges::copy(ChatTokenizer::FilesIn(corpus.tokenizer), std::back_inserter(inputs));
   uint64_t name = HashNumber(kFormat, static_cast<uint64_t>(corpus.kind));
-  uint64_t stamp = HashText(0, kVersion);
   int64_t bytes = 0;
   for (size_t i = 0; i < inputs.size(); ++i) {
     struct stat info = {};
@@ -189,7 +178,7 @@ absl::StatusOr<TokenCache> TokenCache::Open(const Corpus& corpus, const fs::path
   SLUICE_RETURN_IF_ERROR(WithContext(CreateFolder(own), "set data.cache to a folder that can be written"));
   SLUICE_ASSIGN_OR_RETURN(const FolderLock lock, FolderLock::Acquire(own, /*wait=*/true));
   if (absl::StatusOr<TokenCache> found = Read(path, stamp); found.ok()) return found;
-  const absl::Status written = WriteWhole(
+  const absl::Status written = CreateAtomically(
       path, [&](const fs::path& partial) { return Writer(corpus, bytes).Write(partial, own / "records", stamp); });
   std::error_code ignored;
   remove(own / "records", ignored);

@@ -11,6 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "sluice/base/file.h"
+#include "sluice/data/data_files.h"
 
 namespace sluice {
 
@@ -24,7 +25,7 @@ struct Corpus {
   };
 
   Kind kind = Kind::kText;
-  std::vector<std::filesystem::path> files;
+  std::vector<DataFile> files;
   // As for ChatTokenizer::Open().
   std::filesystem::path tokenizer;
   std::filesystem::path chat_template;

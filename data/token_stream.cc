@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <map>
 #include <string>
 #include <string_view>
 
@@ -12,57 +11,14 @@ namespace sluice {
 namespace {
 
 constexpr int64_t kCheckedAtStart = int64_t{1} << 28;
-constexpr int64_t kLlmcHeaderBytes = 1024;
 
 template <typename T>
-T Load(std::string_view bytes, int64_t index) {
-  T value;
-  std::memcpy(&value, bytes.data() + index * sizeof(T), sizeof(T));
-  return value;
-}
-
-template <typename T>
-void Widen(std::string_view bytes, std::span<int64_t> out) {
-  for (int64_t i = 0; i < std::ssize(out); ++i) out[i] = Load<T>(bytes, i);
-}
-
-// The bytes per token of a sound shard.
-absl::StatusOr<int64_t> CheckLlmc(std::string_view bytes) {
-  if (!HasLlmcMagic(bytes)) return BadInput("not an llm.c shard: the magic number is missing");
-  if (std::ssize(bytes) < kLlmcHeaderBytes) return BadInput("truncated: the file ends inside its header");
-  const bool wide = Load<int32_t>(bytes, 0) == kLlmcMagic32;
-  if (Load<int32_t>(bytes, 1) != (wide ? 7 : 1))
-    return BadInput("an llm.c shard of unknown version ", Load<int32_t>(bytes, 1));
-  const int64_t width = wide ? 4 : 2;
-  const int64_t promised = Load<uint32_t>(bytes, 2);
-  const int64_t held = std::ssize(bytes) - kLlmcHeaderBytes;
-  if (held != promised * width) {
-    return BadInput(held < promised * width ? "truncated" : "too long", ": its header promises ", promised,
-                    " tokens in ", promised * width, " bytes, but ", held, " follow");
+void ReadAs(std::string_view bytes, std::span<int64_t> out) {
+  for (size_t i = 0; i < out.size(); ++i) {
+    T token;
+    std::memcpy(&token, bytes.data() + i * sizeof(T), sizeof(T));
+    out[i] = token;
   }
-  return width;
-}
-
-// The bytes per token of the .bin file of that size, by the .idx file beside it: a header of 34 bytes, then the length
-// of each sequence.
-absl::StatusOr<int64_t> CheckMegatron(std::filesystem::path path, int64_t size) {
-  constexpr int64_t kHeaderBytes = 34;
-  SLUICE_ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(path.replace_extension(".idx")));
-  const std::string_view index = file.bytes();
-  const std::string name = path.filename();
-  if (std::ssize(index) < kHeaderBytes || !index.starts_with("MMIDIDX") || Load<uint64_t>(index.substr(9), 0) != 1)
-    return BadInput(name, " is not a Megatron index of version 1");
-  const std::map<int, int64_t> widths = {{1, 1}, {2, 1}, {3, 2}, {4, 4}, {5, 8}, {8, 2}};
-  const auto width = widths.find(index[17]);
-  if (width == widths.end()) return BadInput(name, " says that the tokens are not whole numbers");
-  const auto sequences = Load<uint64_t>(index.substr(18), 0);
-  if (sequences > (index.size() - kHeaderBytes) / 12) return BadInput(name, " is truncated");
-  uint64_t promised = 0;
-  for (uint64_t i = 0; i < sequences; ++i)
-    promised += Load<uint32_t>(index.substr(kHeaderBytes), static_cast<int64_t>(i));
-  if (promised * width->second == size) return width->second;
-  return BadInput(promised * width->second > size ? "truncated" : "too long", ": ", name, " promises ", promised,
-                  " tokens in ", promised * width->second, " bytes, but it has ", size);
 }
 
 }  // namespace
@@ -71,14 +27,10 @@ absl::StatusOr<TokenStream::Part> TokenStream::OpenPart(const DataFile& source) 
   Part part{.path = source.path};
   SLUICE_ASSIGN_OR_RETURN(part.file, MappedFile::Open(source.path));
   const std::string_view bytes = part.file.bytes();
-  const absl::StatusOr<int64_t> width = source.format == "llmc"       ? CheckLlmc(bytes)
-                                        : source.format == "megatron" ? CheckMegatron(source.path, std::ssize(bytes))
-                                        : source.format == "uint16"   ? 2
-                                                                      : 1;
-  SLUICE_ASSIGN_OR_RETURN(part.token_bytes, width.ok() ? width : WithContext(width.status(), source.path.string()));
-  if (std::ssize(bytes) % part.token_bytes != 0)
-    return BadInput(source.path.string(), ": truncated: 16-bit tokens cannot fill an odd number of bytes");
-  part.header_bytes = source.format == "llmc" ? kLlmcHeaderBytes : 0;
+  const absl::StatusOr<TokenLayout> layout = source.format->layout(source.path, bytes);
+  SLUICE_RETURN_IF_ERROR(WithContext(layout.status(), source.path.string()));
+  part.header_bytes = layout->header_bytes;
+  part.token_bytes = layout->token_bytes;
   part.count = (std::ssize(bytes) - part.header_bytes) / part.token_bytes;
   return part;
 }
@@ -119,11 +71,11 @@ absl::Status TokenStream::Read(int64_t first, std::span<int64_t> out) const {
   for (auto part = std::ranges::upper_bound(parts_, first, {}, &Part::first) - 1; !out.empty(); ++part) {
     const int64_t offset = first - part->first;
     const std::span<int64_t> piece = out.first(std::min(std::ssize(out), part->count - offset));
-    const auto widen = part->token_bytes == 1   ? Widen<uint8_t>
-                       : part->token_bytes == 2 ? Widen<uint16_t>
-                       : part->token_bytes == 4 ? Widen<uint32_t>
-                                                : Widen<int64_t>;
-    widen(part->file.bytes().substr(part->header_bytes + offset * part->token_bytes), piece);
+    const auto read = part->token_bytes == 1   ? ReadAs<uint8_t>
+                      : part->token_bytes == 2 ? ReadAs<uint16_t>
+                      : part->token_bytes == 4 ? ReadAs<uint32_t>
+                                               : ReadAs<int64_t>;
+    read(part->file.bytes().substr(part->header_bytes + offset * part->token_bytes), piece);
     part->file.Release();
     const auto outside =
         std::ranges::find_if(piece, [&](int64_t token) { return token < 0 || token >= vocabulary_size_; });

@@ -23,10 +23,10 @@ absl::Status CheckWeights(const at::Tensor& weights, bool averaged) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Batch> CutEntry(const Order& order, const v1::Batch& request, int index, int microbatches,
+absl::StatusOr<Batch> CutEntry(const DriverCall& order, const v1::Batch& request, int index, int microbatches,
                                const MicrobatchCheck& check) {
   const Microbatch& entry = order.samples[index];
-  const bool trains = order.kind == Order::Kind::kForwardBackward;
+  const bool trains = order.kind == DriverCall::Kind::kForwardBackward;
   if (request.samples(index).has_weights()) {
     SLUICE_RETURN_IF_ERROR(
         CheckWeights(TensorsOf(entry.target).back(), trains && request.reduction() == v1::Batch::MEAN));
@@ -38,16 +38,16 @@ absl::StatusOr<Batch> CutEntry(const Order& order, const v1::Batch& request, int
 
 Command CommandOf(const Value& value) {
   const auto& items = value.toTupleRef().elements();
-  Command command{static_cast<Order::Kind>(items[0].toInt()), items[1].toStringRef()};
+  Command command{static_cast<DriverCall::Kind>(items[0].toInt()), items[1].toStringRef()};
   for (size_t i = 2; i < items.size(); i += 2) command.batch.push_back({items[i], items[i + 1]});
   return command;
 }
 
 }  // namespace
 
-absl::StatusOr<CutBatch> Cut(const Order& order, const Pipeline& pipeline, const MicrobatchCheck& check) {
+absl::StatusOr<CutBatch> Cut(const DriverCall& order, const Pipeline& pipeline, const MicrobatchCheck& check) {
   CutBatch cut;
-  if (order.kind != Order::Kind::kForwardBackward && order.kind != Order::Kind::kForward) return cut;
+  if (order.kind != DriverCall::Kind::kForwardBackward && order.kind != DriverCall::Kind::kForward) return cut;
   v1::Batch request;
   if (!request.ParseFromString(order.request) || request.samples().empty()) return BadInput("the batch has no samples");
   if (!v1::Batch::Reduction_IsValid(request.reduction())) return BadInput("the reduction is unknown");
@@ -69,7 +69,7 @@ absl::StatusOr<CutBatch> Cut(const Order& order, const Pipeline& pipeline, const
   return cut;
 }
 
-absl::StatusOr<Command> SendCommand(const Pipeline& pipeline, const Order& order, const Batch& microbatches) {
+absl::StatusOr<Command> SendCommand(const Pipeline& pipeline, const DriverCall& order, const Batch& microbatches) {
   const MeshGroups& groups = pipeline.groups();
   Communicator& world = groups.world->communicator();
   const c10::DeviceGuard on_device(world.device());

@@ -7,14 +7,14 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "sluice/driver/inbox.h"
+#include "sluice/driver/call_queue.h"
 #include "sluice/engine/pipeline.h"
 
 namespace sluice {
 
 // A driver's call, in the form in which one rank runs it.
 struct Command {
-  Order::Kind kind = Order::Kind::kConnect;
+  DriverCall::Kind kind = DriverCall::Kind::kConnect;
   std::string request;
   // The microbatches of this rank's data-parallel replica.
   Batch batch;
@@ -29,11 +29,11 @@ struct CutBatch {
 
 // Validates an order's batch, if it has one, and splits it into microbatches. No other rank is involved. Every error is
 // kInvalidArgument.
-absl::StatusOr<CutBatch> Cut(const Order& order, const Pipeline& pipeline, const MicrobatchCheck& check);
+absl::StatusOr<CutBatch> Cut(const DriverCall& order, const Pipeline& pipeline, const MicrobatchCheck& check);
 
 // Rank 0 calls SendCommand(), and the other ranks call ReceiveCommand(). Both return the calling rank's command.
 // ReceiveCommand() does not time out while rank 0 is in Session::Standby().
-absl::StatusOr<Command> SendCommand(const Pipeline& pipeline, const Order& order, const Batch& microbatches);
+absl::StatusOr<Command> SendCommand(const Pipeline& pipeline, const DriverCall& order, const Batch& microbatches);
 absl::StatusOr<Command> ReceiveCommand(const Pipeline& pipeline);
 
 }  // namespace sluice

@@ -15,7 +15,7 @@ std::string Leases::Grant() {
   return current_ = absl::StrCat(incarnation_, ++granted_);
 }
 
-std::optional<SharedAnswer> Leases::Intercept(const Order& order, int64_t steps) {
+std::optional<SharedAnswer> Leases::Intercept(const DriverCall& order, int64_t steps) {
   const v1::Call& call = order.call;
   if (call.lease().empty() || call.sequence() < 1)
     return BadInput("a call needs the lease from Connect, and a sequence number from 1");

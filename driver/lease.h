@@ -8,7 +8,7 @@
 #include <optional>
 #include <string>
 
-#include "sluice/driver/inbox.h"
+#include "sluice/driver/call_queue.h"
 
 namespace sluice {
 
@@ -22,7 +22,7 @@ class Leases {
   // Returns nullopt if the order should run, after which the caller passes its answer to Remember(). Otherwise returns
   // the cached answer for a retry, or an error. `steps`, the number of optimizer steps so far, goes into an error
   // message.
-  std::optional<SharedAnswer> Intercept(const Order& order, int64_t steps);
+  std::optional<SharedAnswer> Intercept(const DriverCall& order, int64_t steps);
   void Remember(const SharedAnswer& answer) { answer_ = answer; }
 
  private:

@@ -27,24 +27,24 @@ class Server {
   Server(Pipeline& pipeline, const ServeOptions& options)
       : pipeline_(pipeline), session_(pipeline.session()), options_(options) {}
 
-  absl::Status Lead(Inbox& inbox) {
-    const std::shared_ptr<void> subscription = session_.OnFailure(std::bind_front(&Inbox::Close, &inbox));
+  absl::Status Lead(CallQueue& queue) {
+    const std::shared_ptr<void> subscription = session_.OnFailure(std::bind_front(&CallQueue::Close, &queue));
     while (!finished_) {
       session_.Standby("a driver's call");
-      SLUICE_ASSIGN_OR_RETURN(const Order order, Next(inbox));
-      if (order.kind == Order::Kind::kStop) {
-        inbox.Close(absl::AbortedError("the job was stopped by " + order.request));
+      SLUICE_ASSIGN_OR_RETURN(const DriverCall order, Next(queue));
+      if (order.kind == DriverCall::Kind::kStop) {
+        queue.Close(absl::AbortedError("the job was stopped by " + order.request));
         return Fulfil(order).status();
       }
       session_.Work("the checking of a driver's call");
       std::optional<SharedAnswer> answer;
-      if (order.kind != Order::Kind::kConnect) answer = leases_.Intercept(order, pipeline_.steps());
+      if (order.kind != DriverCall::Kind::kConnect) answer = leases_.Intercept(order, pipeline_.steps());
       if (!answer) {
         answer = Fulfil(order);
         SLUICE_RETURN_IF_ERROR(session_.status());
         leases_.Remember(*answer);
       }
-      inbox.Reply(*std::move(answer));
+      queue.Reply(*std::move(answer));
     }
     return absl::OkStatus();
   }
@@ -60,26 +60,26 @@ class Server {
   }
 
  private:
-  absl::StatusOr<Order> Next(Inbox& inbox) const {
+  absl::StatusOr<DriverCall> Next(CallQueue& queue) const {
     while (true) {
       if (const std::optional<std::string> reason = options_.reason_to_stop ? options_.reason_to_stop() : std::nullopt)
-        return Order{Order::Kind::kStop, *reason};
-      SLUICE_ASSIGN_OR_RETURN(std::optional<Order> order, inbox.Take(absl::Milliseconds(50)));
+        return DriverCall{DriverCall::Kind::kStop, *reason};
+      SLUICE_ASSIGN_OR_RETURN(std::optional<DriverCall> order, queue.Take(absl::Milliseconds(50)));
       if (order) return *std::move(order);
     }
   }
 
-  SharedAnswer Fulfil(const Order& order) {
+  SharedAnswer Fulfil(const DriverCall& order) {
     SLUICE_ASSIGN_OR_RETURN(const CutBatch cut, Cut(order, pipeline_, options_.check));
     const absl::StatusOr<Command> command = SendCommand(pipeline_, order, cut.microbatches);
     if (!command.ok()) return session_.Fail(command.status());
-    SLUICE_ASSIGN_OR_RETURN(Answer answer, Run(*command, cut));
-    return std::make_shared<const Answer>(std::move(answer));
+    SLUICE_ASSIGN_OR_RETURN(DriverReply answer, Run(*command, cut));
+    return std::make_shared<const DriverReply>(std::move(answer));
   }
 
   // Runs a command on this rank. `cut` is empty except on rank 0, and only rank 0's answer goes to the driver.
-  absl::StatusOr<Answer> Run(const Command& command, const CutBatch& cut) {
-    using enum Order::Kind;
+  absl::StatusOr<DriverReply> Run(const Command& command, const CutBatch& cut) {
+    using enum DriverCall::Kind;
     switch (command.kind) {
       case kConnect:
         return Connect();
@@ -109,18 +109,18 @@ class Server {
         finished_ = true;
         break;
       case kFinish:
-        if (options_.on_finish) SLUICE_RETURN_IF_ERROR(Agree(session_, options_.on_finish()));
+        if (options_.on_finish) SLUICE_RETURN_IF_ERROR(AllReduceStatus(session_, options_.on_finish()));
         finished_ = true;
     }
-    return Answer();
+    return DriverReply();
   }
 
-  static absl::StatusOr<Answer> Done(const absl::Status& status) {
+  static absl::StatusOr<DriverReply> Done(const absl::Status& status) {
     SLUICE_RETURN_IF_ERROR(status);
-    return Answer();
+    return DriverReply();
   }
 
-  absl::StatusOr<Answer> Connect() {
+  absl::StatusOr<DriverReply> Connect() {
     SLUICE_RETURN_IF_ERROR(pipeline_.ZeroGradients());
     v1::ConnectReply reply;
     reply.set_lease(leases_.Grant());
@@ -131,10 +131,10 @@ class Server {
       parameter.set_trainable(info.trainable);
       DescribeTensor(info.dtype, info.shape, *parameter.mutable_tensor());
     }
-    return Answer{reply.SerializeAsString()};
+    return DriverReply{reply.SerializeAsString()};
   }
 
-  absl::StatusOr<Answer> ForwardBackward(const Command& command, const CutBatch& cut) {
+  absl::StatusOr<DriverReply> ForwardBackward(const Command& command, const CutBatch& cut) {
     const absl::Duration start = MonotonicNow();
     const auto request = Parse<v1::Batch>(command);
     const LossReduction reduction = request.reduction() == v1::Batch::SUM ? LossReduction::kSum : LossReduction::kMean;
@@ -142,14 +142,14 @@ class Server {
     SLUICE_ASSIGN_OR_RETURN(const Losses losses, pipeline_.FetchLosses());
     if (session_.rank() == 0 && options_.on_batch) options_.on_batch(cut.microbatches);
     spent_ += MonotonicNow() - start;
-    return Answer{ToMessage(losses).SerializeAsString()};
+    return DriverReply{ToMessage(losses).SerializeAsString()};
   }
 
-  absl::StatusOr<Answer> Forward(const Command& command, const CutBatch& cut) {
+  absl::StatusOr<DriverReply> Forward(const Command& command, const CutBatch& cut) {
     const auto request = Parse<v1::Batch>(command);
     SLUICE_ASSIGN_OR_RETURN(const Evaluation evaluation,
                             pipeline_.Forward(command.batch, {!request.skip_outputs(), !request.skip_loss()}));
-    Answer answer;
+    DriverReply answer;
     v1::ResultPiece first;
     if (!request.skip_loss()) *first.mutable_losses() = ToMessage(evaluation.losses);
     std::span<const Value> rest = evaluation.outputs;
@@ -161,37 +161,37 @@ class Server {
     return answer;
   }
 
-  absl::StatusOr<Answer> Step() {
+  absl::StatusOr<DriverReply> Step() {
     const absl::Duration start = MonotonicNow();
     SLUICE_ASSIGN_OR_RETURN(const StepResult result, pipeline_.Step());
     const absl::Duration spent = std::exchange(spent_, {}) + MonotonicNow() - start;
     const absl::Status told = options_.on_step ? options_.on_step(result, spent) : absl::OkStatus();
     if (!told.ok()) return session_.Fail(told);
-    return Answer{ToMessage(result).SerializeAsString()};
+    return DriverReply{ToMessage(result).SerializeAsString()};
   }
 
-  absl::StatusOr<Answer> SaveOrLoad(const Command& command) {
-    const bool saves = command.kind == Order::Kind::kSave;
+  absl::StatusOr<DriverReply> SaveOrLoad(const Command& command) {
+    const bool saves = command.kind == DriverCall::Kind::kSave;
     if (saves ? !options_.on_save : !options_.on_load)
       return absl::FailedPreconditionError("this job keeps no checkpoints");
     const auto request = Parse<v1::LoadRequest>(command);
-    const absl::Status status =
-        Agree(session_, saves ? options_.on_save()
-                              : options_.on_load(request.has_step() ? std::optional(request.step()) : std::nullopt));
+    const absl::Status status = AllReduceStatus(
+        session_, saves ? options_.on_save()
+                        : options_.on_load(request.has_step() ? std::optional(request.step()) : std::nullopt));
     // To a driver, DATA_LOSS means that the job was restarted.
     SLUICE_RETURN_IF_ERROR(absl::IsDataLoss(status) ? absl::FailedPreconditionError(status.message()) : status);
     v1::CheckpointReply reply;
     reply.set_steps(pipeline_.steps());
-    return Answer{reply.SerializeAsString()};
+    return DriverReply{reply.SerializeAsString()};
   }
 
-  absl::StatusOr<Answer> Fetch(const Command& command) {
+  absl::StatusOr<DriverReply> Fetch(const Command& command) {
     const std::string name = Parse<v1::FetchRequest>(command).name();
-    const bool gradient = command.kind == Order::Kind::kFetchGradient;
+    const bool gradient = command.kind == DriverCall::Kind::kFetchGradient;
     SLUICE_ASSIGN_OR_RETURN(const at::Tensor tensor,
                             gradient ? pipeline_.FetchGradient(name) : pipeline_.FetchParameter(name));
     if (!tensor.defined()) return BadInput(name, " is not trained, so it has no gradient");
-    Answer answer;
+    DriverReply answer;
     v1::ResultPiece first;
     SLUICE_RETURN_IF_ERROR(answer.values.Add(tensor, *first.add_values()));
     answer.reply = first.SerializeAsString();
@@ -219,10 +219,10 @@ absl::Status ServeDriver(Pipeline& pipeline, const ServeOptions& options) {
     if (session.rank() != 0) return server.Follow();
     if (service == nullptr)
       return BadInput("to serve, join the job with NewDriverService() as SessionOptions::service");
-    return server.Lead(service->inbox());
+    return server.Lead(service->queue());
   });
   absl::Status outcome = status.ok() ? status : session.Fail(status);
-  if (service != nullptr) service->inbox().Close(outcome.ok() ? absl::AbortedError("the job has finished") : outcome);
+  if (service != nullptr) service->queue().Close(outcome.ok() ? absl::AbortedError("the job has finished") : outcome);
   return outcome;
 }
 

@@ -9,7 +9,7 @@
 namespace sluice {
 namespace {
 
-using enum Order::Kind;
+using enum DriverCall::Kind;
 using Context = grpc::ServerContext;
 using Pieces = grpc::internal::WriterInterface<v1::ResultPiece>;
 
@@ -21,10 +21,10 @@ grpc::Status ToGrpc(const absl::Status& status) {
   return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message().substr(0, kMaxStatusBytes))};
 }
 
-absl::StatusOr<Order> ReadBatch(Order::Kind kind, grpc::internal::ReaderInterface<v1::BatchPiece>& stream) {
+absl::StatusOr<DriverCall> ReadBatch(DriverCall::Kind kind, grpc::internal::ReaderInterface<v1::BatchPiece>& stream) {
   v1::BatchPiece piece;
   if (!stream.Read(&piece) || !piece.has_batch()) return BadInput("the first piece must describe the batch");
-  Order order{kind, piece.batch().SerializeAsString(), piece.batch().call()};
+  DriverCall order{kind, piece.batch().SerializeAsString(), piece.batch().call()};
   ValueReader reader(kMaxBatchBytes);
   for (const v1::Samples& samples : piece.batch().samples()) {
     Microbatch& entry = order.samples.emplace_back();
@@ -52,7 +52,7 @@ class Service final : public DriverService, public v1::Driver::Service {
   }
 
   grpc::Status Connect(Context* context, const v1::ConnectRequest* /*request*/, v1::ConnectReply* reply) override {
-    return Handle(*context, [] { return Order{kConnect}; }, *reply);
+    return Handle(*context, [] { return DriverCall{kConnect}; }, *reply);
   }
   grpc::Status InitOptimizer(Context* context, const v1::InitOptimizerRequest* request, v1::Done* reply) override {
     return Simple(*context, kInitOptimizer, *request, *reply);
@@ -94,11 +94,11 @@ class Service final : public DriverService, public v1::Driver::Service {
   }
 
  private:
-  static void Deliver(const Answer& answer, google::protobuf::Message& reply) {
+  static void Deliver(const DriverReply& answer, google::protobuf::Message& reply) {
     (void)reply.ParseFromString(answer.reply);
   }
 
-  static void Deliver(const Answer& answer, Pieces& stream) {
+  static void Deliver(const DriverReply& answer, Pieces& stream) {
     v1::ResultPiece piece;
     Deliver(answer, piece);
     answer.values.WritePieces([&](std::string_view data) {
@@ -108,18 +108,18 @@ class Service final : public DriverService, public v1::Driver::Service {
   }
 
   template <typename Sink>
-  grpc::Status Handle(const Context& context, absl::FunctionRef<absl::StatusOr<Order>()> read, Sink& sink) {
+  grpc::Status Handle(const Context& context, absl::FunctionRef<absl::StatusOr<DriverCall>()> read, Sink& sink) {
     if (grpc::Status admitted = CheckToken(context, token_); !admitted.ok()) return admitted;
-    absl::StatusOr<Order> order = read();
+    absl::StatusOr<DriverCall> order = read();
     if (!order.ok()) return ToGrpc(BadInput(order.status().message()));
-    const SharedAnswer answer = inbox().Ask(*std::move(order));
+    const SharedAnswer answer = queue().Ask(*std::move(order));
     if (answer.ok()) Deliver(**answer, sink);
     return ToGrpc(answer.status());
   }
 
   template <typename Sink, typename Request>
-  grpc::Status Simple(const Context& context, Order::Kind kind, const Request& request, Sink& sink) {
-    return Handle(context, [&] { return Order{kind, request.SerializeAsString(), request.call()}; }, sink);
+  grpc::Status Simple(const Context& context, DriverCall::Kind kind, const Request& request, Sink& sink) {
+    return Handle(context, [&] { return DriverCall{kind, request.SerializeAsString(), request.call()}; }, sink);
   }
 
   std::string token_;

@@ -6,7 +6,7 @@
 
 #include <memory>
 
-#include "sluice/driver/inbox.h"
+#include "sluice/driver/call_queue.h"
 #include "sluice/rpc/hosted_service.h"
 
 namespace sluice {
@@ -15,11 +15,11 @@ class DriverService : public HostedService {
  public:
   static std::shared_ptr<DriverService> New();
 
-  Inbox& inbox() { return inbox_; }
-  void Close() override { inbox_.Close(absl::AbortedError("the job has ended")); }
+  CallQueue& queue() { return queue_; }
+  void Close() override { queue_.Close(absl::AbortedError("the job has ended")); }
 
  private:
-  Inbox inbox_;
+  CallQueue queue_;
 };
 
 }  // namespace sluice

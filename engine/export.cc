@@ -20,7 +20,7 @@ absl::Status Export::Write(const Fetch& fetch) const {
     }
     return tensor.make ? tensor.make(sources) : sources[0];
   };
-  return WriteWhole(destination, [&](const std::filesystem::path& partial) {
+  return CreateAtomically(destination, [&](const std::filesystem::path& partial) {
     if (!file_name.empty()) SLUICE_RETURN_IF_ERROR(WriteFolder(partial, files));
     return CatchExceptions(
         [&] { return WriteSafetensors(file_name.empty() ? partial : partial / file_name, infos, produce); });
@@ -45,7 +45,7 @@ absl::Status Export::Write(Pipeline& pipeline) const {
       if (--fetched < 0) SLUICE_RETURN_IF_ERROR(pipeline.FetchParameter(name).status());
     }
   }
-  return Agree(session, written);
+  return AllReduceStatus(session, written);
 }
 
 }  // namespace sluice

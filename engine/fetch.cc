@@ -1,6 +1,7 @@
 #include "sluice/engine/fetch.h"
 
 #include "ATen/ops/cat.h"
+#include "ATen/ops/zeros.h"
 #include "sluice/base/status.h"
 #include "sluice/comm/collectives/value_collectives.h"
 #include "sluice/comm/value_codec.h"
@@ -20,10 +21,16 @@ absl::StatusOr<at::Tensor> CopyToHost(Communicator& communicator, const at::Tens
   return HostCopy(tensor);
 }
 
+// Whether this rank is the first along every axis over which the parameter is replicated.
+bool HoldsFirstCopy(const MeshGroups& groups, const ParameterInfo& info) {
+  return std::ranges::none_of(groups.mesh.axes(),
+                              [&](Axis axis) { return info.IsReplicatedOver(axis) && groups.Along(axis).rank() != 0; });
+}
+
 // `collect` brings a rank's part to the first rank of its pipeline. The first ranks of replica 0 then join theirs.
 template <typename Collect>
 absl::StatusOr<at::Tensor> Fetch(const MeshGroups& groups, const ParameterInfo& info, const Collect& collect) {
-  if (groups.data->rank() != 0 || (groups.tensor->rank() != 0 && !info.partition)) return at::Tensor();
+  if (!HoldsFirstCopy(groups, info)) return at::Tensor();
   Communicator& pipeline = groups.pipeline->communicator();
   // Holds the senders back until the first is ready, since a transport that buffers would pile the whole model up
   // there.
@@ -63,13 +70,10 @@ absl::StatusOr<at::Tensor> FetchValue(const MeshGroups& groups, const ParameterI
 
 absl::StatusOr<at::Tensor> FetchMeanGradient(const MeshGroups& groups, const ParameterInfo& info,
                                              const at::Tensor& weight) {
-  Communicator& world = groups.world->communicator();
-  double total = 0;
+  std::vector<double> total = {0};
   if (weight.defined()) {
-    SLUICE_ASSIGN_OR_RETURN(const at::Tensor own, CopyToHost(world, weight));
-    SLUICE_ASSIGN_OR_RETURN(const std::vector<Value> weights,
-                            GatherValues(world, "loss weight", groups.tensor->rank() == 0 ? own.item<double>() : 0.0));
-    for (const Value& share : weights) total += share.toDouble();
+    SLUICE_ASSIGN_OR_RETURN(const at::Tensor own, CopyToHost(groups.world->communicator(), weight));
+    SLUICE_ASSIGN_OR_RETURN(total, SumOverJob(groups, "loss weight", {own.item<double>()}));
   }
   SLUICE_ASSIGN_OR_RETURN(const at::Tensor sum,
                           Fetch(groups, info, [&](Communicator& pipeline) -> absl::StatusOr<at::Tensor> {
@@ -79,10 +83,10 @@ absl::StatusOr<at::Tensor> FetchMeanGradient(const MeshGroups& groups, const Par
                             for (const at::Tensor& part : parts) so_far = so_far.defined() ? so_far.add(part) : part;
                             return so_far;
                           }));
-  return total == 0 ? sum : sum.div(total);
+  return total[0] == 0 || !sum.defined() ? sum : sum.div(total[0]);
 }
 
-absl::StatusOr<std::vector<Value>> FetchOutputs(const MeshGroups& groups, const std::vector<Stage::Result>& results) {
+absl::StatusOr<std::vector<Value>> FetchOutputs(const MeshGroups& groups, std::span<const Stage::Result> results) {
   Communicator& world = groups.world->communicator();
   std::vector<Value> own;
   for (const Stage::Result& result : results) {
@@ -100,33 +104,41 @@ absl::StatusOr<std::vector<Value>> FetchOutputs(const MeshGroups& groups, const 
 }
 
 absl::StatusOr<Losses> FetchScores(const MeshGroups& groups, const std::vector<Stage::Result>& results,
-                                   const std::vector<std::string>& metrics) {
+                                   const LossTable& table) {
   Communicator& world = groups.world->communicator();
-  std::vector<double> own;
-  if (!results.empty() && groups.tensor->rank() == 0) {
-    std::vector<at::Tensor> rows(results.size());
-    std::ranges::transform(results, rows.begin(), &Stage::Result::terms);
-    SLUICE_ASSIGN_OR_RETURN(const at::Tensor all, CopyToHost(world, at::cat(rows)));
-    own.assign(all.const_data_ptr<double>(), all.const_data_ptr<double>() + all.numel());
+  SLUICE_RETURN_IF_ERROR(world.Synchronize());
+  const at::Tensor own = at::zeros({std::ssize(results), table.size()}, at::kDouble);
+  for (int64_t row = 0; row < own.size(0); ++row) {
+    if (results[row].terms.defined() && groups.tensor->rank() == 0) own[row].copy_(results[row].terms);
   }
   SLUICE_ASSIGN_OR_RETURN(const std::vector<Value> by_rank, AllGatherValues(world, "the losses", own));
-  Losses losses;
-  std::vector<double> total(2 + 2 * metrics.size());
-  for (const Value& share : by_rank) {
-    const std::vector<double> numbers = share.toDoubleVector();
-    for (size_t i = 0; i < numbers.size(); ++i) {
-      if (i % total.size() == 0) losses.microbatches.push_back(ScoresOf(std::span(numbers).subspan(i), metrics));
-      total[i % total.size()] += numbers[i];
-    }
+  std::vector<at::Tensor> by_replica(groups.data->size());
+  for (int rank = 0; rank < world.size(); ++rank) {
+    at::Tensor& rows = by_replica[groups.mesh.RankIn(Axis::kData, rank)];
+    rows = rows.defined() ? rows.add(by_rank[rank].toTensor()) : by_rank[rank].toTensor();
   }
-  losses.total = ScoresOf(total, metrics);
+  const auto scores_of = [&](const at::Tensor& row) {
+    return table.ScoresOf({row.const_data_ptr<double>(), static_cast<size_t>(row.numel())});
+  };
+  Losses losses;
+  const at::Tensor total = own.new_zeros({table.size()});
+  for (const at::Tensor& row : at::cat(by_replica).unbind()) {
+    losses.microbatches.push_back(scores_of(row));
+    total.add_(row);
+  }
+  losses.total = scores_of(total);
   return losses;
 }
 
-Scores ScoresOf(std::span<const double> terms, const std::vector<std::string>& metrics) {
-  Scores scores{{terms[0], terms[1]}};
-  for (size_t i = 0; i < metrics.size(); ++i) scores.metrics[metrics[i]] = {terms[2 * i + 2], terms[2 * i + 3]};
-  return scores;
+absl::StatusOr<std::vector<double>> SumOverJob(const MeshGroups& groups, const std::string& label,
+                                               const std::vector<double>& own) {
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<Value> by_rank, AllGatherValues(groups.world->communicator(), label, own));
+  std::vector<double> total(own.size());
+  for (int rank = 0; rank < std::ssize(by_rank); ++rank) {
+    if (groups.mesh.RankIn(Axis::kTensor, rank) == 0)
+      std::ranges::transform(total, by_rank[rank].toDoubleVector(), total.begin(), std::plus());
+  }
+  return total;
 }
 
 }  // namespace sluice

@@ -23,13 +23,15 @@ absl::StatusOr<at::Tensor> FetchValue(const MeshGroups& groups, const ParameterI
 absl::StatusOr<at::Tensor> FetchMeanGradient(const MeshGroups& groups, const ParameterInfo& info,
                                              const at::Tensor& weight);
 
-// Each rank gives the results of its last stage, if it has that. The losses go to all ranks.
-absl::StatusOr<std::vector<Value>> FetchOutputs(const MeshGroups& groups, const std::vector<Stage::Result>& results);
+// Returns all replicas' outputs in sample order. Only a rank that has the last stage gives any `results`.
+absl::StatusOr<std::vector<Value>> FetchOutputs(const MeshGroups& groups, std::span<const Stage::Result> results);
+// Returns the losses and metrics on all ranks. Each rank gives a result for each of its replica's microbatches.
 absl::StatusOr<Losses> FetchScores(const MeshGroups& groups, const std::vector<Stage::Result>& results,
-                                   const std::vector<std::string>& metrics);
+                                   const LossTable& table);
 
-// From the sum and the weight of the loss, and then of each metric.
-Scores ScoresOf(std::span<const double> terms, const std::vector<std::string>& metrics);
+// Returns the sum of `own` over all pipeline ranks and replicas, added in rank order, on all ranks.
+absl::StatusOr<std::vector<double>> SumOverJob(const MeshGroups& groups, const std::string& label,
+                                               const std::vector<double>& own);
 
 }  // namespace sluice
 

@@ -14,7 +14,7 @@
 #include "sluice/engine/local_model.h"
 #include "sluice/nn/backend/matmul.h"
 #include "sluice/optimizer/optimizer.h"
-#include "sluice/runtime/memory_gauge.h"
+#include "sluice/runtime/memory_tracker.h"
 #include "sluice/runtime/tensor_arena.h"
 
 namespace sluice {
@@ -53,7 +53,7 @@ BucketOptions BucketingFor(const OptimizerOptions& options, int replicas, Precis
           .zero = options.shard,
           .bytes = INT64_MAX,
           .precision = precision.matmul,
-          .whole_masters = static_cast<bool>(options.torch)};
+          .fp32_weights = static_cast<bool>(options.torch)};
 }
 
 // Milliseconds from one Lap() to the next, with the device run dry at each.
@@ -80,14 +80,18 @@ using Times = std::array<double, 3>;
 class LayerProbe {
  public:
   // `others` stands for the rank's other layers, which pass through the caches between two turns of this one.
-  LayerProbe(const MeshGroups& groups, Precision precision, const at::Tensor& others, Value input, const Value& target)
+  LayerProbe(const MeshGroups& groups, Precision precision, const at::Tensor& others, Value input,
+             const Microbatch& sample)
       : groups_(groups),
         precision_(precision),
         others_(others),
         device_(groups.world->device()),
         input_(std::move(input)),
-        host_target_(target),
-        target_(MapTensors(target, [&](const at::Tensor& tensor) { return tensor.detach().to(device_); })) {}
+        work_{.host_target = sample.target, .host_side_inputs = sample.side_inputs} {
+    const auto upload = [&](const at::Tensor& tensor) { return tensor.detach().to(device_); };
+    work_.target = MapTensors(sample.target, upload);
+    for (const auto& [name, value] : sample.side_inputs) work_.side_inputs[name] = MapTensors(value, upload);
+  }
 
   LayerProbe(const LayerProbe&) = delete;
   LayerProbe& operator=(const LayerProbe&) = delete;
@@ -97,26 +101,26 @@ class LayerProbe {
   }
 
   // Returns its output too.
-  absl::StatusOr<std::pair<LayerProfile, Value>> Measure(const LayerSpec& spec, const Loss& loss,
+  absl::StatusOr<std::pair<LayerProfile, Value>> Measure(const Model& model, int index, bool last,
                                                          const OptimizerOptions& options, int replicas) {
     Communicator& world = groups_.world->communicator();
     LayerProfile profile;
-    std::optional<MemoryGauge> gauge(std::in_place, device_);
-    SLUICE_RETURN_IF_ERROR(Build(spec, loss, options, replicas));
-    profile.state_bytes = static_cast<double>(gauge->now());
+    std::optional<MemoryTracker> tracker(std::in_place, device_);
+    SLUICE_RETURN_IF_ERROR(Build(model, index, last, options, replicas));
+    profile.state_bytes = static_cast<double>(tracker->now());
 
-    gauge.emplace(device_);
+    tracker.emplace(device_);
     Stopwatch first_pass(world);
     SLUICE_RETURN_IF_ERROR(Pass([&](bool forward, double others) {
                              (forward ? profile.held : profile.held_for_weights) =
-                                 std::max(0.0, static_cast<double>(gauge->now()) - others - CastBytes());
+                                 std::max(0.0, static_cast<double>(tracker->now()) - others - CastBytes());
                            }).status());
-    profile.scratch = std::max(0.0, static_cast<double>(gauge->peak()) - profile.held - CastBytes());
+    profile.scratch = std::max(0.0, static_cast<double>(tracker->peak()) - profile.held - CastBytes());
     profile.state_bytes += CastBytes();
-    gauge.reset();
+    tracker.reset();
 
     const auto wanted = static_cast<int64_t>(kBudgetMs / (first_pass.Lap() + 1e-3));
-    const int64_t fewest = spec.kind.empty() ? kFewestPasses : kFewestPassesOfAKind;
+    const int64_t fewest = model.layers[index].kind.empty() ? kFewestPasses : kFewestPassesOfAKind;
     SLUICE_ASSIGN_OR_RETURN(const Value passes, BroadcastValue(world, "the number of timed passes",
                                                                std::clamp(wanted, fewest, kMostPasses)));
     std::array<std::vector<double>, 4> times;
@@ -134,18 +138,19 @@ class LayerProbe {
     for (size_t part = 0; part < times.size(); ++part) profile.*kFields[part] = Undisturbed(times[part]);
 
     // The last layer's output goes nowhere.
-    if (loss) return std::pair(profile, Value());
-    SLUICE_ASSIGN_OR_RETURN(const Stage::Result result, stage_->Forward(0, {Fresh(), target_}));
+    if (last) return std::pair(profile, Value());
+    SLUICE_ASSIGN_OR_RETURN(const Stage::Result result, stage_->Forward(0, FreshWork()));
     profile.output_bytes = BytesOf(result.output);
     return std::pair(profile, result.output);
   }
 
  private:
-  absl::Status Build(const LayerSpec& spec, const Loss& loss, OptimizerOptions options, int replicas) {
+  absl::Status Build(const Model& model, int index, bool last, OptimizerOptions options, int replicas) {
     Group& tensor = *groups_.tensor;
-    stage_ =
-        std::make_unique<Stage>(std::vector<Stage::NamedLayer>{{spec.name, spec.Build(0, device_, 0, parameters_)}},
-                                loss, Metrics(), device_, tensor.size() > 1 ? &tensor : nullptr, precision_);
+    stage_ = std::make_unique<Stage>(model.Build(index, index + 1, device_, 0, parameters_), LossTable(model), last,
+                                     device_, tensor.size() > 1 ? &tensor : nullptr, precision_);
+    // The probe's layer is the only one that its buckets know.
+    for (Parameter& parameter : parameters_) parameter.layer = 0;
     SLUICE_ASSIGN_OR_RETURN(table_, ParameterTable::Merge({ParameterTable::Declare(parameters_)}, 0, parameters_,
                                                           tensor.rank(), tensor.size()));
     buckets_ = AllocateParameters(table_, device_, BucketingFor(options, replicas, precision_));
@@ -168,21 +173,21 @@ class LayerProbe {
   }
 
   // A layer may change its input in place.
-  Value Fresh() const {
-    return MapTensors(input_, [](const at::Tensor& tensor) {
+  Stage::Work FreshWork() const {
+    Stage::Work work = work_;
+    work.input = MapTensors(input_, [](const at::Tensor& tensor) {
       return tensor.detach().clone().requires_grad_(tensor.requires_grad());
     });
+    return work;
   }
 
   // `after` is called after F and after I, with the bytes that only this pass's own set-up holds.
   absl::StatusOr<Times> Pass(const std::function<void(bool forward, double others)>& after) {
     Times times = {};
     others_.add_(1);
-    Value input = Fresh();
+    Stage::Work work = FreshWork();
     Stopwatch watch(groups_.world->communicator());
-    SLUICE_ASSIGN_OR_RETURN(
-        Stage::Result result,
-        stage_->Forward(0, {.input = std::move(input), .target = target_, .host_target = host_target_}));
+    SLUICE_ASSIGN_OR_RETURN(Stage::Result result, stage_->Forward(0, std::move(work)));
     times[0] = watch.Lap();
     after(/*forward=*/true, BytesOf(input_));
     others_.add_(1);
@@ -206,8 +211,8 @@ class LayerProbe {
   const at::Tensor& others_;
   const at::Device device_;
   const Value input_;
-  const Value host_target_;
-  const Value target_;
+  // All but the input.
+  Stage::Work work_;
   std::deque<Parameter> parameters_;
   ParameterTable table_;
   std::vector<Bucket> buckets_;
@@ -259,7 +264,7 @@ void NoteTies(const std::deque<Parameter>& parameters, double state, int tensor,
 }
 
 // Gives every rank the mean of the times, and the most of the sizes.
-absl::Status Agree(Communicator& world, ModelProfile& profile) {
+absl::Status CombineProfiles(Communicator& world, ModelProfile& profile) {
   std::vector<std::pair<double*, bool>> numbers = {
       {&profile.transfer, false}, {&profile.overhead, true}, {&profile.base_bytes, false}};
   for (LayerProfile& layer : profile.layers) {
@@ -311,11 +316,11 @@ absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model
 
   // What every action costs, even with nothing to do, is counted once for a stage and not for each of its layers.
   session.Work("the timing of an empty layer");
-  const LayerSpec nothing{
-      "empty", [](LayerBuilder&) -> Layer { return [](const Value& input, LayerContext&) { return input; }; }};
+  const Model nothing{
+      {{"empty", [](LayerBuilder&) -> Layer { return [](const Value& input, LayerContext&) { return input; }; }}}};
   SLUICE_ASSIGN_OR_RETURN(const auto empty,
                           LayerProbe(groups, precision, others, at::zeros({1}, at::device(device)).requires_grad_(), {})
-                              .Measure(nothing, nullptr, optimizer, replicas));
+                              .Measure(nothing, 0, /*last=*/false, optimizer, replicas));
   ModelProfile profile{.overhead = (empty.first.forward + empty.first.input_grad) / 2, .measured = true};
 
   std::map<std::string, std::pair<LayerProfile, Value>> kinds;
@@ -326,9 +331,10 @@ absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model
     if (kinds.contains(spec.kind) && !is_last) {
       last = kinds[spec.kind];
     } else {
-      SLUICE_ASSIGN_OR_RETURN(last,
-                              LayerProbe(groups, precision, others, last.second, is_last ? sample.target : Value())
-                                  .Measure(spec, is_last ? model.loss : nullptr, optimizer, replicas));
+      SLUICE_ASSIGN_OR_RETURN(
+          last, LayerProbe(groups, precision, others, last.second,
+                           {{}, is_last ? sample.target : Value(), sample.side_inputs})
+                    .Measure(model, static_cast<int>(profile.layers.size()), is_last, optimizer, replicas));
       last.first.forward = std::max(0.0, last.first.forward - empty.first.forward);
       last.first.input_grad = std::max(0.0, last.first.input_grad - empty.first.input_grad);
       if (!spec.kind.empty()) kinds[spec.kind] = last;
@@ -347,7 +353,7 @@ absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model
   std::ranges::sort(outputs);
   SLUICE_ASSIGN_OR_RETURN(profile.transfer, TimeLinks(groups.pipeline->communicator(), outputs[outputs.size() / 2]));
   profile.base_bytes = static_cast<double>(device.is_cpu() ? ResidentBytesInUse() : AllocatedBytes(device));
-  SLUICE_RETURN_IF_ERROR(Agree(groups.world->communicator(), profile));
+  SLUICE_RETURN_IF_ERROR(CombineProfiles(groups.world->communicator(), profile));
   return profile;
 }
 

@@ -18,7 +18,9 @@ absl::Status CheckAgreement(Session& session, const Model& model, const Layout& 
   std::string own = absl::StrCat(absl::StrJoin(layout.split, ","), ";", absl::StrJoin(layout.LayerRanks(), ","), ";",
                                  layout.max_outstanding.value_or(0), ";", layout.name);
   for (const LayerSpec& layer : model.layers) absl::StrAppend(&own, ";", layer.name, "=", layer.cost);
-  for (const auto& [name, metric] : model.metrics) absl::StrAppend(&own, ";", name);
+  absl::StrAppend(&own, ";", absl::StrJoin(LossTable(model).names(), ","), ";", absl::StrJoin(model.side_inputs, ","));
+  for (const auto& [name, term] : model.auxiliary_losses)
+    absl::StrAppend(&own, ";", term.coefficient, term.weight ? "w" : "");
   SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> all, session.AllGather(own));
   for (size_t rank = 1; rank < all.size(); ++rank) {
     if (all[rank] != all[0])
@@ -59,13 +61,10 @@ absl::StatusOr<std::vector<std::string>> ShareDeclarations(Session& session, int
 }  // namespace
 
 absl::Status CheckModel(const Model& model) {
-  if (!model.loss) return BadInput("the model has no loss");
-  for (const auto& [name, metric] : model.metrics) {
-    if (!metric) return BadInput("the metric ", name, " has no function");
-  }
+  SLUICE_RETURN_IF_ERROR(LossTable(model).Check());
   std::set<std::string> names;
   for (const LayerSpec& layer : model.layers) {
-    if (!layer.build) return BadInput("layer ", layer.name, " has no factory");
+    if (!layer.build && !model.build_stage) return BadInput("layer ", layer.name, " has no factory");
     if (!names.insert(layer.name).second) return BadInput("two layers are named \"", layer.name, "\"");
   }
   return absl::OkStatus();
@@ -88,20 +87,11 @@ absl::StatusOr<std::unique_ptr<LocalModel>> LocalModel::Build(const MeshGroups& 
   auto local = std::make_unique<LocalModel>();
   for (int stage = 0; stage < layout.stages(); ++stage) {
     if (layout.RankOfStage(stage) != pipeline.rank()) continue;
-    std::vector<Stage::NamedLayer> layers;
-    for (int index = layout.FirstLayer(stage); index < layout.FirstLayer(stage + 1); ++index) {
-      const LayerSpec& spec = model.layers[index];
-      session.Work("the building of layer " + spec.name);
-      const size_t before = local->parameters.size();
-      Stage::NamedLayer& named =
-          layers.emplace_back(spec.name, spec.Build(index, device, seed, local->parameters), index);
-      for (size_t i = before; i < local->parameters.size(); ++i) {
-        if (local->parameters[i].spec.buffer) named.buffers.push_back(&local->parameters[i]);
-      }
-    }
-    const bool last = stage + 1 == layout.stages();
-    local->stages.try_emplace(stage, std::move(layers), last ? model.loss : nullptr, last ? model.metrics : Metrics(),
-                              device, groups.tensor->size() > 1 ? groups.tensor.get() : nullptr, precision);
+    session.Work(absl::StrCat("the building of stage ", stage));
+    local->stages.try_emplace(
+        stage, model.Build(layout.FirstLayer(stage), layout.FirstLayer(stage + 1), device, seed, local->parameters),
+        LossTable(model), /*last=*/stage + 1 == layout.stages(), device,
+        groups.tensor->size() > 1 ? groups.tensor.get() : nullptr, precision);
   }
   SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> declarations,
                           ShareDeclarations(session, pipeline.size(), local->parameters));
@@ -145,7 +135,7 @@ absl::Status LocalModel::Fill(const MeshGroups& groups, uint64_t seed, const Par
       SLUICE_RETURN_IF_ERROR(BroadcastCoalesced(*copies, adopted, /*root=*/0));
   }
   pipeline.session().Await("the values of tied weights");
-  return load ? absl::OkStatus() : ShareTiedValues(pipeline, table);
+  return load ? absl::OkStatus() : BroadcastTiedWeights(pipeline, table);
 }
 
 std::vector<at::Tensor> LocalModel::Buffers() const {

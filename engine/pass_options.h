@@ -4,6 +4,7 @@
 #define SLUICE_ENGINE_PASS_OPTIONS_H_
 
 #include <cstdint>
+#include <vector>
 
 namespace sluice {
 
@@ -22,6 +23,9 @@ struct ForwardOptions {
   bool outputs = true;
   // With the metrics. Without it, most models need no targets.
   bool loss = true;
+  // An id of the caller's choice for each of this replica's microbatches, or empty. Each layer then keeps its state for
+  // that id from call to call, as LayerContext::decoding, until Pipeline::EndSequence().
+  std::vector<int64_t> sequences;
 };
 
 }  // namespace sluice

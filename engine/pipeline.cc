@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "ATen/ops/empty.h"
+#include "ATen/ops/tensor.h"
 #include "ATen/ops/zeros.h"
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
@@ -16,13 +17,14 @@
 #include "sluice/comm/collectives/coalesced.h"
 #include "sluice/comm/collectives/value_collectives.h"
 #include "sluice/engine/execution/executor.h"
+#include "sluice/engine/execution/side_inputs.h"
 #include "sluice/engine/fetch.h"
-#include "sluice/engine/layer_timing.h"
 #include "sluice/engine/local_model.h"
-#include "sluice/engine/planner/planner.h"
+#include "sluice/engine/start_up.h"
 #include "sluice/engine/state.h"
 #include "sluice/engine/trace.h"
 #include "sluice/engine/verify/kernel_check.h"
+#include "sluice/nn/backend/dispatch.h"
 #include "sluice/nn/random.h"
 #include "sluice/optimizer/data_parallel.h"
 #include "sluice/optimizer/optimizer.h"
@@ -38,29 +40,23 @@ namespace {
 
 class RankPipeline final : public Pipeline {
  public:
-  RankPipeline(Session& session, const PipelineOptions& options)
+  RankPipeline(Session& session, const Model& model, const PipelineOptions& options)
       : session_(session),
         options_(options),
+        losses_(model),
+        side_inputs_(model.side_inputs),
         limiter_(options.layout.max_outstanding),
         timer_(options.device),
         prefetcher_(options.device) {}
 
   absl::Status Start(const Model& model) {
     return Guarded([&] {
-      SLUICE_RETURN_IF_ERROR(options_.optimizer.Check());
-      if (const at::ScalarType type = options_.precision;
-          type != at::kFloat && type != at::kBFloat16 && type != at::kHalf)
-        return BadInput("the precision must be Float, BFloat16 or Half, not ", c10::toString(type));
+      SLUICE_ASSIGN_OR_RETURN(const Mesh mesh, CheckPipelineOptions(session_, model, options_));
       if (options_.precision == at::kHalf) loss_scale_.emplace();
-      SLUICE_RETURN_IF_ERROR(CheckAgreement());
-      SLUICE_ASSIGN_OR_RETURN(const Mesh mesh, Mesh::Make(session_.world_size(), options_.data, options_.tensor));
-      SLUICE_RETURN_IF_ERROR(CheckModel(model));
-      SLUICE_RETURN_IF_ERROR(CheckLayoutOptions(options_.layout, static_cast<int>(model.layers.size()),
-                                                mesh.size(Axis::kPipeline), options_.microbatches));
       session_.Await("its connections");
       SLUICE_ASSIGN_OR_RETURN(groups_, MeshGroups::Open(session_, mesh, options_.device, options_.communication));
       SLUICE_RETURN_IF_ERROR(CheckKernelsAtStartUp(session_, options_.device, options_.precision));
-      SLUICE_ASSIGN_OR_RETURN(plan_, ChoosePlan(model));
+      SLUICE_ASSIGN_OR_RETURN(plan_, ChoosePlan(groups_, model, options_));
       SLUICE_ASSIGN_OR_RETURN(local_, LocalModel::Build(groups_, model, layout_, options_.seed, precision()));
       SLUICE_RETURN_IF_ERROR(CheckGroups(options_.optimizer, local_->table));
       session_.Await("its connections");
@@ -74,12 +70,11 @@ class RankPipeline final : public Pipeline {
                     options_.optimizer.shard,
                     options_.bucket_bytes,
                     options_.precision,
-                    /*whole_masters=*/static_cast<bool>(options_.optimizer.torch)};
+                    /*fp32_weights=*/static_cast<bool>(options_.optimizer.torch)};
       buckets_ = AllocateParameters(local_->table, options_.device, bucketing_);
-      replicas_ = std::make_unique<Replicas>(*groups_.data, buckets_, bucketing_);
+      replicas_ = std::make_unique<DataParallelReducer>(*groups_.data, buckets_, bucketing_);
       reducer_ = std::make_unique<StepReducer>(groups_, buckets_);
-      for (const auto& [name, metric] : model.metrics) metrics_.push_back(name);
-      terms_ = at::zeros({2 + 2 * std::ssize(metrics_)}, at::device(options_.device).dtype(at::kDouble));
+      terms_ = at::zeros({losses_.size()}, at::device(options_.device).dtype(at::kDouble));
       SLUICE_RETURN_IF_ERROR(local_->Fill(groups_, options_.seed, options_.load));
       StartOptimizer(options_.optimizer);
       // So that no rank starts on a step, or touches its output, while another may yet fail to load.
@@ -101,18 +96,29 @@ class RankPipeline final : public Pipeline {
   absl::Status ForwardBackward(const Batch& batch, const BackwardOptions& options) override {
     if (microbatches_in_step_ > 0 && options.reduction != reduction_)
       return BadInput("the calls of one step must all average the loss, or all sum it");
+    const bool weighs_first = losses_.has_own_weights() && options.reduction == LossReduction::kMean;
+    if (weighs_first && microbatches_in_step_ > 0)
+      return BadInput("an auxiliary loss with its own weight needs the step's whole batch in one ForwardBackward()");
     SLUICE_ASSIGN_OR_RETURN(const Share share, Admit(batch));
     return Guarded([&]() -> absl::Status {
-      SLUICE_RETURN_IF_ERROR(replicas_->Reopen());
+      if (weighs_first) {
+        SLUICE_ASSIGN_OR_RETURN(known_weights_,
+                                SumOverJob(groups_, "the weights of the losses",
+                                           losses_.KnownWeights(batch, needs_inputs(), needs_targets())));
+      }
+      SLUICE_RETURN_IF_ERROR(replicas_->ResumeAccumulation());
       AttachGradients(buckets_);
       Pass pass = MakePass(batch, share, options_.seed, microbatches_in_step_);
       if (!options.more_before_step && options_.data > 1)
         pass.listener = [this](int layer) { ThrowIfError(replicas_->StartFrom(layer)); };
       pass.loss_scale = LossFactor();
+      pass.auxiliary_scales = losses_.GradientScales(known_weights_, options.reduction);
       microbatches_in_step_ += share.total;
       reduction_ = options.reduction;
       SLUICE_ASSIGN_OR_RETURN(results_, Run(batch, pass));
-      for (const Stage::Result& result : results_) terms_.add_(result.terms);
+      for (const Stage::Result& result : results_) {
+        if (result.terms.defined()) terms_.add_(result.terms);
+      }
       return absl::OkStatus();
     });
   }
@@ -122,17 +128,24 @@ class RankPipeline final : public Pipeline {
     return Guarded([&]() -> absl::StatusOr<Evaluation> {
       Pass pass = MakePass(batch, share, HashText(options_.seed, "forward only"), 0);
       pass.forward_only = options;
+      if (!options.sequences.empty() && options.sequences.size() != batch.size())
+        return BadInput("ForwardOptions::sequences needs one id for each microbatch");
       SLUICE_ASSIGN_OR_RETURN(const std::vector<Stage::Result> results, Run(batch, pass));
       session_.Await("the results of a forward pass");
       Evaluation evaluation;
       if (options.loss) {
-        SLUICE_ASSIGN_OR_RETURN(evaluation.losses, FetchScores(groups_, results, metrics_));
+        SLUICE_ASSIGN_OR_RETURN(evaluation.losses, FetchScores(groups_, results, losses_));
       }
       if (options.outputs) {
-        SLUICE_ASSIGN_OR_RETURN(evaluation.outputs, FetchOutputs(groups_, results));
+        SLUICE_ASSIGN_OR_RETURN(evaluation.outputs,
+                                FetchOutputs(groups_, std::span(results).first(needs_targets() ? results.size() : 0)));
       }
       return evaluation;
     });
+  }
+
+  void EndSequence(int64_t sequence) override {
+    for (auto& [index, stage] : local_->stages) stage.EndSequence(sequence);
   }
 
   absl::StatusOr<StepResult> Step() override {
@@ -140,7 +153,7 @@ class RankPipeline final : public Pipeline {
       return absl::FailedPreconditionError("Step() needs a ForwardBackward() before it");
     return Guarded([&]() -> absl::StatusOr<StepResult> {
       session_.Await("the other replicas' gradients");
-      SLUICE_RETURN_IF_ERROR(replicas_->FinishSums());
+      SLUICE_RETURN_IF_ERROR(replicas_->FinishGradSync());
       session_.Await("the gradients of tied weights");
       SLUICE_RETURN_IF_ERROR(SumTiedGradients(groups_.pipeline->communicator(), local_->table, buckets_));
       const at::Tensor squares = Timed("the gradient norm", [&] { return reducer_->OwnSquares(); });
@@ -153,9 +166,13 @@ class RankPipeline final : public Pipeline {
       SLUICE_ASSIGN_OR_RETURN(const auto updated, Update(on_device));
       const auto& [totals, lr] = updated;
       const at::Tensor terms = totals.terms();
-      const Scores scores = ScoresOf({terms.const_data_ptr<double>(), static_cast<size_t>(terms.numel())}, metrics_);
+      const Scores scores = losses_.ScoresOf({terms.const_data_ptr<double>(), static_cast<size_t>(terms.numel())});
+      if (mean && losses_.has_own_weights() &&
+          std::abs(known_weights_[1] - scores.loss.weight) > 1e-4 * known_weights_[1])
+        return BadInput("Model::loss_weight gave ", known_weights_[1], " for this step, but the loss gave ",
+                        scores.loss.weight);
       StepResult result{.step = ++steps_,
-                        .loss = mean ? scores.loss.mean() : scores.loss.sum,
+                        .loss = losses_.TotalLoss(scores, reduction_),
                         .grad_norm = totals.grad_norm().item<double>(),
                         .lr = lr,
                         .skipped = std::isnan(totals.divisor().item<double>()),
@@ -170,7 +187,7 @@ class RankPipeline final : public Pipeline {
   absl::Status ZeroGradients() override {
     return Guarded([&] {
       session_.Await("the other replicas' gradients");
-      SLUICE_RETURN_IF_ERROR(replicas_->Reopen());
+      SLUICE_RETURN_IF_ERROR(replicas_->ResumeAccumulation());
       for (const Bucket& bucket : buckets_) bucket.gradients.zero_();
       terms_.zero_();
       microbatches_in_step_ = 0;
@@ -218,7 +235,7 @@ class RankPipeline final : public Pipeline {
       return absl::FailedPreconditionError("a checkpoint holds no gradients, so step or zero them first");
     absl::StatusOr<Snapshot> snapshot =
         CatchExceptions([&] { return State(options.weights_only).Share(steps_, options.without_frozen); });
-    SLUICE_RETURN_IF_ERROR(Agree(session_, snapshot.status()));
+    SLUICE_RETURN_IF_ERROR(AllReduceStatus(session_, snapshot.status()));
     if (session_.rank() == 0) snapshot->files = options.files;
     SLUICE_RETURN_IF_ERROR(Guarded([&] {
       session_.Await("its device");
@@ -243,7 +260,7 @@ class RankPipeline final : public Pipeline {
 
   absl::Status Restore(const Checkpoint& checkpoint, const LoadOptions& options) override {
     SLUICE_RETURN_IF_ERROR(
-        Agree(session_, CatchExceptions([&] { return State(options.weights_only).Check(checkpoint); })));
+        AllReduceStatus(session_, CatchExceptions([&] { return State(options.weights_only).Check(checkpoint); })));
     SLUICE_RETURN_IF_ERROR(ZeroGradients());
     return Guarded([&] {
       State(options.weights_only).Restore(checkpoint);
@@ -255,7 +272,7 @@ class RankPipeline final : public Pipeline {
   absl::StatusOr<Losses> FetchLosses() override {
     return Guarded([&] {
       session_.Await("the losses");
-      return FetchScores(groups_, results_, metrics_);
+      return FetchScores(groups_, results_, losses_);
     });
   }
 
@@ -263,7 +280,7 @@ class RankPipeline final : public Pipeline {
     SLUICE_ASSIGN_OR_RETURN(const ParameterInfo* info, local_->table.Find(name));
     return Guarded([&]() -> absl::StatusOr<at::Tensor> {
       session_.Await("the parameter " + info->name);
-      SLUICE_RETURN_IF_ERROR(replicas_->ShareRemainders());
+      SLUICE_RETURN_IF_ERROR(replicas_->AllGatherRemainders());
       return FetchValue(groups_, *info, HasRemainder(*info));
     });
   }
@@ -273,7 +290,7 @@ class RankPipeline final : public Pipeline {
     if (!info->trainable) return at::Tensor();
     return Guarded([&]() -> absl::StatusOr<at::Tensor> {
       session_.Await("the gradient of " + info->name);
-      SLUICE_RETURN_IF_ERROR(replicas_->FinishWholeSums());
+      SLUICE_RETURN_IF_ERROR(replicas_->FinishGradSyncAndGather());
       SLUICE_ASSIGN_OR_RETURN(
           at::Tensor gradient,
           FetchMeanGradient(groups_, *info, reduction_ == LossReduction::kMean ? terms_[1] : at::Tensor()));
@@ -354,12 +371,21 @@ class RankPipeline final : public Pipeline {
 
   absl::StatusOr<std::vector<Stage::Result>> Run(const Batch& batch, const Pass& pass) {
     session_.Work("the preparation of a batch");
-    prefetcher_.Load(batch, needs_inputs(), needs_targets());
+    Communicator& pipeline = groups_.pipeline->communicator();
+    SLUICE_ASSIGN_OR_RETURN(const Batch whole, ShareSideInputs(pipeline, layout_.RankOfStage(0), side_inputs_, batch));
+    prefetcher_.Load(whole, needs_inputs(), needs_targets());
     const absl::Cleanup unload = [&] {
       prefetcher_.Clear();
       for (const Parameter& parameter : local_->parameters) parameter.rounded.reset();
     };
-    return Execute({session_, groups_.pipeline->communicator(), local_->stages, limiter_, timer_}, pass);
+    SLUICE_ASSIGN_OR_RETURN(std::vector<Stage::Result> results,
+                            Execute({session_, pipeline, local_->stages, limiter_, timer_}, pass));
+    for (size_t i = 0; i < batch.size() && losses_.has_own_weights() && needs_inputs(); ++i) {
+      const std::vector<double> weights =
+          losses_.KnownWeights({&batch[i], 1}, /*from_inputs=*/true, /*from_targets=*/false);
+      results[i].AddTerms(Upload(at::tensor(weights), options_.device));
+    }
+    return results;
   }
 
   Precision precision() const { return {options_.precision, options_.fp32_residual}; }
@@ -381,7 +407,7 @@ class RankPipeline final : public Pipeline {
     const double lr =
         Timed("the optimizer step", [&] { return optimizer_->Step((waits_first ? on_host : totals).divisor()); });
     session_.Await("the other ranks' parameters");
-    if (optimizer_->steps_owners_only()) SLUICE_RETURN_IF_ERROR(ShareTiedValues(pipeline, local_->table));
+    if (optimizer_->steps_owners_only()) SLUICE_RETURN_IF_ERROR(BroadcastTiedWeights(pipeline, local_->table));
     SLUICE_RETURN_IF_ERROR(replicas_->EndStep());
     if (const std::vector<at::Tensor> buffers = local_->Buffers(); options_.data > 1 && !buffers.empty())
       SLUICE_RETURN_IF_ERROR(BroadcastCoalesced(*groups_.data, buffers, /*root=*/0));
@@ -401,20 +427,6 @@ class RankPipeline final : public Pipeline {
     const OptimizerOptions kept = options;  // NOLINT(performance-unnecessary-copy-initialization)
     optimizer_.reset();
     optimizer_ = std::make_unique<Optimizer>(buckets_, kept);
-  }
-
-  absl::StatusOr<Plan> ChoosePlan(const Model& model) {
-    const LayoutOptions& layout = options_.layout;
-    if (layout.memory_limit && !options_.sample) return BadInput("a memory limit needs a sample microbatch");
-    ModelProfile profile = EstimateLayers(model);
-    if (options_.sample && WantsTimings(layout, groups_.pipeline->size())) {
-      SLUICE_ASSIGN_OR_RETURN(
-          profile, MeasureLayers(groups_, model, *options_.sample, options_.optimizer, options_.data, precision()));
-    }
-    session_.Work("the planning");
-    SLUICE_ASSIGN_OR_RETURN(std::vector<Plan> plans,
-                            MakePlans(profile, groups_.pipeline->size(), options_.microbatches, layout));
-    return std::move(plans[0]);
   }
 
   // The frame of every public call: on the rank's device, without autograd, and failing the job if it fails.
@@ -455,35 +467,20 @@ class RankPipeline final : public Pipeline {
     return result;
   }
 
-  // On what decides which messages are sent.
-  absl::Status CheckAgreement() {
-    const std::string own = absl::StrCat(
-        "data ", options_.data, ", tensor ", options_.tensor, ", buckets of ", options_.bucket_bytes,
-        " bytes, a plan for ", options_.microbatches, " microbatches", options_.sample ? " and a sample" : "",
-        options_.optimizer.shard ? ", shard" : "", options_.optimizer.torch ? ", a torch::optim optimizer" : "",
-        options_.load ? ", a loader" : "", ", seed ", options_.seed, ", ", c10::toString(options_.precision),
-        options_.fp32_residual ? ", an fp32 residual stream" : "",
-        options_.communication.deterministic ? ", deterministic" : "", options_.communication.check ? ", check" : "");
-    SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> all, session_.AllGather(own));
-    for (size_t rank = 1; rank < all.size(); ++rank) {
-      if (all[rank] != all[0]) return BadInput("rank ", rank, " has ", all[rank], ", but rank 0 has ", all[0]);
-    }
-    return absl::OkStatus();
-  }
-
   Session& session_;
   const PipelineOptions options_;
+  const LossTable losses_;
+  const std::set<std::string> side_inputs_;
   Plan plan_;
   const Layout& layout_ = plan_.layout;
   std::unique_ptr<LocalModel> local_;
   BucketOptions bucketing_;
   std::vector<Bucket> buckets_;
-  std::unique_ptr<Replicas> replicas_;
+  std::unique_ptr<DataParallelReducer> replicas_;
   std::unique_ptr<StepReducer> reducer_;
   std::unique_ptr<Optimizer> optimizer_;
   std::optional<LossScale> loss_scale_;
   std::unique_ptr<CheckpointWriter> writer_;
-  std::vector<std::string> metrics_;
   // By microbatch count.
   std::map<int, CompiledSchedule> schedules_;
   Limiter limiter_;
@@ -493,6 +490,8 @@ class RankPipeline final : public Pipeline {
   // Since the last step: the sum of this rank's terms, and the number of microbatches on all replicas.
   at::Tensor terms_;
   int64_t microbatches_in_step_ = 0;
+  // LossTable::KnownWeights() of the step's whole batch.
+  std::vector<double> known_weights_;
   LossReduction reduction_ = LossReduction::kMean;
   // Of the last ForwardBackward().
   std::vector<Stage::Result> results_;
@@ -506,14 +505,14 @@ absl::StatusOr<Files> Pipeline::Load(const std::filesystem::path& folder, const 
   SLUICE_RETURN_IF_ERROR(FinishSave());
   SLUICE_ASSIGN_OR_RETURN(const Checkpoint checkpoint, Checkpoint::OpenVerified(session(), folder));
   absl::StatusOr<Files> files = checkpoint.ReadFiles();
-  SLUICE_RETURN_IF_ERROR(Agree(session(), files.status()));
+  SLUICE_RETURN_IF_ERROR(AllReduceStatus(session(), files.status()));
   SLUICE_RETURN_IF_ERROR(Restore(checkpoint, options));
   return files;
 }
 
 absl::StatusOr<std::unique_ptr<Pipeline>> Pipeline::Create(Session& session, const Model& model,
                                                            const PipelineOptions& options) {
-  auto pipeline = std::make_unique<RankPipeline>(session, options);
+  auto pipeline = std::make_unique<RankPipeline>(session, model, options);
   SLUICE_RETURN_IF_ERROR(pipeline->Start(model));
   return pipeline;
 }

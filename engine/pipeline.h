@@ -16,6 +16,7 @@
 #include "sluice/engine/batch.h"
 #include "sluice/engine/losses.h"
 #include "sluice/engine/pass_options.h"
+#include "sluice/engine/pipeline_options.h"
 #include "sluice/engine/planner/plan.h"
 #include "sluice/nn/layer.h"
 #include "sluice/nn/parameter_table.h"
@@ -24,34 +25,6 @@
 #include "sluice/rpc/session.h"
 
 namespace sluice {
-
-struct PipelineOptions {
-  LayoutOptions layout;
-  OptimizerOptions optimizer;
-  // A typical microbatch, whole on every rank. With it, an auto schedule and a memory limit in bytes go by the layers'
-  // measured costs, which builds and runs them once beforehand. Without it the layers' estimates serve, and there can
-  // be no limit.
-  std::optional<Microbatch> sample;
-  // The count to plan for. Others work too.
-  int microbatches = 8;
-  // Keys the initial weights and the layers' random numbers.
-  uint64_t seed = 1;
-  // Gives each parameter its first value, on every rank that holds any of it. Unset: its initializer or module does.
-  ParameterLoader load;
-  // This rank's. A GPU needs its index.
-  at::Device device = at::kCPU;
-  // The number of replicas, and of ranks that share each layer's work. The pipeline takes the rest of the world size.
-  int data = 1;
-  int tensor = 1;
-  // How much gradient the replicas sum at a time. It does not change the result.
-  int64_t bucket_bytes = int64_t{25} << 20;
-  GroupOptions communication;
-  // With kBFloat16 or kHalf, layers compute as under autocast. Float32 weights stay so unless they are declared
-  // compact, and their gradients always do. kHalf brings a dynamic loss scale, and a step that overflows is skipped.
-  at::ScalarType precision = at::kFloat;
-  // With kBFloat16, makes LayerContext::residual_precision float32 all the same.
-  bool fp32_residual = false;
-};
 
 // By name.
 using Files = std::map<std::string, std::string>;
@@ -124,6 +97,9 @@ class Pipeline {
   // Takes such a batch forward only, with modules in eval mode and without dropout. Gradients stay as they are.
   virtual absl::StatusOr<Evaluation> Forward(const Batch& batch, const ForwardOptions& options) = 0;
   absl::StatusOr<Evaluation> Forward(const Batch& batch) { return Forward(batch, {}); }
+
+  // Frees the state that this rank's layers keep for one of ForwardOptions::sequences.
+  virtual void EndSequence(int64_t /*sequence*/) {}
 
   // Steps on the gradient of the loss over all replicas since the last Step(), and gives all replicas the first one's
   // buffers.

@@ -37,7 +37,9 @@ absl::StatusOr<Snapshot> RankState::Share(int64_t step, bool without_frozen) con
   // `flat` starts at the element `first`.
   const auto add = [&](const ParameterInfo& info, const std::string& slot, const StoredWeight& flat, int64_t first,
                        Range range) {
-    if (range.size() <= 0 || info.owner() != groups.pipeline->rank() || (part != 0 && !info.partition)) return;
+    if (range.size() <= 0 || info.owner() != groups.pipeline->rank() ||
+        (part != 0 && info.IsReplicatedOver(Axis::kTensor)))
+      return;
     proto::Manifest::Piece& piece = *manifest.add_pieces();
     piece.set_tensor(info.name);
     piece.set_slot(slot);

@@ -44,7 +44,7 @@ absl::StatusOr<LoadReport> LoadWeights(Pipeline& pipeline, const std::filesystem
   const std::vector<ParameterInfo>& entries = pipeline.parameters().entries();
   const absl::StatusOr<SafetensorsFile> file = SafetensorsFile::Open(path);
   absl::StatusOr<LoadReport> report = file.ok() ? Match(*file, entries, allow_missing) : file.status();
-  SLUICE_RETURN_IF_ERROR(Agree(session, report.status()));
+  SLUICE_RETURN_IF_ERROR(AllReduceStatus(session, report.status()));
   const absl::Status status = CatchExceptions([&] {
     for (const ParameterInfo& info : entries) {
       if (info.FirstLocal() == nullptr || !file->entries().contains(info.name)) continue;

@@ -4,10 +4,12 @@
 #include <array>
 #include <cmath>
 #include <functional>
+#include <numeric>
 #include <utility>
 
 #include "ATen/ops/cat.h"
 #include "ATen/ops/dropout.h"
+#include "sluice/models/side_inputs.h"
 #include "sluice/nn/tensor_parallel.h"
 #include "sluice/nn/tensor_parallel_sums.h"
 
@@ -114,6 +116,30 @@ at::Tensor ShardedAttention(LayerContext& context, const at::Tensor& qkv, Attent
   if (!context.training) spec.dropout = 0;
   const ShardedRandomScope own_masks(context, qkv.device());
   return SelfAttention(context, qkv, spec);
+}
+
+TokenPlaces::TokenPlaces(const LayerContext& context, const at::Tensor& input, int64_t max_positions)
+    : first(context.decoding == nullptr ? 0 : context.decoding->position), end(first + input.size(1)) {
+  if (const Value& lengths = context.HostSideInput(kDocumentLengths); !lengths.isNone()) {
+    TORCH_CHECK(lengths.isIntList() && input.size(0) == 1 && context.decoding == nullptr, kDocumentLengths,
+                " must be a list of integers, for a microbatch of one row that is not being generated");
+    const std::vector<int64_t> each = lengths.toIntVector();
+    TORCH_CHECK(std::ranges::all_of(each, [&](int64_t length) { return length > 0 && length <= end; }) &&
+                    std::reduce(each.begin(), each.end()) == end,
+                kDocumentLengths, " must be positive and add up to the row's ", end, " tokens");
+    documents = MakeDocuments(each, input.device());
+    positions = documents->positions;
+    end = documents->longest;
+  }
+  if (const Value& given = context.HostSideInput(kPositions); !given.isNone()) {
+    TORCH_CHECK(given.isTensor() && given.toTensor().scalar_type() == at::kLong &&
+                    given.toTensor().sizes() == input.sizes().slice(0, 2),
+                kPositions, " must be an int64 tensor in the shape of the tokens");
+    end = given.toTensor().max().item<int64_t>() + 1;
+    TORCH_CHECK(given.toTensor().min().item<int64_t>() >= 0 && end <= max_positions, kPositions, " must be from 0 to ",
+                max_positions - 1);
+    positions = context.SideInput(kPositions).toTensor().to(at::kInt).contiguous().view(-1);
+  }
 }
 
 void AddLayer(Model& model, std::string name, std::string kind, std::function<Layer(LayerBuilder&)> build,

@@ -82,10 +82,19 @@ Value LeaveResidual(const LayerContext& context, const at::Tensor& stream, const
 // SelfAttention() on this rank's heads, with dropout only in training and with masks of the rank's own.
 at::Tensor ShardedAttention(LayerContext& context, const at::Tensor& qkv, AttentionSpec spec);
 
-// The place of the input's first token in its sequence.
-inline int64_t FirstPosition(const LayerContext& context) {
-  return context.decoding == nullptr ? 0 : context.decoding->position;
-}
+// Where a microbatch's tokens lie in their sequences, from its side inputs and from the layer's state.
+struct TokenPlaces {
+  // Reads them for an input of shape [batch, length, ...]. It throws if the side inputs do not fit that.
+  TokenPlaces(const LayerContext& context, const at::Tensor& input, int64_t max_positions);
+
+  // The position of each row's first token, unless `positions` is defined.
+  int64_t first = 0;
+  // One more than the largest position.
+  int64_t end = 0;
+  // As in AttentionSpec.
+  std::optional<Documents> documents;
+  at::Tensor positions;
+};
 
 // Adds a layer, with its multiply-adds and the numbers that it writes, both for each token.
 void AddLayer(Model& model, std::string name, std::string kind, std::function<Layer(LayerBuilder&)> build,

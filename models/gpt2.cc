@@ -8,6 +8,7 @@
 #include "ATen/ops/gelu.h"
 #include "ATen/ops/silu.h"
 #include "absl/strings/str_cat.h"
+#include "sluice/base/status.h"
 #include "sluice/models/building_blocks.h"
 #include "sluice/nn/ops/activation.h"
 #include "sluice/nn/tensor_parallel.h"
@@ -57,13 +58,14 @@ Layer BuildEmbedding(const BuildConfig& config, LayerBuilder& builder) {
                                                 .compact = true});
   return [config, &tokens, &positions](const Value& input, LayerContext& context) -> Value {
     const at::Tensor& ids = input.toTensor();
-    const int64_t first = FirstPosition(context);
-    const int64_t end = first + ids.size(-1);
-    TORCH_CHECK(end <= config.max_positions, "a sequence of ", end, " tokens is longer than the model's ",
+    const TokenPlaces places(context, ids, config.max_positions);
+    TORCH_CHECK(places.end <= config.max_positions, "a sequence of ", places.end, " tokens is longer than the model's ",
                 config.max_positions);
+    if (context.decoding != nullptr) context.decoding->position += ids.size(1);
+    const at::Tensor indices = places.positions.defined() ? places.positions.view(ids.sizes())
+                                                          : at::arange(places.first, places.end, ids.options());
     const at::Tensor words = VocabularyParallelEmbedding(context, ids, tokens).to(context.residual_precision);
-    return Dropout(context, words.add(Embedding(context, at::arange(first, end, ids.options()), positions)),
-                   config.embedding_dropout);
+    return Dropout(context, words.add(Embedding(context, indices, positions)), config.embedding_dropout);
   };
 }
 
@@ -87,9 +89,11 @@ Layer BuildAttention(const BuildConfig& config, int block, LayerBuilder& builder
       .head_dim = head_dim,
       .scale = (config.scale_by_head_dim ? 1 / std::sqrt(head_dim) : 1) / (config.scale_by_depth ? block + 1 : 1),
       .dropout = config.attention_dropout};
-  return [=](const Value& input, LayerContext& context) -> Value {
+  return [=, limit = config.max_positions](const Value& input, LayerContext& context) -> Value {
     const auto [stream, x] = EnterResidual(context, input, norm);
-    const at::Tensor mixed = ShardedAttention(context, qkv(context, x), spec);
+    AttentionSpec now = spec;
+    now.documents = TokenPlaces(context, x, limit).documents;
+    const at::Tensor mixed = ShardedAttention(context, qkv(context, x), std::move(now));
     return LeaveResidual(context, stream, Dropout(context, out(context, mixed), config.residual_dropout));
   };
 }
@@ -124,7 +128,7 @@ Model MakeModel(const Gpt2Config& given, int64_t length, const std::optional<Lor
   const BuildConfig config{given, lora};
   const int64_t hidden_size = config.hidden_size;
   const int64_t inner = config.intermediate_size;
-  Model model{.loss = NextTokenLoss};
+  Model model = EmptyLanguageModel();
   AddLayer(model, "embedding", "", std::bind_front(BuildEmbedding, config), 0, hidden_size);
   for (int block = 0; block < config.num_layers; ++block) {
     AddLayer(model, absl::StrCat("h.", block, ".attn"), "attention", std::bind_front(BuildAttention, config, block),
@@ -157,6 +161,12 @@ LanguageModel Gpt2(const Gpt2Config& config) {
                    .head_weights = config.hidden_size * config.vocabulary_size,
                    .attention_size = config.hidden_size,
                    .windows = std::vector<int64_t>(config.num_layers)}};
+}
+
+absl::StatusOr<LanguageModel> Gpt2FromJson(const Json& json, std::optional<double> dropout) {
+  SLUICE_ASSIGN_OR_RETURN(Gpt2Config config, Gpt2Config::Parse(json));
+  if (dropout) config.embedding_dropout = config.attention_dropout = config.residual_dropout = *dropout;
+  return Gpt2(config);
 }
 
 }  // namespace sluice

@@ -9,6 +9,9 @@ namespace sluice {
 // Its layers are "embedding", then "h.N.attn" and "h.N.mlp" for each block, then "head".
 LanguageModel Gpt2(const Gpt2Config& config);
 
+// DescribeModel() for this family.
+absl::StatusOr<LanguageModel> Gpt2FromJson(const Json& json, std::optional<double> dropout);
+
 }  // namespace sluice
 
 #endif  // SLUICE_MODELS_GPT2_H_

@@ -3,6 +3,7 @@
 #include "ATen/ops/constant_pad_nd.h"
 #include "absl/strings/str_join.h"
 #include "sluice/base/status.h"
+#include "sluice/models/side_inputs.h"
 #include "sluice/nn/ops/lm_head.h"
 #include "sluice/nn/tensor_parallel.h"
 
@@ -34,7 +35,10 @@ at::Tensor ShardedLosses(LayerContext& context, const at::Tensor& input, const P
 }  // namespace
 
 at::Tensor TargetLogProbabilities(LayerContext& context, const at::Tensor& input, const Parameter& table) {
-  if (context.decoding != nullptr) return Linear(context, input.select(1, -1), table, nullptr);
+  if (context.decoding != nullptr) {
+    TORCH_CHECK(context.tensor_group == nullptr, "generation does not support tensor parallelism");
+    return Linear(context, input.select(1, -1), table, nullptr);
+  }
   TORCH_CHECK(context.target != nullptr && !context.target->isNone(), "the head needs targets");
   const auto [tokens, weights] = Unpack(*context.target);
   const at::Tensor& targets = tokens.toTensor();
@@ -57,6 +61,8 @@ LossTerms NextTokenLoss(const Value& log_probabilities, const Value& target, Lay
   if (weights.isNone()) return {terms.sum().neg(), counted.sum()};
   return {terms.mul(weights.toTensor()).sum().neg(), weights.toTensor().mul(counted).sum(at::kDouble)};
 }
+
+Model EmptyLanguageModel() { return {.loss = NextTokenLoss, .side_inputs = {kDocumentLengths, kPositions}}; }
 
 absl::Status CheckTokens(const Value& input, const Value& target, int64_t vocabulary_size,
                          int64_t max_sequence_length) {

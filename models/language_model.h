@@ -45,6 +45,9 @@ at::Tensor TargetLogProbabilities(LayerContext& context, const at::Tensor& input
 // The weighted sum of the targets' cross-entropies, and the sum of their weights.
 LossTerms NextTokenLoss(const Value& log_probabilities, const Value& target, LayerContext& context);
 
+// Returns a model that has NextTokenLoss() and the side inputs of models/side_inputs.h, but no layers yet.
+Model EmptyLanguageModel();
+
 // Bad input unless such a model can take these CPU tensors.
 absl::Status CheckTokens(const Value& input, const Value& target, int64_t vocabulary_size, int64_t max_sequence_length);
 

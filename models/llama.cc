@@ -6,6 +6,7 @@
 
 #include "ATen/ops/where.h"
 #include "absl/strings/str_cat.h"
+#include "sluice/base/status.h"
 #include "sluice/models/building_blocks.h"
 #include "sluice/nn/ops/activation.h"
 #include "sluice/nn/ops/rope.h"
@@ -80,10 +81,13 @@ Layer BuildAttention(const BuildConfig& config, int block, LayerBuilder& builder
     spec.query_norm = DeclareRmsNorm(factory, config, prefix + "q_norm", head).weight;
     spec.key_norm = DeclareRmsNorm(factory, config, prefix + "k_norm", head).weight;
   }
-  return [=, rope = config.rope](const Value& input, LayerContext& context) -> Value {
+  return [=, rope = config.rope, limit = config.max_positions](const Value& input, LayerContext& context) -> Value {
     const auto [stream, x] = EnterResidual(context, input, norm);
     AttentionSpec now = spec;
-    now.rope_table = rope->Table(x.device(), FirstPosition(context) + x.size(1));
+    const TokenPlaces places(context, x, limit);
+    now.rope_table = rope->Table(x.device(), places.end);
+    now.documents = places.documents;
+    now.positions = places.positions;
     return LeaveResidual(context, stream, out(context, ShardedAttention(context, qkv(context, x), std::move(now))));
   };
 }
@@ -124,7 +128,7 @@ Model MakeModel(const LlamaConfig& given, int64_t length, const std::optional<Lo
   const int64_t hidden_size = config.hidden_size;
   const int64_t queries = config.num_heads * config.head_dim;
   const int64_t keys = config.num_kv_heads * config.head_dim;
-  Model model{.loss = NextTokenLoss};
+  Model model = EmptyLanguageModel();
   AddLayer(model, "embedding", "", std::bind_front(BuildEmbedding, config), 0, hidden_size);
   for (int block = 0; const int64_t window : config.windows) {
     AddLayer(model, absl::StrCat("layers.", block, ".attn"), absl::StrCat("attention ", window),
@@ -157,6 +161,12 @@ LanguageModel Llama(const LlamaConfig& config) {
                    .head_weights = config.hidden_size * config.vocabulary_size,
                    .attention_size = config.num_heads * config.head_dim,
                    .windows = config.windows}};
+}
+
+absl::StatusOr<LanguageModel> LlamaFromJson(const Json& json, std::optional<double> dropout) {
+  SLUICE_ASSIGN_OR_RETURN(LlamaConfig config, LlamaConfig::Parse(json));
+  config.attention_dropout = dropout.value_or(config.attention_dropout);
+  return Llama(config);
 }
 
 }  // namespace sluice

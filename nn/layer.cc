@@ -1,5 +1,7 @@
 #include "sluice/nn/layer.h"
 
+#include <algorithm>
+
 #include "ATen/ops/scalar_tensor.h"
 #include "c10/core/GradMode.h"
 #include "sluice/base/hash.h"
@@ -8,6 +10,18 @@
 #include "sluice/runtime/exceptions.h"
 
 namespace sluice {
+namespace {
+
+const Value& Find(const SideInputs* inputs, std::string_view name) {
+  static const auto* const kNone = new Value;
+  return inputs != nullptr && inputs->contains(name) ? inputs->find(name)->second : *kNone;
+}
+
+}  // namespace
+
+const Value& LayerContext::SideInput(std::string_view name) const { return Find(side_inputs, name); }
+
+const Value& LayerContext::HostSideInput(std::string_view name) const { return Find(host_side_inputs, name); }
 
 const Parameter& LayerBuilder::Declare(ParameterSpec spec) {
   spec.trainable = spec.trainable && !spec.buffer && !frozen_;
@@ -56,9 +70,31 @@ Loss MeanOverSamples(std::function<at::Tensor(const at::Tensor&, const at::Tenso
   };
 }
 
+std::vector<BuiltLayer> Model::Build(int first, int end, at::Device device, uint64_t seed,
+                                     std::deque<Parameter>& parameters) const {
+  std::vector<BuiltLayer> built;
+  for (int index = first; index < (build_stage ? first + 1 : end); ++index) {
+    const auto before = std::ssize(parameters);
+    const auto whole_stage = [&](LayerBuilder&) {
+      std::vector<LayerBuilder> builders;
+      for (int i = first; i < end; ++i) builders.emplace_back(i, device, parameters, layers[i].frozen);
+      Layer stage = build_stage(builders);
+      TORCH_CHECK(std::ranges::is_sorted(parameters.begin() + before, parameters.end(), {}, &Parameter::layer),
+                  "build_stage must declare parameters in the order of their layers");
+      return stage;
+    };
+    const LayerSpec spec = build_stage ? LayerSpec{layers[index].name, whole_stage} : layers[index];
+    BuiltLayer& layer = built.emplace_back(spec.name, spec.Build(index, device, seed, parameters), index);
+    for (auto added = parameters.begin() + before; added != parameters.end(); ++added) {
+      if (added->spec.buffer) layer.buffers.push_back(&*added);
+    }
+  }
+  return built;
+}
+
 std::deque<Parameter> Model::DeclaredParameters() const {
   std::deque<Parameter> parameters;
-  for (int index = 0; index < std::ssize(layers); ++index) layers[index].Build(index, at::kMeta, 0, parameters);
+  if (!layers.empty()) Build(0, static_cast<int>(layers.size()), at::kMeta, 0, parameters);
   return parameters;
 }
 

@@ -6,7 +6,10 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
+#include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -16,15 +19,37 @@
 
 namespace sluice {
 
-// What one layer keeps between the tokens of a sequence that is being generated.
+// What one layer keeps for one sequence between forward passes, such as its key-value cache. It starts empty, and only
+// the layer changes it.
 struct Decoding {
-  // Of the first token of its input.
+  // The number of tokens that the layer has seen, which is the position of the next one.
   int64_t position = 0;
   std::vector<at::Tensor> memory;
 };
+using LayerState = Decoding;
+
+// Two scalar tensors. The step's loss is the total of the sums over the total of the weights, so it does not depend on
+// how the samples fall into microbatches.
+struct LossTerms {
+  at::Tensor sum;
+  at::Tensor weight;
+};
+
+// Values that any layer can read without their passing through the layers before it, by name.
+using SideInputs = std::map<std::string, Value, std::less<>>;
 
 // What a layer has while it runs on one microbatch.
 struct LayerContext {
+  // Returns one of Model::side_inputs with its tensors on this rank's device, or None if the microbatch lacks it. A
+  // layer must not change it.
+  const Value& SideInput(std::string_view name) const;
+  // Like SideInput(), with the tensors on the CPU, where a layer can read them without waiting for the device.
+  const Value& HostSideInput(std::string_view name) const;
+  // Adds a scalar tensor to the sum of one of Model::auxiliary_losses. Activation recomputation counts it once.
+  void AddLoss(std::string name, at::Tensor sum) { added_terms.push_back({std::move(name), {std::move(sum)}}); }
+  // Adds to the sum and the weight of one of Model::layer_metrics.
+  void AddMetric(std::string name, LossTerms terms) { added_terms.emplace_back(std::move(name), std::move(terms)); }
+
   WeightGradientQueue& weight_gradients;
   // The ranks that share each layer's work. Null without tensor parallelism.
   Group* tensor_group = nullptr;
@@ -36,7 +61,7 @@ struct LayerContext {
   bool training = true;
   // Of the matrix products on float32 weights. The operations of nn/ follow it, and LibTorch's own run under autocast.
   at::ScalarType precision = at::kFloat;
-  // Null except in `sluice generate`.
+  // This layer's state for the microbatch's sequence. Null unless ForwardOptions::sequences is set.
   Decoding* decoding = nullptr;
   // Of the built-in models' residual stream, and so of the messages between their stages.
   at::ScalarType residual_precision = at::kFloat;
@@ -47,6 +72,13 @@ struct LayerContext {
   // The gradient that the loss's sum will get. It is set only if exactly one backward pass will follow this very call,
   // and so not in a forward pass that recompute runs again.
   std::optional<double> loss_gradient;
+  // Keys the microbatch's random numbers. `random_key` is HashText() of this and the layer's name.
+  uint64_t microbatch_key = 0;
+
+  // The engine's side of the member functions above. An auxiliary loss's entry has no weight.
+  const SideInputs* side_inputs = nullptr;
+  const SideInputs* host_side_inputs = nullptr;
+  std::vector<std::pair<std::string, LossTerms>> added_terms;
 };
 
 // Any differentiable LibTorch code, which may throw. While it runs, the default generators are keyed by the seed, the
@@ -60,6 +92,8 @@ class LayerBuilder {
   LayerBuilder(int layer, at::Device device, std::deque<Parameter>& parameters, bool frozen = false)
       : layer_(layer), device_(device), parameters_(parameters), frozen_(frozen) {}
 
+  // The index of the layer in the model.
+  int layer() const { return layer_; }
   // The meta device if the layer is built only for the sake of its declarations, and will never run.
   at::Device device() const { return device_; }
   // The result lives as long as the layer. Its tensors are not there until the layer first runs.
@@ -94,13 +128,6 @@ struct LayerSpec {
   bool frozen = false;
 };
 
-// Two scalar tensors. The step's loss is the total of the sums over the total of the weights, so it does not depend on
-// how the samples fall into microbatches.
-struct LossTerms {
-  at::Tensor sum;
-  at::Tensor weight;
-};
-
 // All ranks of a tensor group must return the same.
 using Loss = std::function<LossTerms(const Value& output, const Value& target, LayerContext& context)>;
 
@@ -110,14 +137,48 @@ Loss MeanOverSamples(std::function<at::Tensor(const at::Tensor& output, const at
 
 using Metrics = std::map<std::string, Loss>;
 
+// A term that layers add to the loss, on any stage. A step minimises the main loss plus, for each such term, its
+// coefficient times the total of its sums over the total of its weights.
+struct AuxiliaryLoss {
+  double coefficient = 1;
+  // Returns the term's weight for a microbatch, given the microbatch's input. Unset: the term is divided by the main
+  // loss's weight. Gradients are scaled before the backward pass, so setting this needs Model::loss_weight too, and
+  // allows only one ForwardBackward() in a step.
+  std::function<double(const Value& input)> weight;
+};
+
+// A layer that is ready to run, or a whole stage from Model::build_stage, which has its first layer's name and index.
+struct BuiltLayer {
+  std::string name;
+  Layer layer;
+  int index = 0;
+  std::vector<const Parameter*> buffers;
+};
+
 struct Model {
-  // Builds every layer for the sake of its declarations, which have no memory.
+  // Builds the layers from `first` to just before `end`, and appends what they declare. It throws if a factory does.
+  std::vector<BuiltLayer> Build(int first, int end, at::Device device, uint64_t seed,
+                                std::deque<Parameter>& parameters) const;
+  // Returns every layer's parameters, without any memory.
   std::deque<Parameter> DeclaredParameters() const;
 
   std::vector<LayerSpec> layers;
   Loss loss;
-  // Reported as the loss is, but with no gradient.
+  // Functions of the last layer's output, which are reported as the loss is but have no gradient.
   Metrics metrics;
+
+  // The names that a microbatch's side inputs may have.
+  std::set<std::string> side_inputs;
+  // The names that layers may pass to LayerContext::AddLoss() and AddMetric(). Each is reported as a metric.
+  std::map<std::string, AuxiliaryLoss> auxiliary_losses;
+  std::set<std::string> layer_metrics;
+  // Returns the weight that `loss` will give a microbatch with this target. See AuxiliaryLoss::weight.
+  std::function<double(const Value& target)> loss_weight;
+
+  // Builds a whole stage as one function, in place of the factories in `layers`, which then give only names and costs.
+  // It gets a builder for each of the stage's layers, and must declare their parameters in that order. For the same
+  // bits on every layout, it must key any random numbers by the layer, from LayerContext::microbatch_key.
+  std::function<Layer(std::span<LayerBuilder> layers)> build_stage;
 };
 
 }  // namespace sluice

@@ -13,7 +13,7 @@
 #include "c10/core/GradMode.h"
 #include "sluice/nn/backend/testing.h"
 #include "sluice/nn/ops.h"
-#include "sluice/runtime/memory_gauge.h"
+#include "sluice/runtime/memory_tracker.h"
 
 namespace sluice {
 namespace {
@@ -135,10 +135,10 @@ TEST_P(FusedTest, TheHeadHoldsOneChunkOfLogitsAndRefusesAWrongTarget) {
   const Parameter table{.spec = {"table"}, .value = Noise({4000, 8}).requires_grad_(), .gradient = Noise({4000, 8})};
   const at::Tensor input = Noise({500, 8}).requires_grad_();
   const at::Tensor targets = at::randint(4000, {500}, generator_, at::kLong);
-  const MemoryGauge gauge(at::kCPU);
+  const MemoryTracker tracker(at::kCPU);
   HeadCrossEntropy(context_, input, table, targets, -100, 400'000).sum().backward();
-  EXPECT_GT(gauge.peak(), 390'000);
-  EXPECT_LT(gauge.peak(), 500'000) << "all logits take 8,000,000";
+  EXPECT_GT(tracker.peak(), 390'000);
+  EXPECT_LT(tracker.peak(), 500'000) << "all logits take 8,000,000";
   EXPECT_THROW(HeadCrossEntropy(context_, input, table, targets.add(4000), -100), c10::Error);
 }
 

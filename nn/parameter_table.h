@@ -13,6 +13,7 @@
 
 #include "absl/status/statusor.h"
 #include "c10/core/ScalarType.h"
+#include "sluice/comm/sharding/mesh.h"
 #include "sluice/comm/sharding/partition.h"
 
 namespace sluice {
@@ -27,6 +28,8 @@ struct ParameterInfo {
     Parameter* local = nullptr;
   };
 
+  // Whether the ranks along an axis of the mesh all hold the same values of the parameter.
+  bool IsReplicatedOver(Axis axis) const { return axis != Axis::kPipeline && (axis != Axis::kTensor || !partition); }
   int64_t numel() const;
   int64_t local_numel() const;
   // This rank's first use, or null.

@@ -84,7 +84,7 @@ at::ScalarType StoredDtype(const ParameterInfo& info, const BucketOptions& optio
   if (!info.compact || info.buffer || info.dtype != at::kFloat) return info.dtype;
   if (!info.trainable) return options.precision;
   // fp16 has too small a range to be the upper half of an fp32 master weight.
-  return options.precision == at::kBFloat16 && !options.whole_masters ? at::kBFloat16 : at::kFloat;
+  return options.precision == at::kBFloat16 && !options.fp32_weights ? at::kBFloat16 : at::kFloat;
 }
 
 at::Tensor FlatZeros(int64_t size, const at::TensorOptions& options) {

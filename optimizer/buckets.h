@@ -66,7 +66,7 @@ struct BucketOptions {
   // The dtype of the matmuls, which decides how parameters with ParameterSpec::compact are stored.
   at::ScalarType precision = at::kFloat;
   // Stores trainable parameters in fp32 even if they are `compact`, as a torch::optim optimizer needs.
-  bool whole_masters = false;
+  bool fp32_weights = false;
 };
 
 // The dtype in which Parameter::value is stored. A trainable parameter that is not stored in its declared dtype also

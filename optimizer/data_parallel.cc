@@ -6,7 +6,7 @@
 
 namespace sluice {
 
-absl::Status Replicas::StartFrom(int layer) {
+absl::Status DataParallelReducer::StartFrom(int layer) {
   for (size_t i = 0; i < buckets_.size(); ++i) {
     if (buckets_[i].first_layer >= layer && buckets_[i].stage == options_.stages[layer])
       SLUICE_RETURN_IF_ERROR(Start(i));
@@ -14,17 +14,17 @@ absl::Status Replicas::StartFrom(int layer) {
   return absl::OkStatus();
 }
 
-absl::Status Replicas::FinishSums() {
+absl::Status DataParallelReducer::FinishGradSync() {
   for (size_t i = 0; i < buckets_.size(); ++i) SLUICE_RETURN_IF_ERROR(Start(i));
   return Wait();
 }
 
-absl::Status Replicas::FinishWholeSums() {
-  SLUICE_RETURN_IF_ERROR(FinishSums());
+absl::Status DataParallelReducer::FinishGradSyncAndGather() {
+  SLUICE_RETURN_IF_ERROR(FinishGradSync());
   return std::exchange(whole_, true) ? absl::OkStatus() : ShareShards(&Bucket::gradients);
 }
 
-absl::Status Replicas::Reopen() {
+absl::Status DataParallelReducer::ResumeAccumulation() {
   SLUICE_RETURN_IF_ERROR(Wait());
   for (size_t i = 0; i < buckets_.size(); ++i) {
     if (!started_[i]) continue;
@@ -36,18 +36,18 @@ absl::Status Replicas::Reopen() {
   return absl::OkStatus();
 }
 
-absl::Status Replicas::EndStep() {
+absl::Status DataParallelReducer::EndStep() {
   started_.assign(started_.size(), false);
   whole_ = false;
   remainders_shared_ = false;
   return ShareShards(&Bucket::values);
 }
 
-absl::Status Replicas::ShareRemainders() {
+absl::Status DataParallelReducer::AllGatherRemainders() {
   return std::exchange(remainders_shared_, true) ? absl::OkStatus() : ShareShards(&Bucket::remainders);
 }
 
-absl::Status Replicas::Start(size_t index) {
+absl::Status DataParallelReducer::Start(size_t index) {
   if (group_.size() == 1 || started_[index]) return absl::OkStatus();
   started_[index] = true;
   const at::Tensor& gradients = buckets_[index].gradients;
@@ -58,7 +58,7 @@ absl::Status Replicas::Start(size_t index) {
   return absl::OkStatus();
 }
 
-absl::Status Replicas::ShareShards(at::Tensor Bucket::* tensor) {
+absl::Status DataParallelReducer::ShareShards(at::Tensor Bucket::* tensor) {
   if (group_.size() == 1 || !options_.zero) return absl::OkStatus();
   for (const Bucket& bucket : buckets_) {
     const at::Tensor& flat = bucket.*tensor;
@@ -67,7 +67,7 @@ absl::Status Replicas::ShareShards(at::Tensor Bucket::* tensor) {
   return absl::OkStatus();
 }
 
-absl::Status Replicas::Wait() {
+absl::Status DataParallelReducer::Wait() {
   for (const Work& work : std::exchange(unfinished_, {})) SLUICE_RETURN_IF_ERROR(work());
   return absl::OkStatus();
 }

@@ -14,9 +14,9 @@ namespace sluice {
 
 // One rank's communication with its data-parallel replicas. All calls are collective, and do nothing with one replica.
 // `group` and `buckets` must outlive this object.
-class Replicas {
+class DataParallelReducer {
  public:
-  Replicas(Group& group, const std::vector<Bucket>& buckets, BucketOptions options)
+  DataParallelReducer(Group& group, const std::vector<Bucket>& buckets, BucketOptions options)
       : group_(group), buckets_(buckets), options_(std::move(options)), started_(buckets.size()) {}
 
   // Starts the asynchronous reduction of the buckets that are complete, now that `layer` and the later layers of its
@@ -25,19 +25,19 @@ class Replicas {
 
   // Starts reducing the remaining buckets and waits for all. The `stepped` range of every bucket then holds the summed
   // gradients.
-  absl::Status FinishSums();
-  // Like FinishSums(), but the whole of every bucket then holds the summed gradients, even under ZeRO.
-  absl::Status FinishWholeSums();
+  absl::Status FinishGradSync();
+  // Like FinishGradSync(), but the whole of every bucket then holds the summed gradients, even under ZeRO.
+  absl::Status FinishGradSyncAndGather();
 
   // Allows more gradient accumulation after a reduction. Each replica keeps the sums in its own shard and zeroes the
   // rest, so that the next reduction counts them once.
-  absl::Status Reopen();
+  absl::Status ResumeAccumulation();
 
   // Must follow the optimizer step. Under ZeRO, all-gathers the updated weights.
   absl::Status EndStep();
   // Under ZeRO, all-gathers the low 16 bits of the fp32 master weights. EndStep() leaves them out, because no forward
   // or backward pass reads them.
-  absl::Status ShareRemainders();
+  absl::Status AllGatherRemainders();
 
  private:
   absl::Status Start(size_t index);

@@ -12,18 +12,18 @@ namespace sluice {
 // since it changes only by whether the whole model's gradient norm is finite.
 struct LossScale {
   // The initial scale and its limits are small, because the scale multiplies the summed loss and not the mean.
-  static constexpr double kFirst = 16;
-  static constexpr double kLeast = 0x1p-10;
-  static constexpr double kMost = 0x1p15;
-  static constexpr int64_t kStepsToGrow = 200;
+  static constexpr double kInitialScale = 16;
+  static constexpr double kMinScale = 0x1p-10;
+  static constexpr double kMaxScale = 0x1p15;
+  static constexpr int64_t kGrowthInterval = 200;
 
   void Update(bool finite) {
-    good_steps = finite ? (good_steps + 1) % kStepsToGrow : 0;
-    if (good_steps == 0) factor = std::clamp(finite ? 2 * factor : factor / 2, kLeast, kMost);
+    good_steps = finite ? (good_steps + 1) % kGrowthInterval : 0;
+    if (good_steps == 0) factor = std::clamp(finite ? 2 * factor : factor / 2, kMinScale, kMaxScale);
   }
 
-  double factor = kFirst;
-  // The number of consecutive steps with finite gradients, modulo kStepsToGrow.
+  double factor = kInitialScale;
+  // The number of consecutive steps with finite gradients, modulo kGrowthInterval.
   int64_t good_steps = 0;
 };
 

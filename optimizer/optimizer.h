@@ -60,7 +60,7 @@ class Optimizer {
   void SetLearningRate(double lr);
 
   // True with a torch::optim optimizer, which updates only the first use of a tied parameter. The other ranks that hold
-  // the parameter then need ShareTiedValues().
+  // the parameter then need BroadcastTiedWeights().
   bool steps_owners_only() const { return static_cast<bool>(options_.torch); }
 
   const OptimizerOptions& options() const { return options_; }

@@ -21,7 +21,7 @@ absl::Status OptimizerOptions::Check() const {
   if (warmup_steps < 0) return BadInput("warmup_steps must not be negative");
   if (decay != Decay::kConstant && total_steps < 1) return BadInput("a decaying learning rate needs total_steps");
   for (const ParameterGroup& group : groups) {
-    if (group.patterns.empty()) return BadInput("a group needs at least one pattern");
+    if (group.patterns.empty()) return BadInput("an optimizer parameter group needs at least one pattern");
     for (const double value : {group.lr_scale, group.weight_decay.value_or(0)}) {
       if (!std::isfinite(value) || value < 0)
         return BadInput("a group's lr_scale and weight_decay must be finite and not negative");
@@ -29,8 +29,10 @@ absl::Status OptimizerOptions::Check() const {
   }
   if (torch && (shard || !groups.empty() || weight_decay != 0 || warmup_steps != 0 || decay != Decay::kConstant ||
                 momentum != 0 || lr != OptimizerOptions().lr)) {
-    return BadInput("a torch::optim optimizer has its own rate, momentum, decay and groups, and cannot be sharded; ",
-                    "set only clip_norm beside it");
+    return BadInput(
+        "a torch::optim optimizer has its own learning rate, momentum, weight decay and groups, and cannot be "
+        "sharded; ",
+        "set only clip_norm beside it");
   }
   return absl::OkStatus();
 }

@@ -22,8 +22,8 @@ std::vector<Range> CountedRanges(const Bucket& bucket, const MeshGroups& groups)
   };
   for (const Bucket::Member& member : bucket.members) {
     const Range range{clamp(member.range.start), clamp(member.range.end)};
-    if (member.use != member.info->uses[0].local || (!member.info->partition && groups.tensor->rank() != 0) ||
-        range.size() == 0)
+    if (member.use != member.info->uses[0].local ||
+        (member.info->IsReplicatedOver(Axis::kTensor) && groups.tensor->rank() != 0) || range.size() == 0)
       continue;
     if (counted.empty() || counted.back().end != range.start) counted.push_back(range);
     counted.back().end = range.end;
@@ -48,7 +48,7 @@ at::Tensor StepReducer::OwnSquares() const {
 
 absl::StatusOr<StepTotals> StepReducer::Reduce(const at::Tensor& squares, const at::Tensor& terms,
                                                const StepScaling& scaling) const {
-  // The bits of each replica's terms have a row of their own, which is zero on all ranks but one. So adding everything
+  // The bits of each replica's terms have a row of their own, which is zero on all other replicas. So adding them
   // as integers is exact, in any order. The ranks of a tensor group all have the same loss.
   const at::Tensor rows = squares.new_zeros({groups_.data->size(), terms.numel()});
   if (groups_.tensor->rank() == 0) rows[groups_.data->rank()].copy_(terms.view(at::kLong));
@@ -60,7 +60,12 @@ absl::StatusOr<StepTotals> StepReducer::Reduce(const at::Tensor& squares, const 
   // made another call.
   Communicator& pipeline = groups_.pipeline->communicator();
   SLUICE_ASSIGN_OR_RETURN(const std::vector<Value> by_rank, GatherValues(pipeline, "share of the step's totals", sums));
-  for (size_t rank = 1; rank < by_rank.size(); ++rank) sums.add_(by_rank[rank].toTensor());
+  // Several stages may add to one term, so along the pipeline the terms are added as the doubles that they are.
+  const auto terms_in = [&](const at::Tensor& all) { return all.slice(0, squares.numel()).view(at::kDouble); };
+  for (size_t rank = 1; rank < by_rank.size(); ++rank) {
+    sums.slice(0, 0, squares.numel()).add_(by_rank[rank].toTensor().slice(0, 0, squares.numel()));
+    terms_in(sums).add_(terms_in(by_rank[rank].toTensor()));
+  }
   SLUICE_ASSIGN_OR_RETURN(const Value numbers,
                           BroadcastValue(pipeline, "the step's totals",
                                          pipeline.rank() == 0 ? Value(Finish(sums, scaling).numbers) : Value()));

@@ -55,7 +55,7 @@ absl::Status SumTiedGradients(Communicator& communicator, const ParameterTable& 
   return absl::OkStatus();
 }
 
-absl::Status ShareTiedValues(Communicator& communicator, const ParameterTable& table) {
+absl::Status BroadcastTiedWeights(Communicator& communicator, const ParameterTable& table) {
   for (const ParameterInfo& info : table.entries()) {
     const Parameter* first = info.FirstLocal();
     if (first == nullptr) continue;

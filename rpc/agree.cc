@@ -7,7 +7,7 @@
 
 namespace sluice {
 
-absl::Status Agree(Session& session, const absl::Status& own) {
+absl::Status AllReduceStatus(Session& session, const absl::Status& own) {
   SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> all,
                           session.AllGather(PackResult(own.ok() ? absl::StatusOr<std::string>("") : own)));
   session.Idle();
@@ -15,7 +15,7 @@ absl::Status Agree(Session& session, const absl::Status& own) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::string> FromRankZero(Session& session, const absl::StatusOr<std::string>& own) {
+absl::StatusOr<std::string> BroadcastFromRankZero(Session& session, const absl::StatusOr<std::string>& own) {
   SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> all,
                           session.AllGather(session.rank() == 0 ? PackResult(own) : ""));
   return UnpackResult(all[0], 0);
@@ -26,7 +26,9 @@ std::string PackResult(const absl::StatusOr<std::string>& result) {
 }
 
 absl::StatusOr<std::string> UnpackResult(const std::string& bytes, int sender) {
-  if (bytes.empty()) return absl::FailedPreconditionError("the ranks are out of step");
+  if (bytes.empty())
+    return absl::FailedPreconditionError(
+        "the ranks are out of step; all ranks must make the same calls in the same order");
   if (bytes[0] == 0) return bytes.substr(1);
   return absl::Status(static_cast<absl::StatusCode>(bytes[0]),
                       absl::StrCat(bytes.substr(1), sender == 0 ? "" : absl::StrCat(", on rank ", sender)));

@@ -10,10 +10,10 @@
 namespace sluice {
 
 // Collective. Returns on all ranks the error of the lowest rank whose `own` is an error, or OK. Does not fail the job.
-absl::Status Agree(Session& session, const absl::Status& own);
+absl::Status AllReduceStatus(Session& session, const absl::Status& own);
 
 // Collective. Broadcasts rank 0's value or error to all ranks. Does not fail the job.
-absl::StatusOr<std::string> FromRankZero(Session& session, const absl::StatusOr<std::string>& own);
+absl::StatusOr<std::string> BroadcastFromRankZero(Session& session, const absl::StatusOr<std::string>& own);
 
 // Serialize and parse a value or an error, for sending to another rank. UnpackResult() appends the sender's rank to an
 // error's message, unless the sender is rank 0.

@@ -15,9 +15,9 @@ namespace {
 
 constexpr size_t kMaxLetterBytes = kMaxControlMessageBytes - (1 << 20);
 
-class Inbox final : public proto::Mailbox::Service {
+class CallQueue final : public proto::Mailbox::Service {
  public:
-  explicit Inbox(std::string token) : token_(std::move(token)) {}
+  explicit CallQueue(std::string token) : token_(std::move(token)) {}
 
   grpc::Status Post(grpc::ServerContext* context, grpc::ServerReader<proto::Letter>* reader, proto::Empty*) override {
     if (grpc::Status status = CheckToken(*context, token_); !status.ok()) return status;
@@ -56,10 +56,10 @@ class GrpcMailbox final : public Mailbox {
  public:
   explicit GrpcMailbox(Session& session)
       : session_(session),
-        inbox_(session.options().token),
+        queue_(session.options().token),
         routes_(session.world_size()),
         subscription_(session.OnFailure([this](const absl::Status& failure) {
-          inbox_.Abort(failure);
+          queue_.Abort(failure);
           CancelStreams();
         })) {}
 
@@ -72,7 +72,7 @@ class GrpcMailbox final : public Mailbox {
     SLUICE_ASSIGN_OR_RETURN(Address own, Address::Parse(session_.options().launch.coordinator));
     SLUICE_ASSIGN_OR_RETURN(own.host, ListenHost(own, session_.options().interface));
     own.port = 0;
-    SLUICE_ASSIGN_OR_RETURN(server_, Serve({&inbox_}, session_.options().token, session_.options().tls, own));
+    SLUICE_ASSIGN_OR_RETURN(server_, Serve({&queue_}, session_.options().token, session_.options().tls, own));
     SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> addresses, session_.AllGather(own.ToString()));
     for (int peer = 0; peer < session_.world_size(); ++peer) {
       SLUICE_ASSIGN_OR_RETURN(routes_[peer].address, Address::Parse(addresses[peer]));
@@ -102,7 +102,7 @@ class GrpcMailbox final : public Mailbox {
     return absl::UnavailableError(absl::StrCat("cannot reach rank ", peer, " at ", route.address.ToString()));
   }
 
-  absl::StatusOr<std::string> Take(int peer, uint64_t channel) override { return inbox_.Take(peer, channel); }
+  absl::StatusOr<std::string> Take(int peer, uint64_t channel) override { return queue_.Take(peer, channel); }
 
  private:
   struct Route {
@@ -120,7 +120,7 @@ class GrpcMailbox final : public Mailbox {
   }
 
   Session& session_;
-  Inbox inbox_;
+  CallQueue queue_;
   std::vector<Route> routes_;
   std::unique_ptr<grpc::Server> server_;
   std::shared_ptr<void> subscription_;

@@ -118,9 +118,10 @@ class GrpcSession final : public Session {
     if (absl::IsUnavailable(cause)) AwaitOrFail(never, kVerdictWait).IgnoreError();
     if (!failure_.ok()) return failure_;
     // A bad-input message needs no activity. It names any rank but 0, since a file may be bad on one host only.
-    const absl::Status own = absl::IsInvalidArgument(cause)
-                                 ? BadInput(cause.message(), rank() == 0 ? "" : ", on " + NameOf(self_))
-                                 : WithContext(cause, absl::StrCat(NameOf(self_), " failed ", Whereabouts(activity_)));
+    const absl::Status own =
+        absl::IsInvalidArgument(cause)
+            ? BadInput(cause.message(), rank() == 0 ? "" : ", on " + NameOf(self_))
+            : WithContext(cause, absl::StrCat(NameOf(self_), " failed ", DescribeActivity(activity_)));
     proto::Report report;
     *report.mutable_failure() = ToProto(own);
     client_->Send(std::move(report));
@@ -261,7 +262,7 @@ class GrpcSession final : public Session {
     client_->Send(std::move(report));
     silent_for_ += options_.timeouts.HeartbeatInterval();
     if (silent_for_ > options_.timeouts.heartbeat)
-      SetFailure(FellSilent(rank0_, rank0_activity_, options_.timeouts.heartbeat));
+      SetFailure(HeartbeatTimeoutError(rank0_, rank0_activity_, options_.timeouts.heartbeat));
   }
 
   void SetActivity(proto::Activity::State state, std::string_view what) {

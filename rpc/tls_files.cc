@@ -10,7 +10,7 @@ namespace sluice {
 namespace {
 
 absl::StatusOr<std::string> ReadPem(const std::filesystem::path& path, std::string_view label) {
-  if (path.empty()) return BadInput("mutual TLS needs a certificate, a key and an authority");
+  if (path.empty()) return BadInput("mutual TLS needs a certificate, a private key and a CA certificate");
   SLUICE_ASSIGN_OR_RETURN(std::string text, ReadFile(path, size_t{1} << 20));
   if (!absl::StrContains(text, absl::StrCat(label, "-----")) || absl::StrContains(text, "ENCRYPTED"))
     return BadInput(path.string(), ": holds no unencrypted ", label, " in PEM form");

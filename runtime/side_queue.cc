@@ -61,8 +61,8 @@ class StreamQueue final : public SideQueue {
   Work Submit(std::function<absl::Status()> task, const std::vector<at::Tensor>& tensors) override {
     const auto done = std::make_shared<c10::Event>(stream_.device_type());
     const absl::Status issued = CatchExceptions([&] {
-      JoinStreams(stream_, CurrentStream(stream_.device()));
-      KeepFromAllocator(tensors, stream_);
+      WaitStream(stream_, CurrentStream(stream_.device()));
+      RecordStream(tensors, stream_);
       const c10::StreamGuard on(stream_);
       absl::Status status = task();
       done->record(stream_);

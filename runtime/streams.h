@@ -23,7 +23,7 @@ inline c10::Stream TransferStream(c10::Device device) {
 }
 
 // Makes all later work on `follower` wait for the work queued on `leader` so far, like PyTorch's wait_stream().
-inline void JoinStreams(c10::Stream follower, c10::Stream leader) {
+inline void WaitStream(c10::Stream follower, c10::Stream leader) {
   c10::Event event(leader.device_type());
   event.record(leader);
   event.block(follower);
@@ -31,7 +31,7 @@ inline void JoinStreams(c10::Stream follower, c10::Stream leader) {
 
 // Like PyTorch's record_stream(): when one of the tensors is freed, its memory is not reused until `stream` has
 // finished the work queued by then.
-inline void KeepFromAllocator(const std::vector<at::Tensor>& tensors, c10::Stream stream) {
+inline void RecordStream(const std::vector<at::Tensor>& tensors, c10::Stream stream) {
   const c10::impl::VirtualGuardImpl runtime(stream.device_type());
   for (const at::Tensor& tensor : tensors) runtime.recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
 }

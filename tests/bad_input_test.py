@@ -50,7 +50,7 @@ CASES = [
         "is for 1 rank, but the pipeline has 2",
     ),
     ({}, ["schedule.memory_limit=20MiB"], "no layout fits the memory limit of 20.0 MiB; a limit of "),
-    ({}, ["network.tls_key=job.yaml"], "needs a certificate, a key and an authority"),
+    ({}, ["network.tls_key=job.yaml"], "needs a certificate, a private key and a CA certificate"),
     ({}, ["lora.alpha=8"], "lora.rank is needed"),
     ({}, ["lora.rank=8"], "lora.rank adapts a pretrained model"),
     ({}, ["eval.every=8"], "eval.every needs eval.path or eval.fraction"),

@@ -46,6 +46,13 @@ def test_the_unet_learns_the_same_under_every_schedule(tmp_path):
     assert safetensors.torch.load(weights)["up1.1.num_batches_tracked"] == 30 * 3
 
 
+def test_the_early_exit_learns_the_same_under_every_schedule(tmp_path):
+    printed, weights = launch("early_exit", tmp_path, 1, "auto")
+    for schedule in SCHEDULES:
+        assert launch("early_exit", tmp_path, 3, schedule) == (printed, weights), schedule
+    assert float(printed.split()[-1]) < 0.01
+
+
 def test_a_registered_model_has_every_command(tmp_path):
     def rings(command, *settings):
         return harness.sluice(command, "examples/rings.yaml", f"output={tmp_path}/out", *settings, program=RINGS)

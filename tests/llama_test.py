@@ -1,7 +1,9 @@
 """The Llama family, LoRA and mixed precision, against `transformers` and `peft`."""
 
 import json
+import os
 import shutil
+import subprocess
 
 import peft
 import pytest
@@ -228,6 +230,28 @@ def test_generate(tmp_path, family):
     assert plain == theirs(base) == ours(tmp_path / "gpt", "--top-p=0")
     assert plain != ours(job, "--temperature=0") == theirs(peft.PeftModel.from_pretrained(base, tmp_path / "out/model"))
     assert ours(tmp_path / "out") == ours(tmp_path / "out") != ours(tmp_path / "out", "--seed=2")
+    assert ours(tmp_path / "gpt", "--temperature=0", "parallel.pipeline=3") == plain
+    assert ours(job, "--seed=2", "parallel.split=[1, 5]") == ours(job, "--seed=2")
+    assert ours(job, "train.precision=bf16").startswith("The gate is")
+    for setting, message in {"parallel.tensor=2": "does not apply", "parallel.pipeline=9": "more stages"}.items():
+        result = harness.sluice("generate", job, "The gate is", setting)
+        assert (result.returncode, message in result.stderr) == (2, True), result.stderr
+
+
+def test_a_cpp_program_fine_tunes_and_generates_as_the_commands_do(tmp_path):
+    job = make_job(tmp_path, "qwen3", vocab_size=texts.VOCABULARY)
+    texts.save_tokenizer("gpt2", tmp_path / "gpt")
+    (tmp_path / "lines.jsonl").write_text("".join(f'{{"text": "The gate is {n} feet wide"}}\n' for n in range(7)))
+    command = [os.path.abspath("examples/lora"), "gpt", "lines.jsonl", "The gate is"]
+    with harness.workers(command, 2, cwd=tmp_path, stdout=subprocess.PIPE) as processes:
+        outputs = [process.communicate(timeout=harness.TIMEOUT) for process in processes]
+        assert [process.returncode for process in processes] == [0, 0], outputs
+    settings = [f"data.path={tmp_path}/lines.jsonl", "data.sequence_length=null", "lora.rank=4", "optimizer.lr=0.01"]
+    harness.train(job, tmp_path / "out", *settings, "train.batch_size=2")
+    adapter = "adapter_model.safetensors"
+    assert (tmp_path / "adapter" / adapter).read_bytes() == (tmp_path / "out/model" / adapter).read_bytes()
+    printed = harness.sluice("generate", tmp_path / "adapter", "The gate is", "--temperature=0", "--max-tokens=8")
+    assert printed.stdout == f"The gate is{outputs[0][0]}\n"
 
 
 def test_verify_turns_off_an_adapters_dropout_too(tmp_path):

@@ -94,7 +94,7 @@ absl::StatusOr<ChatTokenizer> ChatTokenizer::Open(const fs::path& folder, const 
         token = result.tokenizer_->Decode(id);
       if (token.is_string()) result.special_tokens_[name + "_token"] = token.get<std::string>();
     }
-    result.end_token_ = result.tokenizer_->Find(result.special_tokens_.value("eos_token", ""));
+    result.eos_token_id_ = result.tokenizer_->Find(result.special_tokens_.value("eos_token", ""));
   }
   const fs::path file = chat_template.empty() && !folder.empty() ? folder / "chat_template.jinja" : chat_template;
   if (!chat_template.empty() || exists(file, ignored)) {
@@ -147,20 +147,20 @@ absl::StatusOr<Tokenizer::Encoding> ChatTokenizer::EncodeText(const std::string&
 }
 
 absl::StatusOr<Tokenizer::Encoding> ChatTokenizer::EncodeChat(const OrderedJson& messages, const OrderedJson& tools,
-                                                              bool to_answer) const {
+                                                              bool add_generation_prompt) const {
   SLUICE_RETURN_IF_ERROR(render_.status());
   SLUICE_RETURN_IF_ERROR(CheckMessages(messages));
   if (!tools.empty() && !shows_tools_)
-    return BadInput("it has tools, which the chat template would leave out; set data.chat_template");
+    return BadInput("the example has tools, but the chat template does not render tools; set data.chat_template");
   OrderedJson variables = special_tokens_;
   variables["messages"] = messages;
   variables["tools"] = tools;
   variables["documents"] = nullptr;
-  variables["add_generation_prompt"] = to_answer;
+  variables["add_generation_prompt"] = add_generation_prompt;
   const absl::StatusOr<std::string> text = (*render_)(variables);
   SLUICE_RETURN_IF_ERROR(WithContext(text.status(), "the chat template refuses these messages"));
   std::vector<size_t> marks;
-  for (size_t start = 0; !to_answer && (start = EndOfFirst(*text, start, openers_)) != std::string::npos;) {
+  for (size_t start = 0; !add_generation_prompt && (start = EndOfFirst(*text, start, openers_)) != std::string::npos;) {
     if (std::string_view(*text).substr(start).starts_with("[TOOL_RESULTS]")) continue;
     const size_t end = EndOfFirst(*text, start, closers_);
     // An opener may have no closer: Mistral's also follows an unanswered question, and some templates always open
@@ -169,8 +169,8 @@ absl::StatusOr<Tokenizer::Encoding> ChatTokenizer::EncodeChat(const OrderedJson&
   }
   const auto turns =
       std::ranges::count_if(messages, [](const OrderedJson& message) { return message["role"] == "assistant"; });
-  if (!to_answer && (std::ssize(marks) != 2 * turns || !std::ranges::is_sorted(marks)))
-    return BadInput("the assistant's turns cannot be told apart; does a message hold the template's own markers?");
+  if (!add_generation_prompt && (std::ssize(marks) != 2 * turns || !std::ranges::is_sorted(marks)))
+    return BadInput("cannot locate the assistant's turns; does a message contain the chat template's special tokens?");
   return tokenizer_->Encode(*text, marks, /*continues=*/false);
 }
 

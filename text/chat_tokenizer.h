@@ -33,9 +33,9 @@ class ChatTokenizer {
 
   Tokenizer& tokenizer() const { return *tokenizer_; }
   // The id of the EOS token, which ends a document, if the tokenizer has one.
-  std::optional<int32_t> end_token() const { return end_token_; }
+  std::optional<int32_t> eos_token_id() const { return eos_token_id_; }
   // Whether there is a usable chat template.
-  bool has_chat() const { return render_.ok(); }
+  bool has_chat_template() const { return render_.ok(); }
   // Returns the ids of the tokens that end an assistant's turn, such as <|im_end|>, if there is a chat template.
   std::vector<int32_t> EndsOfTurn() const;
 
@@ -43,10 +43,10 @@ class ChatTokenizer {
   absl::StatusOr<Tokenizer::Encoding> EncodeText(const std::string& text, std::span<const size_t> marks = {}) const;
 
   // Returns the ids that apply_chat_template() gives. The result's marks come in pairs: the start and end of each
-  // assistant turn, including its end token. `tools` may be null. `to_answer` is add_generation_prompt: it appends the
-  // start of another assistant turn, and the result then has no marks.
+  // assistant turn, including its end token. `tools` may be null. `add_generation_prompt` is add_generation_prompt: it
+  // appends the start of another assistant turn, and the result then has no marks.
   absl::StatusOr<Tokenizer::Encoding> EncodeChat(const OrderedJson& messages, const OrderedJson& tools,
-                                                 bool to_answer) const;
+                                                 bool add_generation_prompt) const;
 
  private:
   void ReadChat(const std::string& source, const std::string& origin);
@@ -54,7 +54,7 @@ class ChatTokenizer {
   std::shared_ptr<Tokenizer> tokenizer_;
   // The special tokens by name, such as bos_token, which become variables of the template.
   OrderedJson special_tokens_ = OrderedJson::object();
-  std::optional<int32_t> end_token_;
+  std::optional<int32_t> eos_token_id_;
   // The compiled chat template, or why there is none. The error is reported only when a chat is encoded.
   absl::StatusOr<jinja::Template> render_;
   bool shows_tools_ = false;

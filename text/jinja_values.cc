@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <stdexcept>
 #include <string_view>
+#include <utility>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
@@ -19,12 +20,14 @@ constexpr int64_t kLongestRange = 100'000;
 
 const std::string& TextOf(const Value& value) { return value.get_ref<const std::string&>(); }
 int64_t IntegerOf(const Value& value) {
-  return value.is_boolean() ? static_cast<int>(value.get<bool>()) : value.get<int32_t>();
+  const int64_t number = value.is_boolean() ? static_cast<int>(value.get<bool>()) : value.get<int64_t>();
+  if (!std::in_range<int32_t>(number)) Refuse("an integer is beyond 32 bits");
+  return number;
 }
 
 std::string Strip(std::string_view text, const Value& set, bool left, bool right) {
   const auto goes = [&](std::string_view character) {
-    const char32_t code = FirstCode(character);
+    const char32_t code = FirstCodePoint(character);
     return set.is_null() ? IsSpace(code) || (code >= 0x1C && code <= 0x1F) : absl::StrContains(TextOf(set), character);
   };
   const std::vector<std::string_view> characters = Characters(text);
@@ -89,7 +92,7 @@ bool IsTrue(const Value& value) {
 }
 
 std::string Show(const Value& value) {
-  if (value.is_structured()) Refuse("a list or a mapping stands where text should");
+  if (value.is_structured()) Refuse("cannot print a list or a mapping; use the tojson filter");
   if (value.is_string()) return value;
   if (value.is_boolean()) return value.get<bool>() ? "True" : "False";
   return value.is_discarded() ? "" : value.is_null() ? "None" : value.dump();
@@ -150,7 +153,7 @@ Value Operate(const std::string& operation, const Value& a, const Value& b) {
   }
   if (!a.is_number_integer() || !b.is_number_integer()) {
     const auto kind = [](const Value& value) { return value.is_discarded() ? "undefined" : value.type_name(); };
-    Refuse(std::string("it cannot work out ") + kind(a) + " " + operation + " " + kind(b));
+    Refuse(std::string("unsupported operand types: ") + kind(a) + " " + operation + " " + kind(b));
   }
   if (operation[0] == '<') return operation == "<" ? a < b : a <= b;
   if (operation[0] == '>') return operation == ">" ? a > b : a >= b;

@@ -14,9 +14,7 @@ namespace sluice::jinja {
 
 using Value = OrderedJson;
 
-inline Value Undefined() {
-  return Value(Value::value_t::discarded);
-}  // NOLINT(modernize-return-braced-init-list): a list.
+inline Value Undefined() { return Value(Value::value_t::discarded); }
 
 struct Arguments {
   // Returns the positional argument at index `place`, or else the keyword argument `name`, or else `otherwise`.

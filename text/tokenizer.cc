@@ -10,8 +10,8 @@
 #include "sluice/base/json.h"
 #include "sluice/base/status.h"
 #include "sluice/text/bpe.h"
+#include "sluice/text/pre_tokenizer.h"
 #include "sluice/text/unicode.h"
-#include "sluice/text/word_splitter.h"
 
 namespace sluice {
 namespace {
@@ -51,8 +51,8 @@ class AddedTokens {
         continue;
       }
       size_t start = std::exchange(place, place + token->text.size());
-      if (token->whole_word && ((start > 0 && IsWordCharacter(LastCode(text.substr(0, start)))) ||
-                                (place < text.size() && IsWordCharacter(FirstCode(text.substr(place)))))) {
+      if (token->whole_word && ((start > 0 && IsWordCharacter(LastCodePoint(text.substr(0, start)))) ||
+                                (place < text.size() && IsWordCharacter(FirstCodePoint(text.substr(place)))))) {
         continue;
       }
       if (token->strips_left) start -= TrailingBytes(text.substr(done, start - done), IsSpace);
@@ -73,7 +73,7 @@ class BpeTokenizer final : public Tokenizer {
   absl::Status Read(const Json& json) {
     SLUICE_ASSIGN_OR_RETURN(bpe_, Bpe::Parse(json.at("model")));
     SLUICE_ASSIGN_OR_RETURN(splitter_,
-                            WordSplitter::Parse(json.value("normalizer", Json()), json.value("pre_tokenizer", Json())));
+                            PreTokenizer::Parse(json.value("normalizer", Json()), json.value("pre_tokenizer", Json())));
     for (const auto& [token, id] : bpe_.vocabulary()) spellings_[id] = {token, false};
     for (const Json& each : json.value("added_tokens", Json::array())) {
       AddedTokens::Token token{each.at("content"), each.at("id"), each.value("lstrip", false),
@@ -119,7 +119,7 @@ class BpeTokenizer final : public Tokenizer {
     const auto found = spellings_.find(id);
     if (found == spellings_.end()) return "";
     const auto& [spelling, added] = found->second;
-    return added ? spelling : splitter_.Unspell(spelling);
+    return added ? spelling : splitter_.DecodeToken(spelling);
   }
 
  private:
@@ -164,7 +164,7 @@ class BpeTokenizer final : public Tokenizer {
   }
 
   Bpe bpe_;
-  WordSplitter splitter_;
+  PreTokenizer splitter_;
   // The added tokens that are matched before the normalizer runs, and those that are matched after it.
   AddedTokens raw_;
   AddedTokens normalized_;
@@ -210,11 +210,12 @@ size_t Tokenizer::SafeCut(std::string_view text) {
   for (size_t place = text.size() - std::min<size_t>(text.size(), 1); place > 1; --place) {
     const std::string_view before = text.substr(0, place);
     const std::string_view after = text.substr(place);
-    if (after[0] == ' ' && after.size() > 1 && IsWordCharacter(LastCode(before)) &&
-        IsWordCharacter(FirstCode(after.substr(1))))
+    if (after[0] == ' ' && after.size() > 1 && IsWordCharacter(LastCodePoint(before)) &&
+        IsWordCharacter(FirstCodePoint(after.substr(1))))
       return place;
-    if ((after.starts_with("。") || after.starts_with("，")) && IsWordCharacter(LastCode(before))) return place;
-    if (before.back() == '\n' && !IsSpace(LastCode(before.substr(0, place - 1))) && IsWordCharacter(FirstCode(after)))
+    if ((after.starts_with("。") || after.starts_with("，")) && IsWordCharacter(LastCodePoint(before))) return place;
+    if (before.back() == '\n' && !IsSpace(LastCodePoint(before.substr(0, place - 1))) &&
+        IsWordCharacter(FirstCodePoint(after)))
       return place;
   }
   return 0;

@@ -49,13 +49,13 @@ std::vector<std::string_view> Characters(std::string_view text) {
   return characters;
 }
 
-char32_t FirstCode(std::string_view text) {
+char32_t FirstCodePoint(std::string_view text) {
   utf8proc_int32_t code = 0;
   utf8proc_iterate(Bytes(text), std::ssize(text), &code);
   return code;
 }
 
-char32_t LastCode(std::string_view text) { return FirstCode(text.substr(text.size() - LastLength(text))); }
+char32_t LastCodePoint(std::string_view text) { return FirstCodePoint(text.substr(text.size() - LastLength(text))); }
 
 bool IsSpace(char32_t code) {
   const utf8proc_category_t category = utf8proc_category(static_cast<utf8proc_int32_t>(code));
@@ -70,13 +70,13 @@ bool IsWordCharacter(char32_t code) {
 
 size_t LeadingBytes(std::string_view text, bool (*passes)(char32_t)) {
   std::string_view rest = text;
-  while (!rest.empty() && passes(FirstCode(rest))) rest.remove_prefix(FirstLength(rest));
+  while (!rest.empty() && passes(FirstCodePoint(rest))) rest.remove_prefix(FirstLength(rest));
   return text.size() - rest.size();
 }
 
 size_t TrailingBytes(std::string_view text, bool (*passes)(char32_t)) {
   std::string_view rest = text;
-  while (!rest.empty() && passes(LastCode(rest))) rest.remove_suffix(LastLength(rest));
+  while (!rest.empty() && passes(LastCodePoint(rest))) rest.remove_suffix(LastLength(rest));
   return text.size() - rest.size();
 }
 

@@ -14,10 +14,10 @@ namespace sluice {
 size_t ValidUtf8Length(std::string_view text);
 void AppendUtf8(char32_t code, std::string& out);
 
-// All functions below require valid UTF-8. FirstCode() and LastCode() return a code point.
+// All functions below require valid UTF-8. FirstCodePoint() and LastCodePoint() return a code point.
 std::vector<std::string_view> Characters(std::string_view text);
-char32_t FirstCode(std::string_view text);
-char32_t LastCode(std::string_view text);
+char32_t FirstCodePoint(std::string_view text);
+char32_t LastCodePoint(std::string_view text);
 
 // Whether a code point has Unicode's White_Space property.
 bool IsSpace(char32_t code);

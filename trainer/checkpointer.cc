@@ -34,7 +34,7 @@ absl::Duration AssumedSaveTime(const Pipeline& pipeline) {
 std::optional<absl::Time> DeadlineOf(const proto::Config& config, absl::Time started) {
   if (config.train().has_time_limit()) return started + ConfigDuration(config.train().time_limit());
   int64_t end = 0;
-  if (!absl::SimpleAtoi(Variable("SLURM_JOB_END_TIME").value_or(""), &end) || end <= 0) return std::nullopt;
+  if (!absl::SimpleAtoi(GetEnv("SLURM_JOB_END_TIME").value_or(""), &end) || end <= 0) return std::nullopt;
   return absl::FromUnixSeconds(end);
 }
 
@@ -79,9 +79,9 @@ absl::StatusOr<std::optional<std::string>> Checkpointer::BetweenSteps(const Step
   }
   const std::optional<std::string> reason = leads_ ? ReasonToStop() : std::nullopt;
   const Value own = c10::ivalue::Tuple::create(owed_ && !skipping_, !pipeline_.saving(), reason);
-  pipeline_.session().Await("rank 0's word to go on");
-  SLUICE_ASSIGN_OR_RETURN(const Value word,
-                          BroadcastValue(pipeline_.groups().world->communicator(), "the word to go on", own));
+  pipeline_.session().Await("rank 0's decision to go on, save or stop");
+  SLUICE_ASSIGN_OR_RETURN(const Value word, BroadcastValue(pipeline_.groups().world->communicator(),
+                                                           "rank 0's decision to go on, save or stop", own));
   const auto& items = word.toTupleRef().elements();
   const bool saves = items[0].toBool();
   if (saves || items[1].toBool()) SLUICE_RETURN_IF_ERROR(CollectOrGiveUp());

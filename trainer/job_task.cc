@@ -121,7 +121,7 @@ absl::StatusOr<std::optional<Lora>> ResolveLora(LoadedConfig& config, const HfFo
   }
   for (const std::string& target : given.targets()) {
     if (std::ranges::none_of(modules, std::bind_front(Lora::Matches, target)))
-      return config.Refuse("lora.targets", absl::StrCat("has ", target, ", which is no projection of this model; ",
+      return config.Refuse("lora.targets", absl::StrCat("has ", target, ", which is not a linear layer of this model; ",
                                                         Suggest(target, {ends.begin(), ends.end()})));
   }
   if (given.targets().empty()) given.mutable_targets()->Assign(ends.begin(), ends.end());
@@ -156,9 +156,9 @@ absl::StatusOr<JobTask> OpenFolder(LoadedConfig& config, bool needs_data) {
   // A base model that learns to chat must also stop where a turn ends.
   std::vector<int32_t> ends;
   if (const proto::DataConfig& data = config.values.data(); task.has_examples && data.tokenizer() != "bytes") {
-    if (const absl::StatusOr<ChatTokenizer> language = ChatTokenizer::Open(folder.path(), data.chat_template());
-        language.ok())
-      ends = language->EndsOfTurn();
+    if (const absl::StatusOr<ChatTokenizer> chat_tokenizer = ChatTokenizer::Open(folder.path(), data.chat_template());
+        chat_tokenizer.ok())
+      ends = chat_tokenizer->EndsOfTurn();
   }
   task.model_export = {folder.ExportFiles(ends), folder.source_dtypes(), std::nullopt, lora,
                        config.values.lora().export_() == "merged"};

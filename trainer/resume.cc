@@ -96,7 +96,7 @@ absl::StatusOr<std::vector<int64_t>> StepsIn(const CheckpointSeries& series, Ses
     SLUICE_ASSIGN_OR_RETURN(const std::vector<int64_t> steps, series.Steps());
     return absl::StrJoin(steps, ",");
   };
-  SLUICE_ASSIGN_OR_RETURN(const std::string text, FromRankZero(session, list()));
+  SLUICE_ASSIGN_OR_RETURN(const std::string text, BroadcastFromRankZero(session, list()));
   std::vector<int64_t> steps;
   for (const std::string_view word : absl::StrSplit(text, ',')) {
     if (int64_t step = 0; absl::SimpleAtoi(word, &step)) steps.push_back(step);
@@ -134,7 +134,7 @@ absl::StatusOr<Resume> Resume::Open(const JobSpec& job, Session& session, int64_
                           Checkpoint::OpenVerified(session, SeriesIn(job.config.output()).PathOf(step)));
   if (resume.step() != step)
     return BadInput(resume.checkpoint.folder().string(), ": holds step ", resume.step(), "; name it for that");
-  SLUICE_RETURN_IF_ERROR(Agree(session, ReadFiles(job, resume)));
+  SLUICE_RETURN_IF_ERROR(AllReduceStatus(session, ReadFiles(job, resume)));
   return resume;
 }
 
@@ -157,7 +157,7 @@ absl::StatusOr<std::optional<Resume>> Resume::Find(const JobSpec& job, Session& 
       std::cerr << absl::StrCat("sluice: warning: a checkpoint is damaged: ", damage[i],
                                 aside.ok() ? "; it is now " + aside->string() : "", "\n");
     }
-    SLUICE_RETURN_IF_ERROR(Agree(session, moved));
+    SLUICE_RETURN_IF_ERROR(AllReduceStatus(session, moved));
     return *std::move(resume);
   }
   if (damage.empty()) return std::nullopt;

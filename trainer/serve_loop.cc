@@ -25,7 +25,7 @@ absl::Status LoadForDriver(const Trainer& trainer, std::optional<int64_t> step) 
   trainer.checkpointer.NoteLoad();
   absl::Status status;
   for (const auto& reporter : trainer.reporters) status.Update(reporter->StartAfter(trainer.pipeline.steps()));
-  return Agree(session, status);
+  return AllReduceStatus(session, status);
 }
 
 // Appends the size of each sample in a driver's microbatch.

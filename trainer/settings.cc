@@ -22,18 +22,6 @@ constexpr int64_t kMaxBatchSize = 1'000'000;
 // Not derived from the number of ranks, so that the same file gives the same weights on any.
 constexpr int kDefaultMicrobatches = 8;
 
-// Settings that would do nothing without another.
-absl::Status CheckCompanions(const LoadedConfig& config) {
-  const proto::LoraConfig& lora = config.values.lora();
-  if (!lora.has_rank() && lora.ByteSizeLong() > 0)
-    return config.Refuse("lora.rank", "is needed for the other settings of lora");
-  const proto::EvalConfig& eval = config.values.eval();
-  if (eval.has_path() && eval.has_fraction()) return config.Refuse("eval.fraction", "cannot be used with eval.path");
-  if (!eval.has_path() && !eval.has_fraction() && eval.ByteSizeLong() > 0)
-    return config.Refuse(eval.has_every() ? "eval.every" : "eval.samples", "needs eval.path or eval.fraction");
-  return absl::OkStatus();
-}
-
 bool IsWithin(const std::filesystem::path& path, const std::filesystem::path& folder) {
   std::error_code ignored;
   return (weakly_canonical(path, ignored) / "").string().starts_with((weakly_canonical(folder, ignored) / "").string());
@@ -45,6 +33,17 @@ int MicrobatchesFor(int64_t samples, int64_t replicas, int wanted) {
 }
 
 }  // namespace
+
+absl::Status CheckCompanions(const LoadedConfig& config) {
+  const proto::LoraConfig& lora = config.values.lora();
+  if (!lora.has_rank() && lora.ByteSizeLong() > 0)
+    return config.Refuse("lora.rank", "is needed for the other settings of lora");
+  const proto::EvalConfig& eval = config.values.eval();
+  if (eval.has_path() && eval.has_fraction()) return config.Refuse("eval.fraction", "cannot be used with eval.path");
+  if (!eval.has_path() && !eval.has_fraction() && eval.ByteSizeLong() > 0)
+    return config.Refuse(eval.has_every() ? "eval.every" : "eval.samples", "needs eval.path or eval.fraction");
+  return absl::OkStatus();
+}
 
 absl::Status CheckSettings(LoadedConfig& config) {
   proto::Config& values = config.values;

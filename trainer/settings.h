@@ -15,6 +15,9 @@
 
 namespace sluice {
 
+// Refuses a setting that would do nothing without another one.
+absl::Status CheckCompanions(const LoadedConfig& config);
+
 // What needs no other file: contradictions. Sets `output` and optimizer.betas.
 absl::Status CheckSettings(LoadedConfig& config);
 

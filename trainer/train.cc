@@ -34,7 +34,7 @@ absl::StatusOr<bool> IsFinished(const JobSpec& job, Session& session, const Resu
   const std::filesystem::path model = std::filesystem::path(job.config.output()) / "model";
   const bool asks_more = resume.changes.contains("model.export_dtype") || resume.changes.contains("lora.export");
   SLUICE_ASSIGN_OR_RETURN(const std::string word,
-                          FromRankZero(session, !asks_more && exists(model, ignored) ? "finished" : ""));
+                          BroadcastFromRankZero(session, !asks_more && exists(model, ignored) ? "finished" : ""));
   if (!word.empty() && session.rank() == 0)
     std::cout << "The job has finished its " << Count(resume.step(), "step") << "; its model is " << model.string()
               << "\n"

@@ -51,7 +51,7 @@ absl::Status CheckWeights(Pipeline& pipeline) {
     if (own != nullptr && info.trainable && !own->value.isfinite().all().item<bool>())
       status.Update(absl::FailedPreconditionError(info.name + " is no longer finite; lower optimizer.lr"));
   }
-  return Agree(pipeline.session(), status);
+  return AllReduceStatus(pipeline.session(), status);
 }
 
 }  // namespace
@@ -68,7 +68,7 @@ Ending Trainer::Run() const {
     SLUICE_ASSIGN_OR_RETURN(const StepMetrics metrics, TakeStep(*this, step, batch));
     SLUICE_RETURN_IF_ERROR(Trace(job, session, pipeline, step + 1));
     // An overflow that a lower loss scale may cure does not count.
-    const bool may_pass = pipeline.options().precision == at::kHalf && metrics.result.loss_scale > LossScale::kLeast;
+    const bool may_pass = pipeline.options().precision == at::kHalf && metrics.result.loss_scale > LossScale::kMinScale;
     skipped = metrics.result.skipped ? skipped + (may_pass ? 0 : 1) : 0;
     if (skipped == std::min<int64_t>(kMaxSkippedSteps, steps) && session.rank() == 0) {
       SLUICE_RETURN_IF_ERROR(pipeline.FinishSave());

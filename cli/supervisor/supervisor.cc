@@ -132,7 +132,7 @@ absl::Status Supervise(const std::vector<std::string>& arguments, int world_size
                                                   {"TORCHELASTIC_USE_AGENT_STORE", "False"},
                                                   {"MASTER_ADDR", "127.0.0.1"},
                                                   {"MASTER_PORT", "0"},
-                                                  {kTokenVariable, Variable(kTokenVariable).value_or(NewToken())},
+                                                  {kTokenVariable, GetEnv(kTokenVariable).value_or(NewToken())},
                                                   {kStartVariable, absl::StrCat(absl::ToUnixMillis(JobStart()))}};
   // If whoever started us ignores it, the kernel would discard the workers' exit codes.
   std::signal(SIGCHLD, SIG_DFL);

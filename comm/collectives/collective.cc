@@ -39,7 +39,7 @@ absl::Status CheckTensors(const Collective& operation, at::Device device) {
   const bool orders = operation.reduction == Reduction::kMin || operation.reduction == Reduction::kMax;
   if ((first->scalar_type() == at::kBool && operation.reduction == Reduction::kMean) ||
       (first->is_complex() && orders)) {
-    return Misuse("it is not defined on ", DescribeTensors(*first));
+    return Misuse("this reduction is not defined on ", DescribeTensors(*first));
   }
   return absl::OkStatus();
 }
@@ -48,7 +48,8 @@ absl::Status CheckTensors(const Collective& operation, at::Device device) {
 absl::StatusOr<at::Tensor> OwnPart(const std::vector<at::Tensor>& tensors, int rank, int ranks) {
   if (tensors.size() != 1 && std::ssize(tensors) != ranks)
     return Misuse("a list of ", tensors.size(), " tensors does not fit ", ranks, " ranks");
-  if (std::ssize(tensors) != ranks && tensors[0].dim() == 0) return Misuse("a scalar cannot be cut into parts");
+  if (std::ssize(tensors) != ranks && tensors[0].dim() == 0)
+    return Misuse("a 0-dimensional tensor cannot be split across ranks");
   return PartsOf(tensors, ranks)[rank];
 }
 
@@ -66,7 +67,7 @@ absl::Status CheckShapes(const Collective& operation, int rank, int ranks) {
   SLUICE_ASSIGN_OR_RETURN(const at::Tensor to,
                           many_out ? OwnPart(operation.outputs, rank, ranks) : operation.outputs[0]);
   if (from.numel() == to.numel()) return absl::OkStatus();
-  return Misuse("this rank's own part is ", DescribeTensors(from), " in the input but ", DescribeTensors(to),
+  return Misuse("this rank's shard is ", DescribeTensors(from), " in the input but ", DescribeTensors(to),
                 " in the output");
 }
 

@@ -84,7 +84,7 @@ std::vector<std::string> TrialOperations() {
   return {"transfer", "broadcast", "all-reduce", "all-gather", "reduce-scatter", "all-to-all"};
 }
 
-absl::StatusOr<CommProfile::Row> RunTrial(Group& group, const std::string& operation, int64_t bytes) {
+absl::StatusOr<CommProfile::Row> BenchmarkCollective(Group& group, const std::string& operation, int64_t bytes) {
   return CatchExceptions([&]() -> absl::StatusOr<CommProfile::Row> {
     const c10::DeviceGuard on(group.device());
     const int64_t length = std::max<int64_t>(1, bytes / 4 / group.size()) * group.size();

@@ -13,14 +13,14 @@
 
 namespace sluice {
 
-// Returns the names that RunTrial() accepts: the collectives, and "transfer", which is a ping-pong between the first
-// rank and the last.
+// Returns the names that BenchmarkCollective() accepts: the collectives, and "transfer", which is a ping-pong between
+// the first rank and the last.
 std::vector<std::string> TrialOperations();
 
 // Repeats one of TrialOperations() on fp32 tensors of about `bytes` for about a quarter of a second, and returns the
 // timing. All ranks of the group must call it, and there must be at least two. Returns kDataLoss if the first call or
 // the last delivers a wrong value.
-absl::StatusOr<CommProfile::Row> RunTrial(Group& group, const std::string& operation, int64_t bytes);
+absl::StatusOr<CommProfile::Row> BenchmarkCollective(Group& group, const std::string& operation, int64_t bytes);
 
 }  // namespace sluice
 

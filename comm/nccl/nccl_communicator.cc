@@ -68,7 +68,7 @@ class NcclCommunicator final : public Communicator {
     if (nccl_ == nullptr) return;
     const Session::Interruption waiting(session(), "its last transfers");
     OnDevice([&] {
-      for (const auto& [peer, stream] : receive_streams_) JoinStreams(Current(), stream);
+      for (const auto& [peer, stream] : receive_streams_) WaitStream(Current(), stream);
       SLUICE_RETURN_IF_ERROR(Flush());
       return AwaitStream(MonotonicNow() + kClosingTimeout);
     }).IgnoreError();
@@ -109,15 +109,15 @@ class NcclCommunicator final : public Communicator {
       SLUICE_RETURN_IF_ERROR(Post(peer, std::move(header)));
       if (message.tensors.empty()) return absl::OkStatus();
       const c10::Stream stream = StreamFor(send_streams_, peer);
-      JoinStreams(stream, Current());
-      KeepFromAllocator(message.tensors, stream);
+      WaitStream(stream, Current());
+      RecordStream(message.tensors, stream);
       return Issue(AllWith(peer, message.tensors), {}, stream);
     });
   }
 
   absl::Status Flush() override {
     return OnDevice([&] {
-      for (const auto& [peer, stream] : send_streams_) JoinStreams(Current(), stream);
+      for (const auto& [peer, stream] : send_streams_) WaitStream(Current(), stream);
       return session().status();
     });
   }
@@ -139,7 +139,7 @@ class NcclCommunicator final : public Communicator {
       return [this, arrived, unpacked = std::move(unpacked)]() mutable {
         return OnDevice([&]() -> absl::StatusOr<Message> {
           arrived->block(Current());
-          KeepFromAllocator(std::exchange(unpacked.to_fill, {}), Current());
+          RecordStream(std::exchange(unpacked.to_fill, {}), Current());
           return std::move(unpacked.message);
         });
       };

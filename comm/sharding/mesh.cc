@@ -1,7 +1,6 @@
 #include "sluice/comm/sharding/mesh.h"
 
-#include <functional>
-#include <numeric>
+#include <algorithm>
 
 #include "absl/strings/str_join.h"
 #include "sluice/base/status.h"
@@ -15,8 +14,25 @@ absl::StatusOr<Mesh> Mesh::Make(int world_size, int data, int tensor) {
                     slice);
   }
   Mesh mesh;
-  mesh.sizes_ = {tensor, data, world_size / (data * tensor)};
+  mesh.axes_ = {
+      {"tensor", tensor, 1}, {"data", data, tensor}, {"pipeline", world_size / (data * tensor), data * tensor}};
   return mesh;
+}
+
+absl::StatusOr<Axis> Mesh::Subdivide(Axis parent, std::string name, int size) {
+  if (size < 1 || this->size(parent) % size != 0)
+    return BadInput("the ", name, " axis of size ", size, " does not divide the ", this->name(parent), " axis of size ",
+                    this->size(parent));
+  if (std::ranges::count(axes_, name, &NamedAxis::name) > 0)
+    return BadInput("the mesh already has an axis named ", name);
+  axes_.push_back({std::move(name), size, Stride(parent)});
+  return axes().back();
+}
+
+std::vector<Axis> Mesh::axes() const {
+  std::vector<Axis> all(axes_.size());
+  for (size_t i = 0; i < all.size(); ++i) all[i] = static_cast<Axis>(i);
+  return all;
 }
 
 std::vector<int> Mesh::GroupOf(Axis axis, int rank) const {
@@ -35,17 +51,12 @@ std::vector<std::vector<int>> Mesh::Groups(Axis axis) const {
 
 std::string Mesh::Describe() const {
   std::string text;
-  for (const auto& [axis, name] :
-       {std::pair(Axis::kTensor, "tensor"), {Axis::kData, "data"}, {Axis::kPipeline, "pipeline"}}) {
-    absl::StrAppend(&text, name, " groups:");
+  for (const Axis axis : axes()) {
+    absl::StrAppend(&text, name(axis), " groups:");
     for (const std::vector<int>& group : Groups(axis)) absl::StrAppend(&text, " {", absl::StrJoin(group, ","), "}");
     text += "\n";
   }
   return text;
-}
-
-int Mesh::Stride(Axis axis) const {
-  return std::reduce(sizes_.begin(), sizes_.begin() + static_cast<int>(axis), 1, std::multiplies());
 }
 
 std::optional<int> Mesh::Neighbour(int rank, int step) const {

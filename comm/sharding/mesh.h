@@ -1,9 +1,8 @@
-// Where each rank stands among the tensor, data and pipeline groups: rank = pp·(DP·TP) + dp·TP + tp.
+// Arranges the ranks of a job along named axes. Every mesh has three: rank = pp·(DP·TP) + dp·TP + tp.
 
 #ifndef SLUICE_COMM_SHARDING_MESH_H_
 #define SLUICE_COMM_SHARDING_MESH_H_
 
-#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -13,7 +12,7 @@
 
 namespace sluice {
 
-// From the one whose ranks are adjacent to the one whose ranks are furthest apart.
+// An axis of a mesh. These three go from adjacent ranks to the most distant ones. Mesh::Subdivide() returns others.
 enum class Axis : uint8_t { kTensor, kData, kPipeline };
 
 class Mesh {
@@ -21,8 +20,14 @@ class Mesh {
   // The pipeline takes the ranks that are left. A world size that the degrees do not divide is bad input.
   static absl::StatusOr<Mesh> Make(int world_size, int data = 1, int tensor = 1);
 
-  int world_size() const { return sizes_[0] * sizes_[1] * sizes_[2]; }
-  int size(Axis axis) const { return sizes_[static_cast<int>(axis)]; }
+  // Adds an axis whose groups are runs of `size` neighbours within the groups of `parent`, as an expert axis is within
+  // the data axis. A name that is taken, or a size that does not divide the parent's, is bad input.
+  absl::StatusOr<Axis> Subdivide(Axis parent, std::string name, int size);
+
+  std::vector<Axis> axes() const;
+  int world_size() const { return Stride(Axis::kPipeline) * size(Axis::kPipeline); }
+  int size(Axis axis) const { return axes_[static_cast<int>(axis)].size; }
+  const std::string& name(Axis axis) const { return axes_[static_cast<int>(axis)].name; }
 
   // A rank's place in its group along `axis`.
   int RankIn(Axis axis, int rank) const { return rank / Stride(axis) % size(axis); }
@@ -40,10 +45,17 @@ class Mesh {
   std::string Describe() const;
 
  private:
-  int Stride(Axis axis) const;
+  struct NamedAxis {
+    std::string name;
+    int size = 1;
+    // The difference between neighbouring global ranks.
+    int stride = 1;
+  };
+
+  int Stride(Axis axis) const { return axes_[static_cast<int>(axis)].stride; }
   std::optional<int> Neighbour(int rank, int step) const;
 
-  std::array<int, 3> sizes_ = {1, 1, 1};
+  std::vector<NamedAxis> axes_ = {{"tensor"}, {"data"}, {"pipeline"}};
 };
 
 }  // namespace sluice

@@ -4,6 +4,7 @@
 #define SLUICE_COMM_SHARDING_MESH_GROUPS_H_
 
 #include <memory>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "sluice/comm/collectives/group.h"
@@ -12,15 +13,21 @@
 namespace sluice {
 
 struct MeshGroups {
-  // Collective. The tensor and data groups come connected. Which of the pipeline's edges are used is up to the caller.
+  // Collective. All groups but the pipeline's come connected. Which of the pipeline's edges are used is up to the
+  // caller.
   static absl::StatusOr<MeshGroups> Open(Session& session, const Mesh& mesh, at::Device device,
                                          const GroupOptions& options = {});
+
+  Group& Along(Axis axis) const { return *by_axis.at(static_cast<int>(axis)); }
 
   std::shared_ptr<Group> world;
   // One that holds all ranks is the world itself.
   std::shared_ptr<Group> tensor;
   std::shared_ptr<Group> data;
   std::shared_ptr<Group> pipeline;
+  // A group for each of the mesh's axes, the three above included.
+  std::vector<std::shared_ptr<Group>> by_axis;
+  Mesh mesh;
 };
 
 }  // namespace sluice

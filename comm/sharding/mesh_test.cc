@@ -33,6 +33,17 @@ TEST(MeshTest, PlacesGiveBackTheRank) {
   }
 }
 
+TEST(MeshTest, AnAxisWithinTheDataAxisGroupsNeighbouringReplicas) {
+  ASSERT_OK_AND_ASSIGN(Mesh mesh, Mesh::Make(16, 4, 2));
+  ASSERT_OK_AND_ASSIGN(const Axis expert, mesh.Subdivide(Axis::kData, "expert", 2));
+  EXPECT_THAT(mesh.Describe(),
+              testing::EndsWith("expert groups: {0,2} {1,3} {4,6} {5,7} {8,10} {9,11} {12,14} {13,15}\n"));
+  EXPECT_EQ(mesh.world_size(), 16);
+  EXPECT_EQ(RefusalOf(mesh.Subdivide(Axis::kData, "context", 3)),
+            "the context axis of size 3 does not divide the data axis of size 4");
+  EXPECT_THAT(RefusalOf(mesh.Subdivide(expert, "data", 1)), testing::HasSubstr("already has"));
+}
+
 TEST(MeshTest, ASizeThatDoesNotDivideIsRefusedWithTheNumbers) {
   EXPECT_EQ(RefusalOf(Mesh::Make(10, 3, 2)), "a world size of 10 is not a multiple of data 3 x tensor 2 = 6");
   EXPECT_THAT(RefusalOf(Mesh::Make(4, 0)), testing::HasSubstr("at least 1"));

@@ -16,8 +16,15 @@ absl::Status Partition::Check(at::IntArrayRef shape, int ranks) const {
   return BadInput("it has only ", Count(units, "part"), " of size ", unit, " to spread over ", Count(ranks, "rank"));
 }
 
+std::vector<int64_t> Partition::ViewShape(at::IntArrayRef shape) const {
+  std::vector<int64_t> view = shape.vec();
+  view[dim] = unit;
+  view.insert(view.begin() + dim, {sections, shape[dim] / (sections * unit)});
+  return view;
+}
+
 Range Partition::RangeOf(at::IntArrayRef shape, int rank, int ranks) const {
-  const Range units = EvenPart(shape[dim] / (sections * unit), ranks, rank);
+  const Range units = shard_spec().Boxes(ViewShape(shape), ranks).value()[rank][dim + 1];
   return {units.start * unit, units.end * unit};
 }
 
@@ -40,9 +47,7 @@ void Partition::Place(const at::Tensor& part, const at::Tensor& whole, int rank,
 }
 
 absl::StatusOr<at::Tensor> Partition::Join(Group& group, const at::Tensor& local, at::IntArrayRef shape) const {
-  ShardedTensor units{local.unflatten(dim, {sections, -1, unit}), {}, ShardSpec::Along(dim + 1)};
-  units.shape = units.local.sizes().vec();
-  units.shape[dim + 1] = shape[dim] / (sections * unit);
+  const ShardedTensor units{local.unflatten(dim, {sections, -1, unit}), ViewShape(shape), shard_spec()};
   SLUICE_ASSIGN_OR_RETURN(const at::Tensor whole, Gather(group, units));
   return whole.view(shape);
 }

@@ -14,14 +14,18 @@ namespace sluice {
 
 class Group;
 
-// Dimension `dim` is made of equal sections, such as the queries, keys and values of a fused projection. Each section
-// is cut alike, between whole units such as attention heads, and as evenly as can be. A rank holds its part of each,
-// end to end. `shape` is always that of the whole.
+// A ShardSpec for a parameter that may be split only between whole units, such as attention heads. Dimension `dim` is
+// viewed as [sections, units, unit], and ShardSpec::Along() shards the units. Sections are parts that are sharded
+// alike, such as the queries, keys and values of a fused projection. `shape` is always that of the whole parameter.
 struct Partition {
   bool operator==(const Partition&) const = default;
 
   // Bad input unless it fits the shape and leaves every rank a unit. The other calls rely on this.
   absl::Status Check(at::IntArrayRef shape, int ranks) const;
+
+  // Returns the shape of the view whose units are sharded, and the ShardSpec that applies to it.
+  std::vector<int64_t> ViewShape(at::IntArrayRef shape) const;
+  ShardSpec shard_spec() const { return ShardSpec::Along(dim + 1); }
 
   // A rank's indices within each section.
   Range RangeOf(at::IntArrayRef shape, int rank, int ranks) const;

@@ -13,12 +13,17 @@
 #include "torch/csrc/autograd/autograd.h"
 #include "torch/csrc/autograd/engine.h"
 #include "torch/csrc/autograd/input_buffer.h"
+#include "torch/version.h"
 
 namespace sluice {
 namespace {
 
 namespace autograd = torch::autograd;
 using autograd::Node;
+
+// Walk relies on LibTorch's internals, so any other release than those that the tests run on gets LibTorch's own
+// engine.
+constexpr bool kTestedLibTorch = TORCH_VERSION_MAJOR == 2 && (TORCH_VERSION_MINOR == 11 || TORCH_VERSION_MINOR == 14);
 
 // Whether it needs nothing of LibTorch's engine: no stream, no hook, and no code of a user's that may call the engine.
 bool IsPlain(Node& node) {
@@ -105,7 +110,8 @@ void RunBackward(const std::vector<at::Tensor>& roots, const std::vector<at::Ten
   autograd::edge_list edges;
   edges.reserve(roots.size());
   for (const at::Tensor& root : roots) edges.push_back(autograd::impl::gradient_edge(root));
-  if (Walk walk; !autograd::AnomalyMode::is_enabled() && walk.Survey(edges)) return walk.Run(edges, gradients);
+  if (Walk walk; kTestedLibTorch && !autograd::AnomalyMode::is_enabled() && walk.Survey(edges))
+    return walk.Run(edges, gradients);
 
   c10::AutogradState& state = c10::AutogradState::get_tls_state();
   const absl::Cleanup restore = [&state, before = state.get_multithreading_enabled()] {

@@ -15,10 +15,7 @@ namespace {
 class Executor {
  public:
   Executor(const RankResources& rank, const Pass& pass)
-      : rank_(rank),
-        pass_(pass),
-        schedule_(pass.compiled.schedule),
-        finished_(rank.stages.contains(schedule_.stages() - 1) ? pass.microbatches : 0) {}
+      : rank_(rank), pass_(pass), schedule_(pass.compiled.schedule), finished_(pass.microbatches) {}
 
   absl::StatusOr<std::vector<Stage::Result>> Run() {
     for (const Instruction& instruction : pass_.compiled.programs[rank_.communicator.rank()]) {
@@ -103,18 +100,25 @@ class Executor {
     const Action& next = schedule_.actions[rank_.communicator.rank()][next_action_];
     const bool needed_next = next.stage == action.stage && next.microbatch == action.microbatch;
     if (action.stage == 0) operand = pass_.prefetcher.Get(action.microbatch).input;
+    const Microbatch& on_host = pass_.prefetcher.OnHost(action.microbatch);
     Stage::Work work{std::move(operand),
                      last ? pass_.prefetcher.Get(action.microbatch).target : Value(),
                      pass_.random_key(action.microbatch),
                      pass_.recompute[action.stage] && !needed_next,
                      pass_.loss_scale,
-                     last ? pass_.prefetcher.HostTarget(action.microbatch) : Value()};
+                     last ? on_host.target : Value(),
+                     on_host.side_inputs.empty() ? SideInputs() : pass_.prefetcher.Get(action.microbatch).side_inputs,
+                     on_host.side_inputs,
+                     pass_.auxiliary_scales};
+    if (pass_.forward_only && !pass_.forward_only->sequences.empty())
+      work.sequence = pass_.forward_only->sequences[action.microbatch];
     SLUICE_ASSIGN_OR_RETURN(Stage::Result result, pass_.forward_only
                                                       ? stage.Evaluate(std::move(work), pass_.forward_only->loss)
                                                       : stage.Forward(action.microbatch, std::move(work)));
+    Stage::Result& finished = finished_[action.microbatch];
+    if (result.terms.defined()) finished.AddTerms(result.terms);
     if (!last) return std::move(result.output);
-    if (pass_.forward_only && !pass_.forward_only->outputs) result.output = Value();
-    finished_[action.microbatch] = std::move(result);
+    if (!pass_.forward_only || pass_.forward_only->outputs) finished.output = std::move(result.output);
     return Value();
   }
 
@@ -141,7 +145,7 @@ class Executor {
   const Schedule& schedule_;
   // The results that this rank has computed or is receiving, by their producer's slot, until they are used or sent.
   std::map<size_t, PendingValue> results_;
-  // The last stage's, by microbatch.
+  // By microbatch.
   std::vector<Stage::Result> finished_;
   // In this rank's list.
   size_t next_action_ = 0;

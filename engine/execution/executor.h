@@ -44,10 +44,11 @@ struct Pass {
   std::optional<ForwardOptions> forward_only;
   // As in Stage::Work.
   double loss_scale = 1;
+  std::map<std::string, double> auxiliary_scales;
 };
 
-// Takes a batch through the rank's stages, and returns the last stage's results if it has that. On return the rank's
-// sends are flushed.
+// Takes a batch through the rank's stages, and returns a result for each microbatch: the terms that this rank's stages
+// have added, and the last stage's output if the rank has that. On return the rank's sends are flushed.
 absl::StatusOr<std::vector<Stage::Result>> Execute(const RankResources& rank, const Pass& pass);
 
 }  // namespace sluice

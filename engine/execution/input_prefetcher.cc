@@ -13,11 +13,12 @@ void InputPrefetcher::Load(const Batch& batch, bool inputs, bool targets) {
   if (!device_.is_cpu() && !stream_)
     stream_ = c10::impl::VirtualGuardImpl(device_.type()).getStreamFromGlobalPool(device_);
   Clear();
+  host_batch_ = batch;
   const auto upload = std::bind_front(&InputPrefetcher::CopyToDevice, this);
   for (const Microbatch& data : batch) {
     batch_.push_back(
         {inputs ? MapTensors(data.input, upload) : Value(), targets ? MapTensors(data.target, upload) : Value()});
-    host_targets_.push_back(data.target);
+    for (const auto& [name, value] : data.side_inputs) batch_.back().side_inputs[name] = MapTensors(value, upload);
     if (stream_) arrivals_.emplace_back(device_.type()).record(*stream_);
   }
 }
@@ -35,13 +36,14 @@ const Microbatch& InputPrefetcher::Get(int index) {
   if (!stream_) return data;
   const c10::Stream current = CurrentStream(device_);
   arrivals_[index].block(current);
-  for (const Value* part : {&data.input, &data.target}) KeepFromAllocator(TensorsOf(*part), current);
+  for (const Value* part : {&data.input, &data.target}) RecordStream(TensorsOf(*part), current);
+  for (const auto& [name, value] : data.side_inputs) RecordStream(TensorsOf(value), current);
   return data;
 }
 
 void InputPrefetcher::Clear() {
   batch_.clear();
-  host_targets_.clear();
+  host_batch_.clear();
   arrivals_.clear();
 }
 

@@ -21,8 +21,8 @@ class InputPrefetcher {
   void Load(const Batch& batch, bool inputs, bool targets);
   // A copy of a microbatch of that batch, without autograd history and ready for the current stream.
   const Microbatch& Get(int index);
-  // The caller's own target, which is valid until Clear().
-  const Value& HostTarget(int index) const { return host_targets_[index]; }
+  // The microbatch as the caller gave it, which is valid until Clear().
+  const Microbatch& OnHost(int index) const { return host_batch_[index]; }
   void Clear();
 
  private:
@@ -31,7 +31,7 @@ class InputPrefetcher {
   const at::Device device_;
   std::optional<c10::Stream> stream_;
   Batch batch_;
-  std::vector<Value> host_targets_;
+  Batch host_batch_;
   std::vector<c10::Event> arrivals_;
 };
 

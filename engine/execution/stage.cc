@@ -4,6 +4,7 @@
 
 #include "ATen/ops/full_like.h"
 #include "ATen/ops/stack.h"
+#include "ATen/ops/zeros.h"
 #include "c10/core/GradMode.h"
 #include "sluice/base/hash.h"
 #include "sluice/base/status.h"
@@ -27,16 +28,16 @@ Value AsLeaves(const Value& value) {
 
 }  // namespace
 
-Stage::Stage(std::vector<NamedLayer> layers, Loss loss, Metrics metrics, at::Device device, Group* tensor_group,
+Stage::Stage(std::vector<BuiltLayer> layers, LossTable losses, bool last, at::Device device, Group* tensor_group,
              Precision precision)
     : layers_(std::move(layers)),
-      loss_(std::move(loss)),
-      metrics_(std::move(metrics)),
+      losses_(std::move(losses)),
+      last_(last),
       device_(device),
       tensor_group_(tensor_group),
       precision_(precision) {}
 
-absl::StatusOr<Stage::Result> Stage::RunLayers(InFlightMicrobatch& flight, const Value& input, Mode mode) const {
+absl::StatusOr<Stage::Result> Stage::RunLayers(InFlightMicrobatch& flight, const Value& input, Mode mode) {
   const bool keeps_graph = mode == Mode::kTrain || mode == Mode::kRecompute;
   const bool training = keeps_graph || mode == Mode::kBeforeRecompute;
   // Also for a pass whose graph is dropped: without it, some operations choose other kernels.
@@ -45,16 +46,22 @@ absl::StatusOr<Stage::Result> Stage::RunLayers(InFlightMicrobatch& flight, const
   RandomScope random(device_);
   LayerContext context{.weight_gradients = flight.weight_gradients,
                        .tensor_group = tensor_group_,
-                       .target = loss_ ? &flight.work.target : nullptr,
+                       .target = last_ ? &flight.work.target : nullptr,
                        .training = training,
                        .precision = precision_.matmul,
                        .residual_precision = precision_.residual,
-                       .host_target = loss_ ? &flight.work.host_target : nullptr,
-                       .loss_gradient = keeps_graph ? std::optional(flight.work.loss_scale) : std::nullopt};
+                       .host_target = last_ ? &flight.work.host_target : nullptr,
+                       .loss_gradient = keeps_graph ? std::optional(flight.work.loss_scale) : std::nullopt,
+                       .microbatch_key = flight.work.random_key,
+                       .side_inputs = &flight.work.side_inputs,
+                       .host_side_inputs = &flight.work.host_side_inputs};
+  LayerState* state = nullptr;
+  if (flight.work.sequence) state = states_.try_emplace(*flight.work.sequence, layers_.size()).first->second.data();
   Value value = CrossBoundary(input, [] {});
-  for (const NamedLayer& named : layers_) {
+  for (const BuiltLayer& named : layers_) {
     context.random_key = HashText(flight.work.random_key, named.name);
     random.Seed(context.random_key);
+    if (state != nullptr) context.decoding = state++;
     context.ends_stage = &named == &layers_.back();
     const absl::Status status = CatchExceptions([&] {
       value = CrossBoundary(named.layer(value, context), [&flight, index = named.index, last = layers_.back().index] {
@@ -65,32 +72,50 @@ absl::StatusOr<Stage::Result> Stage::RunLayers(InFlightMicrobatch& flight, const
     });
     if (!status.ok()) return WithContext(status, "layer " + named.name);
   }
-  if (!loss_ || mode == Mode::kOutputOnly) {
-    flight.roots = TensorsOf(value);
-    return Result{AsLeaves(value)};
-  }
+  if (!last_) flight.outputs = TensorsOf(value);
+  if (mode == Mode::kOutputOnly || (!last_ && context.added_terms.empty())) return Result{AsLeaves(value)};
   SLUICE_ASSIGN_OR_RETURN(const at::Tensor terms, Score(flight, value, context, mode));
-  return Result{training ? Value() : value, terms};
+  return Result{!last_ ? AsLeaves(value) : training ? Value() : value, terms};
 }
 
 absl::StatusOr<at::Tensor> Stage::Score(InFlightMicrobatch& flight, const Value& output, LayerContext& context,
                                         Mode mode) const {
-  std::vector<at::Tensor> numbers;
-  const auto add = [&](const Loss& loss) {
+  std::vector<at::Tensor> numbers(losses_.size());
+  const auto add = [&](int64_t place, const at::Tensor& term) {
+    TORCH_CHECK(term.defined() && term.numel() == 1, "its sum and weight must be scalar tensors");
+    const at::Tensor number = term.detach().reshape({}).to(device_, at::kDouble, /*non_blocking=*/true);
+    numbers[place] = numbers[place].defined() ? numbers[place].add(number) : number;
+  };
+  const auto compute = [&](int64_t place, const Loss& loss) {
     return CatchExceptions([&] {
       const LossTerms terms = loss(output, flight.work.target, context);
-      if (numbers.empty()) flight.roots = {terms.sum};
-      for (const at::Tensor& term : {terms.sum, terms.weight}) {
-        TORCH_CHECK(term.defined() && term.numel() == 1, "its sum and weight must be scalar tensors");
-        numbers.push_back(term.detach().reshape({}).to(device_, at::kDouble, /*non_blocking=*/true));
-      }
+      add(place, terms.sum);
+      add(place + 1, terms.weight);
+      if (place == 0) flight.losses.emplace_back(terms.sum, 1);
       return absl::OkStatus();
     });
   };
-  SLUICE_RETURN_IF_ERROR(WithContext(add(loss_), "the loss"));
+  if (last_) SLUICE_RETURN_IF_ERROR(WithContext(compute(0, losses_.loss()), "the loss"));
+  for (const auto& [name, terms] : context.added_terms) {
+    const absl::Status status = CatchExceptions([&] {
+      const bool is_loss = !terms.weight.defined();
+      const int64_t place = losses_.PlaceOf(name, is_loss);
+      add(place, terms.sum);
+      if (!is_loss) add(place + 1, terms.weight);
+      if (is_loss)
+        flight.losses.emplace_back(terms.sum, flight.work.auxiliary_scales.try_emplace(name, 1).first->second);
+      return absl::OkStatus();
+    });
+    if (!status.ok()) return WithContext(status, "the term " + name);
+  }
   if (mode == Mode::kRecompute) return at::Tensor();
   const c10::NoGradGuard no_graph;
-  for (const auto& [name, metric] : metrics_) SLUICE_RETURN_IF_ERROR(WithContext(add(metric), "the metric " + name));
+  for (int64_t place = 0; const auto& [name, metric] : losses_.metrics()) {
+    if (last_) SLUICE_RETURN_IF_ERROR(WithContext(compute(place += 2, metric), "the metric " + name));
+  }
+  for (at::Tensor& number : numbers) {
+    if (!number.defined()) number = at::zeros({}, at::device(device_).dtype(at::kDouble));
+  }
   return at::stack(numbers);
 }
 
@@ -106,7 +131,7 @@ absl::Status Stage::Blaming(const InFlightMicrobatch& flight, absl::FunctionRef<
 
 std::vector<at::Tensor> Stage::ExchangeBuffers(const std::vector<at::Tensor>& values) const {
   std::vector<at::Tensor> copies;
-  for (const NamedLayer& named : layers_) {
+  for (const BuiltLayer& named : layers_) {
     for (const Parameter* buffer : named.buffers) {
       // Out of autograd's sight, since other microbatches' graphs may hold it.
       const at::Tensor data = buffer->value.variable_data();
@@ -127,11 +152,12 @@ absl::StatusOr<Stage::Result> Stage::Forward(int microbatch, Work work) {
     return tensor.detach().clone().requires_grad_(tensor.requires_grad());
   });
   absl::StatusOr<Result> result = RunLayers(flight, copy, Mode::kBeforeRecompute);
-  flight.roots.clear();
+  flight.outputs.clear();
+  flight.losses.clear();
   return result;
 }
 
-absl::StatusOr<Stage::Result> Stage::Evaluate(Work work, bool scored) const {
+absl::StatusOr<Stage::Result> Stage::Evaluate(Work work, bool scored) {
   InFlightMicrobatch flight{std::move(work)};
   return RunLayers(flight, flight.work.input, scored ? Mode::kEvaluate : Mode::kOutputOnly);
 }
@@ -146,16 +172,20 @@ absl::StatusOr<Value> Stage::Backward(int microbatch, const Value& gradient, boo
   }
   std::vector<at::Tensor> roots;
   std::vector<at::Tensor> gradients;
-  for (size_t i = 0; i < flight.roots.size(); ++i) {
-    const Value given =
-        loss_ ? Value(at::full_like(flight.roots[i], flight.work.loss_scale)) : gradient.toTupleRef().elements().at(i);
-    if (given.isNone() || !flight.roots[i].requires_grad()) continue;
-    roots.push_back(flight.roots[i]);
+  for (size_t i = 0; i < flight.outputs.size(); ++i) {
+    const Value& given = gradient.toTupleRef().elements().at(i);
+    if (given.isNone() || !flight.outputs[i].requires_grad()) continue;
+    roots.push_back(flight.outputs[i]);
     gradients.push_back(given.toTensor());
+  }
+  for (const auto& [sum, scale] : flight.losses) {
+    if (!sum.requires_grad()) continue;
+    roots.push_back(sum);
+    gradients.push_back(at::full_like(sum, scale * flight.work.loss_scale));
   }
   if (defer_weights) flight.weight_gradients.Hold();
   // One call over all outputs, so that gradients meet in the order that they would without the cut.
-  flight.weight_gradients.set_layer(loss_ ? kLoss : layers_.back().index);
+  flight.weight_gradients.set_layer(last_ ? kLoss : layers_.back().index);
   if (!roots.empty()) SLUICE_RETURN_IF_ERROR(Blaming(flight, [&] { RunBackward(roots, gradients); }));
   flight.Reach(first_layer());
   if (flight.work.recompute) ExchangeBuffers(std::exchange(flight.buffers, {}));
@@ -164,7 +194,8 @@ absl::StatusOr<Value> Stage::Backward(int microbatch, const Value& gradient, boo
   for (const at::Tensor& input : TensorsOf(flight.work.input))
     results.push_back(input.grad().defined() ? Value(input.grad()) : Value());
   flight.work = {};
-  flight.roots.clear();
+  flight.outputs.clear();
+  flight.losses.clear();
   if (!defer_weights) flights_.erase(microbatch);
   return Value(c10::ivalue::Tuple::create(std::move(results)));
 }

@@ -4,10 +4,12 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "sluice/engine/execution/loss_table.h"
 #include "sluice/engine/precision.h"
 #include "sluice/nn/layer.h"
 
@@ -17,14 +19,6 @@ namespace sluice {
 // the value that it belongs to. An exception in a layer, the loss or a metric becomes a failure that names it.
 class Stage {
  public:
-  struct NamedLayer {
-    std::string name;
-    Layer layer;
-    // In the model.
-    int index = 0;
-    std::vector<const Parameter*> buffers;
-  };
-
   struct Work {
     // The first stage's data, or the previous stage's output.
     Value input;
@@ -38,20 +32,28 @@ class Stage {
     double loss_scale = 1;
     // As in LayerContext.
     Value host_target;
+    SideInputs side_inputs;
+    SideInputs host_side_inputs;
+    // The gradient of each auxiliary loss's sum, before the loss scale. One that is missing gets 1.
+    std::map<std::string, double> auxiliary_scales;
+    // For Evaluate(): the sequence whose state the layers get.
+    std::optional<int64_t> sequence;
   };
 
   struct Result {
+    void AddTerms(const at::Tensor& more) { terms = terms.defined() ? terms.add(more) : more; }
+
     // None from the last stage in training.
     Value output;
-    // From the last stage, as doubles: the sum and the weight of the loss, and then of each metric.
+    // This stage's share of the terms of the LossTable. Undefined if it has added nothing.
     at::Tensor terms;
   };
 
   // Told that a layer, and those after it in the stage, have added a microbatch's gradients to their parameters.
   using LayerListener = std::function<void(int layer)>;
 
-  // Only the last stage has a `loss` and `metrics`. `tensor_group` is as in LayerContext.
-  Stage(std::vector<NamedLayer> layers, Loss loss, Metrics metrics, at::Device device, Group* tensor_group,
+  // Only the `last` stage computes the main loss and Model::metrics. `tensor_group` is null without tensor parallelism.
+  Stage(std::vector<BuiltLayer> layers, LossTable losses, bool last, at::Device device, Group* tensor_group,
         Precision precision);
 
   int first_layer() const { return layers_[0].index; }
@@ -60,7 +62,8 @@ class Stage {
   absl::StatusOr<Result> Forward(int microbatch, Work work);
 
   // A forward pass outside training, which keeps nothing. Without `scored` it has no terms.
-  absl::StatusOr<Result> Evaluate(Work work, bool scored) const;
+  absl::StatusOr<Result> Evaluate(Work work, bool scored);
+  void EndSequence(int64_t sequence) { states_.erase(sequence); }
   // B, or with `defer_weights` I. Returns the input's gradient. The last stage ignores `gradient`.
   // `listener`, if there is one, is told during B or W, and last of the stage's first layer.
   absl::StatusOr<Value> Backward(int microbatch, const Value& gradient, bool defer_weights, LayerListener listener);
@@ -70,8 +73,9 @@ class Stage {
  private:
   struct InFlightMicrobatch {
     Work work;
-    // Where its graph ends.
-    std::vector<at::Tensor> roots;
+    // Where its graph ends: the outputs that go to the next stage, and the sums of losses with the gradient of each.
+    std::vector<at::Tensor> outputs;
+    std::vector<std::pair<at::Tensor, double>> losses;
     // For recompute: what the buffers held before the forward pass.
     std::vector<at::Tensor> buffers;
     WeightGradientQueue weight_gradients;
@@ -85,7 +89,7 @@ class Stage {
   // kBeforeRecompute is a training pass whose graph is dropped, and kRecompute the pass that repeats it.
   enum class Mode : uint8_t { kTrain, kBeforeRecompute, kRecompute, kEvaluate, kOutputOnly };
 
-  absl::StatusOr<Result> RunLayers(InFlightMicrobatch& flight, const Value& input, Mode mode) const;
+  absl::StatusOr<Result> RunLayers(InFlightMicrobatch& flight, const Value& input, Mode mode);
   absl::StatusOr<at::Tensor> Score(InFlightMicrobatch& flight, const Value& output, LayerContext& context,
                                    Mode mode) const;
   // Runs part of a backward pass, and blames a failure on the layer that it had reached.
@@ -93,13 +97,15 @@ class Stage {
   // Returns copies of the buffers, after which it sets them to `values` unless there are none.
   std::vector<at::Tensor> ExchangeBuffers(const std::vector<at::Tensor>& values) const;
 
-  const std::vector<NamedLayer> layers_;
-  const Loss loss_;
-  const Metrics metrics_;
+  const std::vector<BuiltLayer> layers_;
+  const LossTable losses_;
+  const bool last_;
   const at::Device device_;
   Group* const tensor_group_;
   const Precision precision_;
   std::map<int, InFlightMicrobatch> flights_;
+  // By sequence, and then by layer.
+  std::map<int64_t, std::vector<LayerState>> states_;
 };
 
 }  // namespace sluice

@@ -159,7 +159,7 @@ class Search {
     const Schedule& schedule = ready_made_[index];
     const auto under = [&](std::optional<int> cap) {
       layout.max_outstanding = cap;
-      const Schedule fitted = cap ? FitToCap(schedule, *cap, layout.costs.times) : schedule;
+      const Schedule fitted = cap ? FitToLimiter(schedule, *cap, layout.costs.times) : schedule;
       return Record(index, layout, fitted, Simulate(fitted, layout.costs.times).value().makespan).fits;
     };
     if (under(options_.max_outstanding)) return;

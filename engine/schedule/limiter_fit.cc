@@ -102,7 +102,7 @@ class ListScheduler {
 
 }  // namespace
 
-Schedule FitToCap(const Schedule& schedule, int max_outstanding, const Costs& costs) {
+Schedule FitToLimiter(const Schedule& schedule, int max_outstanding, const Costs& costs) {
   CHECK_GE(max_outstanding, 1);
   if (std::ranges::max(PeakOutstandingByStage(schedule)) <= max_outstanding) return schedule;
   return ListScheduler(schedule, max_outstanding, costs).Run();

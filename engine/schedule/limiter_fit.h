@@ -14,7 +14,7 @@ namespace sluice {
 // The method is list scheduling in simulated time: an idle rank takes the first action of its list that is ready, next
 // in microbatch order and under the cap. The result cannot deadlock, because the oldest unfinished microbatch always
 // has such an action. Merely delaying forward passes, or shortening the warm-up, could deadlock.
-Schedule FitToCap(const Schedule& schedule, int max_outstanding, const Costs& costs);
+Schedule FitToLimiter(const Schedule& schedule, int max_outstanding, const Costs& costs);
 
 }  // namespace sluice
 

@@ -9,6 +9,7 @@
 #include "c10/core/DeviceGuard.h"
 #include "c10/core/GradMode.h"
 #include "sluice/base/hash.h"
+#include "sluice/engine/execution/loss_table.h"
 #include "sluice/nn/backend/reference_scope.h"
 #include "sluice/nn/random.h"
 
@@ -27,16 +28,17 @@ MeanLoss ReferenceLoss(Session& session, const Model& model, const TensorsByName
   const absl::Cleanup give_back = [&] {
     for (Parameter& parameter : parameters) parameter.GiveBack();
   };
-  std::vector<Layer> layers;
-  for (const LayerSpec& spec : model.layers) {
-    session.Work("the building of the reference's layer " + spec.name);
-    layers.push_back(spec.Build(static_cast<int>(layers.size()), device, seed, parameters));
-  }
+  session.Work("the building of the reference model");
+  const std::vector<BuiltLayer> layers =
+      model.Build(0, static_cast<int>(model.layers.size()), device, seed, parameters);
   for (Parameter& parameter : parameters) {
     parameter.Bind(upload(weights.at(parameter.spec.name)));
     if (parameter.spec.trainable) parameter.value.mutable_grad() = parameter.gradient = at::zeros_like(parameter.value);
   }
 
+  const LossTable table(model);
+  const std::map<std::string, double> scales = table.GradientScales(
+      table.KnownWeights(batch, /*from_inputs=*/true, /*from_targets=*/true), LossReduction::kMean);
   double sum = 0;
   double weight = 0;
   RandomScope random(device);
@@ -44,16 +46,26 @@ MeanLoss ReferenceLoss(Session& session, const Model& model, const TensorsByName
     session.Work(absl::StrCat("the reference's pass over microbatch ", position));
     Value value = MapTensors(batch[position].input, upload);
     const Value target = MapTensors(batch[position].target, upload);
+    SideInputs side_inputs;
+    for (const auto& [name, given] : batch[position].side_inputs) side_inputs[name] = MapTensors(given, upload);
     WeightGradientQueue at_once;
-    LayerContext context{.weight_gradients = at_once, .target = &target};
-    for (size_t i = 0; i < layers.size(); ++i) {
-      context.random_key = HashText(MicrobatchKey(seed, 0, position), model.layers[i].name);
+    LayerContext context{.weight_gradients = at_once,
+                         .target = &target,
+                         .microbatch_key = MicrobatchKey(seed, 0, position),
+                         .side_inputs = &side_inputs,
+                         .host_side_inputs = &batch[position].side_inputs};
+    for (const BuiltLayer& layer : layers) {
+      context.random_key = HashText(context.microbatch_key, layer.name);
       random.Seed(context.random_key);
       // Dropout draws in the order of memory.
-      value = layers[i](MapTensors(value, [](const at::Tensor& tensor) { return tensor.contiguous(); }), context);
+      value = layer.layer(MapTensors(value, [](const at::Tensor& tensor) { return tensor.contiguous(); }), context);
     }
     const LossTerms terms = model.loss(value, target, context);
-    if (terms.sum.requires_grad()) terms.sum.backward();
+    at::Tensor total = terms.sum;
+    for (const auto& [name, added] : context.added_terms) {
+      if (!added.weight.defined()) total = total.add(added.sum.reshape({}), scales.at(name));
+    }
+    if (total.requires_grad()) total.backward();
     sum += terms.sum.item<double>();
     weight += terms.weight.item<double>();
   }

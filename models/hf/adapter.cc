@@ -34,7 +34,7 @@ absl::Status Adapter::Check(const LanguageModel& model) {
   return absl::OkStatus();
 }
 
-void Adapter::FoldInto(const std::string& name, const at::Tensor& weight) const {
+void Adapter::MergeInto(const std::string& name, const at::Tensor& weight) const {
   const std::string module = absl::StrCat(Lora::kFilePrefix, absl::StripSuffix(name, ".weight"));
   if (!file_.entries().contains(module + Lora::kA)) return;
   const auto read = [&](const char* suffix) {

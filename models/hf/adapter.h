@@ -19,10 +19,10 @@ class Adapter {
 
   const Lora& lora() const { return lora_; }
   // Returns bad input unless each of the adapter's tensors matches a LoRA parameter of `model` in name and shape, and
-  // comes as an A and B pair. Check() must succeed before FoldInto() is called.
+  // comes as an A and B pair. Check() must succeed before MergeInto() is called.
   absl::Status Check(const LanguageModel& model);
   // Merges the LoRA update for the parameter `name` into `weight`, in place. Does nothing if the adapter has none.
-  void FoldInto(const std::string& name, const at::Tensor& weight) const;
+  void MergeInto(const std::string& name, const at::Tensor& weight) const;
 
  private:
   Lora lora_;

@@ -34,7 +34,7 @@ int Report(Transfer* transfer, curl_off_t total, curl_off_t done, curl_off_t /*t
 // Finds the CA certificate bundle. libcurl's own default is a path in the environment that it was built for.
 std::optional<std::string> CaBundlePath() {
   for (const char* name : {"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"}) {
-    if (std::optional<std::string> given = Variable(name)) return given;
+    if (std::optional<std::string> given = GetEnv(name)) return given;
   }
   for (const char* path :
        {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"}) {

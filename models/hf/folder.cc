@@ -5,28 +5,12 @@
 
 #include "sluice/base/json.h"
 #include "sluice/base/status.h"
-#include "sluice/models/gpt2.h"
+#include "sluice/models/families.h"
 #include "sluice/models/hf/files.h"
 #include "sluice/models/hf/hub.h"
-#include "sluice/models/llama.h"
 
 namespace sluice {
 namespace {
-
-absl::StatusOr<LanguageModel> Describe(const Json& json, std::optional<double> dropout) {
-  constexpr char kTypes[] = "gpt2, llama, mistral, qwen2 and qwen3";
-  const Json type = json.value("model_type", Json());
-  if (type.is_null()) return BadInput("model_type is missing; the supported ones are ", kTypes);
-  if (type == "llama" || type == "mistral" || type == "qwen2" || type == "qwen3") {
-    SLUICE_ASSIGN_OR_RETURN(LlamaConfig config, LlamaConfig::Parse(json));
-    config.attention_dropout = dropout.value_or(config.attention_dropout);
-    return Llama(config);
-  }
-  if (type != "gpt2") return BadInput("the model_type ", type.dump(), " is not supported; only ", kTypes, " are");
-  SLUICE_ASSIGN_OR_RETURN(Gpt2Config config, Gpt2Config::Parse(json));
-  if (dropout) config.embedding_dropout = config.attention_dropout = config.residual_dropout = *dropout;
-  return Gpt2(config);
-}
 
 constexpr char kGenerationFile[] = "generation_config.json";
 
@@ -53,7 +37,7 @@ absl::StatusOr<HfFolder> HfFolder::Open(const std::filesystem::path& name, const
   if (exists(path / Lora::kConfigFile, ignored) && !exists(path / "config.json", ignored))
     return BadInput(path.string(), ": holds an adapter, not a model; use `sluice export --lora merged`");
   SLUICE_ASSIGN_OR_RETURN(const Json json, ReadJsonObject(path / "config.json"));
-  absl::StatusOr<LanguageModel> model = Describe(json, options.dropout);
+  absl::StatusOr<LanguageModel> model = DescribeModel(json, options.dropout);
   if (!model.ok()) return WithContext(model.status(), (path / "config.json").string());
   HfFolder folder;
   folder.path_ = path;

@@ -36,7 +36,7 @@ std::string ReadTrimmed(const fs::path& file) {
   return std::string(absl::StripAsciiWhitespace(ReadFile(file, 4096).value_or("")));
 }
 
-fs::path Home() { return Variable("HF_HOME").value_or(CacheHome() / "huggingface"); }
+fs::path Home() { return GetEnv("HF_HOME").value_or(CacheHome() / "huggingface"); }
 
 // One model's folder in the Hugging Face cache. refs/REVISION holds a commit hash, snapshots/COMMIT has that commit's
 // files, and .no_exist/COMMIT marks the files that the commit is known to lack.
@@ -45,7 +45,7 @@ class Repository {
   Repository(const std::string& given, bool weights) : weights_(weights) {
     std::tie(name_, revision_) = std::pair<std::string, std::string>(absl::StrSplit(given, '@'));
     if (revision_.empty()) revision_ = "main";
-    folder_ = fs::path(Variable("HF_HUB_CACHE").value_or(Home() / "hub")) /
+    folder_ = fs::path(GetEnv("HF_HUB_CACHE").value_or(Home() / "hub")) /
               ("models--" + absl::StrReplaceAll(name_, {{"/", "--"}}));
     commit_ = IsCommit(revision_) ? revision_ : ReadTrimmed(folder_ / "refs" / revision_);
   }
@@ -93,9 +93,9 @@ class Repository {
  private:
   absl::Status Get(const std::string& path, const std::string& label,
                    const std::function<absl::Status(std::string_view)>& sink) const {
-    const std::string endpoint = Variable("HF_ENDPOINT").value_or("https://huggingface.co");
+    const std::string endpoint = GetEnv("HF_ENDPOINT").value_or("https://huggingface.co");
     return Download(absl::StrCat(absl::StripSuffix(endpoint, "/"), path),
-                    Variable("HF_TOKEN").value_or(ReadTrimmed(Home() / "token")), label, sink);
+                    GetEnv("HF_TOKEN").value_or(ReadTrimmed(Home() / "token")), label, sink);
   }
 
   // Asks the Hub to resolve the revision to `commit_`, and returns the names of that commit's files. A model that is
@@ -109,7 +109,7 @@ class Repository {
                                }));
     absl::StatusOr<Json> json = ParseJsonObject(text);
     if (!json.ok() || !(*json)["sha"].is_string() || !IsCommit((*json)["sha"]))
-      return absl::UnavailableError("the hub's answer names no commit");
+      return absl::UnavailableError("the Hugging Face Hub's response has no commit hash; check HF_ENDPOINT");
     commit_ = (*json)["sha"];
     std::set<std::string> names;
     for (Json& file : (*json)["siblings"]) {
@@ -120,7 +120,7 @@ class Repository {
 
   absl::Status Fetch(const std::string& name) const {
     if (Exists(snapshot() / name)) return absl::OkStatus();
-    return WriteWhole(snapshot() / name, [&](const fs::path& partial) -> absl::Status {
+    return CreateAtomically(snapshot() / name, [&](const fs::path& partial) -> absl::Status {
       SLUICE_ASSIGN_OR_RETURN(OutputFile file, OutputFile::Create(partial));
       SLUICE_RETURN_IF_ERROR(Get(absl::StrCat("/", name_, "/resolve/", commit_, "/", name), "Downloading " + name,
                                  [&](std::string_view piece) { return file.Append(piece); }));
@@ -140,7 +140,7 @@ class Repository {
 absl::StatusOr<fs::path> FindHubModel(const std::string& name, bool weights) {
   Repository repository(name, weights);
   const bool cached = repository.HasModel();
-  const std::string offline = absl::AsciiStrToLower(Variable("HF_HUB_OFFLINE").value_or("0"));
+  const std::string offline = absl::AsciiStrToLower(GetEnv("HF_HUB_OFFLINE").value_or("0"));
   if (offline == "1" || offline == "true" || offline == "yes" || offline == "on") {
     if (!cached)
       return BadInput(name, ": no such folder, nor a model in the Hugging Face cache, and HF_HUB_OFFLINE is set");
@@ -149,7 +149,8 @@ absl::StatusOr<fs::path> FindHubModel(const std::string& name, bool weights) {
     if (absl::IsNotFound(status) && !cached)
       return BadInput(name, ": no such folder, nor a model on the hub; one that is private or gated needs HF_TOKEN (",
                       status.message(), ")");
-    if (!cached) SLUICE_RETURN_IF_ERROR(WithContext(status, name + " is no folder, and not in the Hugging Face cache"));
+    if (!cached)
+      SLUICE_RETURN_IF_ERROR(WithContext(status, name + " is not a local folder, and not in the Hugging Face cache"));
   }
   return repository.snapshot();
 }

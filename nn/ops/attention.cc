@@ -55,6 +55,7 @@ at::Tensor ReferenceAttention(LayerContext& context, const Qkv& input, const Att
     Tensors& memory = context.decoding->memory;
     for (size_t i = 0; i < memory.size(); ++i) seen[i] = at::cat({memory[i], seen[i]}, 1);
     memory = seen;
+    context.decoding->position += input.queries.size(1);
   }
   const std::optional<at::Tensor> mask = MaskFor(spec, input.queries, seen[0].size(1));
   // The memory-efficient kernel does not take grouped keys and values.
@@ -126,7 +127,8 @@ at::Tensor SelfAttention(LayerContext& context, const at::Tensor& qkv, const Att
               "the documents do not fill the one row of an input of ", qkv.sizes());
   TORCH_CHECK(!spec.rope_table.defined() ||
                   (spec.rope_table.device() == qkv.device() && spec.rope_table.size(1) == spec.head_dim &&
-                   spec.rope_table.size(0) >= (spec.documents ? spec.documents->longest : qkv.size(1))),
+                   (spec.positions.defined() ||
+                    spec.rope_table.size(0) >= (spec.documents ? spec.documents->longest : qkv.size(1)))),
               "the rotary embedding's table does not fit an input of ", qkv.sizes());
   const kernels::Kernels* backend = context.decoding == nullptr ? KernelsFor(qkv) : nullptr;
   if (backend != nullptr && (!Rotates(spec) || SuitsRopeKernel(qkv, spec))) {

@@ -23,6 +23,9 @@ struct Documents {
 };
 
 struct AttentionSpec {
+  // Each token's position for the rotary embedding, unless those are the usual ones.
+  at::Tensor TokenPositions() const { return positions.defined() || !documents ? positions : documents->positions; }
+
   int64_t head_dim;
   // The query heads that share each key and value head.
   int64_t group_size = 1;
@@ -39,6 +42,9 @@ struct AttentionSpec {
   double norm_epsilon = 0;
   // For a batch of one row.
   std::optional<Documents> documents;
+  // int32 [batch * length] on the device, within the table. Undefined: positions count from the start of a document or
+  // row.
+  at::Tensor positions;
 };
 
 // Each is [batch, length, heads, head_dim]. Its tokens are evenly spaced, and each token's heads are contiguous.

@@ -24,7 +24,7 @@ kernels::Rope MakeArgs(const Qkv& input, const AttentionSpec& spec, const Qkv& g
                      .backward = gradient.queries.defined(),
                      .tokens = queries.size(0) * queries.size(1),
                      .head_dim = spec.head_dim,
-                     .positions = spec.documents ? Address<int32_t>(spec.documents->positions) : nullptr,
+                     .positions = Address<int32_t>(spec.TokenPositions()),
                      .length = queries.size(1),
                      .epsilon = static_cast<float>(spec.norm_epsilon)};
   const std::array<const Parameter*, 3> norms = {spec.query_norm, spec.key_norm, nullptr};
@@ -65,9 +65,11 @@ Qkv ReferenceRope(const LayerContext& context, const Qkv& input, const Attention
                        : ReferenceRmsNorm(heads, EnterShards(context.tensor_group, norm->value), spec.norm_epsilon);
     if (spec.rope_table.defined()) {
       const int64_t first = context.decoding == nullptr ? 0 : context.decoding->position;
-      const at::Tensor rows = spec.documents ? spec.rope_table.index_select(0, spec.documents->positions)
-                                             : spec.rope_table.narrow(0, first, x.size(1));
-      const std::vector<at::Tensor> factors = rows.unsqueeze(1).chunk(2, -1);
+      const at::Tensor positions = spec.TokenPositions();
+      const at::Tensor rows = positions.defined()
+                                  ? spec.rope_table.index_select(0, positions).view({x.size(0), x.size(1), -1})
+                                  : spec.rope_table.narrow(0, first, x.size(1));
+      const std::vector<at::Tensor> factors = rows.unsqueeze(-2).chunk(2, -1);
       const std::vector<at::Tensor> halves = x.chunk(2, -1);
       x = at::cat({halves[0].mul(factors[0]).sub(halves[1].mul(factors[1])),
                    halves[1].mul(factors[0]).add(halves[0].mul(factors[1]))},

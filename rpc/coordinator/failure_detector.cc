@@ -34,7 +34,7 @@ absl::Status FailureDetector::Admit(const proto::Join& join) {
         absl::StrCat(NameOf(join.member()), " is left over from an earlier attempt: the job has been restarted"));
   }
   if (std::ranges::lexicographical_compare(attempt_, join.attempt()) || (started_ && over_))
-    return absl::UnavailableError("the coordinator there belongs to an earlier attempt");
+    return absl::UnavailableError("the coordinator at that address is left over from before the job restarted");
   if (!failure_.ok()) return failure_;
   const int rank = join.member().rank();
   absl::Status refusal;
@@ -111,7 +111,7 @@ void FailureDetector::Tick() {
     if (started_) rank.unchanged_for += interval;
     rank.silent_for += interval;
     if (rank.silent_for > timeouts_.heartbeat)
-      return Abort(FellSilent(rank.join.member(), rank.activity, timeouts_.heartbeat));
+      return Abort(HeartbeatTimeoutError(rank.join.member(), rank.activity, timeouts_.heartbeat));
   }
   if (const absl::Status status = started_ ? CheckProgress() : CheckArrivals(); !status.ok()) return Abort(status);
   proto::Notice notice;
@@ -208,7 +208,7 @@ absl::Status FailureDetector::CheckProgress() const {
   };
   const auto stuck = [&](const Rank& rank) {
     return absl::DeadlineExceededError(absl::StrCat(NameOf(rank.join.member()), " is stuck ",
-                                                    Whereabouts(rank.activity), ": no progress for ",
+                                                    DescribeActivity(rank.activity), ": no progress for ",
                                                     absl::FormatDuration(timeouts_.action)));
   };
   // On a GPU, a rank that has issued a collective keeps running until its host blocks behind that collective, in some
@@ -231,7 +231,7 @@ absl::Status FailureDetector::CheckProgress() const {
   std::vector<std::string> waits;
   waits.reserve(ranks_.size());
   for (const Rank& rank : ranks_)
-    waits.push_back(absl::StrCat(NameOf(rank.join.member()), " is ", Whereabouts(rank.activity)));
+    waits.push_back(absl::StrCat(NameOf(rank.join.member()), " is ", DescribeActivity(rank.activity)));
   return absl::DeadlineExceededError(
       absl::StrCat("every rank has waited for ", absl::FormatDuration(timeouts_.action), ": ", JoinSome(waits, "; ")));
 }

@@ -8,7 +8,7 @@ std::string NameOf(const proto::Member& member) {
   return absl::StrCat("rank ", member.rank(), " (host ", member.host(), ")");
 }
 
-std::string Whereabouts(const proto::Activity& activity) {
+std::string DescribeActivity(const proto::Activity& activity) {
   std::string text = activity.step() > 0 ? absl::StrCat("at step ", activity.step()) : "before step 1";
   if (activity.description().empty()) return text;
   return absl::StrCat(text, activity.state() == proto::Activity::WORKING ? " during " : " waiting for ",
@@ -16,12 +16,13 @@ std::string Whereabouts(const proto::Activity& activity) {
 }
 
 absl::Status Died(const proto::Member& member, const proto::Activity& last_seen) {
-  return absl::AbortedError(absl::StrCat(NameOf(member), " died, last seen ", Whereabouts(last_seen)));
+  return absl::AbortedError(absl::StrCat(NameOf(member), " died, last seen ", DescribeActivity(last_seen)));
 }
 
-absl::Status FellSilent(const proto::Member& member, const proto::Activity& last_seen, absl::Duration timeout) {
+absl::Status HeartbeatTimeoutError(const proto::Member& member, const proto::Activity& last_seen,
+                                   absl::Duration timeout) {
   return absl::DeadlineExceededError(absl::StrCat(NameOf(member), " is frozen or cut off, last seen ",
-                                                  Whereabouts(last_seen), ": no heartbeat for ",
+                                                  DescribeActivity(last_seen), ": no heartbeat for ",
                                                   absl::FormatDuration(timeout)));
 }
 

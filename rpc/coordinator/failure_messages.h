@@ -14,12 +14,13 @@ namespace sluice {
 std::string NameOf(const proto::Member& member);
 
 // Returns text such as "at step 41 during backward of microbatch 5 on stage 2".
-std::string Whereabouts(const proto::Activity& activity);
+std::string DescribeActivity(const proto::Activity& activity);
 
 // The error for a rank whose stream ended early (kAborted).
 absl::Status Died(const proto::Member& member, const proto::Activity& last_seen);
 // The error for a rank whose heartbeats stopped (kDeadlineExceeded).
-absl::Status FellSilent(const proto::Member& member, const proto::Activity& last_seen, absl::Duration timeout);
+absl::Status HeartbeatTimeoutError(const proto::Member& member, const proto::Activity& last_seen,
+                                   absl::Duration timeout);
 
 proto::Failure ToProto(const absl::Status& failure);
 absl::Status FromProto(const proto::Failure& failure);

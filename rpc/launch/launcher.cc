@@ -37,7 +37,7 @@ constexpr std::array<Launcher, 6> kLaunchers = {{
 }};
 
 absl::StatusOr<std::optional<int>> Number(std::optional<int> flag, const char* name) {
-  const std::optional<std::string> text = Variable(name);
+  const std::optional<std::string> text = GetEnv(name);
   if (flag || !text) return flag;
   int value = 0;
   if (!absl::SimpleAtoi(*text, &value)) return BadInput(name, " must be a whole number, not \"", *text, "\"");
@@ -47,7 +47,7 @@ absl::StatusOr<std::optional<int>> Number(std::optional<int> flag, const char* n
 const Launcher& FindLauncher() {
   const auto* found = std::ranges::find_if(kLaunchers, [](const Launcher& launcher) {
     // An sbatch script has SLURM_PROCID too, though it is not an srun task.
-    return Variable(launcher.rank) && (Variable(launcher.world_size) || launcher.rank != std::string_view(kSlurm.rank));
+    return GetEnv(launcher.rank) && (GetEnv(launcher.world_size) || launcher.rank != std::string_view(kSlurm.rank));
   });
   return found == kLaunchers.end() ? kGeneric : *found;
 }
@@ -58,7 +58,7 @@ absl::Status FindLocalPlace(const Launcher& launcher, const LaunchFlags& flags, 
   if (launch.local_rank.value_or(0) < 0) return BadInput("the local rank must not be negative");
   if (launcher.rank != std::string_view(kSlurm.rank)) return absl::OkStatus();
   SLUICE_ASSIGN_OR_RETURN(const std::optional<int> node, Number(std::nullopt, "SLURM_NODEID"));
-  launch.local_size = SlurmTasksOnNode(Variable("SLURM_STEP_TASKS_PER_NODE").value_or(""), node.value_or(0));
+  launch.local_size = SlurmTasksOnNode(GetEnv("SLURM_STEP_TASKS_PER_NODE").value_or(""), node.value_or(0));
   return absl::OkStatus();
 }
 
@@ -75,21 +75,21 @@ absl::Status FindAttempt(const Launcher& launcher, Launch& launch) {
 }
 
 absl::Status FindCoordinator(const Launcher& launcher, Launch& launch) {
-  std::optional<std::string> host = Variable("MASTER_ADDR");
-  std::string port = Variable("MASTER_PORT").value_or("0");
-  if (host && Variable("TORCHELASTIC_USE_AGENT_STORE") == "True") {
+  std::optional<std::string> host = GetEnv("MASTER_ADDR");
+  std::string port = GetEnv("MASTER_PORT").value_or("0");
+  if (host && GetEnv("TORCHELASTIC_USE_AGENT_STORE") == "True") {
     launch.store = {JoinHostPort(*host, std::exchange(port, "0")),
-                    absl::StrCat("sluice/", Variable("TORCHELASTIC_RUN_ID").value_or(""), "/",
-                                 Variable("TORCHELASTIC_RESTART_COUNT").value_or("0"), "/address")};
+                    absl::StrCat("sluice/", GetEnv("TORCHELASTIC_RUN_ID").value_or(""), "/",
+                                 GetEnv("TORCHELASTIC_RESTART_COUNT").value_or("0"), "/address")};
   }
   // Use loopback if all ranks are on one host, although launchers give that host's public name.
   const bool one_host = launch.world_size == 1 || launch.local_size == launch.world_size;
   if (one_host && !(host && Address{*host}.IsLoopback())) host = "127.0.0.1";
   // The Slurm step that mpirun creates omits mpirun's own node, where rank 0 is. So under MPI, use the step's node list
   // only if the ranks are srun's tasks.
-  const bool ranks_are_tasks = Variable(kSlurm.rank) == absl::StrCat(launch.rank) &&
-                               Variable(kSlurm.world_size) == absl::StrCat(launch.world_size);
-  if (!host && (!launcher.mpi || ranks_are_tasks)) host = FirstSlurmHost(Variable("SLURM_STEP_NODELIST").value_or(""));
+  const bool ranks_are_tasks =
+      GetEnv(kSlurm.rank) == absl::StrCat(launch.rank) && GetEnv(kSlurm.world_size) == absl::StrCat(launch.world_size);
+  if (!host && (!launcher.mpi || ranks_are_tasks)) host = FirstSlurmHost(GetEnv("SLURM_STEP_NODELIST").value_or(""));
   if (!host && !launcher.mpi) {
     return BadInput(
         "the coordinator's address is missing: give --coordinator HOST:PORT, or MASTER_ADDR and MASTER_PORT");

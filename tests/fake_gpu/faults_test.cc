@@ -6,7 +6,7 @@
 #include "sluice/engine/pipeline.h"
 #include "sluice/engine/verify/kernel_check.h"
 #include "sluice/engine/verify/verify.h"
-#include "sluice/runtime/memory_gauge.h"
+#include "sluice/runtime/memory_tracker.h"
 #include "sluice/tests/cases/awkward_model.h"
 #include "sluice/tests/fake_gpu/control.h"
 

@@ -5,7 +5,7 @@
 #include "sluice/base/status.h"
 #include "sluice/engine/verify/kernel_check.h"
 #include "sluice/runtime/device.h"
-#include "sluice/runtime/memory_gauge.h"
+#include "sluice/runtime/memory_tracker.h"
 #include "sluice/tests/fake_gpu/control.h"
 #include "sluice/tests/job_worker.h"
 #include "sluice/trainer/settings.h"
@@ -19,7 +19,7 @@ int main(int argc, char** argv) {
     // The check's own tensors would hide the peak memory of a small model. The gauge resets that peak.
     SLUICE_RETURN_IF_ERROR(
         sluice::CheckKernelsAtStartUp(session, device, sluice::PrecisionNamed(job.config.train().precision())));
-    const sluice::MemoryGauge gauge(device);
+    const sluice::MemoryTracker tracker(device);
     return argv[1] == std::string_view("train") ? sluice::Train(job, session) : sluice::WriteGradients(job, session);
   });
 }

@@ -52,7 +52,7 @@ std::string Summary::Advice() const {
       if (plan_.layout.RankOfStage(stage) == place) stages.push_back(stage);
     }
     return absl::StrFormat(
-        "Rank %d holds the others up. Give stage %s fewer layers in parallel.split, now [%s], or %s.\n", rank,
+        "Rank %d is the bottleneck. Give stage %s fewer layers in parallel.split, now [%s], or %s.\n", rank,
         absl::StrJoin(stages, " or "), absl::StrJoin(plan_.layout.split, ", "),
         plan_.measured ? "see whether its device is slower or shared" : "let schedule.kind=auto time the layers");
   }

@@ -30,7 +30,7 @@ std::string AdviceFor(std::vector<double> idle, double bubble = 0, bool crowded 
 
 TEST(Summary, NamesWhatRanksWaitFor) {
   EXPECT_EQ(AdviceFor({0.1, 0.15}), "");
-  EXPECT_TRUE(AdviceFor({0.5, 0.1}).starts_with("Rank 1 holds the others up. Give stage 1 or 2 fewer layers"));
+  EXPECT_TRUE(AdviceFor({0.5, 0.1}).starts_with("Rank 1 is the bottleneck. Give stage 1 or 2 fewer layers"));
   EXPECT_TRUE(AdviceFor({0.4, 0.4}, /*bubble=*/0.4).starts_with("All ranks wait for the pipeline to fill"));
   EXPECT_TRUE(AdviceFor({0.4, 0.4}).starts_with("All ranks wait more than the schedule makes them"));
 }

@@ -4,6 +4,7 @@
 #define SLUICE_ENGINE_SCHEDULE_FORMATS_DRAW_H_
 
 #include <string>
+#include <string_view>
 
 #include "sluice/engine/schedule/schedule.h"
 #include "sluice/engine/schedule/simulator.h"

@@ -29,7 +29,7 @@ class FloatRows {
         copy_(dtype == DType::kFloat || data == nullptr ? 0 : width) {}
 
   float* Read(int64_t row) {
-    if (!copy_.empty()) cpu::Widen(dtype_, static_cast<uint16_t*>(data_) + row * stride_, width_, copy_.data());
+    if (!copy_.empty()) cpu::CastToFloat(dtype_, static_cast<uint16_t*>(data_) + row * stride_, width_, copy_.data());
     return Blank(row);
   }
 
@@ -40,7 +40,7 @@ class FloatRows {
   }
 
   void Write(int64_t row) {
-    if (!copy_.empty()) cpu::Narrow(dtype_, copy_.data(), width_, static_cast<uint16_t*>(data_) + row * stride_);
+    if (!copy_.empty()) cpu::CastFromFloat(dtype_, copy_.data(), width_, static_cast<uint16_t*>(data_) + row * stride_);
   }
 
  private:
@@ -98,7 +98,7 @@ void RotateTokens(const Rope& args, const Rope::Part& part, int64_t start, int64
         head = result + j;
       }
       if (part.table != nullptr) {
-        cpu::Rotate(head, part.table + position * head_dim, head_dim / 2, args.backward ? -1 : 1, result + j);
+        cpu::ApplyRope(head, part.table + position * head_dim, head_dim / 2, args.backward ? -1 : 1, result + j);
       } else if (head != result + j) {
         std::copy_n(head, head_dim, result + j);
       }

@@ -9,37 +9,37 @@ HWY_BEFORE_NAMESPACE();
 namespace sluice::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
-template <typename Narrow>
-void WidenFrom(const Narrow* from, int64_t count, float* to) {
-  const hn::Rebind<Narrow, hn::ScalableTag<float>> narrow;
+template <typename CastFromFloat>
+void WidenFrom(const CastFromFloat* from, int64_t count, float* to) {
+  const hn::Rebind<CastFromFloat, hn::ScalableTag<float>> narrow;
   int64_t j = 0;
   for (; j + kLanes <= count; j += kLanes) hn::StoreU(hn::PromoteTo(kTag, hn::LoadU(narrow, from + j)), kTag, to + j);
   for (; j < count; ++j) to[j] = hwy::ConvertScalarTo<float>(from[j]);
 }
 
-template <typename Narrow>
-void NarrowTo(const float* from, int64_t count, Narrow* to) {
-  const hn::Rebind<Narrow, hn::ScalableTag<float>> narrow;
+template <typename CastFromFloat>
+void NarrowTo(const float* from, int64_t count, CastFromFloat* to) {
+  const hn::Rebind<CastFromFloat, hn::ScalableTag<float>> narrow;
   for (int64_t j = 0; j < count; j += kLanes) {
     const auto rounded = hn::DemoteTo(narrow, Load(from + j, count - j));
     if (count - j >= kLanes) {
       hn::StoreU(rounded, narrow, to + j);
     } else {
-      Narrow last[kLanes];
+      CastFromFloat last[kLanes];
       hn::StoreU(rounded, narrow, last);
-      hwy::CopyBytes(last, to + j, (count - j) * sizeof(Narrow));
+      hwy::CopyBytes(last, to + j, (count - j) * sizeof(CastFromFloat));
     }
   }
 }
 
 }  // namespace
 
-void Widen(DType dtype, const uint16_t* from, int64_t count, float* to) {
+void CastToFloat(DType dtype, const uint16_t* from, int64_t count, float* to) {
   if (dtype == DType::kHalf) return WidenFrom(reinterpret_cast<const hwy::float16_t*>(from), count, to);
   WidenFrom(reinterpret_cast<const hwy::bfloat16_t*>(from), count, to);
 }
 
-void Narrow(DType dtype, const float* from, int64_t count, uint16_t* to) {
+void CastFromFloat(DType dtype, const float* from, int64_t count, uint16_t* to) {
   if (dtype == DType::kBFloat16) return NarrowTo(from, count, reinterpret_cast<hwy::bfloat16_t*>(to));
   // Without F16C, Highway's vector code truncates and never overflows to infinity, on which loss scaling relies.
   if (HWY_TARGET != HWY_SSE2) return NarrowTo(from, count, reinterpret_cast<hwy::float16_t*>(to));
@@ -50,7 +50,7 @@ void Add(const float* a, const float* b, int64_t count, float* sum) {
   Fill(sum, count, [=](int64_t j, int64_t lanes) SLUICE_LAMBDA { return Load(a + j, lanes) + Load(b + j, lanes); });
 }
 
-void Rotate(const float* head, const float* table, int64_t half, float sign, float* result) {
+void ApplyRope(const float* head, const float* table, int64_t half, float sign, float* result) {
   for (int64_t j = 0; j < half; j += kLanes) {
     const Vector lower = Load(head + j, half - j);
     const Vector upper = Load(head + half + j, half - j);
@@ -67,23 +67,23 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace sluice::kernels::cpu {
 
-HWY_EXPORT(Widen);
-HWY_EXPORT(Narrow);
+HWY_EXPORT(CastToFloat);
+HWY_EXPORT(CastFromFloat);
 HWY_EXPORT(Add);
-HWY_EXPORT(Rotate);
+HWY_EXPORT(ApplyRope);
 
-void Widen(DType dtype, const uint16_t* from, int64_t count, float* to) {
-  HWY_DYNAMIC_DISPATCH(Widen)(dtype, from, count, to);
+void CastToFloat(DType dtype, const uint16_t* from, int64_t count, float* to) {
+  HWY_DYNAMIC_DISPATCH(CastToFloat)(dtype, from, count, to);
 }
 
-void Narrow(DType dtype, const float* from, int64_t count, uint16_t* to) {
-  HWY_DYNAMIC_DISPATCH(Narrow)(dtype, from, count, to);
+void CastFromFloat(DType dtype, const float* from, int64_t count, uint16_t* to) {
+  HWY_DYNAMIC_DISPATCH(CastFromFloat)(dtype, from, count, to);
 }
 
 void Add(const float* a, const float* b, int64_t count, float* sum) { HWY_DYNAMIC_DISPATCH(Add)(a, b, count, sum); }
 
-void Rotate(const float* head, const float* table, int64_t half, float sign, float* result) {
-  HWY_DYNAMIC_DISPATCH(Rotate)(head, table, half, sign, result);
+void ApplyRope(const float* head, const float* table, int64_t half, float sign, float* result) {
+  HWY_DYNAMIC_DISPATCH(ApplyRope)(head, table, half, sign, result);
 }
 
 }  // namespace sluice::kernels::cpu

@@ -9,16 +9,16 @@
 
 namespace sluice::kernels::cpu {
 
-// Widen() casts bf16 or fp16 to fp32. Narrow() casts fp32 to bf16 or fp16, rounding to nearest even.
-void Widen(DType dtype, const uint16_t* from, int64_t count, float* to);
-void Narrow(DType dtype, const float* from, int64_t count, uint16_t* to);
+// CastToFloat() casts bf16 or fp16 to fp32. CastFromFloat() casts fp32 to bf16 or fp16, rounding to nearest even.
+void CastToFloat(DType dtype, const uint16_t* from, int64_t count, float* to);
+void CastFromFloat(DType dtype, const float* from, int64_t count, uint16_t* to);
 
 // Computes sum = a + b. `sum` may alias `a` or `b`.
 void Add(const float* a, const float* b, int64_t count, float* sum);
 
 // Rotary position embedding of one head, where `half` is half the head dimension. `table` holds `half` cosines and then
 // `half` sines. The sines are multiplied by `sign`, which is -1 for the backward pass. `result` may alias `head`.
-void Rotate(const float* head, const float* table, int64_t half, float sign, float* result);
+void ApplyRope(const float* head, const float* table, int64_t half, float sign, float* result);
 
 }  // namespace sluice::kernels::cpu
 

@@ -42,7 +42,7 @@ void PackNarrow(const Operand& b, int64_t depth, int64_t columns, float* panel) 
   const auto* from = static_cast<const uint16_t*>(b.data);
   if (!b.transposed) {
     for (int64_t k = 0; k < depth; ++k, panel += kPanelColumns) {
-      Widen(b.dtype, from + k * b.stride, columns, panel);
+      CastToFloat(b.dtype, from + k * b.stride, columns, panel);
       std::fill(panel + columns, panel + kPanelColumns, 0.0F);
     }
     return;
@@ -50,7 +50,7 @@ void PackNarrow(const Operand& b, int64_t depth, int64_t columns, float* panel) 
   float wide[kLanes * kDepth];
   for (int64_t first = 0; first < columns; first += kLanes) {
     const int64_t count = std::min(kLanes, columns - first);
-    for (int64_t j = 0; j < count; ++j) Widen(b.dtype, from + (first + j) * b.stride, depth, wide + j * kDepth);
+    for (int64_t j = 0; j < count; ++j) CastToFloat(b.dtype, from + (first + j) * b.stride, depth, wide + j * kDepth);
     Transpose(wide, kDepth, count, depth, panel + first, kPanelColumns);
   }
 }
@@ -163,7 +163,7 @@ void MultiplyAnyTile(const Tile& tile, int64_t rows) {
 
 // Runs a matmul whose `a` is row-major and fits the cache. If `copy` is not null, the first panel's tiles copy their
 // rows of `a` there for the later panels, so that the arithmetic hides the wait for those rows.
-void MultiplyBlock(Product p, float* panel, float* copy, int64_t copy_stride) {
+void MultiplyBlock(GemmArgs p, float* panel, float* copy, int64_t copy_stride) {
   for (int64_t column = 0; column < p.columns; column += kPanelColumns) {
     const int64_t columns = std::min(kPanelColumns, p.columns - column);
     for (int64_t k = 0; k < p.inner; k += kDepth) {
@@ -208,7 +208,7 @@ void MultiplyBlock(Product p, float* panel, float* copy, int64_t copy_stride) {
 
 }  // namespace
 
-void Multiply(const Product& p) {
+void Multiply(const GemmArgs& p) {
   thread_local const auto scratch = hwy::AllocateAligned<float>(kDepth * kPanelColumns + 2 * kBlockFloats);
   float* const panel = scratch.get();
   float* const copy = panel + kDepth * kPanelColumns;
@@ -216,15 +216,15 @@ void Multiply(const Product& p) {
   const int64_t block_rows = kBlockFloats / copy_stride / kTileRows * kTileRows;
   for (int64_t row = 0; row < p.rows; row += block_rows) {
     for (int64_t k = 0; k < p.inner; k += kBlockDepth) {
-      Product block{std::min(block_rows, p.rows - row),
-                    p.columns,
-                    std::min(kBlockDepth, p.inner - k),
-                    p.a.From(row, k),
-                    p.b.From(k, 0),
-                    p.out + row * p.out_stride,
-                    p.out_stride,
-                    p.accumulate || k > 0,
-                    p.bias};
+      GemmArgs block{std::min(block_rows, p.rows - row),
+                     p.columns,
+                     std::min(kBlockDepth, p.inner - k),
+                     p.a.From(row, k),
+                     p.b.From(k, 0),
+                     p.out + row * p.out_stride,
+                     p.out_stride,
+                     p.accumulate || k > 0,
+                     p.bias};
       if (p.a.transposed) {
         Transpose(block.a.At(0, 0), p.a.stride, block.inner, block.rows, copy, copy_stride);
         block.a = {copy, copy_stride};
@@ -243,7 +243,7 @@ namespace sluice::kernels::cpu {
 
 HWY_EXPORT(Multiply);
 
-void Gemm(const Product& product) {
+void Gemm(const GemmArgs& product) {
   for (int64_t row = 0; product.inner == 0 && !product.accumulate && row < product.rows; ++row) {
     for (int64_t j = 0; j < product.columns; ++j)
       product.out[row * product.out_stride + j] = product.bias == nullptr ? 0 : product.bias[j];

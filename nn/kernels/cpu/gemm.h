@@ -11,7 +11,7 @@ namespace sluice::kernels::cpu {
 
 // The arguments of a matmul: `out` [rows, columns] = `a` [rows, inner] times `b` [inner, columns], plus the old `out`
 // if `accumulate`, or else plus `bias` [columns] if there is one.
-struct Product {
+struct GemmArgs {
   int64_t rows;
   int64_t columns;
   int64_t inner;
@@ -26,7 +26,7 @@ struct Product {
 
 // Runs the matmul. An output element's bits do not depend on the number of rows or columns, so callers may split the
 // work along either.
-void Gemm(const Product& product);
+void Gemm(const GemmArgs& product);
 
 }  // namespace sluice::kernels::cpu
 

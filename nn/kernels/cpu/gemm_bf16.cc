@@ -174,7 +174,7 @@ HWY_NOINLINE void MultiplyStrip(const Strip strip, const Scratch& scratch, Prefe
 }
 
 // Runs a matmul whose rows fit one block, `depth` values of the inner dimension at a time.
-void MultiplyBlock(const Bf16Product& p, int64_t depth, Scratch& scratch) {
+void MultiplyBlock(const GemmBf16Args& p, int64_t depth, Scratch& scratch) {
   Operand sums = p.out;
   if (p.out.dtype != DType::kFloat && depth < p.inner) {
     scratch.partial_sums.resize(std::max<size_t>(scratch.partial_sums.size(), p.rows * p.columns));
@@ -204,7 +204,7 @@ void MultiplyBlock(const Bf16Product& p, int64_t depth, Scratch& scratch) {
 // Highway chooses its Zen 4 target only on AMD's processors.
 bool HasDotInstruction() { return HWY_NATIVE_DOT_BF16 != 0; }
 
-void MultiplyBf16(const Bf16Product& p) {
+void MultiplyBf16(const GemmBf16Args& p) {
   thread_local Scratch scratch;
   const int64_t stretches = CeilDiv(p.inner, 2 * kMaxPairs);
   const int64_t pairs = CeilDiv(p.inner, 2 * kLanes * stretches) * kLanes;
@@ -231,7 +231,7 @@ HWY_EXPORT(MultiplyBf16);
 
 bool HasFastBf16Gemm() { return HWY_DYNAMIC_DISPATCH(HasDotInstruction)(); }
 
-void GemmBf16(const Bf16Product& product) { HWY_DYNAMIC_DISPATCH(MultiplyBf16)(product); }
+void GemmBf16(const GemmBf16Args& product) { HWY_DYNAMIC_DISPATCH(MultiplyBf16)(product); }
 
 }  // namespace sluice::kernels::cpu
 #endif

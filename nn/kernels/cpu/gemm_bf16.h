@@ -10,7 +10,7 @@
 namespace sluice::kernels::cpu {
 
 // `out` [rows, columns] = `scale` times `a` [rows, inner] times `b` [inner, columns], plus `added`.
-struct Bf16Product {
+struct GemmBf16Args {
   int64_t rows;
   int64_t columns;
   int64_t inner;
@@ -30,7 +30,7 @@ bool HasFastBf16Gemm();
 
 // Runs the matmul. No size may be 0. An output element's bits do not depend on the number of rows or columns, so
 // callers may split the work along either.
-void GemmBf16(const Bf16Product& product);
+void GemmBf16(const GemmBf16Args& product);
 
 }  // namespace sluice::kernels::cpu
 

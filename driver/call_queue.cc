@@ -1,10 +1,10 @@
-#include "sluice/driver/inbox.h"
+#include "sluice/driver/call_queue.h"
 
 #include <utility>
 
 namespace sluice {
 
-SharedAnswer Inbox::Ask(Order order) {
+SharedAnswer CallQueue::Ask(DriverCall order) {
   const auto entry = std::make_shared<Entry>(std::move(order));
   const absl::MutexLock lock(mutex_);
   if (closed_.ok()) queue_.push_back(entry);
@@ -13,7 +13,7 @@ SharedAnswer Inbox::Ask(Order order) {
   return entry->answer.value_or(closed_);
 }
 
-absl::StatusOr<std::optional<Order>> Inbox::Take(absl::Duration timeout) {
+absl::StatusOr<std::optional<DriverCall>> CallQueue::Take(absl::Duration timeout) {
   const auto ready = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !queue_.empty() || !closed_.ok(); };
   const absl::MutexLock lock(mutex_);
   if (!mutex_.AwaitWithTimeout(absl::Condition(&ready), timeout)) return std::nullopt;
@@ -21,13 +21,13 @@ absl::StatusOr<std::optional<Order>> Inbox::Take(absl::Duration timeout) {
   return std::move(queue_.front()->order);
 }
 
-void Inbox::Reply(SharedAnswer answer) {
+void CallQueue::Reply(SharedAnswer answer) {
   const absl::MutexLock lock(mutex_);
   queue_.front()->answer = std::move(answer);
   queue_.pop_front();
 }
 
-void Inbox::Close(const absl::Status& reason) {
+void CallQueue::Close(const absl::Status& reason) {
   const absl::MutexLock lock(mutex_);
   closed_.Update(absl::AbortedError(reason.message()));
 }

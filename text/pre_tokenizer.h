@@ -1,7 +1,7 @@
 // The steps of tokenizer.json that come before its model: the normalizer and the pre-tokenizer.
 
-#ifndef SLUICE_TEXT_WORD_SPLITTER_H_
-#define SLUICE_TEXT_WORD_SPLITTER_H_
+#ifndef SLUICE_TEXT_PRE_TOKENIZER_H_
+#define SLUICE_TEXT_PRE_TOKENIZER_H_
 
 #include <cstdint>
 #include <functional>
@@ -22,19 +22,19 @@ enum class Place : uint8_t {
   kWithin,
 };
 
-class WordSplitter {
+class PreTokenizer {
  public:
   using Visitor = std::function<void(std::string_view word, Place place)>;
 
   // Parses the "normalizer" and "pre_tokenizer" of tokenizer.json, either of which may be null. Returns
   // kInvalidArgument for an unsupported step, and may throw Json's exceptions if one is malformed.
-  static absl::StatusOr<WordSplitter> Parse(const Json& normalizer, const Json& pre_tokenizer);
+  static absl::StatusOr<PreTokenizer> Parse(const Json& normalizer, const Json& pre_tokenizer);
 
   std::string Normalized(std::string_view text, Place place) const;
   // Pre-tokenizes normalized text, and calls `visit` with each word as the vocabulary spells it.
   void ForEachWord(std::string_view text, Place place, const Visitor& visit) const { Split(0, text, place, visit); }
   // Decodes a token of the vocabulary to its bytes, undoing the ByteLevel, Metaspace or byte fallback spelling.
-  std::string Unspell(const std::string& token) const;
+  std::string DecodeToken(const std::string& token) const;
 
  private:
   using Step = std::function<void(std::string_view text, Place place, const Visitor& next)>;
@@ -51,4 +51,4 @@ class WordSplitter {
 
 }  // namespace sluice
 
-#endif  // SLUICE_TEXT_WORD_SPLITTER_H_
+#endif  // SLUICE_TEXT_PRE_TOKENIZER_H_

@@ -1,7 +1,7 @@
 // Hands a driver's calls from gRPC's threads to the one thread that runs the pipeline.
 
-#ifndef SLUICE_DRIVER_INBOX_H_
-#define SLUICE_DRIVER_INBOX_H_
+#ifndef SLUICE_DRIVER_CALL_QUEUE_H_
+#define SLUICE_DRIVER_CALL_QUEUE_H_
 
 #include <cstdint>
 #include <deque>
@@ -19,7 +19,7 @@
 namespace sluice {
 
 // One call of driver.proto's service.
-struct Order {
+struct DriverCall {
   enum class Kind : uint8_t {
     kConnect,
     kInitOptimizer,
@@ -46,23 +46,23 @@ struct Order {
   size_t hash = 0;
 };
 
-struct Answer {
+struct DriverReply {
   // The serialized reply. For a streamed reply, the first piece without its data, which comes from `values`.
   std::string reply;
   ValueWriter values;
 };
 
-using SharedAnswer = absl::StatusOr<std::shared_ptr<const Answer>>;
+using SharedAnswer = absl::StatusOr<std::shared_ptr<const DriverReply>>;
 
 // A thread-safe queue of calls that are waiting for their answers.
-class Inbox {
+class CallQueue {
  public:
   // Queues `order` and waits for its answer. Returns kAborted if the inbox is closed first.
-  SharedAnswer Ask(Order order);
+  SharedAnswer Ask(DriverCall order);
 
   // Waits for the next order, which Reply() must answer before another is taken. Returns nullopt if `timeout` passes
   // first, and kAborted once the inbox is closed.
-  absl::StatusOr<std::optional<Order>> Take(absl::Duration timeout);
+  absl::StatusOr<std::optional<DriverCall>> Take(absl::Duration timeout);
   void Reply(SharedAnswer answer);
 
   // Makes every current and future wait return kAborted, with the message of the first `reason` given.
@@ -70,7 +70,7 @@ class Inbox {
 
  private:
   struct Entry {
-    Order order;
+    DriverCall order;
     std::optional<SharedAnswer> answer;
   };
 
@@ -81,4 +81,4 @@ class Inbox {
 
 }  // namespace sluice
 
-#endif  // SLUICE_DRIVER_INBOX_H_
+#endif  // SLUICE_DRIVER_CALL_QUEUE_H_

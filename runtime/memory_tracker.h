@@ -1,7 +1,7 @@
 // Measures the current and peak memory of tensors.
 
-#ifndef SLUICE_RUNTIME_MEMORY_GAUGE_H_
-#define SLUICE_RUNTIME_MEMORY_GAUGE_H_
+#ifndef SLUICE_RUNTIME_MEMORY_TRACKER_H_
+#define SLUICE_RUNTIME_MEMORY_TRACKER_H_
 
 #include <cstdint>
 
@@ -12,12 +12,12 @@ namespace sluice {
 
 // Counts the bytes of the tensors that are allocated on a device during the gauge's lifetime. Only one gauge may exist
 // at a time. On a GPU, creating a gauge resets the process's peak memory statistics.
-class MemoryGauge {
+class MemoryTracker {
  public:
-  explicit MemoryGauge(c10::Device device);
-  MemoryGauge(const MemoryGauge&) = delete;
-  MemoryGauge& operator=(const MemoryGauge&) = delete;
-  ~MemoryGauge();
+  explicit MemoryTracker(c10::Device device);
+  MemoryTracker(const MemoryTracker&) = delete;
+  MemoryTracker& operator=(const MemoryTracker&) = delete;
+  ~MemoryTracker();
 
   int64_t now() const { return Read(/*peak=*/false) - start_; }
   int64_t peak() const { return Read(/*peak=*/true) - start_; }
@@ -35,4 +35,4 @@ int64_t AllocatedBytes(c10::Device device);
 
 }  // namespace sluice
 
-#endif  // SLUICE_RUNTIME_MEMORY_GAUGE_H_
+#endif  // SLUICE_RUNTIME_MEMORY_TRACKER_H_

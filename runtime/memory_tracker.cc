@@ -1,4 +1,4 @@
-#include "sluice/runtime/memory_gauge.h"
+#include "sluice/runtime/memory_tracker.h"
 
 #include <malloc.h>
 
@@ -40,7 +40,7 @@ c10::CachingAllocator::Stat GpuBytes(c10::Device device) {
 
 }  // namespace
 
-MemoryGauge::MemoryGauge(c10::Device device) : device_(device), replaced_(c10::GetCPUAllocator()) {
+MemoryTracker::MemoryTracker(c10::Device device) : device_(device), replaced_(c10::GetCPUAllocator()) {
   if (device.is_cpu()) {
     // Tensors remember their allocator, and may outlive the gauge.
     static auto* const kCounting = new CountingAllocator;
@@ -52,9 +52,9 @@ MemoryGauge::MemoryGauge(c10::Device device) : device_(device), replaced_(c10::G
   start_ = Read(/*peak=*/false);
 }
 
-MemoryGauge::~MemoryGauge() { c10::SetCPUAllocator(replaced_); }
+MemoryTracker::~MemoryTracker() { c10::SetCPUAllocator(replaced_); }
 
-int64_t MemoryGauge::Read(bool peak) const {
+int64_t MemoryTracker::Read(bool peak) const {
   if (device_.is_cpu()) return peak ? bytes_peak : bytes_now;
   return peak ? GpuBytes(device_).peak : GpuBytes(device_).current;
 }

@@ -1,4 +1,4 @@
-#include "sluice/text/word_splitter.h"
+#include "sluice/text/pre_tokenizer.h"
 
 #include <algorithm>
 #include <array>
@@ -30,14 +30,14 @@ const std::array<std::string, 256>& ByteSpellings() {
 
 }  // namespace
 
-absl::StatusOr<WordSplitter> WordSplitter::Parse(const Json& normalizer, const Json& pre_tokenizer) {
-  WordSplitter splitter;
+absl::StatusOr<PreTokenizer> PreTokenizer::Parse(const Json& normalizer, const Json& pre_tokenizer) {
+  PreTokenizer splitter;
   if (!normalizer.is_null()) SLUICE_RETURN_IF_ERROR(splitter.AddNormalizer(normalizer));
   if (!pre_tokenizer.is_null()) SLUICE_RETURN_IF_ERROR(splitter.AddStep(pre_tokenizer));
   return splitter;
 }
 
-absl::Status WordSplitter::AddNormalizer(const Json& json) {
+absl::Status PreTokenizer::AddNormalizer(const Json& json) {
   const std::string type = json.at("type");
   if (type == "Sequence") {
     for (const Json& each : json.at("normalizers")) SLUICE_RETURN_IF_ERROR(AddNormalizer(each));
@@ -57,7 +57,7 @@ absl::Status WordSplitter::AddNormalizer(const Json& json) {
   return absl::OkStatus();
 }
 
-absl::Status WordSplitter::AddSplit(const std::string& expression, bool literal, const std::string& behavior,
+absl::Status PreTokenizer::AddSplit(const std::string& expression, bool literal, const std::string& behavior,
                                     bool invert) {
   SLUICE_ASSIGN_OR_RETURN(const Pattern pattern, Pattern::Compile(expression, literal));
   const bool removes = behavior == "Removed";
@@ -87,7 +87,7 @@ absl::Status WordSplitter::AddSplit(const std::string& expression, bool literal,
   return absl::OkStatus();
 }
 
-absl::Status WordSplitter::AddStep(const Json& json) {
+absl::Status PreTokenizer::AddStep(const Json& json) {
   const std::string type = json.at("type");
   if (type == "Sequence") {
     for (const Json& each : json.at("pretokenizers")) SLUICE_RETURN_IF_ERROR(AddStep(each));
@@ -126,19 +126,19 @@ absl::Status WordSplitter::AddStep(const Json& json) {
   return absl::OkStatus();
 }
 
-std::string WordSplitter::Normalized(std::string_view text, Place place) const {
+std::string PreTokenizer::Normalized(std::string_view text, Place place) const {
   std::string result(text);
   for (const auto& normalizer : normalizers_) normalizer(result, place);
   return result;
 }
 
-void WordSplitter::Split(size_t step, std::string_view text, Place place, const Visitor& visit) const {
+void PreTokenizer::Split(size_t step, std::string_view text, Place place, const Visitor& visit) const {
   if (text.empty()) return;
   if (step == steps_.size()) return visit(text, place);
   steps_[step](text, place, [&](std::string_view part, Place where) { Split(step + 1, part, where, visit); });
 }
 
-std::string WordSplitter::Unspell(const std::string& token) const {
+std::string PreTokenizer::DecodeToken(const std::string& token) const {
   if (!byte_level_) {
     uint32_t byte = 0;
     if (token.size() == 6 && token.starts_with("<0x") && absl::SimpleHexAtoi(token.substr(3, 2), &byte))

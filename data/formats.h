@@ -1,0 +1,46 @@
+// The file formats of training data. docs/contributing.md says how to add one.
+
+#ifndef SLUICE_DATA_FORMATS_H_
+#define SLUICE_DATA_FORMATS_H_
+
+#include <cstdint>
+#include <filesystem>
+#include <string_view>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "sluice/base/progress_meter.h"
+
+namespace sluice {
+
+// Where the little-endian tokens lie in a file.
+struct TokenLayout {
+  int64_t header_bytes = 0;
+  int64_t token_bytes = 1;
+};
+
+// Takes one example as a JSON object's text, with its line number for messages.
+using RecordHandler = absl::FunctionRef<absl::Status(int64_t line, std::string_view json)>;
+
+struct DataFormat {
+  // Files of different kinds cannot be mixed in one job.
+  enum class Kind : uint8_t { kText, kRecords, kTokens };
+
+  // The value of data.format.
+  const char* name;
+  Kind kind;
+  // Whether `data.format: auto` takes a file for this format, given its path and its first bytes. May be null.
+  bool (*detect)(const std::filesystem::path& path, std::string_view start);
+  // For kTokens and kText: checks the whole file's `bytes`, and returns where its tokens are.
+  absl::StatusOr<TokenLayout> (*layout)(const std::filesystem::path& path, std::string_view bytes);
+  // For kRecords: calls `handle` for each example, and tells `progress` the bytes that it has read.
+  absl::Status (*read)(const std::filesystem::path& path, ProgressMeter& progress, RecordHandler handle);
+};
+
+// Returns the format that data.format names or, for auto, the one that the file has. A file of none is bad input.
+absl::StatusOr<const DataFormat*> FindDataFormat(std::string_view name, const std::filesystem::path& path,
+                                                 std::string_view start);
+
+}  // namespace sluice
+
+#endif  // SLUICE_DATA_FORMATS_H_

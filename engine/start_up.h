@@ -1,0 +1,21 @@
+// The steps of Pipeline::Create() that come before any layer is built: checking the options, and planning.
+
+#ifndef SLUICE_ENGINE_START_UP_H_
+#define SLUICE_ENGINE_START_UP_H_
+
+#include "absl/status/statusor.h"
+#include "sluice/comm/sharding/mesh_groups.h"
+#include "sluice/engine/pipeline_options.h"
+#include "sluice/nn/layer.h"
+
+namespace sluice {
+
+// Collective. Refuses a model or options that cannot work, or on which the ranks disagree. Returns the job's mesh.
+absl::StatusOr<Mesh> CheckPipelineOptions(Session& session, const Model& model, const PipelineOptions& options);
+
+// Collective. Times the layers if that helps, and returns the planner's choice, which is the same on every rank.
+absl::StatusOr<Plan> ChoosePlan(const MeshGroups& groups, const Model& model, const PipelineOptions& options);
+
+}  // namespace sluice
+
+#endif  // SLUICE_ENGINE_START_UP_H_

@@ -1,0 +1,54 @@
+#include "sluice/models/text_codec.h"
+
+#include <utility>
+
+#include "sluice/base/hub_name.h"
+#include "sluice/base/status.h"
+#include "sluice/models/hf/hub.h"
+#include "sluice/text/chat_tokenizer.h"
+#include "sluice/text/unicode.h"
+
+namespace sluice {
+namespace {
+
+absl::Status CheckUtf8(const std::string& text) {
+  return ValidUtf8Length(text) == text.size() ? absl::OkStatus() : BadInput("the text is not valid UTF-8");
+}
+
+}  // namespace
+
+absl::StatusOr<TextCodec> TextCodec::Open(const std::filesystem::path& model) {
+  SLUICE_ASSIGN_OR_RETURN(const std::filesystem::path folder,
+                          IsHubName(model.string(), ".") ? FindHubModel(model, /*weights=*/false) : "." / model);
+  SLUICE_ASSIGN_OR_RETURN(ChatTokenizer tokenizer, ChatTokenizer::Open(folder));
+  TextCodec codec;
+  codec.tokenizer_ = std::make_shared<ChatTokenizer>(std::move(tokenizer));
+  return codec;
+}
+
+absl::StatusOr<std::vector<int32_t>> TextCodec::Encode(const std::string& text) const {
+  SLUICE_RETURN_IF_ERROR(CheckUtf8(text));
+  SLUICE_ASSIGN_OR_RETURN(Tokenizer::Encoding encoding, tokenizer_->EncodeText(text));
+  return std::move(encoding.ids);
+}
+
+absl::StatusOr<std::vector<int32_t>> TextCodec::EncodeChat(std::span<const ChatMessage> messages,
+                                                           bool add_generation_prompt) const {
+  OrderedJson list = OrderedJson::array();
+  for (const auto& [role, content] : messages) {
+    SLUICE_RETURN_IF_ERROR(CheckUtf8(absl::StrCat(role, " ", content)));
+    list.push_back({{"role", role}, {"content", content}});
+  }
+  SLUICE_ASSIGN_OR_RETURN(Tokenizer::Encoding encoding, tokenizer_->EncodeChat(list, nullptr, add_generation_prompt));
+  return std::move(encoding.ids);
+}
+
+std::string TextCodec::Decode(std::span<const int32_t> ids) const {
+  std::string text;
+  for (const int32_t id : ids) text += tokenizer_->tokenizer().Decode(id);
+  return text;
+}
+
+std::optional<int32_t> TextCodec::eos_token_id() const { return tokenizer_->eos_token_id(); }
+
+}  // namespace sluice
