@@ -49,7 +49,7 @@ const Parameter& LayerBuilder::Adopt(ParameterSpec spec, const at::Tensor& tenso
 }
 
 Layer LayerSpec::Build(int index, at::Device device, uint64_t seed, std::deque<Parameter>& parameters) const {
-  // As where a module is usually made.
+  // Autograd is on while the factory runs, as it usually is where a module is made.
   const c10::AutoGradMode record(true);
   RandomScope random(device.is_meta() ? at::kCPU : device);
   random.Seed(HashText(seed, name));
@@ -63,7 +63,7 @@ Loss MeanOverSamples(std::function<at::Tensor(const at::Tensor&, const at::Tenso
   return [mean = std::move(mean)](const Value& output, const Value& target, LayerContext&) {
     const at::Tensor& tensor = output.toTensor();
     const int64_t samples = tensor.size(0);
-    // The mean of nothing is not a number.
+    // The mean over no samples would be NaN.
     const at::Tensor sum =
         samples == 0 ? tensor.sum() : mean(tensor, target.isNone() ? at::Tensor() : target.toTensor()).mul(samples);
     return LossTerms{sum, at::scalar_tensor(samples, sum.options().dtype(at::kDouble))};

@@ -19,8 +19,8 @@
 
 namespace sluice {
 
-// What one layer keeps for one sequence between forward passes, such as its key-value cache. It starts empty, and only
-// the layer changes it.
+// The state that one layer keeps for one sequence between forward passes, such as its key-value cache. The state starts
+// empty, and only the layer changes it.
 struct Decoding {
   // The number of tokens that the layer has seen, which is the position of the next one.
   int64_t position = 0;
@@ -28,65 +28,68 @@ struct Decoding {
 };
 using LayerState = Decoding;
 
-// Two scalar tensors. The step's loss is the total of the sums over the total of the weights, so it does not depend on
-// how the samples fall into microbatches.
+// A microbatch's share of a loss or metric, as two scalar tensors. The step's loss is the total of the sums divided by
+// the total of the weights, so it does not depend on how the samples are divided into microbatches.
 struct LossTerms {
   at::Tensor sum;
   at::Tensor weight;
 };
 
-// Values that any layer can read without their passing through the layers before it, by name.
+// Named values that any layer can read directly, without the earlier layers passing them on. They get no gradient.
 using SideInputs = std::map<std::string, Value, std::less<>>;
 
-// What a layer has while it runs on one microbatch.
+// What the engine gives a layer while the layer runs on one microbatch.
 struct LayerContext {
   // Returns one of Model::side_inputs with its tensors on this rank's device, or None if the microbatch lacks it. A
   // layer must not change it.
   const Value& SideInput(std::string_view name) const;
   // Like SideInput(), with the tensors on the CPU, where a layer can read them without waiting for the device.
   const Value& HostSideInput(std::string_view name) const;
-  // Adds a scalar tensor to the sum of one of Model::auxiliary_losses. Activation recomputation counts it once.
+  // Adds a scalar tensor to the sum of one of Model::auxiliary_losses. Under activation recomputation it counts once.
+  // All ranks of a tensor-parallel group must add the same value.
   void AddLoss(std::string name, at::Tensor sum) { added_terms.push_back({std::move(name), {std::move(sum)}}); }
   // Adds to the sum and the weight of one of Model::layer_metrics.
   void AddMetric(std::string name, LossTerms terms) { added_terms.emplace_back(std::move(name), std::move(terms)); }
 
+  // Takes the layer's weight-gradient work, so that a zero-bubble schedule can defer that work.
   WeightGradientQueue& weight_gradients;
-  // The ranks that share each layer's work. Null without tensor parallelism.
+  // The tensor-parallel group, whose ranks share each layer's work. Null without tensor parallelism.
   Group* tensor_group = nullptr;
-  // What the default generators were seeded with.
+  // The seed that the default generators were given for this layer and microbatch.
   uint64_t random_key = 0;
-  // In the last stage, the microbatch's target, for a layer that works out part of the loss itself. Otherwise null.
+  // In the last stage, the microbatch's target, for a layer that computes part of the loss itself. Otherwise null.
   const Value* target = nullptr;
-  // False in a pass that only goes forward, where dropout is off.
+  // False in a forward-only pass, where dropout is off.
   bool training = true;
-  // Of the matrix products on float32 weights. The operations of nn/ follow it, and LibTorch's own run under autocast.
+  // The dtype of matmuls on fp32 weights. The operations of nn/ follow it, and LibTorch's own run under autocast.
   at::ScalarType precision = at::kFloat;
   // This layer's state for the microbatch's sequence. Null unless ForwardOptions::sequences is set.
   Decoding* decoding = nullptr;
-  // Of the built-in models' residual stream, and so of the messages between their stages.
+  // The dtype of the built-in models' residual stream, and so of the messages between their stages.
   at::ScalarType residual_precision = at::kFloat;
   // `target` as the caller gave it, usually on the CPU, where a layer can read it without waiting for the device.
   const Value* host_target = nullptr;
   // False if the next layer runs straight after this one, so that this one's output is not sent anywhere.
   bool ends_stage = true;
-  // The gradient that the loss's sum will get. It is set only if exactly one backward pass will follow this very call,
-  // and so not in a forward pass that recompute runs again.
+  // The gradient that the main loss's sum will get, which is the loss scale. It is set only if exactly one backward
+  // pass will follow this very call, and so not in a forward pass that activation recomputation will repeat.
   std::optional<double> loss_gradient;
-  // Keys the microbatch's random numbers. `random_key` is HashText() of this and the layer's name.
+  // The seed of the microbatch's random numbers. `random_key` is HashText() of this key and the layer's name.
   uint64_t microbatch_key = 0;
 
-  // The engine's side of the member functions above. An auxiliary loss's entry has no weight.
+  // The storage behind SideInput(), HostSideInput(), AddLoss() and AddMetric(), for the engine's use. In `added_terms`,
+  // an auxiliary loss's entry has an undefined weight.
   const SideInputs* side_inputs = nullptr;
   const SideInputs* host_side_inputs = nullptr;
   std::vector<std::pair<std::string, LossTerms>> added_terms;
 };
 
-// Any differentiable LibTorch code, which may throw. While it runs, the default generators are keyed by the seed, the
-// layer's name, the step and the microbatch, so dropout is the same on every layout. Under recompute it runs twice, so
-// whatever it remembers between calls belongs in a buffer.
+// A layer's forward function: any differentiable LibTorch code, which may throw. While it runs, the default generators
+// are seeded from the job's seed, the layer's name, the step and the microbatch, so dropout is the same on every
+// layout. Under activation recomputation it runs twice, so whatever it remembers between calls belongs in a buffer.
 using Layer = std::function<Value(const Value& input, LayerContext& context)>;
 
-// What a layer has while it is built.
+// What the engine gives a layer's factory, through which the factory declares the layer's parameters.
 class LayerBuilder {
  public:
   LayerBuilder(int layer, at::Device device, std::deque<Parameter>& parameters, bool frozen = false)
@@ -96,11 +99,13 @@ class LayerBuilder {
   int layer() const { return layer_; }
   // The meta device if the layer is built only for the sake of its declarations, and will never run.
   at::Device device() const { return device_; }
-  // The result lives as long as the layer. Its tensors are not there until the layer first runs.
+  // Declares a parameter. The result lives as long as the layer, but its tensors are undefined until the layer first
+  // runs.
   const Parameter& Declare(ParameterSpec spec);
-  // Declares a leaf that already exists, such as a module's. Its contents are the initial value. Before the layer first
-  // runs it is pointed at the engine's memory, on the device, and stays the same tensor to whoever holds it.
-  // The tensor gives the shape, the dtype and whether it is trained. Replicas all take the first one's contents.
+  // Declares an existing leaf tensor, such as a module's parameter, whose contents become the initial value. Before the
+  // layer first runs, the tensor is pointed at the engine's memory on the device, and it stays the same tensor to
+  // whoever holds it. The tensor gives the shape, the dtype and whether the parameter is trained. All data-parallel
+  // replicas take the first replica's contents.
   const Parameter& Adopt(ParameterSpec spec, const at::Tensor& tensor);
 
  private:
@@ -111,28 +116,29 @@ class LayerBuilder {
 };
 
 struct LayerSpec {
-  // Calls `build`, with the default generators keyed by the seed and the name, and appends what that declares. It
-  // throws if that does.
+  // Calls `build`, with the default generators seeded from `seed` and the layer's name, and appends the declared
+  // parameters to `parameters`. Throws if `build` throws.
   Layer Build(int index, at::Device device, uint64_t seed, std::deque<Parameter>& parameters) const;
 
   // Unique in the model.
   std::string name;
-  // Called on the rank that holds the layer, and beforehand on every rank if the layers are timed.
+  // The layer's factory. It is called on the rank that holds the layer, and beforehand on every rank if the layers are
+  // timed.
   std::function<Layer(LayerBuilder&)> build;
   // The forward pass's estimated time, in a unit that all layers share. It decides the split where layers are not
   // timed.
   double cost = 1;
-  // Layers of one kind, unless it is empty, cost the same and return the same shapes, so only the first is timed.
+  // Layers with the same non-empty kind cost the same and return the same shapes, so only the first of them is timed.
   std::string kind;
-  // None of its parameters is trained.
+  // Whether to train none of the layer's parameters.
   bool frozen = false;
 };
 
-// All ranks of a tensor group must return the same.
+// A loss or metric function. All ranks of a tensor-parallel group must return the same terms.
 using Loss = std::function<LossTerms(const Value& output, const Value& target, LayerContext& context)>;
 
-// From a function that returns the mean over a microbatch's samples, as most of LibTorch's losses do by default. Each
-// microbatch weighs as much as the first dimension of its output.
+// Makes a Loss from a function that returns the mean over a microbatch's samples, as most of LibTorch's losses do by
+// default. Each microbatch's weight is the size of the first dimension of its output.
 Loss MeanOverSamples(std::function<at::Tensor(const at::Tensor& output, const at::Tensor& target)> mean);
 
 using Metrics = std::map<std::string, Loss>;
@@ -155,11 +161,12 @@ struct BuiltLayer {
   std::vector<const Parameter*> buffers;
 };
 
+// A whole model, described so that each rank can build only its own layers.
 struct Model {
   // Builds the layers from `first` to just before `end`, and appends what they declare. It throws if a factory does.
   std::vector<BuiltLayer> Build(int first, int end, at::Device device, uint64_t seed,
                                 std::deque<Parameter>& parameters) const;
-  // Returns every layer's parameters, without any memory.
+  // Returns every layer's parameters, without allocating memory for them.
   std::deque<Parameter> DeclaredParameters() const;
 
   std::vector<LayerSpec> layers;
@@ -176,8 +183,9 @@ struct Model {
   std::function<double(const Value& target)> loss_weight;
 
   // Builds a whole stage as one function, in place of the factories in `layers`, which then give only names and costs.
-  // It gets a builder for each of the stage's layers, and must declare their parameters in that order. For the same
-  // bits on every layout, it must key any random numbers by the layer, from LayerContext::microbatch_key.
+  // It gets a builder for each of the stage's layers, and must declare their parameters in that order. The stage's
+  // function gets one LayerContext::decoding for all its layers. For the same bits on every layout, the function must
+  // seed any random numbers for each layer, from LayerContext::microbatch_key.
   std::function<Layer(std::span<LayerBuilder> layers)> build_stage;
 };
 

@@ -5,7 +5,7 @@
 namespace sluice {
 namespace {
 
-// The temporaries stay this small, whatever the size of the weight.
+// Conversions go this many elements at a time, so that the temporaries stay small whatever the size of the weight.
 constexpr int64_t kChunk = 1 << 20;
 
 }  // namespace

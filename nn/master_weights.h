@@ -1,4 +1,5 @@
-// Between fp32 master weights and the two 16-bit halves in which they are stored. nn/kernels/master.h has the format.
+// Converts between fp32 master weights and the two 16-bit halves in which they are stored. nn/kernels/master.h
+// describes the format.
 
 #ifndef SLUICE_NN_MASTER_WEIGHTS_H_
 #define SLUICE_NN_MASTER_WEIGHTS_H_
@@ -11,13 +12,13 @@ namespace sluice {
 struct StoredWeight {
   // Copies the exact weight to a contiguous tensor of its size, on any device.
   void CopyTo(const at::Tensor& destination) const;
-  // Sets it from a tensor of its shape, of any dtype and on any device.
+  // Sets the weight from a tensor of its shape, of any dtype and on any device.
   void Set(const at::Tensor& source) const;
-  // Of the elements in memory order.
+  // Returns a flat view of the elements from `start` to just before `end`, in memory order.
   StoredWeight Slice(int64_t start, int64_t end) const;
 
   at::Tensor value;
-  // Undefined if `value` is all there is.
+  // The lower 16 bits of the fp32 master weight. Undefined if `value` is the whole weight.
   at::Tensor remainder;
 };
 

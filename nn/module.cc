@@ -21,7 +21,7 @@ Layer AdoptModule(LayerBuilder& builder, const std::string& name, const std::sha
       ThrowIfError(BadInput("it has no parameter \"", own, "\" to tie; ", Suggest(own, parameters.keys())));
     shared[parameters[own].unsafeGetTensorImpl()] = global;
   }
-  // One that the module holds twice goes by its first name, as in Python.
+  // A tensor that the module holds twice goes by its first name, as in Python.
   std::set<const c10::TensorImpl*> seen;
   for (const bool buffers : {false, true}) {
     for (const auto& item : buffers ? module->named_buffers() : parameters) {
@@ -34,7 +34,7 @@ Layer AdoptModule(LayerBuilder& builder, const std::string& name, const std::sha
   }
   return [module, call = std::move(call)](const Value& input, LayerContext& context) {
     if (context.training) return call(input);
-    // Parents come first, so a part that the user keeps in eval mode returns to that.
+    // modules() lists parents first, so a submodule that the user keeps in eval mode is restored to eval mode.
     std::vector<std::pair<std::shared_ptr<torch::nn::Module>, bool>> modes;
     for (const auto& part : module->modules()) modes.emplace_back(part, part->is_training());
     const absl::Cleanup restore = [&] {

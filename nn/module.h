@@ -1,4 +1,4 @@
-// Layers from torch::nn modules and from functions.
+// Makes layers from torch::nn modules and from plain functions.
 #ifndef SLUICE_NN_MODULE_H_
 #define SLUICE_NN_MODULE_H_
 
@@ -17,13 +17,13 @@ class Module;
 
 namespace sluice {
 
-// From a module's own name for a parameter to the global name of one that it shares, as {{"weight", "embed.weight"}}.
-// The first layer that uses a parameter gives its initial value.
+// Tied weights: maps a module's own name for a parameter to the global name of the parameter that it shares, as in
+// {{"weight", "embed.weight"}}. The first layer that uses a parameter gives its initial value.
 using Ties = std::map<std::string, std::string>;
 
 namespace internal {
 
-// Declares the module's parameters and buffers, and returns a layer that runs `call` in the right mode.
+// Declares the module's parameters and buffers, and returns a layer that runs `call`, in eval mode when not training.
 Layer AdoptModule(LayerBuilder& builder, const std::string& name, const std::shared_ptr<torch::nn::Module>& module,
                   const Ties& ties, std::function<Value(const Value&)> call);
 
@@ -61,9 +61,10 @@ struct CallForward {
 
 }  // namespace internal
 
-// `make` returns a module: a holder such as torch::nn::Linear, or a shared_ptr. Its parameters and buffers get the
-// names that they would have if it were registered as `name` in a parent. Those that it draws at random are keyed by
-// the seed and `name`. It is moved to the rank's device, and is in eval mode for Pipeline::Forward().
+// Makes a layer from a module. `make` returns the module: a holder such as torch::nn::Linear, or a shared_ptr. The
+// module's parameters and buffers get the names that they would have if it were registered as `name` in a parent. Its
+// random initial values are seeded from the job's seed and `name`. The module is moved to the rank's device, and is in
+// eval mode during Pipeline::Forward().
 //
 // `call` takes the module, by reference, and the input, and returns the output. The default gives forward() the whole
 // Value if it takes one, and otherwise a tensor, or a tuple's tensors as separate arguments.

@@ -17,35 +17,37 @@
 
 namespace sluice {
 
-// `input` times the weight, over its last dimension, plus the bias if there is one.
+// Returns the matmul of `input` and the weight, over the input's last dimension, plus the bias if there is one.
 at::Tensor Linear(LayerContext& context, const at::Tensor& input, const Parameter& weight, const Parameter* bias,
                   WeightLayout layout = WeightLayout::kOutIn);
 
 // Adds the sum of `gradient` over all its dimensions but the last to the gradient of `bias`, if that is trainable.
 void AddBiasGradient(const Parameter& bias, const at::Tensor& gradient);
 
-// The rows of `table` at `indices`. Their gradients are added in place, without a dense temporary.
+// Returns the rows of `table` at `indices`. Their gradients are added in place, without a dense temporary.
 at::Tensor Embedding(LayerContext& context, const at::Tensor& indices, const Parameter& table);
 
-// Over the last dimension.
+// LayerNorm over the last dimension.
 at::Tensor LayerNorm(const at::Tensor& input, const Parameter& weight, const Parameter& bias, double epsilon);
 
-// GELU in its tanh form, of the input plus the bias if there is one.
+// GELU in its tanh approximation, applied to the input plus the bias if there is one.
 at::Tensor Gelu(const at::Tensor& input, const Parameter* bias);
 
-// silu(gate) * up, where the last dimension of the input, plus the bias if there is one, holds the gates and then the
-// ups.
+// Returns silu(gate) * up. The last dimension of the input, plus the bias if there is one, holds the gate projection
+// and then the up projection.
 at::Tensor SwiGlu(const at::Tensor& input, const Parameter* bias);
 
-// From queries, keys and values [batch, length, 3, heads, head width] to [batch, length, heads * head width].
+// Causal self-attention. `qkv` holds the queries, keys and values as [batch, length, 3, heads, head_dim], and the
+// result is [batch, length, heads * head_dim].
 at::Tensor CausalAttention(const at::Tensor& qkv, double scale, double dropout);
 
-// The cross-entropy of `input` times `table` [vocabulary, width] against int64 `targets`, in the shape of those. It is
-// zero where a target equals `ignored`. The table's gradient is queued, as in ops.h.
+// Fused LM head and loss. Returns each token's cross-entropy, in the shape of the int64 `targets`, for the logits that
+// are the matmul of `input` and `table` [vocabulary, hidden_size]. The loss is zero where a target equals `ignored`.
+// The table's gradient is queued, as the top of this file describes.
 //
-// It works on as many tokens at a time as have `chunk_bytes` of logits: by default 64 MiB on the CPU and 1 GiB on a
-// GPU. If that is all of them, it keeps their logits, which become their own gradient in place. If not, it keeps none,
-// and works them out again for the backward pass, and once more for a W that comes later.
+// The tokens are processed in chunks of at most `chunk_bytes` of logits: by default 64 MiB on the CPU and 1 GiB on a
+// GPU. With a single chunk, the logits are kept and become their own gradient in place. With several, no logits are
+// kept: they are computed again for the backward pass, and once more for a deferred weight gradient.
 at::Tensor HeadCrossEntropy(LayerContext& context, const at::Tensor& input, const Parameter& table,
                             const at::Tensor& targets, int64_t ignored,
                             std::optional<int64_t> chunk_bytes = std::nullopt);

@@ -1,4 +1,4 @@
-// Each tuned layer against plain ATen in double precision.
+// Compares each operation of nn/ops.h with plain ATen in double precision.
 #include "sluice/nn/ops.h"
 
 #include <deque>
@@ -34,7 +34,7 @@ class FusedTest : public EveryTargetTest {
     Tensors leaves = {values.to(at::kDouble).requires_grad_()};
     std::deque<Parameter> parameters;
     for (const Shape& shape : shapes) {
-      // What a gradient already holds must be added to.
+      // The gradients start non-zero, to check that the operations accumulate into them.
       parameters.push_back({.spec = {"p", shape}, .value = Noise(shape).requires_grad_(), .gradient = Noise(shape)});
       leaves.push_back(parameters.back().value.detach().to(at::kDouble).requires_grad_());
       leaves.back().mutable_grad() = parameters.back().gradient.to(at::kDouble);
@@ -68,7 +68,7 @@ INSTANTIATE_TEST_SUITE_P(Targets, FusedTest, EveryTarget());
 TEST_P(FusedTest, RowLayers) {
   for (const Shape& shape : {Shape{2}, Shape{3, 5, 38}, Shape{210, 400}}) {
     const Shape row = {shape.back()};
-    // The second reaches far into the activations' tails, and is strided.
+    // The second input reaches far into the activations' tails, and is strided.
     for (const at::Tensor& input : {Noise(shape), Noise({shape.rbegin(), shape.rend()}).mul(30).transpose(0, -1)}) {
       Compare(
           input, {row, row}, [](const at::Tensor& x, auto& p) { return LayerNorm(x, p[0], p[1], 1e-3); },

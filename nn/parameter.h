@@ -1,3 +1,5 @@
+// How a layer declares a parameter or buffer, and the tensors that the engine gives the layer for it.
+
 #ifndef SLUICE_NN_PARAMETER_H_
 #define SLUICE_NN_PARAMETER_H_
 
@@ -13,33 +15,37 @@
 
 namespace sluice {
 
-// Fills a CPU tensor, drawing only from `generator`, which is keyed by the job's seed and the parameter's name.
+// Fills a CPU tensor, drawing only from `generator`, which is seeded from the job's seed and the parameter's name.
 using Initializer = std::function<void(at::Tensor& tensor, const at::Generator& generator)>;
 
 Initializer Constant(double value);
 Initializer Normal(double deviation);
 
 struct ParameterSpec {
-  // Global. Layers that declare the same name share the parameter, wherever they run: that is how weights are tied.
+  // The global name. Layers that declare the same name share the parameter, wherever they run: that is how weights are
+  // tied.
   std::string name;
   std::vector<int64_t> shape;
-  // Of tied uses, the first one's counts.
+  // For a tied parameter, only the first layer's initializer is used.
   Initializer initializer = Constant(0);
   at::ScalarType dtype = at::kFloat;
   bool trainable = true;
-  // How tensor parallelism spreads it. Unset: each rank of the group has the whole, and must give it the same gradient.
+  // How tensor parallelism shards the parameter. If unset, each rank of the tensor-parallel group has the whole
+  // parameter, and must give it the same gradient.
   std::optional<Partition> partition;
-  // State that the layer itself changes in place, such as running statistics. It is not trained and cannot be tied.
-  // Recompute does not change it twice, and at each step all replicas take the first one's.
+  // A buffer is state that the layer itself changes in place, such as running statistics. It is not trained and cannot
+  // be tied. Activation recomputation does not change it twice, and at each step all data-parallel replicas take the
+  // first replica's value.
   bool buffer = false;
-  // Refuses a model in which no other layer declares the name.
+  // If true, the model is refused unless another layer declares the same name.
   bool must_be_tied = false;
-  // Lets the engine hold an fp32 parameter's `value` in the 16 bits that matmuls read. A frozen one is then rounded to
-  // bf16 or fp16, as the precision says. In bf16 a trained one keeps its exact fp32 master, and its gradient stays
-  // fp32.
+  // Lets the engine store an fp32 parameter's `value` in the 16 bits that matmuls read. A frozen parameter is then
+  // rounded to bf16 or fp16, according to the precision. In bf16 a trained parameter keeps its exact fp32 master
+  // weight, and its gradient stays fp32.
   bool compact = false;
-  // A layer's parameters with the same stack, unless it is empty, lie end to end in the order of their declarations, so
-  // that one matmul can read them all. They must be alike in dtype, trainability and `compact`, and cannot be tied.
+  // A layer's parameters with the same non-empty stack name lie end to end in memory, in the order of their
+  // declarations, so that one fused matmul can read them all. They must agree in dtype, trainability and `compact`, and
+  // cannot be tied.
   std::string stack;
 };
 
@@ -47,20 +53,21 @@ struct ParameterSpec {
 struct Parameter {
   // Points `value` at `memory`.
   void Bind(const at::Tensor& memory);
-  // Leaves an adopted tensor as it was found.
+  // Restores an adopted tensor to the memory that it had before LayerBuilder::Adopt().
   void GiveBack();
-  // The whole parameter's. It depends on nothing but the declaration and the seed.
+  // Returns the initial value of the whole, unsharded parameter. It depends only on the declaration and the seed.
   at::Tensor InitialValue(uint64_t seed) const;
 
-  // The value for a matmul in that precision. An fp32 value is cast to it, outside autograd, and any other is not.
+  // Returns the value for a matmul in `precision`. An fp32 value is cast to that dtype, outside autograd, and a value
+  // of any other dtype is returned as it is.
   const at::Tensor& ValueIn(at::ScalarType precision) const;
 
   ParameterSpec spec;
-  // The index of that layer in the model.
+  // The index in the model of the layer that declared this use.
   int layer = 0;
-  // This rank's part, as an autograd leaf. Tied uses on one rank share its memory.
+  // This rank's shard, as an autograd leaf. Tied uses on one rank share its memory.
   at::Tensor value;
-  // Where this use alone accumulates, and also value.grad(). Undefined unless trainable.
+  // The gradient of this use alone, which is also value.grad(). Undefined unless the parameter is trainable.
   at::Tensor gradient;
   // What an adopted tensor held at first, until the initial value has been taken from it.
   at::Tensor original;

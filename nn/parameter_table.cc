@@ -71,7 +71,7 @@ std::string ParameterTable::Declare(const std::deque<Parameter>& local) {
 
 absl::StatusOr<ParameterTable> ParameterTable::Merge(const std::vector<std::string>& declarations, int rank,
                                                      std::deque<Parameter>& local, int tensor_rank, int tensor_size) {
-  // Each with a single use.
+  // One entry for each use, before tied uses are merged.
   std::vector<ParameterInfo> all;
   for (int holder = 0; holder < std::ssize(declarations); ++holder) {
     proto::Declarations parsed;
@@ -127,7 +127,7 @@ absl::StatusOr<const ParameterInfo*> ParameterTable::Find(std::string_view name)
   if (position != index_.end()) return &entries_[position->second];
   const auto names = std::views::keys(index_);
   const std::string advice = Suggest(name, {names.begin(), names.end()});
-  // A large model's list would drown the message.
+  // A large model's list of parameter names would drown the message.
   return absl::NotFoundError(
       absl::StrCat("the model has no parameter ", name, advice.size() < 200 ? "; " + advice : ""));
 }

@@ -1,4 +1,5 @@
-// Every parameter and buffer of the model, wherever it lives in a pipeline. Ranks here are places in that pipeline.
+// Describes every parameter and buffer of the model, whichever rank holds it. Ranks in this file are pipeline ranks,
+// not global ranks.
 #ifndef SLUICE_NN_PARAMETER_TABLE_H_
 #define SLUICE_NN_PARAMETER_TABLE_H_
 
@@ -24,7 +25,7 @@ struct ParameterInfo {
   struct Use {
     int layer = 0;
     int rank = 0;
-    // Null unless `rank` is this one.
+    // Null unless `rank` is this process's pipeline rank.
     Parameter* local = nullptr;
   };
 
@@ -32,43 +33,45 @@ struct ParameterInfo {
   bool IsReplicatedOver(Axis axis) const { return axis != Axis::kPipeline && (axis != Axis::kTensor || !partition); }
   int64_t numel() const;
   int64_t local_numel() const;
-  // This rank's first use, or null.
+  // Returns this rank's first use of the parameter, or null.
   Parameter* FirstLocal() const;
-  // The ranks that use it, ascending.
+  // Returns the ranks that use the parameter, in ascending order.
   std::vector<int> Holders() const;
-  // The rank that speaks for the parameter, so that a tied one counts once.
+  // The rank that is responsible for the parameter, so that a tied parameter counts once.
   int owner() const { return uses.front().rank; }
 
   std::string name;
   std::vector<int64_t> shape;
   c10::ScalarType dtype = c10::kFloat;
   bool trainable = true;
-  // In layer order. More than one makes it tied.
+  // In layer order. A parameter with more than one use is tied.
   std::vector<Use> uses;
   std::optional<Partition> partition;
-  // Of the part that this pipeline holds.
+  // The shape of the tensor-parallel shard that this pipeline holds.
   std::vector<int64_t> local_shape;
   bool buffer = false;
-  // As in ParameterSpec.
+  // See ParameterSpec::compact and ParameterSpec::stack.
   bool compact = false;
   std::string stack;
 };
 
-// Fills a whole parameter or buffer, of its shape and dtype, on any device. A compact, frozen one may have 16 bits.
+// Fills `destination` with a whole parameter or buffer. `destination` may be on any device, and has the parameter's
+// shape and dtype, except that it may be 16-bit for a compact, frozen parameter.
 using ParameterLoader = std::function<absl::Status(const ParameterInfo& info, const at::Tensor& destination)>;
 
 class ParameterTable {
  public:
-  // What a rank tells the others about its own uses, which are in layer order.
+  // Serialises a rank's own parameters, which are in layer order, for the other ranks' Merge().
   static std::string Declare(const std::deque<Parameter>& local);
-  // From every rank's declarations. `local`, those of `rank`, must outlive the table. Tied uses that differ in shape,
-  // dtype, trainability or partition are bad input, and so is a partition that does not fit the tensor group.
+  // Builds the table from every rank's result of Declare(). `local` holds the parameters of `rank`, and must outlive
+  // the table. Tied uses that differ in shape, dtype, trainability or partition are bad input, and so is a partition
+  // that does not fit the tensor-parallel group.
   static absl::StatusOr<ParameterTable> Merge(const std::vector<std::string>& declarations, int rank,
                                               std::deque<Parameter>& local, int tensor_rank, int tensor_size);
 
-  // In the global order: by first use, whatever the layout.
+  // The parameters in their global order, which is by first use, whatever the layout.
   const std::vector<ParameterInfo>& entries() const { return entries_; }
-  // Fails with kNotFound.
+  // Returns kNotFound if the model has no parameter or buffer of that name.
   absl::StatusOr<const ParameterInfo*> Find(std::string_view name) const;
 
  private:

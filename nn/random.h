@@ -1,3 +1,5 @@
+// Seeds LibTorch's default generators, so that random numbers do not depend on the layout.
+
 #ifndef SLUICE_NN_RANDOM_H_
 #define SLUICE_NN_RANDOM_H_
 
@@ -11,12 +13,13 @@
 
 namespace sluice {
 
-// Keys the random numbers of the microbatch at `position` among those of `step`, over all replicas. Both are from 0.
+// Returns the seed for the microbatch at `position` among all data-parallel replicas' microbatches of `step`. Both
+// count from 0.
 constexpr uint64_t MicrobatchKey(uint64_t seed, int64_t step, int64_t position) {
   return HashNumber(HashNumber(seed, step), position);
 }
 
-// Borrows the default generators of the CPU and of a device, and puts their state back when it ends.
+// Saves the state of the default generators of the CPU and of a device, and restores it when the scope ends.
 class RandomScope {
  public:
   explicit RandomScope(at::Device device);

@@ -19,12 +19,13 @@ void CheckCut(const Parameter* parameter, std::optional<int> dim) {
               " here");
 }
 
-// Places in a rank's part of the vocabulary.
+// Token ids translated to indices into this rank's shard of the vocabulary.
 struct LocalIndices {
-  // Those that belong to other ranks are spread over this rank's places, since a GPU adds up the gradients of equal
-  // indices one after another. One outside the whole vocabulary stays outside on the first or the last rank, so that it
-  // is an error and not a row of zeros.
+  // Ids that belong to other ranks are spread over this rank's rows, since a GPU adds up the gradients of equal indices
+  // one after another. An id outside the whole vocabulary stays out of range on the first or the last rank, so that it
+  // gives an error and not a row of zeros.
   at::Tensor indices;
+  // True where the id belongs to another rank.
   at::Tensor elsewhere;
 };
 
@@ -84,7 +85,7 @@ at::Tensor VocabularyParallelCrossEntropy(LayerContext& context, const at::Tenso
 
 ShardedRandomScope::ShardedRandomScope(LayerContext& context, at::Device device) {
   if (context.tensor_group == nullptr) return;
-  // The next scope of this layer gets other numbers.
+  // Advances the key, so that this layer's next scope gets other numbers.
   context.random_key = HashText(context.random_key, "shard");
   scope_.emplace(device).Seed(HashNumber(context.random_key, context.tensor_group->rank()));
 }

@@ -1,4 +1,4 @@
-// The sums over a tensor group that nn/tensor_parallel.h is made of.
+// The all-reduces over a tensor-parallel group on which nn/tensor_parallel.h is built.
 
 #ifndef SLUICE_NN_TENSOR_PARALLEL_SUMS_H_
 #define SLUICE_NN_TENSOR_PARALLEL_SUMS_H_
@@ -10,6 +10,7 @@
 
 namespace sluice {
 
+// Returns the all-reduce of `term` in a new tensor, without autograd. Throws if the collective fails.
 inline at::Tensor SumOver(Group& group, const at::Tensor& term) {
   at::Tensor sum = term.new_empty(term.sizes());
   ThrowIfError(group.Run(AllReduce(term, sum)));
@@ -24,7 +25,8 @@ inline at::Tensor EnterShards(Group* group, const at::Tensor& input) {
       {.backward = [group](const at::Tensor& gradient, const at::Tensor&) { return SumOver(*group, gradient); }});
 }
 
-// From each rank's term to their replicated sum.
+// All-reduces `term` and passes its gradient through unchanged, like Megatron's
+// reduce_from_tensor_model_parallel_region().
 inline at::Tensor LeaveShards(Group& group, const at::Tensor& term) {
   return WithGradientRule(term, [&] { return SumOver(group, term); },
                           {.backward = [](const at::Tensor& gradient, const at::Tensor&) { return gradient; }});

@@ -1,3 +1,5 @@
+// Defers the computation of weight gradients, so that a zero-bubble schedule can split the backward pass.
+
 #ifndef SLUICE_NN_WEIGHT_GRADIENTS_H_
 #define SLUICE_NN_WEIGHT_GRADIENTS_H_
 
@@ -7,8 +9,9 @@
 
 namespace sluice {
 
-// The work that adds one microbatch's weight gradients to their parameters. In a whole backward pass (B) each piece
-// runs as it is submitted. In a split one they wait from I to W, and then run in the same order.
+// Queues the work that adds one microbatch's weight gradients to their parameters. In a whole backward pass (B) each
+// piece runs as it is submitted. In a split one, the pieces are held during the input-gradient pass (I), and run in the
+// same order in the weight-gradient pass (W).
 class WeightGradientQueue {
  public:
   void Submit(std::function<void()> work) {
@@ -18,7 +21,7 @@ class WeightGradientQueue {
 
   void Hold() { holding_ = true; }
 
-  // The layer whose work is being submitted or released, for the message if that throws.
+  // The layer whose work is being submitted or released, for the error message if the work throws.
   int layer() const { return layer_; }
   void set_layer(int layer) { layer_ = layer; }
 

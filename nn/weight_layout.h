@@ -1,3 +1,5 @@
+// The order of the two dimensions of a linear layer's weight.
+
 #ifndef SLUICE_NN_WEIGHT_LAYOUT_H_
 #define SLUICE_NN_WEIGHT_LAYOUT_H_
 

@@ -12,12 +12,14 @@
 
 namespace sluice {
 
-// An axis of a mesh. These three go from adjacent ranks to the most distant ones. Mesh::Subdivide() returns others.
+// An axis of a mesh. The three named axes go from adjacent ranks to the most distant ones. Mesh::Subdivide() returns
+// further axes.
 enum class Axis : uint8_t { kTensor, kData, kPipeline };
 
 class Mesh {
  public:
-  // The pipeline takes the ranks that are left. A world size that the degrees do not divide is bad input.
+  // Makes a mesh with the given data- and tensor-parallel degrees. The pipeline degree is the world size divided by
+  // both, and a world size that they do not divide is bad input.
   static absl::StatusOr<Mesh> Make(int world_size, int data = 1, int tensor = 1);
 
   // Adds an axis whose groups are runs of `size` neighbours within the groups of `parent`, as an expert axis is within
@@ -29,19 +31,19 @@ class Mesh {
   int size(Axis axis) const { return axes_[static_cast<int>(axis)].size; }
   const std::string& name(Axis axis) const { return axes_[static_cast<int>(axis)].name; }
 
-  // A rank's place in its group along `axis`.
+  // Returns the rank, within its group along `axis`, of the global rank `rank`.
   int RankIn(Axis axis, int rank) const { return rank / Stride(axis) % size(axis); }
-  // The global ranks of that group, by their place in it.
+  // Returns the global ranks of the group along `axis` that contains `rank`, indexed by rank in the group.
   std::vector<int> GroupOf(Axis axis, int rank) const;
   std::vector<std::vector<int>> Groups(Axis axis) const;
 
-  // Along the pipeline, which does not wrap round.
+  // These four look along the pipeline axis, which does not wrap round. All ranks are global ranks.
   bool IsFirst(int rank) const { return !Previous(rank); }
   bool IsLast(int rank) const { return !Next(rank); }
   std::optional<int> Previous(int rank) const { return Neighbour(rank, -1); }
   std::optional<int> Next(int rank) const { return Neighbour(rank, 1); }
 
-  // A line for each axis, with its groups.
+  // Returns a line of text for each axis, which lists its groups.
   std::string Describe() const;
 
  private:

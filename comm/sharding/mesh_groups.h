@@ -1,4 +1,4 @@
-// The groups of a mesh that one rank belongs to.
+// The process groups of a mesh that one rank belongs to.
 
 #ifndef SLUICE_COMM_SHARDING_MESH_GROUPS_H_
 #define SLUICE_COMM_SHARDING_MESH_GROUPS_H_
@@ -13,15 +13,15 @@
 namespace sluice {
 
 struct MeshGroups {
-  // Collective. All groups but the pipeline's come connected. Which of the pipeline's edges are used is up to the
-  // caller.
+  // Collective. Opens this rank's group along each axis. Every such group but the pipeline's comes connected, since
+  // only the caller knows which pipeline ranks exchange messages.
   static absl::StatusOr<MeshGroups> Open(Session& session, const Mesh& mesh, at::Device device,
                                          const GroupOptions& options = {});
 
   Group& Along(Axis axis) const { return *by_axis.at(static_cast<int>(axis)); }
 
   std::shared_ptr<Group> world;
-  // One that holds all ranks is the world itself.
+  // A group that holds all ranks is the same object as `world`.
   std::shared_ptr<Group> tensor;
   std::shared_ptr<Group> data;
   std::shared_ptr<Group> pipeline;

@@ -1,4 +1,4 @@
-// How tensor parallelism spreads a parameter over the ranks of a tensor group.
+// How tensor parallelism shards a parameter over the ranks of a tensor-parallel group.
 
 #ifndef SLUICE_COMM_SHARDING_PARTITION_H_
 #define SLUICE_COMM_SHARDING_PARTITION_H_
@@ -20,21 +20,23 @@ class Group;
 struct Partition {
   bool operator==(const Partition&) const = default;
 
-  // Bad input unless it fits the shape and leaves every rank a unit. The other calls rely on this.
+  // Returns bad input unless the partition fits the shape and leaves every rank at least one unit. The other functions
+  // assume that this check has passed.
   absl::Status Check(at::IntArrayRef shape, int ranks) const;
 
   // Returns the shape of the view whose units are sharded, and the ShardSpec that applies to it.
   std::vector<int64_t> ViewShape(at::IntArrayRef shape) const;
   ShardSpec shard_spec() const { return ShardSpec::Along(dim + 1); }
 
-  // A rank's indices within each section.
+  // Returns the indices that `rank` holds within each section.
   Range RangeOf(at::IntArrayRef shape, int rank, int ranks) const;
   std::vector<int64_t> LocalShape(at::IntArrayRef shape, int rank, int ranks) const;
 
+  // Returns the shard of `whole` that `rank` holds.
   at::Tensor PartOf(const at::Tensor& whole, int rank, int ranks) const;
-  // Copies such a part to its place in the whole.
+  // Copies the shard of `rank` to its place in `whole`. It is the inverse of PartOf().
   void Place(const at::Tensor& part, const at::Tensor& whole, int rank, int ranks) const;
-  // Collective. The whole, on every rank.
+  // Collective. All-gathers the shards, and returns the whole parameter on every rank.
   absl::StatusOr<at::Tensor> Join(Group& group, const at::Tensor& local, at::IntArrayRef shape) const;
 
   int dim = 0;

@@ -16,7 +16,7 @@ std::vector<int64_t> ShapeOf(const Box& box) {
   return shape;
 }
 
-// The view of `tensor`, which holds the box `held`, that also lies in `other`.
+// `tensor` holds the box `held`. Returns the view of its elements that also lie in the box `other`.
 at::Tensor Overlap(at::Tensor tensor, const Box& held, const Box& other) {
   for (int dim = 0; dim < std::ssize(held); ++dim) {
     const auto place = [&](int64_t index) { return std::max<int64_t>(0, index - held[dim].start); };
@@ -25,7 +25,7 @@ at::Tensor Overlap(at::Tensor tensor, const Box& held, const Box& other) {
   return tensor;
 }
 
-// What each rank holds.
+// The shard that each rank holds.
 struct Spread {
   std::vector<Box> boxes;
   bool replicated = false;

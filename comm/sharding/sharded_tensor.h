@@ -1,8 +1,8 @@
-// Tensors that are spread over the ranks of a group.
+// Tensors that are sharded over the ranks of a group.
 //
-// All three calls are differentiable. A replicated tensor counts as one value, not as one for each rank: its gradient
-// must be the same on all of them, and comes out whole on all of them. The group must outlive the backward pass, which
-// is collective too.
+// Shard(), Gather() and Reshard() are differentiable. A replicated tensor counts as one value, not as one for each
+// rank: its gradient must be the same on all ranks, and comes out whole on all of them. The group must outlive the
+// backward pass, which is collective too.
 
 #ifndef SLUICE_COMM_SHARDING_SHARDED_TENSOR_H_
 #define SLUICE_COMM_SHARDING_SHARDED_TENSOR_H_
@@ -17,20 +17,21 @@
 namespace sluice {
 
 struct ShardedTensor {
-  // This rank's part. In a result, it is contiguous and owns just its own bytes.
+  // This rank's shard. In a result, it is contiguous and owns just its own bytes.
   at::Tensor local;
-  // Of the whole.
+  // The shape of the whole tensor.
   std::vector<int64_t> shape;
   ShardSpec spec;
 };
 
-// Keeps this rank's part of a tensor that all ranks have. Nothing is sent.
+// Returns this rank's shard of a tensor that all ranks have. Nothing is sent.
 absl::StatusOr<ShardedTensor> Shard(Group& group, const at::Tensor& whole, ShardSpec spec);
 
-// Collective. Returns the whole on every rank.
+// Collective. Returns the whole tensor on every rank.
 absl::StatusOr<at::Tensor> Gather(Group& group, const ShardedTensor& tensor);
 
-// Collective. At most one all-to-all, in which each rank gets only what it lacks.
+// Collective. Shards `tensor` by `spec` instead, with at most one all-to-all, in which each rank receives only what it
+// lacks.
 absl::StatusOr<ShardedTensor> Reshard(Group& group, const ShardedTensor& tensor, ShardSpec spec);
 
 }  // namespace sluice

@@ -10,7 +10,8 @@ namespace sluice {
 
 using ActivationKind = kernels::Activation::Kind;
 
-// `bias` may be null. It is read in `precision`, as a matmul's would be.
+// Applies the activation to `input` plus `bias`, which may be null. The bias is read in `precision`, as a matmul's bias
+// would be.
 at::Tensor Activate(ActivationKind kind, const at::Tensor& input, const Parameter* bias, at::ScalarType precision);
 
 }  // namespace sluice

@@ -14,7 +14,7 @@
 namespace sluice {
 namespace {
 
-// With autograd.
+// Splits packed `qkv` into views of the queries, keys and values that autograd tracks.
 Qkv Split(const at::Tensor& qkv, const AttentionSpec& spec) {
   const int64_t kv_heads = qkv.size(2) / (spec.head_dim * (spec.group_size + 2));
   const Tensors parts = qkv.unflatten(2, {(spec.group_size + 2) * kv_heads, spec.head_dim})
@@ -36,7 +36,7 @@ Qkv Views(const at::Tensor& packed, const AttentionSpec& spec, int64_t kv_heads)
   return {view(0, heads), view(heads, kv_heads), view(heads + kv_heads, kv_heads)};
 }
 
-// Which keys each query sees, unless the causal rule alone says that.
+// Returns a mask of the keys that each query attends to, or nothing if the plain causal mask is enough.
 std::optional<at::Tensor> MaskFor(const AttentionSpec& spec, const at::Tensor& queries, int64_t keys) {
   const int64_t length = queries.size(1);
   const bool windowed = spec.window > 0 && keys > spec.window;
@@ -48,7 +48,8 @@ std::optional<at::Tensor> MaskFor(const AttentionSpec& spec, const at::Tensor& q
   return spec.documents ? mask.logical_and(distances.le(spec.documents->positions.unsqueeze(1))) : mask;
 }
 
-// On a GPU, LibTorch picks its memory-efficient kernel for this where flash attention does not apply.
+// Attention through scaled_dot_product_attention(), with the key-value cache while decoding. On a GPU, LibTorch picks
+// its memory-efficient kernel where flash attention does not apply.
 at::Tensor ReferenceAttention(LayerContext& context, const Qkv& input, const AttentionSpec& spec) {
   Tensors seen = {input.keys, input.values};
   if (context.decoding != nullptr) {
@@ -75,13 +76,14 @@ bool SuitsRopeKernel(const at::Tensor& qkv, const AttentionSpec& spec) {
                                         IsFloatVector(*spec.key_norm, spec.head_dim, qkv.device()));
 }
 
-// The rotation and then `attention` as one node of the graph, so that their gradients pass between them uncopied. If
-// `attention` is null, it returns the rotated `qkv`.
+// Runs RoPE and then `attention` as one autograd node, so that their gradients pass between them uncopied. If
+// `attention` is null, returns the rotated `qkv`.
 at::Tensor RunKernels(const kernels::Kernels& backend, const AttentionKernel* attention, Group* tensor_group,
                       const at::Tensor& qkv, const AttentionSpec& spec) {
   const int64_t kv_heads = qkv.size(2) / (spec.head_dim * (spec.group_size + 2));
   const bool has_norms = spec.query_norm != nullptr;
-  // From the input, which is saved only for the norms, and from what the rotation wrote.
+  // Returns the operands of attention. They come from `rotated`, except for values that RoPE did not copy, which come
+  // from `raw`. `raw` is saved only if there are query and key norms.
   const auto operands = [kv_heads](const at::Tensor& raw, const at::Tensor& rotated, const AttentionSpec& of) {
     Qkv parts = Views(rotated, of, kv_heads);
     if (!parts.values.defined()) parts.values = Views(raw, of, kv_heads).values;
@@ -111,7 +113,7 @@ at::Tensor RunKernels(const kernels::Kernels& backend, const AttentionKernel* at
                                                 : attention->Backward(operands(saved[0], saved[1], spec), spec,
                                                                       at::TensorList(saved).slice(2),
                                                                       outer.view(room.queries.sizes()), room);
-    // Without a rotation this only gathers the three gradients, unless they are in place already.
+    // Without RoPE or norms, this call only gathers the three gradients, unless they are in place already.
     RopeBackward(backend, Views(saved[0], spec, kv_heads), spec, of_rotated, tensor_group, room);
     return Tensors{std::move(result)};
   };

@@ -1,3 +1,5 @@
+// Causal self-attention, with grouped queries, RoPE, QK norms, a sliding window and packed documents.
+
 #ifndef SLUICE_NN_OPS_ATTENTION_H_
 #define SLUICE_NN_OPS_ATTENTION_H_
 
@@ -11,10 +13,10 @@ namespace sluice {
 
 // Causal self-attention, with the norms and the rotary embedding that `spec` asks for. `qkv` is [batch, length, the
 // query heads, then the key heads, then the value heads], and the result is [batch, length, the query heads]. While
-// decoding, it remembers the keys and values.
+// decoding, it keeps the key-value cache in LayerContext::decoding.
 at::Tensor SelfAttention(LayerContext& context, const at::Tensor& qkv, const AttentionSpec& spec);
 
-// From their lengths, which are positive. The host does not wait for the device.
+// Describes packed documents of the given lengths, which must be positive. The host does not wait for the device.
 Documents MakeDocuments(std::span<const int64_t> lengths, at::Device device);
 
 }  // namespace sluice

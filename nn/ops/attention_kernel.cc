@@ -18,7 +18,7 @@ namespace {
 
 namespace cpu = kernels::cpu;
 
-// It computes in fp32, to which it casts 16-bit operands.
+// Sluice's own attention on the CPU. It casts 16-bit operands to fp32 and computes in fp32.
 class CpuAttention final : public AttentionKernel {
  public:
   at::Tensor Forward(const Qkv& given, const AttentionSpec& spec, Tensors& saved) const override {
@@ -53,9 +53,9 @@ class CpuAttention final : public AttentionKernel {
   }
 
  private:
-  // Of one query head of one sequence.
+  // The location of one query head of one sequence.
   struct Place {
-    // That sequence's rows of a head of `tensor`.
+    // Returns this sequence's rows of head `index` of `tensor`.
     template <typename Float>
     cpu::HeadMatrix<Float> In(const at::Tensor& tensor, int64_t index) const {
       return {
@@ -66,7 +66,7 @@ class CpuAttention final : public AttentionKernel {
     int64_t row;
     int64_t first_token;
     int64_t head;
-    // An index into [batch, heads, length].
+    // The offset of this head's log-sum-exp values in a tensor of [batch, heads, length].
     int64_t log_sums;
   };
 
@@ -99,7 +99,8 @@ class CpuAttention final : public AttentionKernel {
   }
 };
 
-// Called directly, it takes grouped keys and values without copies, and a window or documents without a mask.
+// LibTorch's flash attention. Called directly, it takes grouped keys and values without copies, and a sliding window or
+// packed documents without a mask.
 class FlashAttention final : public AttentionKernel {
  public:
   at::Tensor Forward(const Qkv& input, const AttentionSpec& spec, Tensors& saved) const override {
@@ -136,7 +137,7 @@ class FlashAttention final : public AttentionKernel {
       window_right = 0;
     }
 
-    // With offsets there is no batch dimension.
+    // With packed documents, flash attention takes no batch dimension.
     at::Tensor Shaped(const at::Tensor& tensor) const { return offsets.defined() ? tensor[0] : tensor; }
 
     at::Tensor offsets;
@@ -147,7 +148,7 @@ class FlashAttention final : public AttentionKernel {
   };
 };
 
-// It uses the instructions of Hopper and later cards, which LibTorch's flash attention does not.
+// cuDNN's attention, which uses the instructions of Hopper and later GPUs. LibTorch's flash attention does not.
 class CudnnAttention final : public AttentionKernel {
  public:
   static bool Suits(const at::Tensor& qkv, const AttentionSpec& spec) {
@@ -159,7 +160,7 @@ class CudnnAttention final : public AttentionKernel {
       return false;
     // LibTorch knows on which cards and in which releases cuDNN is best, and that it is not deterministic.
     const at::Tensor heads = qkv.detach().unflatten(2, {-1, spec.head_dim}).transpose(1, 2);
-    // AutocastScope keeps cuDNN from a layer's own calls of attention.
+    // AutocastScope has turned cuDNN off for a layer's own calls of attention, so turn it on for this query.
     const absl::Cleanup restore = [enabled = at::globalContext().userEnabledCuDNNSDP()] {
       at::globalContext().setSDPUseCuDNN(enabled);
     };
@@ -204,7 +205,7 @@ const AttentionKernel* AttentionKernelFor(const at::Tensor& operand, const Atten
   static const auto* const kFlash = new FlashAttention;
   static const auto* const kCudnn = new CudnnAttention;
   if (operand.is_cpu()) return spec.dropout == 0 && spec.scale > 0 ? kCpu : nullptr;
-  // Consumer cards lack the shared memory for the backward pass of most heads above 192.
+  // Consumer GPUs lack the shared memory for the backward pass at most head dimensions above 192.
   const bool fits = spec.head_dim % 8 == 0 && (spec.head_dim <= 192 || (spec.head_dim == 256 && spec.dropout == 0));
   if (!fits || operand.scalar_type() == at::kFloat || GpuModelOf(operand.device()).generation < 8) return nullptr;
   if (CudnnAttention::Suits(operand, spec)) return kCudnn;

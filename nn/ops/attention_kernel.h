@@ -1,4 +1,4 @@
-// Causal attention of queries, keys and values that are ready: the back ends of nn/ops/attention.h.
+// The back ends of nn/ops/attention.h: causal attention on queries, keys and values that have had any norms and RoPE.
 
 #ifndef SLUICE_NN_OPS_ATTENTION_KERNEL_H_
 #define SLUICE_NN_OPS_ATTENTION_KERNEL_H_
@@ -8,7 +8,7 @@
 
 namespace sluice {
 
-// Neither call involves autograd.
+// One implementation of attention. Neither of its functions involves autograd.
 class AttentionKernel {
  public:
   virtual ~AttentionKernel() = default;
@@ -20,8 +20,9 @@ class AttentionKernel {
                        const Qkv& room) const = 0;
 };
 
-// Our own kernel on the CPU, and LibTorch's flash attention on a GPU. Null where those do not apply: for dropout on the
-// CPU, and on a GPU for fp32, cards before Ampere and odd head sizes.
+// Returns Sluice's own kernel on the CPU, and cuDNN's or LibTorch's flash attention on a GPU. Returns null where none
+// applies: on the CPU for dropout or a scale that is not positive, and on a GPU for fp32, for GPUs before Ampere, and
+// for head dimensions that flash attention does not take.
 const AttentionKernel* AttentionKernelFor(const at::Tensor& operand, const AttentionSpec& spec);
 
 }  // namespace sluice

@@ -12,7 +12,8 @@
 namespace sluice {
 namespace {
 
-// One tensor over a tensor of each parameter, which must lie end to end. It is undefined if there are none.
+// Returns one view that spans `tensor_of` each parameter in the stack. Those tensors must lie end to end. The result is
+// undefined for an empty stack.
 template <typename TensorOf>
 at::Tensor Joined(const ParameterStack& stack, const TensorOf& tensor_of) {
   if (stack.size() <= 1) return stack.empty() ? at::Tensor() : tensor_of(*stack[0]);
@@ -33,7 +34,7 @@ at::Tensor Joined(const ParameterStack& stack, const TensorOf& tensor_of) {
 at::Tensor ValueIn(const ParameterStack& stack, at::ScalarType precision) {
   if (stack.size() > 1 && precision != at::kFloat && stack[0]->value.scalar_type() == at::kFloat &&
       !stack[0]->rounded.defined()) {
-    // Casting them together keeps the copies end to end too.
+    // Casting the parameters together keeps their 16-bit copies end to end too.
     const at::Tensor all = Joined(stack, std::mem_fn(&Parameter::value)).to(precision);
     for (int64_t row = 0; const Parameter* parameter : stack) {
       parameter->rounded = all.narrow(0, row, parameter->value.size(0));
@@ -63,7 +64,8 @@ at::Tensor EmptyRows(const at::Tensor& like, int64_t width) {
   return like.new_empty(shape);
 }
 
-// Adds to the gradients of one layer's parameters, and to the input's in `result` if `needed`.
+// The backward pass of one linear layer. It queues the weights' gradient, adds the biases' at once and, if `needed`,
+// adds the input's gradient to `result`.
 void LinearBackward(WeightGradientQueue& queue, const LinearWeights& layer, at::ScalarType precision,
                     const at::Tensor& input, const at::Tensor& gradient, bool needed, at::Tensor& result) {
   const bool in_out = layer.layout == WeightLayout::kInOut;

@@ -18,7 +18,7 @@ namespace sluice {
 using ParameterStack = absl::InlinedVector<const Parameter*, 3>;
 
 struct LinearWeights {
-  // With kInOut, only one.
+  // With kInOut, the stack must have only one weight.
   ParameterStack weights;
   // None, or one for each weight.
   ParameterStack biases;
@@ -39,15 +39,15 @@ struct LoraUp {
   int64_t first_column;
 };
 
-// Adds `scale` times each adapter's product to its columns of `output`, in place where it can. `hidden` has `rank`
-// columns for each adapter.
+// Adds `scale` times the matmul of `hidden` and each adapter's B matrix to that adapter's columns of `output`, in place
+// where it can. `hidden` is the result of the A matrices, with `rank` columns for each adapter.
 at::Tensor AddLora(LayerContext& context, const at::Tensor& output, const at::Tensor& hidden,
                    const std::vector<LoraUp>& adapters, double scale);
 
 // Adds the sum of `gradient` over all its dimensions but the last to the vector `sums`.
 void AddColumnSums(const at::Tensor& gradient, const at::Tensor& sums);
 
-// Casts the input of a matmul with `weight` to the precision, unless the weight is of a dtype of its own.
+// Casts the input of a matmul with `weight` to LayerContext::precision, unless the weight was not declared as fp32.
 at::Tensor CastForMatmul(const LayerContext& context, const at::Tensor& input, const Parameter& weight);
 
 }  // namespace sluice

@@ -17,15 +17,15 @@
 namespace sluice {
 namespace {
 
-// The tokens whose logits exist at one time.
+// A chunk of tokens whose logits exist at the same time.
 class Chunk {
  public:
   // `matrix` is the table in the precision of the inputs.
   Chunk(at::Tensor matrix, at::Tensor inputs, at::Tensor targets, int64_t ignored)
       : matrix_(std::move(matrix)), inputs_(std::move(inputs)), targets_(std::move(targets)), ignored_(ignored) {}
 
-  // Writes `losses` unless that is undefined. With a `scale`, it turns the logits into the gradient of the losses'
-  // sum, in which each counts that much times its entry in `weights`.
+  // Writes each token's loss to `losses` unless that is undefined. With a `scale`, also turns the logits in place into
+  // the gradient of the losses' sum, in which each loss is multiplied by `scale` and by its entry in `weights`.
   void CrossEntropy(const at::Tensor& losses, std::optional<double> scale, const at::Tensor& weights) {
     if (!logits_.defined()) ComputeLogits();
     const kernels::Kernels* backend = KernelsFor(logits_);
@@ -38,7 +38,7 @@ class Chunk {
                                     scale.has_value(), static_cast<float>(scale.value_or(0)), Address<float>(factors)});
   }
 
-  // These two need the logits' gradient.
+  // WriteInputGradient() and AddTableGradient() need CrossEntropy() to have turned the logits into their gradient.
   void WriteInputGradient(const at::Tensor& result) const {
     ForEachPart([&](int64_t first, const at::Tensor& logits, const at::Tensor& matrix) {
       Matmul(result, logits, matrix, {.added = first == 0 ? at::Tensor() : result});
@@ -55,8 +55,9 @@ class Chunk {
   void DropLogits() { logits_.reset(); }
 
  private:
-  // Calls `body` with a first class, and the logits and the table's rows from there on. cuBLAS's fast kernels need
-  // sizes that are multiples of 8, so on a GPU the last few classes of an odd vocabulary are a part of their own.
+  // Calls `body` for each slice of the vocabulary, with the slice's first class, its logits and its rows of the table.
+  // cuBLAS's fast kernels need sizes that are multiples of 8, so on a GPU any classes left over are a slice of their
+  // own.
   void ForEachPart(absl::FunctionRef<void(int64_t, const at::Tensor&, const at::Tensor&)> body) const {
     const int64_t classes = matrix_.size(0);
     const int64_t cut = classes / 8 * 8;
@@ -92,11 +93,11 @@ class Chunk {
   const at::Tensor inputs_;
   const at::Tensor targets_;
   const int64_t ignored_;
-  // Or their gradient.
+  // The logits, or their gradient after CrossEntropy() with a scale.
   at::Tensor logits_;
 };
 
-// Cuts the scored tokens into chunks of nearly equal size.
+// Divides the scored tokens into chunks of nearly equal size.
 struct Chunking {
   Chunking(int64_t tokens, const at::Tensor& matrix, std::optional<int64_t> chunk_bytes) : tokens(tokens) {
     const int64_t bytes = chunk_bytes.value_or(matrix.is_cpu() ? int64_t{64} << 20 : int64_t{1} << 30);
@@ -106,7 +107,7 @@ struct Chunking {
     chunks = (tokens + most - 1) / most;
   }
 
-  // Of a tensor with a row for each scored token. It may be undefined.
+  // Returns one chunk's rows of a tensor that has a row for each scored token. An undefined tensor stays undefined.
   at::Tensor Part(const at::Tensor& rows, int64_t chunk) const {
     return rows.defined() ? rows.slice(0, tokens * chunk / chunks, tokens * (chunk + 1) / chunks) : rows;
   }

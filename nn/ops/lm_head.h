@@ -1,4 +1,4 @@
-// The vocabulary head and its cross-entropy in one, so that the logits take a bounded amount of memory.
+// The LM head fused with its cross-entropy, so that the logits take a bounded amount of memory.
 
 #ifndef SLUICE_NN_OPS_LM_HEAD_H_
 #define SLUICE_NN_OPS_LM_HEAD_H_
@@ -10,23 +10,24 @@
 
 namespace sluice {
 
-// The tokens that have a target. Only these are scored, if the host can tell which they are.
+// The tokens whose target is not `ignored`. Only these get logits, if the targets are available on the CPU.
 class ScoredTokens {
  public:
-  // `host_targets` is a CPU copy of `targets`, or undefined. A target on the CPU must be below `classes`.
+  // `host_targets` is a CPU copy of `targets`, or undefined. Throws if a target that is available on the CPU is neither
+  // `ignored` nor in [0, `classes`).
   ScoredTokens(const at::Tensor& targets, const at::Tensor& host_targets, int64_t ignored, int64_t classes);
 
   int64_t count() const { return count_; }
-  // The rows of those tokens, from a tensor with a row for every token.
+  // Returns the scored tokens' rows of a tensor that has a row for every token.
   at::Tensor Gather(const at::Tensor& all) const;
-  // Room for a row for each of those tokens. It has a last row of zeros too, if any token is left out.
+  // Allocates a tensor with a row for each scored token. If any token is left out, it also has a last row of zeros.
   at::Tensor Room(const at::Tensor& like, at::IntArrayRef row_shape, at::ScalarType dtype) const;
-  // From such a tensor to one with a row for every token.
+  // Expands a tensor from Room() to one with a row for every token, which is zero for the tokens that are left out.
   at::Tensor Scatter(const at::Tensor& rows) const;
 
  private:
   int64_t count_;
-  // Both are undefined if all tokens are scored. The second has each token's row in Room().
+  // The indices of the scored tokens, and each token's row in Room(). Both are undefined if all tokens are scored.
   at::Tensor tokens_;
   at::Tensor rows_;
 };
@@ -34,22 +35,24 @@ class ScoredTokens {
 struct HeadOptions {
   // The loss of a token with this target is zero.
   int64_t ignored;
-  // As for ScoredTokens.
+  // A CPU copy of the targets, or undefined. With it, the tokens that are ignored cost no logits on a GPU either.
   at::Tensor host_targets;
-  // The most logits to hold at a time. By default 64 MiB on the CPU and 1 GiB on a GPU.
+  // The most bytes of logits to hold at a time. By default 64 MiB on the CPU and 1 GiB on a GPU.
   std::optional<int64_t> chunk_bytes;
 
-  // A promise that exactly one backward pass follows, in which each loss's gradient is this times its token's entry in
-  // `weights`, or times 1 if that is undefined. The forward pass then forms both gradients while each chunk's logits
-  // exist, and adds the table's at once. That takes three matmuls however many chunks there are, and keeps no logits.
+  // A promise that exactly one backward pass follows, in which each loss's gradient is `known_gradient` times its
+  // token's entry in `weights`, or times 1 if `weights` is undefined. The forward pass then forms the gradients of the
+  // input and the table while each chunk's logits exist, and adds the table's at once. That takes three matmuls for
+  // each chunk, and keeps no logits.
   //
-  // Without it, the table's gradient is queued. Several chunks then have their logits computed again for the backward
-  // pass, and once more for a weight gradient that comes later.
+  // Without the promise, the table's gradient is queued. If there are several chunks, their logits are then computed
+  // again for the backward pass, and once more for a deferred weight gradient.
   std::optional<double> known_gradient;
   at::Tensor weights;
 };
 
-// The cross-entropy of `input` times `table` [vocabulary, hidden_size] against int64 `targets`, in their shape.
+// Returns each token's cross-entropy, in the shape of the int64 `targets`, for the logits that are the matmul of
+// `input` and `table` [vocabulary, hidden_size].
 at::Tensor LmHeadLosses(LayerContext& context, const at::Tensor& input, const Parameter& table,
                         const at::Tensor& targets, const HeadOptions& options);
 

@@ -56,7 +56,7 @@ NormResult AddAndNorm(const at::Tensor& residual, const at::Tensor& update, cons
     const at::Tensor term = Contiguous(update);
     const at::Tensor sum = term.defined() ? input.new_empty(input.sizes()) : input;
     at::Tensor output = input.new_empty(input.sizes(), dtype);
-    // The reciprocal deviations, and then any means.
+    // Each row's reciprocal standard deviation (or reciprocal RMS), and then for LayerNorm each row's mean.
     const at::Tensor moments = input.new_empty({centred ? 2 : 1, rows}, at::kFloat);
     RunKernel(*backend, input,
               kernels::NormForward{.residual_dtype = KernelDtype(input),

@@ -28,7 +28,7 @@ NormResult AddAndNorm(const at::Tensor& residual, const at::Tensor& update, cons
 // RMSNorm in plain LibTorch, in the weight's dtype.
 at::Tensor ReferenceRmsNorm(const at::Tensor& input, const at::Tensor& weight, double epsilon);
 
-// Whether a kernel can read the parameter as fp32 numbers, one for each of `width` columns on that device.
+// Whether the parameter is an fp32 vector of `width` elements on `device`, as the kernels need.
 bool IsFloatVector(const Parameter& parameter, int64_t width, at::Device device);
 
 }  // namespace sluice

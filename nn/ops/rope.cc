@@ -52,7 +52,8 @@ const at::Tensor& RotaryEmbedding::Table(at::Device device, int64_t positions) {
   at::Tensor& table = tables_[device.str()];
   if (table.defined() && table.size(0) >= positions) return table;
   const auto count = static_cast<int64_t>(std::bit_ceil<uint64_t>(positions));
-  // The angles are rounded to fp32, as in `transformers`. The host computes them, so that all devices have the same.
+  // The angles are rounded to fp32, as in `transformers`. The host computes them, so that all devices have the same
+  // table.
   const at::Tensor angles = at::arange(count, at::kFloat).unsqueeze(1).mul(at::tensor(frequencies_)).to(at::kDouble);
   table = Upload(at::cat({angles.cos(), angles.sin()}, 1).to(at::kFloat), device);
   return table;
@@ -90,7 +91,8 @@ void RopeBackward(const kernels::Kernels& backend, const Qkv& input, const Atten
   if (std::ranges::none_of(args.parts, &kernels::Rope::Part::heads)) return;
   if (spec.query_norm == nullptr || !spec.query_norm->spec.trainable) return RunKernel(backend, result.queries, args);
   const std::array totals = {spec.query_norm->gradient, spec.key_norm->gradient};
-  // Each rank of a tensor group has the whole of both weights, but only some of the heads.
+  // Each tensor-parallel rank has the whole of both norm weights but only some of the heads, so the weights' gradients
+  // are all-reduced.
   const at::Tensor own = tensor_group == nullptr ? at::Tensor() : totals[0].new_zeros({2, spec.head_dim});
   for (int i = 0; i < 2; ++i) args.parts[i].weight_gradient = Address<float>(own.defined() ? own[i] : totals[i]);
   RunKernel(backend, result.queries, args);

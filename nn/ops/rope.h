@@ -14,13 +14,13 @@
 
 namespace sluice {
 
-// Holds the table of angles for each device. All of a model's layers share one.
+// Holds RoPE's table of cosines and sines for each device. All of a model's layers share one.
 class RotaryEmbedding {
  public:
-  // In radians for each position, one for each pair of a head's elements.
+  // `frequencies` is `inv_freq` in `transformers`: the radians per position for each pair of elements of a head.
   explicit RotaryEmbedding(std::vector<float> frequencies) : frequencies_(std::move(frequencies)) {}
 
-  // [at least `positions`, head_dim] in fp32: a position's cosines, and then its sines.
+  // Returns a table of [at least `positions`, head_dim] in fp32. Each row has a position's cosines, and then its sines.
   const at::Tensor& Table(at::Device device, int64_t positions);
 
  private:
@@ -28,13 +28,13 @@ class RotaryEmbedding {
   std::map<std::string, at::Tensor> tables_;
 };
 
-// In plain LibTorch. While decoding, positions go on from the tokens so far.
+// Applies the query and key norms and RoPE in plain LibTorch. While decoding, positions go on from the tokens so far.
 Qkv ReferenceRope(const LayerContext& context, const Qkv& input, const AttentionSpec& spec);
 
-// These two run the kernel, without autograd. The forward pass writes the parts of `output` that are defined.
+// Runs the kernel for the norms and RoPE, without autograd. It writes the tensors of `output` that are defined.
 void RopeForward(const kernels::Kernels& backend, const Qkv& input, const AttentionSpec& spec, const Qkv& output);
-// `input` is needed only for norms, whose gradients are summed over `tensor_group` if there is one. A part of `result`
-// may be the same tensor as that of `gradient`.
+// The backward pass of RopeForward(). `input` is needed only for norms, whose weights' gradients are all-reduced over
+// `tensor_group` if there is one. A tensor of `result` may be the same as the matching tensor of `gradient`.
 void RopeBackward(const kernels::Kernels& backend, const Qkv& input, const AttentionSpec& spec, const Qkv& gradient,
                   Group* tensor_group, const Qkv& result);
 
