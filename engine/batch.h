@@ -1,3 +1,5 @@
+// The data that a pipeline takes, and functions that divide it into microbatches and among data-parallel replicas.
+
 #ifndef SLUICE_ENGINE_BATCH_H_
 #define SLUICE_ENGINE_BATCH_H_
 
@@ -26,28 +28,31 @@ struct Microbatch {
     return kIndex == 0 ? input : target;
   }
 
-  // For the first layer. It may be None on a rank that does not need inputs.
+  // The first layer's input. It may be None on a rank where Pipeline::needs_inputs() is false.
   Value input;
-  // For the loss. It may be None on a rank that does not need targets.
+  // The loss's target. It may be None on a rank where Pipeline::needs_targets() is false.
   Value target;
-  // For any layer, under the names in Model::side_inputs. They are read on the rank that needs the inputs, which sends
-  // them straight to the other stages.
+  // Values for any layer, under the names in Model::side_inputs. They are read on the rank that needs the inputs, which
+  // sends them straight to the other stages.
   std::map<std::string, Value, std::less<>> side_inputs;
 };
 
 using Batch = std::vector<Microbatch>;
 
-// Refuses what a model cannot take. `scored` is false if the loss is not asked for.
+// Returns an error for a microbatch that a model cannot take. `scored` is false if the loss is not asked for.
 using MicrobatchCheck = std::function<absl::Status(const Microbatch& data, bool scored)>;
 
-// Cuts every tensor along its first dimension, which counts the samples, into `microbatches` parts or one for each
-// sample, whichever is fewer. The parts are as even as can be, the larger first. Other values go to every part.
+// Splits every tensor along its first dimension, which counts the samples, into `microbatches` microbatches or one for
+// each sample, whichever is fewer. The sizes are as even as possible, the larger first. Values that are not tensors go
+// to every microbatch. An empty batch, or tensors that differ in their first dimension, are bad input.
 absl::StatusOr<Batch> SplitBatch(const Value& input, const Value& target, int microbatches);
 
-// The reverse, for values of one structure, such as outputs. What is not a tensor is taken from the first.
+// The reverse of SplitBatch(): concatenates the tensors of values that have one structure, such as outputs. Whatever is
+// not a tensor is taken from the first value.
 absl::StatusOr<Value> JoinSamples(std::span<const Value> parts);
 
-// One replica's part of all replicas' microbatches. It is empty if there are too few.
+// Returns one data-parallel replica's share of all replicas' microbatches. It may be empty if there are fewer
+// microbatches than replicas.
 Batch ShareOf(const Batch& batch, int replica, int replicas);
 
 }  // namespace sluice

@@ -39,7 +39,8 @@ absl::Status Export::Write(Pipeline& pipeline) const {
       return whole;
     });
   }
-  // Also on rank 0 after a failure to write, since the others are sending.
+  // Joins in the fetches that this rank has not yet made. Rank 0 has some left after a failure to write, and must still
+  // receive what the other ranks send.
   for (const Tensor& tensor : tensors) {
     for (const std::string& name : tensor.sources) {
       if (--fetched < 0) SLUICE_RETURN_IF_ERROR(pipeline.FetchParameter(name).status());

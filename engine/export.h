@@ -1,4 +1,4 @@
-// Writes tensors that are made from a pipeline's parameters.
+// Writes a safetensors file of tensors that are computed from a pipeline's parameters.
 
 #ifndef SLUICE_ENGINE_EXPORT_H_
 #define SLUICE_ENGINE_EXPORT_H_
@@ -14,25 +14,26 @@
 
 namespace sluice {
 
-// A safetensors file, or a new folder with one in it. It appears whole or not at all.
+// Describes a safetensors file, or a new folder with one in it. The file or folder is written atomically.
 struct Export {
   struct Tensor {
     TensorInfo info;
-    // The names of parameters.
+    // The names of the parameters from which the tensor is made.
     std::vector<std::string> sources;
-    // Unset: it is its one source.
+    // Computes the tensor from its sources. If unset, the tensor is its only source.
     std::function<at::Tensor(const std::vector<at::Tensor>& sources)> make;
   };
 
   using Fetch = std::function<absl::StatusOr<at::Tensor>(const std::string& name)>;
 
+  // Writes from this process alone, getting each source parameter from `fetch`.
   absl::Status Write(const Fetch& fetch) const;
-  // Collective. Rank 0 writes. If it cannot, all ranks are told, and the job goes on.
+  // Collective. Rank 0 writes. If it cannot, all ranks get the error, and the job goes on.
   absl::Status Write(Pipeline& pipeline) const;
 
   std::filesystem::path destination;
   std::vector<Tensor> tensors;
-  // For a folder: the name of the tensors' file, and the others.
+  // Set only for a folder: the name of the safetensors file in it, and the folder's other files.
   std::string file_name;
   Files files;
 };

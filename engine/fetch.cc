@@ -27,13 +27,14 @@ bool HoldsFirstCopy(const MeshGroups& groups, const ParameterInfo& info) {
                               [&](Axis axis) { return info.IsReplicatedOver(axis) && groups.Along(axis).rank() != 0; });
 }
 
-// `collect` brings a rank's part to the first rank of its pipeline. The first ranks of replica 0 then join theirs.
+// Fetches a whole tensor to rank 0. `collect` brings a tensor-parallel shard to the first rank of its pipeline. The
+// first pipeline ranks of data-parallel replica 0 then all-gather their shards.
 template <typename Collect>
 absl::StatusOr<at::Tensor> Fetch(const MeshGroups& groups, const ParameterInfo& info, const Collect& collect) {
   if (!HoldsFirstCopy(groups, info)) return at::Tensor();
   Communicator& pipeline = groups.pipeline->communicator();
-  // Holds the senders back until the first is ready, since a transport that buffers would pile the whole model up
-  // there.
+  // Holds the senders back until the pipeline's first rank is ready, since a transport that buffers would pile the
+  // whole model up there.
   SLUICE_RETURN_IF_ERROR(BroadcastValue(pipeline, "request for " + info.name, Value()).status());
   SLUICE_ASSIGN_OR_RETURN(at::Tensor tensor, collect(pipeline));
   SLUICE_RETURN_IF_ERROR(pipeline.Flush());

@@ -1,5 +1,5 @@
-// Brings results to the caller. The calls are collective. Tensors go to rank 0, as CPU copies, and are undefined or
-// absent on other ranks.
+// Gathers parameters, gradients, outputs and losses for the caller. The calls are collective. Tensors go to rank 0, as
+// CPU copies, and are undefined or absent on other ranks.
 #ifndef SLUICE_ENGINE_FETCH_H_
 #define SLUICE_ENGINE_FETCH_H_
 
@@ -15,11 +15,12 @@
 
 namespace sluice {
 
-// In the parameter's declared dtype, however it is stored.
+// Returns a whole parameter in its declared dtype, however it is stored.
 absl::StatusOr<at::Tensor> FetchValue(const MeshGroups& groups, const ParameterInfo& info, bool has_remainder);
 
-// The sum over a trainable parameter's uses, which must each have been summed over the replicas, divided by the sum of
-// the replicas' scalar `weight` if that is defined.
+// Returns a trainable parameter's gradient, summed over its tied uses, each of which must already have been all-reduced
+// over the data-parallel replicas. If the scalar `weight` is defined, the gradient is divided by its total over the
+// job, unless that total is zero.
 absl::StatusOr<at::Tensor> FetchMeanGradient(const MeshGroups& groups, const ParameterInfo& info,
                                              const at::Tensor& weight);
 
@@ -29,7 +30,8 @@ absl::StatusOr<std::vector<Value>> FetchOutputs(const MeshGroups& groups, std::s
 absl::StatusOr<Losses> FetchScores(const MeshGroups& groups, const std::vector<Stage::Result>& results,
                                    const LossTable& table);
 
-// Returns the sum of `own` over all pipeline ranks and replicas, added in rank order, on all ranks.
+// Returns, on all ranks, the sum of `own` over all pipeline ranks and data-parallel replicas, added in rank order. Only
+// the first rank of each tensor-parallel group counts.
 absl::StatusOr<std::vector<double>> SumOverJob(const MeshGroups& groups, const std::string& label,
                                                const std::vector<double>& own);
 

@@ -20,12 +20,13 @@
 namespace sluice {
 namespace {
 
-// For each kind of layer, unless its fewest passes take longer. An error in a layer that stands for others adds up.
+// The time to spend on timing each kind of layer, unless the fewest passes take longer. A layer that stands for others
+// of its kind gets more passes, since an error in its time adds up.
 constexpr double kBudgetMs = 250;
 constexpr int64_t kFewestPasses = 2;
 constexpr int64_t kFewestPassesOfAKind = 5;
 constexpr int64_t kMostPasses = 50;
-// More than a processor's share of its caches.
+// The most memory to sweep in order to flush the caches. It is more than a processor's share of them.
 constexpr double kMostCacheBytes = 48 << 20;
 // Larger parameters stay zero, since drawing their values would take longer than timing them.
 constexpr int64_t kLargestInitialised = 1 << 20;
@@ -34,7 +35,8 @@ constexpr std::array kFields = {&LayerProfile::forward, &LayerProfile::input_gra
                                 &LayerProfile::step,    &LayerProfile::held,         &LayerProfile::held_for_weights,
                                 &LayerProfile::scratch, &LayerProfile::output_bytes, &LayerProfile::state_bytes};
 
-// Whatever else the machine does only ever adds time, and may do so to most of a few passes.
+// Returns the 20th percentile of the times. Other load on the machine only ever adds time, and may do so to most of a
+// few passes.
 double Undisturbed(std::vector<double> times) {
   std::ranges::sort(times);
   return times[(times.size() - 1) / 5];
@@ -46,7 +48,7 @@ double BytesOf(const Value& value) {
   return bytes;
 }
 
-// For one layer alone.
+// Returns the bucket options for a probe, which holds a single layer.
 BucketOptions BucketingFor(const OptimizerOptions& options, int replicas, Precision precision) {
   return {.stages = {0},
           .replicas = replicas,
@@ -56,7 +58,7 @@ BucketOptions BucketingFor(const OptimizerOptions& options, int replicas, Precis
           .fp32_weights = static_cast<bool>(options.torch)};
 }
 
-// Milliseconds from one Lap() to the next, with the device run dry at each.
+// Measures the milliseconds from one Lap() to the next, and synchronises the device at each.
 class Stopwatch {
  public:
   explicit Stopwatch(Communicator& communicator) : communicator_(communicator) { Lap(); }
@@ -73,13 +75,14 @@ class Stopwatch {
   absl::Duration last_;
 };
 
-// Of F, I and W.
+// The times of the forward (F), input-gradient (I) and weight-gradient (W) passes.
 using Times = std::array<double, 3>;
 
-// One layer, as a stage of its own.
+// Builds one layer as a stage of its own, and measures its time and memory.
 class LayerProbe {
  public:
-  // `others` stands for the rank's other layers, which pass through the caches between two turns of this one.
+  // `others` stands for the rank's other layers. It is swept between two passes of this layer, to evict the layer from
+  // the caches as they would.
   LayerProbe(const MeshGroups& groups, Precision precision, const at::Tensor& others, Value input,
              const Microbatch& sample)
       : groups_(groups),
@@ -95,12 +98,12 @@ class LayerProbe {
 
   LayerProbe(const LayerProbe&) = delete;
   LayerProbe& operator=(const LayerProbe&) = delete;
-  // A factory may hand out the same module again.
+  // Restores adopted tensors, since a factory may hand out the same module again.
   ~LayerProbe() {
     for (Parameter& parameter : parameters_) parameter.GiveBack();
   }
 
-  // Returns its output too.
+  // Returns the layer's profile, and its output for the next layer's probe.
   absl::StatusOr<std::pair<LayerProfile, Value>> Measure(const Model& model, int index, bool last,
                                                          const OptimizerOptions& options, int replicas) {
     Communicator& world = groups_.world->communicator();
@@ -165,14 +168,14 @@ class LayerProbe {
     return absl::OkStatus();
   }
 
-  // Of the 16-bit casts of fp32 weights, which count once and not for each microbatch.
+  // Returns the bytes of the 16-bit casts of fp32 weights, which count once and not for each microbatch.
   double CastBytes() const {
     double bytes = 0;
     for (const Parameter& parameter : parameters_) bytes += BytesOf(parameter.rounded);
     return bytes;
   }
 
-  // A layer may change its input in place.
+  // Returns work with a fresh copy of the input, since a layer may change its input in place.
   Stage::Work FreshWork() const {
     Stage::Work work = work_;
     work.input = MapTensors(input_, [](const at::Tensor& tensor) {
@@ -181,7 +184,7 @@ class LayerProbe {
     return work;
   }
 
-  // `after` is called after F and after I, with the bytes that only this pass's own set-up holds.
+  // Times one microbatch. `after` is called after F and after I, with the bytes that only this pass's own set-up holds.
   absl::StatusOr<Times> Pass(const std::function<void(bool forward, double others)>& after) {
     Times times = {};
     others_.add_(1);
@@ -211,7 +214,7 @@ class LayerProbe {
   const at::Tensor& others_;
   const at::Device device_;
   const Value input_;
-  // All but the input.
+  // The microbatch without its input, which FreshWork() adds.
   Stage::Work work_;
   std::deque<Parameter> parameters_;
   ParameterTable table_;
@@ -220,7 +223,8 @@ class LayerProbe {
   std::unique_ptr<Stage> stage_;
 };
 
-// One way, to this rank's neighbours, for a tensor of that size. Pairs that start at even places go first.
+// Returns the one-way time, in milliseconds, of a tensor of `bytes` over the slower of the links to this rank's
+// neighbours. Pairs that start at an even pipeline rank go first.
 absl::StatusOr<double> TimeLinks(Communicator& pipeline, double bytes) {
   const at::Tensor tensor = at::zeros({static_cast<int64_t>(bytes)}, at::device(pipeline.device()).dtype(at::kByte));
   double slowest = 0;
@@ -241,7 +245,7 @@ absl::StatusOr<double> TimeLinks(Communicator& pipeline, double bytes) {
   return slowest;
 }
 
-// Of its value and any remainder.
+// Returns the bytes of a parameter's value, and of any remainder, on one of `tensor` tensor-parallel ranks.
 double LocalBytes(const ParameterSpec& spec, int tensor, Precision precision) {
   const ParameterInfo info{
       .dtype = spec.dtype, .trainable = spec.trainable, .buffer = spec.buffer, .compact = spec.compact};
@@ -250,7 +254,7 @@ double LocalBytes(const ParameterSpec& spec, int tensor, Precision precision) {
          (spec.partition ? tensor : 1);
 }
 
-// `state` is the optimizer's, in copies of a parameter.
+// Adds the model's tied weights to `profile`. `state` is the size of the optimizer's state, in copies of a parameter.
 void NoteTies(const std::deque<Parameter>& parameters, double state, int tensor, Precision precision,
               ModelProfile& profile) {
   std::map<std::string, int> first_users;
@@ -263,7 +267,7 @@ void NoteTies(const std::deque<Parameter>& parameters, double state, int tensor,
   }
 }
 
-// Gives every rank the mean of the times, and the most of the sizes.
+// Gives every rank the mean over all ranks of the compute times, and the maximum of the sizes and the transfer time.
 absl::Status CombineProfiles(Communicator& world, ModelProfile& profile) {
   std::vector<std::pair<double*, bool>> numbers = {
       {&profile.transfer, false}, {&profile.overhead, true}, {&profile.base_bytes, false}};
@@ -299,17 +303,17 @@ absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model
   const at::Device device = groups.world->device();
   const auto upload = [&](const at::Tensor& tensor) { return tensor.detach().to(device); };
 
-  // cuBLAS takes its workspace at its first call, which would count as the first layer's activations. On a GPU, all
-  // that outlasts the layers counts once for the rank instead.
+  // cuBLAS allocates its workspace at its first call, and that would count as the first layer's activations. So a
+  // matmul runs first. On a GPU, all memory that outlasts the layers counts once for the rank instead.
   if (!device.is_cpu()) {
     const at::Tensor square = at::zeros({16, 16}, at::device(device).dtype(precision.matmul));
-    // With a bias it goes through cuBLASLt, which has a workspace of its own.
+    // A matmul with a bias goes through cuBLASLt, which has a workspace of its own.
     for (const at::Tensor& bias : {at::Tensor(), square[0]}) Matmul(square.clone(), square, square, {.added = bias});
   }
 
   double own_bytes = 0;
   const std::deque<Parameter> parameters = model.DeclaredParameters();
-  // With their gradients.
+  // Estimates the bytes of one rank's parameters and their gradients.
   for (const Parameter& parameter : parameters)
     own_bytes += 2 * LocalBytes(parameter.spec, groups.tensor->size(), precision) / groups.pipeline->size();
   at::Tensor others = at::zeros({device.is_cpu() ? static_cast<int64_t>(std::min(own_bytes, kMostCacheBytes) / 4) : 0});
@@ -346,7 +350,7 @@ absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model
 
   NoteTies(parameters, 1.0 * optimizer.StateTensors() / (optimizer.shard ? replicas : 1), groups.tensor->size(),
            precision, profile);
-  // A probe that came early would count as part of the layer that its receiver is measuring.
+  // A barrier. A link-timing message that came early would count as part of the layer that its receiver is measuring.
   SLUICE_RETURN_IF_ERROR(session.AllGather("").status());
   std::vector<double> outputs(profile.layers.size());
   std::ranges::transform(profile.layers, outputs.begin(), &LayerProfile::output_bytes);

@@ -1,4 +1,4 @@
-// Finds what a model's layers cost, for the planner.
+// Profiles the time and memory of a model's layers, for the planner.
 
 #ifndef SLUICE_ENGINE_LAYER_TIMING_H_
 #define SLUICE_ENGINE_LAYER_TIMING_H_
@@ -13,12 +13,14 @@
 
 namespace sluice {
 
-// From the layers' own estimates of their cost. It knows nothing of memory, but takes it to go with cost.
+// Returns a profile made from each LayerSpec::cost, without running anything. Memory is taken to be proportional to
+// cost.
 ModelProfile EstimateLayers(const Model& model);
 
-// Collective, and the same on every rank. Each rank takes `sample` through the model, building, timing and dropping one
-// layer at a time, so all are as busy as they will be in training. `replicas` shares the optimizer's state under ZeRO.
-// The links along the pipeline are timed too.
+// Collective. Returns a measured profile, the same on every rank. Each rank takes `sample` through the model, building,
+// timing and dropping one layer at a time, so all ranks are as busy as they will be in training. `replicas` is the
+// number of data-parallel replicas, which shard the optimizer's state under ZeRO. The links along the pipeline are
+// timed too.
 absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model& model, const Microbatch& sample,
                                            const OptimizerOptions& optimizer, int replicas, Precision precision);
 

@@ -44,7 +44,8 @@ std::vector<int> PeersOf(const Group& pipeline, const Layout& layout, const Loca
   return {peers.begin(), peers.end()};
 }
 
-// By place in the pipeline. All ranks with the same place must declare the same.
+// All-gathers the parameter declarations, and returns them by pipeline rank. All ranks with the same pipeline rank must
+// declare the same parameters.
 absl::StatusOr<std::vector<std::string>> ShareDeclarations(Session& session, int places,
                                                            const std::deque<Parameter>& own) {
   SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> all, session.AllGather(ParameterTable::Declare(own)));

@@ -16,28 +16,30 @@
 
 namespace sluice {
 
-// Refuses a model that lacks a part, or has two layers of one name.
+// Returns bad input if the model lacks a loss, a metric's function or a layer's factory, has two layers of one name, or
+// fails LossTable::Check() in another way.
 absl::Status CheckModel(const Model& model);
 
-// Sets this rank's part of a parameter that it holds.
+// Sets this rank's shard of a parameter from the whole tensor. This rank must hold the parameter.
 void SetLocalPart(const ParameterInfo& info, const at::Tensor& whole, const Group& tensor_group);
 
 struct LocalModel {
-  // Collective. Ranks that differ on the layers' names or on the layout are bad input. The parameters have no memory
-  // yet.
+  // Collective. Builds this rank's stages, whose parameters have no memory yet. Ranks that differ on the layers' names
+  // or on the layout are bad input.
   static absl::StatusOr<std::unique_ptr<LocalModel>> Build(const MeshGroups& groups, const Model& model,
                                                            const Layout& layout, uint64_t seed, Precision precision);
 
-  // Collective, once the parameters have memory. Gives them their first values, through `load` if it is set.
+  // Collective. Gives the parameters their initial values, through `load` if it is set. They must have memory by now.
   absl::Status Fill(const MeshGroups& groups, uint64_t seed, const ParameterLoader& load);
 
   std::vector<at::Tensor> Buffers() const;
 
   std::deque<Parameter> parameters;
   ParameterTable table;
-  // By their index in the pipeline.
+  // This rank's stages, by their index in the pipeline.
   std::map<int, Stage> stages;
-  // Those in its pipeline that this rank exchanges tensors with: its stages' neighbours, its ties, and the first.
+  // The pipeline ranks that this rank exchanges tensors with: those with the neighbours of its stages, those that share
+  // a tied weight with it, and rank 0. Rank 0's peers are all the others.
   std::vector<int> peers;
 };
 

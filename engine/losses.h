@@ -1,3 +1,5 @@
+// The values of the loss and the metrics that a pipeline reports.
+
 #ifndef SLUICE_ENGINE_LOSSES_H_
 #define SLUICE_ENGINE_LOSSES_H_
 
@@ -14,12 +16,13 @@ struct WeightedSum {
   double weight = 0;
 };
 
+// The main loss and the named metrics, which include the auxiliary losses.
 struct Scores {
   WeightedSum loss;
   std::map<std::string, WeightedSum> metrics;
 };
 
-// Of one call's batch, over all replicas.
+// The scores of one call's batch, over all data-parallel replicas.
 struct Losses {
   Scores total;
   // In sample order: the first replica's, then the second's.

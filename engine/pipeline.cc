@@ -77,7 +77,7 @@ class RankPipeline final : public Pipeline {
       terms_ = at::zeros({losses_.size()}, at::device(options_.device).dtype(at::kDouble));
       SLUICE_RETURN_IF_ERROR(local_->Fill(groups_, options_.seed, options_.load));
       StartOptimizer(options_.optimizer);
-      // So that no rank starts on a step, or touches its output, while another may yet fail to load.
+      // A barrier, so that no rank starts on a step, or touches its output, while another may yet fail to load.
       return session_.AllGather("").status();
     });
   }
@@ -250,7 +250,7 @@ class RankPipeline final : public Pipeline {
   absl::Status FinishSave() override {
     if (writer_ == nullptr) return session_.status();
     absl::Status status = writer_->Wait();
-    // After a failure of the job, its thread may be stuck in the disk.
+    // After a failure of the job, the writer's thread may be stuck on the disk, and destroying the writer would block.
     if (writer_->done()) writer_.reset();
     session_.Idle();
     return status;
@@ -333,15 +333,16 @@ class RankPipeline final : public Pipeline {
   }
 
  private:
-  // This replica's place among the microbatches of one call.
+  // Where this data-parallel replica's microbatches lie among those of all replicas in one call.
   struct Share {
     int64_t first = 0;
     int64_t total = 0;
-    // The count of the replica that has most.
+    // The largest number of microbatches that any replica has.
     int most = 0;
   };
 
-  // Finds a schedule for the batch. A refusal is the same on all ranks, and leaves the job running.
+  // All-gathers the replicas' numbers of microbatches, and compiles a schedule for the largest. A refusal is the same
+  // on all ranks, and leaves the job running.
   absl::StatusOr<Share> Admit(const Batch& batch) {
     SLUICE_ASSIGN_OR_RETURN(const std::vector<Value> counts, Guarded([&] {
                               session_.SetStep(steps_ + 1);
@@ -401,7 +402,8 @@ class RankPipeline final : public Pipeline {
     const StepTotals on_host{numbers.is_cpu() ? numbers
                                               : at::empty(numbers.sizes(), at::dtype(at::kDouble).pinned_memory(true))
                                                     .copy_(numbers, /*non_blocking=*/true)};
-    // A torch::optim optimizer cannot skip a step on the device, so for one the wait comes first.
+    // A torch::optim optimizer cannot skip a step on the device, so the host must wait for the totals before calling
+    // it.
     const bool waits_first = optimizer_->steps_owners_only();
     if (waits_first) SLUICE_RETURN_IF_ERROR(pipeline.Synchronize());
     const double lr =
@@ -423,13 +425,14 @@ class RankPipeline final : public Pipeline {
 
   void StartOptimizer(const OptimizerOptions& options) {
     session_.Work("the allocation of the optimizer's state");
-    // The options may be the old one's, and the two need not fit the memory together.
+    // `options` may belong to the old optimizer, which is freed first, since the two may not fit in memory together.
     const OptimizerOptions kept = options;  // NOLINT(performance-unnecessary-copy-initialization)
     optimizer_.reset();
     optimizer_ = std::make_unique<Optimizer>(buckets_, kept);
   }
 
-  // The frame of every public call: on the rank's device, without autograd, and failing the job if it fails.
+  // Wraps the body of every public call: runs it on the rank's device and without autograd, and fails the job if it
+  // fails.
   template <typename Body>
   std::invoke_result_t<Body> Guarded(const Body& body) {
     SLUICE_RETURN_IF_ERROR(session_.status());
@@ -481,21 +484,21 @@ class RankPipeline final : public Pipeline {
   std::unique_ptr<Optimizer> optimizer_;
   std::optional<LossScale> loss_scale_;
   std::unique_ptr<CheckpointWriter> writer_;
-  // By microbatch count.
+  // The compiled schedules, by number of microbatches.
   std::map<int, CompiledSchedule> schedules_;
   Limiter limiter_;
   BusyTimer timer_;
   InputPrefetcher prefetcher_;
   int64_t steps_ = 0;
-  // Since the last step: the sum of this rank's terms, and the number of microbatches on all replicas.
+  // Since the last step: the sum of this rank's loss terms, and the number of microbatches on all replicas.
   at::Tensor terms_;
   int64_t microbatches_in_step_ = 0;
   // LossTable::KnownWeights() of the step's whole batch.
   std::vector<double> known_weights_;
   LossReduction reduction_ = LossReduction::kMean;
-  // Of the last ForwardBackward().
+  // The results of the last ForwardBackward(), for FetchLosses().
   std::vector<Stage::Result> results_;
-  // Last, so that their transfers end before the memory above is freed.
+  // Declared last, so that the groups' transfers end before the memory above is freed.
   MeshGroups groups_;
 };
 

@@ -26,17 +26,18 @@
 
 namespace sluice {
 
-// By name.
+// The contents of files, by file name.
 using Files = std::map<std::string, std::string>;
 
 struct SaveOptions {
-  // Whatever else the program needs to go on, such as its place in the data. Rank 0's are kept.
+  // Whatever else the program needs in order to resume, such as its place in the data. Only rank 0's files are saved.
   Files files;
-  // Returns once the state has been copied to host memory. FinishSave() must follow before the session is left.
+  // Makes Save() return once the state has been copied to host memory. FinishSave() must follow before the session is
+  // left.
   bool background = false;
-  // Leaves out the optimizer.
+  // Leaves out the optimizer's state.
   bool weights_only = false;
-  // Leaves out the parameters that are not trained. Loading it leaves those as they are.
+  // Leaves out the frozen parameters. Loading such a checkpoint leaves those parameters as they are.
   bool without_frozen = false;
 };
 
@@ -48,11 +49,11 @@ struct LoadOptions {
 class Checkpoint;
 
 struct RankStatistics {
-  // The time that its device spent computing.
+  // The time that the rank's device spent computing.
   absl::Duration busy;
-  // At any one of its stages.
+  // The most microbatches that were in flight at any one of the rank's stages.
   int peak_outstanding = 0;
-  // Since the process started.
+  // The peak memory use since the process started.
   int64_t peak_memory_bytes = 0;
 };
 
@@ -68,83 +69,91 @@ struct Evaluation {
 // refused outright (an empty batch, an unknown name) leave the job running.
 class Pipeline {
  public:
-  // Builds this rank's layers. The session must outlive the pipeline, and should be left before the pipeline ends.
+  // Builds this rank's layers. The session must outlive the pipeline, and Session::Leave() should be called before the
+  // pipeline is destroyed.
   static absl::StatusOr<std::unique_ptr<Pipeline>> Create(Session& session, const Model& model,
                                                           const PipelineOptions& options);
   virtual ~Pipeline() = default;
 
   Session& session() const { return groups().world->communicator().session(); }
+  // Whether this rank reads Microbatch::input and Microbatch::target, as the ranks of the first and last stages do.
   virtual bool needs_inputs() const = 0;
   virtual bool needs_targets() const = 0;
-  // As it was made.
+  // The options that were given to Create().
   virtual const PipelineOptions& options() const = 0;
-  // As SetOptimizer() has left them.
+  // The optimizer's options, as of the last SetOptimizer().
   virtual const OptimizerOptions& optimizer() const = 0;
   virtual const ParameterTable& parameters() const = 0;
-  // Its figures are in milliseconds and bytes if `measured`.
+  // The planner's choice of layout. Its figures are in milliseconds and bytes if `measured` is set.
   virtual const Plan& plan() const = 0;
-  // Its rank in the data group says which share of the data this rank takes.
+  // This rank's process groups. Its rank in the data-parallel group says which share of the data it takes.
   virtual const MeshGroups& groups() const = 0;
 
-  // The number of calls of Step() so far, with those of a checkpoint that was loaded.
+  // The number of calls of Step() so far, including those before a checkpoint that was loaded.
   virtual int64_t steps() const = 0;
 
-  // Adds the loss and gradients of this replica's batch to those since the last Step(). The number of microbatches must
-  // be the same on all ranks of a replica. It may change from call to call, and be none on some replicas.
+  // Runs this data-parallel replica's batch forward and backward, and accumulates the loss and gradients until the next
+  // Step(). The number of microbatches must be the same on all ranks of a replica. It may change from call to call, and
+  // be zero on some replicas.
   virtual absl::Status ForwardBackward(const Batch& batch, const BackwardOptions& options) = 0;
   absl::Status ForwardBackward(const Batch& batch) { return ForwardBackward(batch, {}); }
 
-  // Takes such a batch forward only, with modules in eval mode and without dropout. Gradients stay as they are.
+  // Like ForwardBackward(), but forward only, with modules in eval mode and without dropout. Gradients stay as they
+  // are.
   virtual absl::StatusOr<Evaluation> Forward(const Batch& batch, const ForwardOptions& options) = 0;
   absl::StatusOr<Evaluation> Forward(const Batch& batch) { return Forward(batch, {}); }
 
   // Frees the state that this rank's layers keep for one of ForwardOptions::sequences.
   virtual void EndSequence(int64_t /*sequence*/) {}
 
-  // Steps on the gradient of the loss over all replicas since the last Step(), and gives all replicas the first one's
-  // buffers.
+  // Takes an optimizer step on the gradient that all data-parallel replicas have accumulated since the last Step(), and
+  // gives all replicas the first replica's buffers. Returns kFailedPrecondition if nothing has been accumulated.
   virtual absl::StatusOr<StepResult> Step() = 0;
 
   // Forgets the loss and gradients since the last Step().
   virtual absl::Status ZeroGradients() = 0;
 
-  // Starts a new optimizer, with no state and at the start of its schedule. `shard` must stay as it was.
+  // Starts a new optimizer, with no state and at the start of its learning-rate schedule. OptimizerOptions::shard must
+  // stay as it was.
   virtual absl::Status SetOptimizer(const OptimizerOptions& options) = 0;
 
-  // For all later steps, in place of warm-up and decay. All groups of a torch::optim optimizer get this one rate.
+  // Fixes the learning rate for all later steps, in place of warm-up and decay. All parameter groups of a torch::optim
+  // optimizer get this one rate.
   virtual absl::Status SetLearningRate(double lr) = 0;
 
-  // Sets a parameter or buffer from the whole of it, which may be undefined on a rank that holds none.
+  // Sets a parameter or buffer from its whole, unsharded value, which may be undefined on a rank that holds none of it.
   virtual absl::Status SetParameter(std::string_view name, const at::Tensor& whole) = 0;
 
-  // Writes a checkpoint of the parameters, the buffers, the optimizer's state and the step, between two steps. All
-  // ranks must share `folder`. It appears whole or not at all, in place of any checkpoint there. A failure to write is
-  // the same on all ranks, and leaves the job running. An earlier save is finished first.
+  // Writes a checkpoint of the parameters, the buffers, the optimizer's state and the step count. Call it between two
+  // steps. All ranks must share `folder`. The checkpoint appears atomically, in place of any checkpoint there. A
+  // failure to write is the same on all ranks, and leaves the job running. An earlier save is finished first.
   virtual absl::Status Save(const std::filesystem::path& folder, const SaveOptions& options) = 0;
   absl::Status Save(const std::filesystem::path& folder) { return Save(folder, {}); }
-  // Waits for a save in the background, if there is one, and returns how that ended.
+  // Waits for a background save, if there is one, and returns its status.
   virtual absl::Status FinishSave() = 0;
-  // Whether that would have to wait. Each rank may ask on its own.
+  // Whether a background save is still running. This call is not collective.
   virtual bool saving() const = 0;
 
-  // Goes back to a checkpoint from any layout, and returns its files. The optimizer keeps its settings. Gradients are
-  // forgotten. One that is damaged (kDataLoss) or of another model is refused on all ranks, and nothing changes.
+  // Loads a checkpoint that was saved under any layout, and returns its SaveOptions::files. The optimizer keeps its
+  // settings, and accumulated gradients are dropped. A checkpoint that is damaged (kDataLoss) or of another model is
+  // refused on all ranks, and nothing changes.
   absl::StatusOr<Files> Load(const std::filesystem::path& folder, const LoadOptions& options = {});
-  // The same, for one that has been verified.
+  // Like Load(), for a checkpoint whose checksums have been verified.
   virtual absl::Status Restore(const Checkpoint& checkpoint, const LoadOptions& options) = 0;
 
-  // On every rank, those of the last ForwardBackward().
+  // Returns the losses and metrics of the last ForwardBackward(), on every rank.
   virtual absl::StatusOr<Losses> FetchLosses() = 0;
 
-  // On rank 0, a CPU copy of a whole parameter or buffer, or of the gradient that Step() would use, before clipping.
-  // Elsewhere, and for the gradient of what is not trained, an undefined tensor.
+  // Return, on rank 0, a CPU copy of a whole parameter or buffer, or of the gradient that Step() would use, before
+  // clipping. The tensor is undefined on other ranks, and for the gradient of a parameter that is not trained.
   virtual absl::StatusOr<at::Tensor> FetchParameter(std::string_view name) = 0;
   virtual absl::StatusOr<at::Tensor> FetchGradient(std::string_view name) = 0;
 
-  // On rank 0, each rank's figures since the last call. Elsewhere, nothing. It waits for all work so far.
+  // Returns, on rank 0, each rank's statistics since the last call, and an empty list on other ranks. Waits for all
+  // work so far.
   virtual absl::StatusOr<std::vector<RankStatistics>> FetchStatistics() = 0;
 
-  // The second returns, on rank 0, what all ranks have computed since the first, as JSON for Perfetto.
+  // EndTrace() returns, on rank 0, a timeline of what all ranks have computed since BeginTrace(), as JSON for Perfetto.
   virtual absl::Status BeginTrace() = 0;
   virtual absl::StatusOr<std::string> EndTrace() = 0;
 };

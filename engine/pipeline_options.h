@@ -1,4 +1,4 @@
-// What a pipeline is created with.
+// The options of Pipeline::Create().
 
 #ifndef SLUICE_ENGINE_PIPELINE_OPTIONS_H_
 #define SLUICE_ENGINE_PIPELINE_OPTIONS_H_
@@ -17,28 +17,29 @@ namespace sluice {
 struct PipelineOptions {
   LayoutOptions layout;
   OptimizerOptions optimizer;
-  // A typical microbatch, whole on every rank. With it, an auto schedule and a memory limit in bytes go by the layers'
-  // measured costs, which builds and runs them once beforehand. Without it the layers' estimates serve, and there can
-  // be no limit.
+  // A typical microbatch, with all its parts on every rank. With a sample, an auto schedule and a memory limit in bytes
+  // use the layers' measured costs, for which the layers are built and run once beforehand. Without one, the planner
+  // uses LayerSpec::cost, and there can be no memory limit.
   std::optional<Microbatch> sample;
-  // The count to plan for. Others work too.
+  // The number of microbatches to plan for. A batch may have any other number too.
   int microbatches = 8;
-  // Keys the initial weights and the layers' random numbers.
+  // Seeds the initial weights and the layers' random numbers.
   uint64_t seed = 1;
-  // Gives each parameter its first value, on every rank that holds any of it. Unset: its initializer or module does.
+  // Gives each parameter its initial value, on every rank that holds any of it. If unset, the parameter's initializer
+  // or module gives that value.
   ParameterLoader load;
-  // This rank's. A GPU needs its index.
+  // This rank's device. A GPU needs its index.
   at::Device device = at::kCPU;
-  // The number of replicas, and of ranks that share each layer's work. The pipeline takes the rest of the world size.
+  // The data-parallel and tensor-parallel degrees. The pipeline degree is the world size divided by both.
   int data = 1;
   int tensor = 1;
-  // How much gradient the replicas sum at a time. It does not change the result.
+  // The size of the gradient buckets that the data-parallel replicas all-reduce. It does not change the result.
   int64_t bucket_bytes = int64_t{25} << 20;
   GroupOptions communication;
   // With kBFloat16 or kHalf, layers compute as under autocast. Float32 weights stay so unless they are declared
   // compact, and their gradients always do. kHalf brings a dynamic loss scale, and a step that overflows is skipped.
   at::ScalarType precision = at::kFloat;
-  // With kBFloat16, makes LayerContext::residual_precision float32 all the same.
+  // With kBFloat16, keeps the residual stream (LayerContext::residual_precision) in fp32.
   bool fp32_residual = false;
 };
 

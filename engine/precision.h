@@ -1,3 +1,5 @@
+// The dtypes of mixed-precision training.
+
 #ifndef SLUICE_ENGINE_PRECISION_H_
 #define SLUICE_ENGINE_PRECISION_H_
 
@@ -5,9 +7,10 @@
 
 namespace sluice {
 
-// The dtypes that a pipeline's layers work in, as in LayerContext.
+// The dtypes that a pipeline's layers work in: LayerContext::precision and LayerContext::residual_precision.
 struct Precision {
-  // From the fields of PipelineOptions. In fp16 the residual stream is fp32, since it can outgrow fp16's range.
+  // Takes the PipelineOptions fields of the same names. In fp16 the residual stream is fp32, since it can outgrow
+  // fp16's range.
   Precision(at::ScalarType precision, bool fp32_residual)
       : matmul(precision), residual(precision == at::kBFloat16 && !fp32_residual ? at::kBFloat16 : at::kFloat) {}
 

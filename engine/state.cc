@@ -34,7 +34,8 @@ absl::StatusOr<Snapshot> RankState::Share(int64_t step, bool without_frozen) con
   manifest.set_step(step);
   manifest.set_without_frozen(without_frozen);
   const int part = groups.tensor->rank();
-  // `flat` starts at the element `first`.
+  // Adds the elements `range` of a parameter or optimizer slot, if this rank is the one that saves them. `flat` starts
+  // at the element `first`.
   const auto add = [&](const ParameterInfo& info, const std::string& slot, const StoredWeight& flat, int64_t first,
                        Range range) {
     if (range.size() <= 0 || info.owner() != groups.pipeline->rank() ||

@@ -1,4 +1,4 @@
-// What one rank gives to a checkpoint, and takes from one.
+// Saves one rank's parameters and optimizer state to a checkpoint, and restores them from one.
 
 #ifndef SLUICE_ENGINE_STATE_H_
 #define SLUICE_ENGINE_STATE_H_
@@ -16,18 +16,19 @@
 
 namespace sluice {
 
-// None of its calls involves another rank. They may throw.
+// A view of one rank's training state. Its functions are not collective, and may throw.
 struct RankState {
-  // Between them, the ranks' shares hold every element once. The tensors are not copies.
+  // Returns the pieces that this rank writes to a checkpoint. Together, the ranks' pieces hold every element once. The
+  // tensors are not copies.
   absl::StatusOr<Snapshot> Share(int64_t step, bool without_frozen) const;
-  // Bad input unless Restore() can take it.
+  // Returns bad input unless the checkpoint fits this model and optimizer, as Restore() needs.
   absl::Status Check(const Checkpoint& checkpoint) const;
   void Restore(const Checkpoint& checkpoint) const;
 
   const MeshGroups& groups;
   const ParameterTable& table;
   const std::vector<Bucket>& buckets;
-  // Null to leave it and the loss scale out.
+  // Null to leave out the optimizer's state and the loss scale.
   Optimizer* optimizer;
   std::optional<LossScale>& loss_scale;
 };

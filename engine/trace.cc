@@ -15,7 +15,7 @@ constexpr int kRoundTrips = 8;
 
 double Microseconds() { return absl::ToDoubleMicroseconds(MonotonicNow()); }
 
-// On rank 0, how far each rank's clock is ahead of its own.
+// Returns, on rank 0, how many microseconds each rank's clock is ahead of rank 0's.
 absl::StatusOr<std::vector<double>> ClockLeads(Communicator& world) {
   std::vector<double> leads(world.size());
   for (int peer = 1; peer < world.size(); ++peer) {

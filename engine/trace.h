@@ -12,8 +12,8 @@
 
 namespace sluice {
 
-// Collective. Returns the trace on rank 0, and nothing elsewhere. Each rank's clock is set against rank 0's by the
-// quickest of a few round trips, so it is off by at most half of that one.
+// Collective. Returns the trace on rank 0, and an empty string elsewhere. Each rank's clock is aligned with rank 0's by
+// the quickest of a few round trips, so it is off by at most half of that round trip.
 absl::StatusOr<std::string> MergeTraces(Communicator& world, const std::vector<BusyTimer::Span>& own);
 
 }  // namespace sluice

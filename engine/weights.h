@@ -13,13 +13,13 @@
 
 namespace sluice {
 
-// Within a folder.
+// The name of the weights file within a model's folder.
 inline constexpr char kWeightsFile[] = "model.safetensors";
 
 struct LoadReport {
-  // In the model but not in the file, so left as they were.
+  // The tensors that are in the model but not in the file, and so were left as they were.
   std::vector<std::string> missing;
-  // In the file but not in the model.
+  // The tensors that are in the file but not in the model.
   std::vector<std::string> unused;
 };
 
@@ -29,11 +29,11 @@ struct LoadReport {
 absl::StatusOr<LoadReport> LoadWeights(Pipeline& pipeline, const std::filesystem::path& file,
                                        bool allow_missing = false);
 
-// Collective. Rank 0 writes the file, which appears whole or not at all. If it cannot, all ranks are told, and the job
-// goes on.
+// Collective. Rank 0 writes the file atomically. If it cannot, all ranks get the error, and the job goes on.
 absl::Status ExportWeights(Pipeline& pipeline, const std::filesystem::path& file);
 
-// For PipelineOptions::load, with the same checks. It reads only the header.
+// Returns a loader for PipelineOptions::load, after checking the file as LoadWeights() does without `allow_missing`.
+// This call reads only the file's header.
 absl::StatusOr<ParameterLoader> OpenWeights(const std::filesystem::path& file, const Model& model, LoadReport& report);
 
 }  // namespace sluice

@@ -1,3 +1,5 @@
+// Runs layers under LibTorch's automatic mixed precision.
+
 #ifndef SLUICE_ENGINE_EXECUTION_AUTOCAST_H_
 #define SLUICE_ENGINE_EXECUTION_AUTOCAST_H_
 
@@ -20,7 +22,7 @@ class AutocastScope {
  private:
   const c10::DeviceType device_;
   const bool active_;
-  // As they were.
+  // The settings from before the scope, which the destructor restores.
   bool enabled_ = false;
   bool cached_ = false;
   bool cudnn_attention_ = false;

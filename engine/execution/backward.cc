@@ -25,7 +25,8 @@ using autograd::Node;
 // engine.
 constexpr bool kTestedLibTorch = TORCH_VERSION_MAJOR == 2 && (TORCH_VERSION_MINOR == 11 || TORCH_VERSION_MINOR == 14);
 
-// Whether it needs nothing of LibTorch's engine: no stream, no hook, and no code of a user's that may call the engine.
+// Whether the node can run without LibTorch's autograd engine: it has no stream, no hook, and no user code that may
+// call that engine.
 bool IsPlain(Node& node) {
   if (!node.device().is_cpu() || !node.pre_hooks().empty() || !node.tensor_pre_hooks().empty() ||
       !node.retains_grad_hooks().empty() || !node.post_hooks().empty() || node.tensor_post_acc_grad_hooks() != nullptr)
@@ -36,11 +37,11 @@ bool IsPlain(Node& node) {
          node.name() == "GradientRule";
 }
 
-// Calls the nodes in the engine's order, and adds gradients as it does. The engine saves and restores all of the
-// thread's state around each node, which costs more than a small layer's arithmetic.
+// Calls the nodes in the order of LibTorch's autograd engine, and adds gradients as that engine does. The engine saves
+// and restores all of the thread's state around each node, which costs more than a small layer's arithmetic.
 class Walk {
  public:
-  // Returns false if the graph is one for the engine.
+  // Counts each node's dependencies. Returns false if the graph needs LibTorch's engine.
   bool Survey(const autograd::edge_list& roots) {
     for (std::vector lists = {&roots}; !lists.empty();) {
       const autograd::edge_list& edges = *lists.back();
@@ -100,7 +101,7 @@ class Walk {
   }
 
   absl::flat_hash_map<Node*, Waiting> waiting_;
-  // The latest to have been made comes first.
+  // The nodes that have all their gradients, the most recently created first.
   std::priority_queue<std::pair<uint64_t, Node*>> ready_;
 };
 

@@ -1,3 +1,5 @@
+// The identity between two layers that makes results independent of where the pipeline's stages begin and end.
+
 #ifndef SLUICE_ENGINE_EXECUTION_BOUNDARY_H_
 #define SLUICE_ENGINE_EXECUTION_BOUNDARY_H_
 
@@ -7,10 +9,10 @@
 
 namespace sluice {
 
-// Passes each tensor through an identity node that lays out its value, and its gradient, as a transfer would:
-// contiguous, aligned, and sharing no memory with the value's other tensors. Kernels pick their summation order by
-// layout, and autograd adds gradients in the order of its nodes, so results depend on where the model is cut unless
-// every layer boundary, cut or not, has this node.
+// Passes each tensor through an identity node that lays out its value, and its gradient, as a transfer between ranks
+// would: contiguous, aligned, and sharing no memory with the value's other tensors. Kernels pick their summation order
+// by memory layout, and autograd adds gradients in the order of its nodes. So results would depend on the split into
+// stages unless every layer boundary, within a stage or between two, had this node.
 //
 // `on_gradient` is called as each gradient passes back through. Autograd runs later nodes first, so by then it has
 // finished with everything that was computed after this call.

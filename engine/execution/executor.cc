@@ -23,7 +23,7 @@ class Executor {
       const Action& action = instruction.action;
       const bool computes = instruction.kind == Instruction::Kind::kCompute;
       if (computes) ++next_action_;
-      // What is left when both sides of a transfer skip it is still in the global order, and so cannot deadlock.
+      // Both sides of a transfer skip it, so the remaining transfers keep their global order and cannot deadlock.
       if (pass_.forward_only && action.kind != ActionKind::kForward) continue;
       const bool skipped = action.microbatch >= pass_.microbatches;
       if (!skipped) {
@@ -40,7 +40,7 @@ class Executor {
   }
 
  private:
-  // With the peer's global rank.
+  // Describes an instruction, naming its peer by global rank.
   std::string Describe(Instruction instruction) const {
     if (instruction.peer >= 0) instruction.peer = rank_.communicator.GlobalRank(instruction.peer);
     return instruction.Describe();
@@ -96,7 +96,8 @@ class Executor {
       return Value();
     }
     const bool last = action.stage + 1 == schedule_.stages();
-    // Dropping activations saves nothing if the very next action needs them. A forward is never last in its list.
+    // Activation recomputation saves nothing if the very next action needs the activations. There is always a next
+    // action, since a forward is never last in a rank's list.
     const Action& next = schedule_.actions[rank_.communicator.rank()][next_action_];
     const bool needed_next = next.stage == action.stage && next.microbatch == action.microbatch;
     if (action.stage == 0) operand = pass_.prefetcher.Get(action.microbatch).input;
@@ -124,9 +125,9 @@ class Executor {
 
   bool IsLast(const Action& action) const { return action.microbatch + 1 == schedule_.microbatches; }
 
-  // Whether it is a whole backward pass whose result goes to another rank. The listener is then told only after that
-  // send. NCCL's communicators launch in the host's order, so the stage before would wait for the listener's
-  // all-reduces.
+  // Whether the action is a whole backward pass (B) whose input gradient goes to another rank. The listener is then
+  // called only after that send. NCCL's communicators launch in the host's order, so otherwise the previous stage would
+  // wait for the listener's all-reduces.
   bool SendsGradient(const Action& action) const {
     const std::optional<int> stage = schedule_.Destination(action);
     return action.Releases() && stage && schedule_.stage_ranks[*stage] != schedule_.stage_ranks[action.stage];
@@ -145,9 +146,9 @@ class Executor {
   const Schedule& schedule_;
   // The results that this rank has computed or is receiving, by their producer's slot, until they are used or sent.
   std::map<size_t, PendingValue> results_;
-  // By microbatch.
+  // Each microbatch's loss terms and output so far.
   std::vector<Stage::Result> finished_;
-  // In this rank's list.
+  // The index of the next action in this rank's list in the schedule.
   size_t next_action_ = 0;
 };
 

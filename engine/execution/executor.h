@@ -1,4 +1,4 @@
-// Runs a rank's program. It knows no schedule by name.
+// Runs one rank's compiled program of actions, sends and receives. It knows no schedule by name.
 #ifndef SLUICE_ENGINE_EXECUTION_EXECUTOR_H_
 #define SLUICE_ENGINE_EXECUTION_EXECUTOR_H_
 
@@ -19,36 +19,38 @@ namespace sluice {
 // What one rank works with.
 struct RankResources {
   Session& session;
-  // Of its pipeline.
+  // The communicator of the rank's pipeline group.
   Communicator& communicator;
-  // Its own, by their index in the pipeline.
+  // The rank's own stages, by their index in the pipeline.
   std::map<int, Stage>& stages;
   Limiter& limiter;
   BusyTimer& timer;
 };
 
+// One run of a batch through the pipeline.
 struct Pass {
-  // For the most microbatches that any replica has, so that all replicas sum their gradients in one order.
+  // Compiled for the most microbatches that any data-parallel replica has, so that all replicas all-reduce their
+  // gradients in one order.
   const CompiledSchedule& compiled;
-  // How many this replica has. The actions of the rest are skipped.
+  // The number of microbatches that this replica has. The actions of any further microbatches are skipped.
   int microbatches = 0;
-  // Loaded with the batch.
+  // Must already be loaded with the batch.
   InputPrefetcher& prefetcher;
-  // Keys a microbatch's random numbers.
+  // Returns the seed of a microbatch's random numbers.
   std::function<uint64_t(int microbatch)> random_key;
-  // By stage.
+  // Whether each stage uses activation recomputation.
   const std::vector<bool>& recompute;
-  // For each stage's last microbatch.
+  // Called as the layers' gradients become complete, in each stage's last microbatch. May be null.
   Stage::LayerListener listener;
   // Set for a pass that only goes forward.
   std::optional<ForwardOptions> forward_only;
-  // As in Stage::Work.
+  // See the Stage::Work fields of the same names.
   double loss_scale = 1;
   std::map<std::string, double> auxiliary_scales;
 };
 
-// Takes a batch through the rank's stages, and returns a result for each microbatch: the terms that this rank's stages
-// have added, and the last stage's output if the rank has that. On return the rank's sends are flushed.
+// Takes a batch through the rank's stages, and returns a result for each microbatch: the loss terms that this rank's
+// stages have added, and the last stage's output if the rank has that stage. On return the rank's sends are flushed.
 absl::StatusOr<std::vector<Stage::Result>> Execute(const RankResources& rank, const Pass& pass);
 
 }  // namespace sluice

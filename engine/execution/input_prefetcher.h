@@ -1,4 +1,4 @@
-// Brings a batch to a rank's device.
+// Copies a batch to a rank's device ahead of its use.
 #ifndef SLUICE_ENGINE_EXECUTION_INPUT_PREFETCHER_H_
 #define SLUICE_ENGINE_EXECUTION_INPUT_PREFETCHER_H_
 
@@ -11,17 +11,17 @@
 
 namespace sluice {
 
-// To a GPU, the microbatches go through pinned memory on a stream of their own, so the host does not wait and the later
-// ones arrive while the earlier ones are computed.
+// For a GPU, the microbatches go through pinned memory on a stream of their own, so the host does not wait, and the
+// later microbatches arrive while the earlier ones are computed.
 class InputPrefetcher {
  public:
   explicit InputPrefetcher(at::Device device);
 
-  // Starts on a batch, leaving out the parts that this rank does not need.
+  // Starts to copy a batch: its side inputs, and its inputs and targets if the flags ask for them.
   void Load(const Batch& batch, bool inputs, bool targets);
-  // A copy of a microbatch of that batch, without autograd history and ready for the current stream.
+  // Returns the device's copy of a loaded microbatch, without autograd history and ready for the current stream.
   const Microbatch& Get(int index);
-  // The microbatch as the caller gave it, which is valid until Clear().
+  // Returns a loaded microbatch as the caller gave it. The reference is valid until Clear().
   const Microbatch& OnHost(int index) const { return host_batch_[index]; }
   void Clear();
 

@@ -1,3 +1,5 @@
+// Enforces max_outstanding, the cap on a stage's in-flight microbatches, while a schedule runs.
+
 #ifndef SLUICE_ENGINE_EXECUTION_LIMITER_H_
 #define SLUICE_ENGINE_EXECUTION_LIMITER_H_
 
@@ -27,14 +29,14 @@ class Limiter {
 
   void Release(int stage) { --outstanding_[stage]; }
 
-  // Over all stages.
+  // Returns the number of outstanding microbatches over all of the rank's stages.
   int total() const {
     int sum = 0;
     for (const auto& [stage, count] : outstanding_) sum += count;
     return sum;
   }
 
-  // The most at any one stage since the last call.
+  // Returns the most microbatches that were outstanding at any one stage since the last call.
   int TakePeak() { return std::exchange(peak_, 0); }
 
  private:

@@ -1,4 +1,4 @@
-// A model's loss, auxiliary losses and metrics, and their places in the tensor of terms that a microbatch yields.
+// A model's loss, auxiliary losses and metrics, and their indices in the tensor of terms that a microbatch yields.
 
 #ifndef SLUICE_ENGINE_EXECUTION_LOSS_TABLE_H_
 #define SLUICE_ENGINE_EXECUTION_LOSS_TABLE_H_
@@ -21,15 +21,17 @@ class LossTable {
  public:
   explicit LossTable(const Model& model);
 
-  // Refuses a name that is used twice, and an auxiliary loss that could not be scaled.
+  // Returns bad input for a missing loss or metric function, a name that is used twice, or an auxiliary loss whose
+  // gradient could not be scaled.
   absl::Status Check() const;
 
   const Loss& loss() const { return model_.loss; }
   const Metrics& metrics() const { return model_.metrics; }
-  // Those of Model::metrics, then Model::layer_metrics, then Model::auxiliary_losses.
+  // The names in Model::metrics, then Model::layer_metrics, then Model::auxiliary_losses.
   const std::vector<std::string>& names() const { return names_; }
   int64_t size() const { return 2 + 2 * std::ssize(names_); }
-  // Returns the place of the sum that a layer has added to. It throws if the model has not declared that name.
+  // Returns the index among the terms of the sum of an auxiliary loss (`is_loss`) or a layer metric. Its weight comes
+  // next. Throws if the model has not declared that name.
   int64_t PlaceOf(const std::string& name, bool is_loss) const;
 
   // Whether any auxiliary loss has a weight of its own.
@@ -41,12 +43,13 @@ class LossTable {
   // divided all gradients by the main loss's weight. `weights` is the total of KnownWeights() over the whole step.
   std::map<std::string, double> GradientScales(std::span<const double> weights, LossReduction reduction) const;
 
+  // Names the values in `terms`. An auxiliary loss without a weight of its own gets the main loss's weight.
   Scores ScoresOf(std::span<const double> terms) const;
   // Returns the loss that a step minimises, auxiliary terms included.
   double TotalLoss(const Scores& scores, LossReduction reduction) const;
 
  private:
-  // Without its layers.
+  // A copy of the model without its layers.
   Model model_;
   std::vector<std::string> names_;
 };

@@ -12,8 +12,8 @@
 
 namespace sluice {
 
-// Collective. Returns `batch` with the side inputs that rank `root` has, on the CPU. One that is not among `names` is
-// bad input. Nothing is sent for a model that takes none.
+// Collective. Returns `batch` with the side inputs that pipeline rank `root` has, on the CPU. A side input that is not
+// among `names` is bad input, on `root` only. Nothing is sent if `names` is empty.
 absl::StatusOr<Batch> ShareSideInputs(Communicator& pipeline, int root, const std::set<std::string>& names,
                                       Batch batch);
 

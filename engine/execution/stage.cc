@@ -17,10 +17,10 @@
 namespace sluice {
 namespace {
 
-// In place of a layer's index.
+// Stands for the loss where a layer's index is expected.
 constexpr int kLoss = -1;
 
-// Cuts a value from its graph, as a transfer does.
+// Detaches a value from its autograd graph, as a transfer between ranks does.
 Value AsLeaves(const Value& value) {
   return MapTensors(value,
                     [](const at::Tensor& tensor) { return tensor.detach().requires_grad_(tensor.requires_grad()); });
@@ -40,7 +40,7 @@ Stage::Stage(std::vector<BuiltLayer> layers, LossTable losses, bool last, at::De
 absl::StatusOr<Stage::Result> Stage::RunLayers(InFlightMicrobatch& flight, const Value& input, Mode mode) {
   const bool keeps_graph = mode == Mode::kTrain || mode == Mode::kRecompute;
   const bool training = keeps_graph || mode == Mode::kBeforeRecompute;
-  // Also for a pass whose graph is dropped: without it, some operations choose other kernels.
+  // Autograd is on even in a pass whose graph is dropped, since without it some operations choose other kernels.
   const c10::AutoGradMode record(training);
   const AutocastScope autocast(device_.type(), precision_.matmul);
   RandomScope random(device_);
@@ -133,7 +133,7 @@ std::vector<at::Tensor> Stage::ExchangeBuffers(const std::vector<at::Tensor>& va
   std::vector<at::Tensor> copies;
   for (const BuiltLayer& named : layers_) {
     for (const Parameter* buffer : named.buffers) {
-      // Out of autograd's sight, since other microbatches' graphs may hold it.
+      // Bypasses autograd's version counter, since other microbatches' graphs may hold the buffer.
       const at::Tensor data = buffer->value.variable_data();
       copies.push_back(data.clone());
       if (!values.empty()) data.copy_(values[copies.size() - 1]);
@@ -184,7 +184,7 @@ absl::StatusOr<Value> Stage::Backward(int microbatch, const Value& gradient, boo
     gradients.push_back(at::full_like(sum, scale * flight.work.loss_scale));
   }
   if (defer_weights) flight.weight_gradients.Hold();
-  // One call over all outputs, so that gradients meet in the order that they would without the cut.
+  // One backward call over all outputs, so that gradients are added in the same order as without the stage boundary.
   flight.weight_gradients.set_layer(last_ ? kLoss : layers_.back().index);
   if (!roots.empty()) SLUICE_RETURN_IF_ERROR(Blaming(flight, [&] { RunBackward(roots, gradients); }));
   flight.Reach(first_layer());

@@ -1,4 +1,4 @@
-// A run of consecutive layers, and the state of the microbatches outstanding in it.
+// A pipeline stage: a run of consecutive layers, and the state of the microbatches in flight in it.
 #ifndef SLUICE_ENGINE_EXECUTION_STAGE_H_
 #define SLUICE_ENGINE_EXECUTION_STAGE_H_
 
@@ -15,26 +15,26 @@
 
 namespace sluice {
 
-// It knows nothing of schedules or ranks. A gradient, in or out, is a tuple with a tensor or None for each tensor of
-// the value that it belongs to. An exception in a layer, the loss or a metric becomes a failure that names it.
+// A stage knows nothing of schedules or ranks. A gradient, in or out, is a tuple with a tensor or None for each tensor
+// of the value that it belongs to. An exception in a layer, the loss or a metric becomes a failure that names it.
 class Stage {
  public:
   struct Work {
     // The first stage's data, or the previous stage's output.
     Value input;
-    // For the last stage.
+    // The microbatch's target, for the last stage only.
     Value target;
-    // Keys the layers' random numbers, together with their names.
+    // Seeds the layers' random numbers, together with their names.
     uint64_t random_key = 0;
-    // Keep only the input, and run the layers again for the backward pass.
+    // Activation recomputation: keep only the input, and run the layers again for the backward pass.
     bool recompute = false;
     // A factor on the loss's gradient.
     double loss_scale = 1;
-    // As in LayerContext.
+    // See LayerContext::host_target, SideInput() and HostSideInput().
     Value host_target;
     SideInputs side_inputs;
     SideInputs host_side_inputs;
-    // The gradient of each auxiliary loss's sum, before the loss scale. One that is missing gets 1.
+    // The gradient of each auxiliary loss's sum, before the loss scale. A loss that is not listed gets 1.
     std::map<std::string, double> auxiliary_scales;
     // For Evaluate(): the sequence whose state the layers get.
     std::optional<int64_t> sequence;
@@ -43,13 +43,13 @@ class Stage {
   struct Result {
     void AddTerms(const at::Tensor& more) { terms = terms.defined() ? terms.add(more) : more; }
 
-    // None from the last stage in training.
+    // The last layer's output. It is None from the last stage in training.
     Value output;
     // This stage's share of the terms of the LossTable. Undefined if it has added nothing.
     at::Tensor terms;
   };
 
-  // Told that a layer, and those after it in the stage, have added a microbatch's gradients to their parameters.
+  // Called when a layer, and those after it in the stage, have added a microbatch's gradients to their parameters.
   using LayerListener = std::function<void(int layer)>;
 
   // Only the `last` stage computes the main loss and Model::metrics. `tensor_group` is null without tensor parallelism.
@@ -58,25 +58,27 @@ class Stage {
 
   int first_layer() const { return layers_[0].index; }
 
-  // F.
+  // The forward pass (F) in training. The stage keeps what Backward() needs for `microbatch`.
   absl::StatusOr<Result> Forward(int microbatch, Work work);
 
-  // A forward pass outside training, which keeps nothing. Without `scored` it has no terms.
+  // A forward pass outside training, which keeps no activations. Without `scored` the result has no loss terms.
   absl::StatusOr<Result> Evaluate(Work work, bool scored);
   void EndSequence(int64_t sequence) { states_.erase(sequence); }
-  // B, or with `defer_weights` I. Returns the input's gradient. The last stage ignores `gradient`.
-  // `listener`, if there is one, is told during B or W, and last of the stage's first layer.
+  // The whole backward pass (B), or with `defer_weights` only the input-gradient pass (I). Returns the input's
+  // gradient. The last stage ignores `gradient`. `listener`, if there is one, is called during B or W, and its last
+  // call is for the stage's first layer.
   absl::StatusOr<Value> Backward(int microbatch, const Value& gradient, bool defer_weights, LayerListener listener);
-  // W.
+  // The weight-gradient pass (W), which runs the work that Backward() deferred.
   absl::Status WeightGradients(int microbatch);
 
  private:
   struct InFlightMicrobatch {
     Work work;
-    // Where its graph ends: the outputs that go to the next stage, and the sums of losses with the gradient of each.
+    // The roots of the backward pass: the outputs that go to the next stage, and the sums of the losses, each with its
+    // gradient before the loss scale.
     std::vector<at::Tensor> outputs;
     std::vector<std::pair<at::Tensor, double>> losses;
-    // For recompute: what the buffers held before the forward pass.
+    // For activation recomputation: what the buffers held before the forward pass.
     std::vector<at::Tensor> buffers;
     WeightGradientQueue weight_gradients;
     LayerListener listener;
@@ -94,7 +96,7 @@ class Stage {
                                    Mode mode) const;
   // Runs part of a backward pass, and blames a failure on the layer that it had reached.
   absl::Status Blaming(const InFlightMicrobatch& flight, absl::FunctionRef<void()> work) const;
-  // Returns copies of the buffers, after which it sets them to `values` unless there are none.
+  // Returns copies of the stage's buffers, and then sets the buffers to `values` unless that is empty.
   std::vector<at::Tensor> ExchangeBuffers(const std::vector<at::Tensor>& values) const;
 
   const std::vector<BuiltLayer> layers_;
@@ -104,7 +106,7 @@ class Stage {
   Group* const tensor_group_;
   const Precision precision_;
   std::map<int, InFlightMicrobatch> flights_;
-  // By sequence, and then by layer.
+  // The layers' decoding state, by sequence and then by layer.
   std::map<int64_t, std::vector<LayerState>> states_;
 };
 

@@ -12,10 +12,11 @@
 namespace sluice {
 namespace {
 
-// In simulated actions, over all placements. A small job gets a number of simulations and not of actions.
+// The search's budget in simulated actions, over all placements. For a small job, kMostTrials sets a lower budget:
+// about that many simulations for each placement.
 constexpr double kMostEffort = 2e7;
 constexpr double kMostTrials = 900;
-// More gain next to nothing, and each placement takes a few trials whatever the budget.
+// More stages per rank gain next to nothing, and each placement takes a few trials whatever the budget.
 constexpr int kMostChunks = 8;
 
 double PeakOf(const Plan& plan) { return std::ranges::max(plan.peak_memory); }
@@ -56,7 +57,8 @@ absl::StatusOr<std::vector<Placement>> Placements(const LayoutOptions& options, 
   return placements;
 }
 
-// Those that the model and the step allow. If there is none, the error is that of the simplest.
+// Returns the placements that the numbers of layers and microbatches allow. If there is none, returns the error of the
+// simplest placement.
 absl::StatusOr<std::vector<Placement>> UsablePlacements(const LayoutOptions& options, std::optional<int> layers,
                                                         int ranks, int microbatches) {
   if (microbatches < 1 || options.chunks < 1) return BadInput("a schedule needs at least one microbatch and one chunk");
@@ -87,7 +89,7 @@ absl::Status NothingFits(const std::vector<Plan>& plans, double limit) {
   const auto shown = [&](double amount) {
     return limit > 1e6 || PeakOf(least) > 1e6 ? FormatBytes(amount) : absl::StrCat(amount);
   };
-  // A little over, so that the figure as it is shown will do.
+  // The suggested limit is a little over the peak, so that it is still enough after rounding for display.
   return BadInput("no layout fits the memory limit of ", shown(limit), "; a limit of ",
                   shown(PeakOf(least) * (PeakOf(least) > 1e6 ? 1.05 : 1)),
                   " would do, and so may more ranks or smaller microbatches");
@@ -104,13 +106,14 @@ absl::StatusOr<std::vector<Plan>> Choose(const std::vector<Placement>& placement
     for (Plan& plan : SearchPlacement(profile_for(placement), placement, microbatches, options, effort))
       plans.push_back(std::move(plan));
   }
-  // GPipe's memory grows with the microbatches, so it takes a limit to allow it.
+  // GPipe's memory grows with the number of microbatches, so GPipe is a candidate only under a memory limit.
   const auto barred = [&](const Plan& plan) {
     return !plan.fits || (!options.memory_limit && plan.layout.name == "gpipe");
   };
   std::ranges::stable_sort(plans, {}, [&](const Plan& plan) { return std::pair(barred(plan), plan.step_time); });
   if (!plans[0].fits) return NothingFits(plans, options.memory_limit.value_or(0));
-  // Under a limit, memory is the user's to spend.
+  // Of the plans within 1% of the fastest, the one with the least memory wins. Under a memory limit the fastest wins,
+  // since the user has said how much memory may be spent.
   const double margin = options.memory_limit ? 1 : 1.01;
   const auto close = std::find_if(plans.begin() + 1, plans.end(), [&](const Plan& plan) {
     return barred(plan) || plan.step_time > plans[0].step_time * margin;

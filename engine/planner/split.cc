@@ -97,7 +97,7 @@ std::vector<std::vector<int>> PromisingSplits(std::span<const double> layer_cost
       for (double best = visit(split), before = kNever; best < before;) {
         before = best;
         for (int move = 0; move < stages * stages && static_cast<double>(seen.size()) < affordable; ++move) {
-          // Neighbours first.
+          // Moves one layer from one stage to another, trying neighbouring stages first.
           std::vector<int> moved = split;
           ++moved[(move + 1 + move / stages) % stages];
           if (--moved[move % stages] == 0 || visit(moved) >= best) continue;

@@ -48,7 +48,7 @@ CaseRun NormCase(NormVariant variant, Operands& operands, const CaseSizes& sizes
 
 CaseRun ActivationCase(ActivationKind kind, bool biased, Operands& operands, const CaseSizes& sizes) {
   const int64_t width = sizes.intermediate_size * (kind == ActivationKind::kSwiGlu ? 2 : 1);
-  // Wide enough to reach both tails.
+  // A standard deviation of 3 reaches both tails of the activation.
   const at::Tensor input = operands.Input({sizes.batch, sizes.length, width}, operands.dtype(), 3);
   const Parameter* bias = biased ? operands.Weights(width, {}, operands.dtype())[0] : nullptr;
   return operands.Differentiate(
@@ -107,7 +107,7 @@ CaseRun LinearCase(bool adapted, Operands& operands, const CaseSizes& sizes) {
 
 CaseRun EmbeddingCase(Operands& operands, const CaseSizes& sizes) {
   const Parameter* table = operands.Weights(sizes.vocabulary_size, sizes.hidden_size, operands.dtype())[0];
-  // Few enough that some repeat. A third of the tokens share one id, as padding does.
+  // The ids come from a range so small that some repeat. A third of the tokens share one id, as padding does.
   const int64_t distinct = std::min(sizes.vocabulary_size, 1 + sizes.batch * sizes.length / 2);
   const at::Tensor drawn = operands.Integers({sizes.batch, sizes.length}, distinct);
   drawn.view(-1).slice(0, 0, {}, 3).zero_();
@@ -123,7 +123,7 @@ CaseRun HeadCase(bool eager, Operands& operands, const CaseSizes& sizes) {
   const at::Tensor on_host = operands.Integers(shape, sizes.vocabulary_size);
   HeadOptions options{.ignored = -100, .weights = operands.Noise(shape, operands.wide_dtype())};
   on_host.view(-1).slice(0, 1, {}, 3).fill_(options.ignored);
-  // A few chunks.
+  // Small enough to give a few chunks.
   options.chunk_bytes = (1 + on_host.numel() / 4) * sizes.vocabulary_size * 4;
   if (eager) options.host_targets = on_host;
   if (eager) options.known_gradient = 2;
@@ -144,7 +144,8 @@ CaseRun GradientNormCase(Operands& operands, const CaseSizes& sizes) {
   };
 }
 
-// A step that is taken, and then one that is skipped. In bf16 the masters are stored in halves.
+// An optimizer step that is taken, and then one that is skipped. In bf16 the master weights are stored as two 16-bit
+// halves.
 CaseRun UpdateCase(const OptimizerOptions& options, Operands& operands, const CaseSizes& sizes) {
   const int64_t count = sizes.hidden_size * sizes.intermediate_size;
   const at::Tensor masters = operands.Noise({count}, at::kFloat).mul_(1.1);
@@ -170,7 +171,7 @@ CaseRun UpdateCase(const OptimizerOptions& options, Operands& operands, const Ca
   };
 }
 
-// As a share of the largest element of a result.
+// Returns the error allowed, as a fraction of the largest element of a result.
 double ToleranceOf(at::ScalarType precision, at::Device device) {
   if (precision == at::kBFloat16) return 0x1p-6;
   // A program may have let cuBLAS round fp32 to the ten bits of TF32.

@@ -13,18 +13,18 @@
 namespace sluice {
 
 struct KernelCase {
-  // Makes the operands. This and the result may throw.
+  // Makes the operands, and returns a function that runs the case on them. Both Prepare() and that function may throw.
   CaseRun Prepare(const CaseSetup& setup) const;
 
-  // Runs the case with the kernels and with `reference`, and returns the worst error of any result as a multiple of
-  // what rounding in the precision allows. It is not a number if a result is not.
+  // Runs the case with `setup` and with `reference`, and returns the worst error of any result as a multiple of what
+  // rounding in the precision allows. Returns NaN if a result has a NaN.
   double ErrorOf(const CaseSetup& setup, const CaseSetup& reference) const;
-  // Against the reference in double precision on the CPU.
+  // Like the other ErrorOf(), against the reference in double precision on the CPU.
   double ErrorOf(const CaseSetup& setup) const;
 
   std::string name;
   std::function<CaseRun(Operands& operands, const CaseSizes& sizes)> make;
-  // Whether its results are fp32's in any precision.
+  // Whether the case's results must meet fp32's tolerance, whatever the precision.
   bool in_fp32 = false;
 };
 

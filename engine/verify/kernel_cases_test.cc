@@ -1,4 +1,4 @@
-// The CPU's kernels, for each set of vector instructions.
+// Tests the CPU kernels against their references, for each set of vector instructions.
 #include "sluice/engine/verify/kernel_testing.h"
 #include "sluice/nn/backend/testing.h"
 

@@ -15,7 +15,8 @@
 namespace sluice {
 namespace {
 
-// Rows of more than one warp, whole packs and a partial one, and heads that flash attention takes.
+// These sizes give rows of more than one warp, whole vector loads and a partial one, and a head dimension that flash
+// attention takes.
 constexpr CaseSizes kSizes{.batch = 2,
                            .length = 5,
                            .hidden_size = 264,

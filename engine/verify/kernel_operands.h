@@ -1,3 +1,5 @@
+// The sizes, settings and random operands of the kernel test cases in kernel_cases.h.
+
 #ifndef SLUICE_ENGINE_VERIFY_KERNEL_OPERANDS_H_
 #define SLUICE_ENGINE_VERIFY_KERNEL_OPERANDS_H_
 
@@ -17,9 +19,9 @@ struct CaseSizes {
   int64_t hidden_size;
   int64_t intermediate_size;
   int64_t kv_heads;
-  // Query heads for each of those.
+  // The number of query heads for each key-value head.
   int64_t group_size;
-  // Even.
+  // Must be even.
   int64_t head_dim;
   int64_t vocabulary_size;
 };
@@ -29,7 +31,7 @@ struct CaseSetup {
   at::Device device;
   // The random operands are rounded to this, so that all set-ups of one precision start from the same numbers.
   at::ScalarType precision;
-  // What they are held and computed in: the precision, or a wider dtype for a reference.
+  // The dtype in which the operands are held and computed: `precision`, or a wider dtype for a reference.
   at::ScalarType dtype;
   // Whether to use the plain LibTorch reference, and not the device's kernels.
   bool reference = false;
@@ -45,21 +47,22 @@ class Operands {
 
   at::Device device() const { return setup_.device; }
   at::ScalarType precision() const { return setup_.precision; }
-  // Of activations, and of what stays in fp32 under mixed precision.
+  // dtype() is for activations, and wide_dtype() for what stays in fp32 under mixed precision.
   at::ScalarType dtype() const { return setup_.dtype; }
   at::ScalarType wide_dtype() const { return c10::promoteTypes(setup_.dtype, at::kFloat); }
   LayerContext& context() { return context_; }
 
-  // Normally distributed, on the device.
+  // Returns normally distributed numbers on the device.
   at::Tensor Noise(at::IntArrayRef shape, at::ScalarType dtype, double deviation = 1);
-  // Int64 numbers below `limit`, on the CPU.
+  // Returns random int64 numbers below `limit`, on the CPU.
   at::Tensor Integers(at::IntArrayRef shape, int64_t limit);
-  // Like Noise(), for a tensor whose gradient is a result.
+  // Like Noise(), for a tensor whose gradient is one of the case's results.
   at::Tensor Input(at::IntArrayRef shape, at::ScalarType dtype, double deviation = 1);
-  // Trained parameters with those numbers of rows, stacked. Their gradients are results, and do not start from zero.
+  // Returns trainable parameters that lie end to end, one for each count in `rows`. Their gradients are among the
+  // case's results, and do not start from zero.
   std::vector<const Parameter*> Weights(at::IntArrayRef rows, at::IntArrayRef row_shape, at::ScalarType dtype);
 
-  // Makes a run of `forward` and its backward pass, with those gradients for its outputs or else random ones.
+  // Returns a function that runs `forward` and its backward pass. The outputs get `gradients`, or else random ones.
   CaseRun Differentiate(std::function<Tensors()> forward, Tensors gradients = {});
 
  private:

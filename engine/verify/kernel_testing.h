@@ -15,9 +15,9 @@ inline constexpr std::array kPrecisions = {at::kFloat, at::kBFloat16, at::kHalf}
 
 inline const std::vector<CaseSizes>& AwkwardSizes() {
   static const auto* const kSizes = new std::vector<CaseSizes>{
-      // Less than a vector of everything.
+      // Every size is less than one SIMD vector.
       {1, 1, 3, 1, 1, 1, 2, 2},
-      // Odd, so that most rows are not aligned.
+      // Odd sizes, so that most rows are not aligned.
       {2, 7, 37, 41, 3, 2, 6, 101},
       // Several warps for a row, and several blocks of queries.
       {1, 70, 264, 24, 2, 3, 24, 300},

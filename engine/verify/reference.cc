@@ -57,7 +57,7 @@ MeanLoss ReferenceLoss(Session& session, const Model& model, const TensorsByName
     for (const BuiltLayer& layer : layers) {
       context.random_key = HashText(context.microbatch_key, layer.name);
       random.Seed(context.random_key);
-      // Dropout draws in the order of memory.
+      // Each layer's input is made contiguous, as in the engine, since dropout draws in the order of memory.
       value = layer.layer(MapTensors(value, [](const at::Tensor& tensor) { return tensor.contiguous(); }), context);
     }
     const LossTerms terms = model.loss(value, target, context);

@@ -1,4 +1,4 @@
-// A whole model in one process, with none of the engine: no stages, buckets, deferred gradients or tuned kernels.
+// Runs a whole model in one process, with none of the engine: no stages, buckets, deferred gradients or fused kernels.
 
 #ifndef SLUICE_ENGINE_VERIFY_REFERENCE_H_
 #define SLUICE_ENGINE_VERIFY_REFERENCE_H_
@@ -16,11 +16,12 @@ using TensorsByName = std::map<std::string, at::Tensor>;
 
 struct MeanLoss {
   double value = 0;
-  // Of the trainable parameters, on the CPU.
+  // The gradients of the trainable parameters, on the CPU.
   TensorsByName gradients;
 };
 
-// At `weights`, with the random numbers of a pipeline's first step. It throws.
+// Returns the mean of the main loss over `batch` at `weights`, and the gradients, which include the auxiliary losses'.
+// The random numbers are those of a pipeline's first step. Throws on failure.
 MeanLoss ReferenceLoss(Session& session, const Model& model, const TensorsByName& weights, const Batch& batch,
                        uint64_t seed, at::Device device);
 

@@ -13,16 +13,16 @@
 namespace sluice {
 namespace {
 
-// On rank 0.
+// The weights, loss and gradients of the pipeline under test. The tensors are defined only on rank 0.
 struct Outcome {
   TensorsByName weights;
   MeanLoss loss;
 };
 
-// Names the report's rows.
+// Takes `batch` forward and backward through the pipeline, and adds a named row to `report` for each gradient.
 absl::StatusOr<Outcome> RunLayout(Pipeline& pipeline, const Batch& batch, VerifyReport& report) {
   Outcome outcome;
-  // First, since the pass changes buffers.
+  // The weights are fetched first, since the pass changes buffers.
   for (const ParameterInfo& info : pipeline.parameters().entries()) {
     SLUICE_ASSIGN_OR_RETURN(outcome.weights[info.name], pipeline.FetchParameter(info.name));
   }
@@ -43,7 +43,7 @@ absl::StatusOr<Outcome> RunLayout(Pipeline& pipeline, const Batch& batch, Verify
 double Largest(const at::Tensor& tensor) { return tensor.numel() == 0 ? 0 : tensor.abs().max().item<double>(); }
 
 void Compare(const MeanLoss& actual, const MeanLoss& expected, double tolerance, VerifyReport& report) {
-  // A loss may be near zero.
+  // The 0.01 allows some error in a loss that is near zero.
   report.loss = {"loss", std::abs(actual.value - expected.value), std::abs(expected.value),
                  tolerance * (std::abs(expected.value) + 0.01)};
   double overall = 0;
@@ -100,7 +100,7 @@ absl::StatusOr<VerifyReport> Verify(Session& session, const Model& model, const 
   exact.precision = at::kFloat;
   SLUICE_ASSIGN_OR_RETURN(std::unique_ptr<Pipeline> pipeline, Pipeline::Create(session, model, exact));
   const absl::StatusOr<Outcome> outcome = RunLayout(*pipeline, batch, report);
-  // Once no rank needs its connections, the pipeline makes room for the reference.
+  // After this barrier no rank needs its connections, so the pipeline is freed to make room for the reference.
   SLUICE_RETURN_IF_ERROR(session.AllGather("").status());
   pipeline.reset();
   SLUICE_RETURN_IF_ERROR(outcome.status());

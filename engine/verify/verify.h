@@ -13,11 +13,11 @@ namespace sluice {
 
 struct VerifyReport {
   struct Row {
-    // False too for what is not a number.
+    // Also false if the difference is NaN.
     bool ok() const { return difference <= allowed; }
 
     std::string name;
-    // The worst of any element.
+    // The largest absolute difference of any element.
     double difference = 0;
     // The reference's largest magnitude.
     double largest = 0;
@@ -25,24 +25,25 @@ struct VerifyReport {
   };
 
   bool ok() const;
-  // A table, and a line with the verdict.
+  // Returns a table of the rows, and a line with the verdict.
   std::string ToString() const;
 
   Row loss;
   // One for each trainable parameter.
   std::vector<Row> gradients;
-  // Of the layout that was checked.
+  // The name of the schedule that was checked.
   std::string schedule;
 };
 
-// Collective. Makes a pipeline and takes `batch`, the microbatches of all replicas, forward and backward through it.
-// Then rank 0 does the same with the whole model, the same weights and random keys, ATen's own operations and plain
-// autograd: on its own device or, if that runs out of memory, on the CPU. All ranks get the report. A mismatch is no
-// error.
+// Collective. Makes an fp32 pipeline and takes `batch`, the microbatches of all replicas, forward and backward through
+// it. Then rank 0 does the same with the whole model, the same weights and random seeds, ATen's own operations and
+// plain autograd: on its own device or, if that runs out of memory, on the CPU. All ranks get the report. A mismatch
+// shows in the report, and is not an error.
 //
-// A gradient may differ by `tolerance` times its largest magnitude, plus a hundredth of that for the largest of the
-// whole model, since one that should be zero is all rounding. 16-bit parameters are allowed eight of their rounding
-// steps. Random numbers differ between kinds of device and under tensor parallelism, so turn dropout off there.
+// A gradient may differ by `tolerance` times the sum of its own largest magnitude and 1% of the largest in the whole
+// model, since a gradient that should be zero is all rounding error. For 16-bit parameters, the tolerance is at least
+// eight times the dtype's epsilon. Random numbers differ between kinds of device and under tensor parallelism, so turn
+// dropout off there.
 absl::StatusOr<VerifyReport> Verify(Session& session, const Model& model, const PipelineOptions& options,
                                     const Batch& batch, double tolerance = 1e-4);
 
