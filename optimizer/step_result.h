@@ -1,3 +1,5 @@
+// What Pipeline::Step() reports.
+
 #ifndef SLUICE_OPTIMIZER_STEP_RESULT_H_
 #define SLUICE_OPTIMIZER_STEP_RESULT_H_
 
@@ -7,21 +9,22 @@
 
 namespace sluice {
 
-// The same on every rank.
+// The result of one optimizer step, which is the same on every rank.
 struct StepResult {
-  // From 1.
+  // The step's number, counted from 1.
   int64_t step = 0;
-  // The total of the loss sums, over the total weight unless the loss was summed.
+  // The total of the loss sums, divided by the total weight unless the reduction is kSum. It includes the auxiliary
+  // losses, each times its coefficient.
   double loss = 0;
-  // Of that loss, before clipping.
+  // The norm of the gradient of `loss`, before clipping.
   double grad_norm = 0;
-  // Not a number for a torch::optim optimizer that was left at its own rate.
+  // The learning rate. NaN for a torch::optim optimizer that was left at its own rate.
   double lr = 0;
-  // The weights were left alone, because the gradient was not finite or the total weight was zero.
+  // Whether the weights were left alone, because the gradient was not finite or the total weight was zero.
   bool skipped = false;
-  // The mean of each of the model's.
+  // The mean of each of the model's metrics and auxiliary losses.
   std::map<std::string, double> metrics;
-  // What its gradients were computed under, in fp16. The figures above are free of it.
+  // The fp16 loss scale under which the step's gradients were computed. The other fields are unscaled.
   double loss_scale = 1;
 };
 

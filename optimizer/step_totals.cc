@@ -13,10 +13,10 @@
 namespace sluice {
 namespace {
 
-// The parts of the bucket's shard that count here, with neighbours joined.
+// Returns the ranges of the bucket's shard that count towards the norm on this rank, with adjacent ranges merged.
 std::vector<Range> CountedRanges(const Bucket& bucket, const MeshGroups& groups) {
   std::vector<Range> counted;
-  // Where two members of a stack share a block, it goes with the second.
+  // Where two stacked parameters share a block, the block counts with the second.
   const auto clamp = [&](int64_t element) {
     return std::clamp(element / kBlock * kBlock, bucket.shard.start, bucket.shard.end);
   };
@@ -48,16 +48,17 @@ at::Tensor StepReducer::OwnSquares() const {
 
 absl::StatusOr<StepTotals> StepReducer::Reduce(const at::Tensor& squares, const at::Tensor& terms,
                                                const StepScaling& scaling) const {
-  // The bits of each replica's terms have a row of their own, which is zero on all other replicas. So adding them
-  // as integers is exact, in any order. The ranks of a tensor group all have the same loss.
+  // Each data-parallel replica's terms have a row of their own, which is zero on all other replicas. So all-reducing
+  // their bits as integers is exact, in any order. The ranks of a tensor-parallel group all have the same loss, so only
+  // the first contributes.
   const at::Tensor rows = squares.new_zeros({groups_.data->size(), terms.numel()});
   if (groups_.tensor->rank() == 0) rows[groups_.data->rank()].copy_(terms.view(at::kLong));
   const at::Tensor sums = at::cat({squares, rows.view(-1)});
   for (Group* group : {groups_.tensor.get(), groups_.data.get()}) {
     if (group->size() > 1) SLUICE_RETURN_IF_ERROR(group->Run(AllReduce(sums)));
   }
-  // Through the pipeline's first rank, to which all its others are connected. The labels also catch a rank that has
-  // made another call.
+  // Along the pipeline, the sums go through its first rank, to which all the others are connected. The messages' labels
+  // also catch a rank that has made a different call.
   Communicator& pipeline = groups_.pipeline->communicator();
   SLUICE_ASSIGN_OR_RETURN(const std::vector<Value> by_rank, GatherValues(pipeline, "share of the step's totals", sums));
   // Several stages may add to one term, so along the pipeline the terms are added as the doubles that they are.

@@ -1,5 +1,5 @@
-// Calls to a running job's coordinator from outside. They fail with kUnavailable if nobody listens, and give up after a
-// few seconds.
+// Calls to a running job's coordinator from outside the job. They return bad input if the job refuses the token,
+// kDeadlineExceeded if nothing answers within five seconds, and kUnavailable if the call fails in another way.
 
 #ifndef SLUICE_RPC_COORDINATOR_JOB_STATUS_H_
 #define SLUICE_RPC_COORDINATOR_JOB_STATUS_H_
@@ -16,26 +16,26 @@
 
 namespace sluice {
 
-// As of the rank's last heartbeat.
+// What a rank was doing as of its last heartbeat.
 struct RankStatus {
   std::string host;
   int64_t pid = 0;
   // Unset until the rank has joined.
   std::optional<proto::Activity::State> state;
-  // From 1; 0 before training.
+  // The current step, counted from 1. It is 0 before training.
   int64_t step = 0;
-  // What it works on or waits for.
+  // What the rank is working on or waiting for.
   std::string action;
-  // The microbatches that it holds, over all its stages.
+  // The number of microbatches in flight on the rank, over all its stages.
   int outstanding = 0;
-  // Since its action last changed.
+  // The time since the rank's action last changed.
   absl::Duration unchanged_for;
 };
 
-// By rank.
+// Returns the status of each rank, indexed by rank.
 absl::StatusOr<std::vector<RankStatus>> FetchJobStatus(const JobFile& job);
 
-// As Session::RequestStop().
+// Asks the job to save and exit, like Session::RequestStop().
 absl::Status RequestJobStop(const JobFile& job);
 
 }  // namespace sluice
