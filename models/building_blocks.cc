@@ -70,7 +70,7 @@ at::Tensor Projection::operator()(LayerContext& context, const at::Tensor& input
   const bool adapted = !lora_a_.weights.empty();
   std::array layers = {base_, lora_a_};
   if (!with_bias || sums_shards) layers[0].biases.clear();
-  // The base and the adapters then add to one gradient for the input.
+  // Running the base weights and the A matrices in one call lets both accumulate into one gradient for the input.
   const bool together = adapted && context.tensor_group == nullptr && (dropout_ == 0 || !context.training);
   const Tensors outputs = ApplyLinears(context, column_parallel_ ? EnterShards(context, input) : input,
                                        std::span(layers).first(together ? 2 : 1));
@@ -144,7 +144,7 @@ TokenPlaces::TokenPlaces(const LayerContext& context, const at::Tensor& input, i
 
 void AddLayer(Model& model, std::string name, std::string kind, std::function<Layer(LayerBuilder&)> build,
               int64_t multiply_adds, int64_t numbers) {
-  // Writing a number costs about as much as this many multiply-adds inside a matrix product.
+  // Writing one tensor element costs about as much as this many multiply-adds inside a matmul.
   constexpr int64_t kElementCost = 16;
   model.layers.push_back({std::move(name), std::move(build),
                           static_cast<double>(multiply_adds + kElementCost * numbers), std::move(kind)});

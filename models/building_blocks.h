@@ -1,4 +1,5 @@
-// What the model families are made of.
+// The building blocks that the model families share: parameters, linear projections with LoRA, the residual stream and
+// attention.
 
 #ifndef SLUICE_MODELS_BUILDING_BLOCKS_H_
 #define SLUICE_MODELS_BUILDING_BLOCKS_H_
@@ -15,35 +16,38 @@
 
 namespace sluice {
 
-// Declares a model's own parameters, which an adapter freezes.
+// Declares the base model's parameters, which are frozen if there is a LoRA adapter.
 struct ParameterFactory {
   const Parameter& Declare(ParameterSpec spec) const {
     spec.trainable = !lora;
     return builder.Declare(std::move(spec));
   }
 
-  // A norm's weight, and for LayerNorm its bias. They stay fp32: in bf16, a gain near 1 would not show a small update.
+  // Declares a norm's weight, and for LayerNorm its bias. Both stay in fp32, because in bf16 a small update to a weight
+  // near 1 would be rounded away.
   NormWeights DeclareNorm(const std::string& name, int64_t size, bool biased, double epsilon) const;
 
   LayerBuilder& builder;
   const std::optional<Lora>& lora;
 };
 
-// Linear layers of one input, with their adapters, that run as one matmul. The result holds their outputs side by side.
-// Under tensor parallelism, a layer's first projection is cut by output and its last by input.
+// Linear layers that share one input, such as Q, K and V, fused into one matmul, with their LoRA adapters. The result
+// is their outputs concatenated along the last dimension. Under tensor parallelism, a layer's first projection is
+// column-parallel (sharded by output) and its last is row-parallel (sharded by input).
 class Projection {
  public:
   struct Output {
-    // Of the module.
+    // The module's name, without ".weight" or ".bias".
     std::string name;
     int64_t size;
-    // As in Partition. It concerns the input of a projection that is cut by input.
+    // Partition::unit and Partition::sections of the sharded dimension: the output if the projection is
+    // column-parallel, and the input if it is row-parallel.
     int64_t unit = 1;
     int64_t sections = 1;
   };
 
   struct Spec {
-    // Only one for kInOut, or if it is cut by input.
+    // A row-parallel projection, or one with the kInOut layout, must have exactly one output.
     std::vector<Output> outputs;
     int64_t in;
     bool biased;
@@ -54,49 +58,52 @@ class Projection {
 
   Projection(const ParameterFactory& factory, const Spec& spec);
 
-  // Without `with_bias`, the caller adds bias() itself.
+  // Applies the projection and its adapters. If `with_bias` is false, the caller must add bias() itself.
   at::Tensor operator()(LayerContext& context, const at::Tensor& input, bool with_bias = true) const;
 
-  // That of a projection with one output.
+  // Returns the bias of a projection that has one output.
   const Parameter* bias() const { return base_.biases.at(0); }
 
  private:
-  // The adapters' hidden activations, side by side.
+  // Returns `input` times each adapter's A matrix, concatenated along the last dimension.
   at::Tensor AdapterHidden(LayerContext& context, const at::Tensor& input) const;
 
   bool column_parallel_;
   LinearWeights base_;
-  // The adapters' A matrices, and each output's B matrix or null.
+  // The adapters' A matrices, and for each output its B matrix, or null if the output has no adapter.
   LinearWeights lora_a_;
   std::vector<const Parameter*> lora_b_;
   double scale_ = 1;
   double dropout_ = 0;
 };
 
-// A block's layer takes the residual stream, normalises it, and adds an update to it. Within a stage the update passes
-// to the next layer beside the stream, so that one kernel does the add and the next norm. The bits are the same either
-// way.
+// The start and end of a pre-norm attention or MLP layer. EnterResidual() returns the residual stream and its
+// normalised value, and LeaveResidual() adds the layer's update to the stream. Within a stage the add is deferred: the
+// next layer receives the tuple (stream, update), so that one kernel fuses the add with its norm. The result is
+// bit-identical either way.
 NormResult EnterResidual(const LayerContext& context, const Value& input, const NormWeights& norm);
 Value LeaveResidual(const LayerContext& context, const at::Tensor& stream, const at::Tensor& update);
 
-// SelfAttention() on this rank's heads, with dropout only in training and with masks of the rank's own.
+// Runs SelfAttention() on this tensor-parallel rank's heads. Dropout applies only in training, and each rank draws its
+// own masks.
 at::Tensor ShardedAttention(LayerContext& context, const at::Tensor& qkv, AttentionSpec spec);
 
-// Where a microbatch's tokens lie in their sequences, from its side inputs and from the layer's state.
+// The positions of a microbatch's tokens in their sequences, from the side inputs and from the layer's decoding state.
 struct TokenPlaces {
-  // Reads them for an input of shape [batch, length, ...]. It throws if the side inputs do not fit that.
+  // Reads the positions for an input of shape [batch, length, ...]. Throws if the side inputs do not fit that shape.
   TokenPlaces(const LayerContext& context, const at::Tensor& input, int64_t max_positions);
 
   // The position of each row's first token, unless `positions` is defined.
   int64_t first = 0;
   // One more than the largest position.
   int64_t end = 0;
-  // As in AttentionSpec.
+  // The packed documents and the tokens' positions, for the fields of AttentionSpec with the same names.
   std::optional<Documents> documents;
   at::Tensor positions;
 };
 
-// Adds a layer, with its multiply-adds and the numbers that it writes, both for each token.
+// Appends a layer to `model`. The planner's estimate of the layer's cost comes from `multiply_adds` and from `numbers`,
+// the tensor elements that the layer writes. Both are counted per token.
 void AddLayer(Model& model, std::string name, std::string kind, std::function<Layer(LayerBuilder&)> build,
               int64_t multiply_adds, int64_t numbers);
 

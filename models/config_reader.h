@@ -18,11 +18,12 @@ class ConfigReader {
  public:
   explicit ConfigReader(const Json& json) : json_(json) {}
 
-  // `transformers` knows some settings under two names, of which the later wins.
+  // Reads a positive integer of at most `limit`. `transformers` knows some settings under two names; if several of
+  // `names` are present, the last wins.
   void Size(std::initializer_list<const char*> names, int64_t& field, int64_t limit) {
     for (const char* name : names) Whole(name, field, 1, limit);
   }
-  // Null makes it 0.
+  // Like Size(), but a JSON null sets `field` to 0.
   void OptionalSize(const char* name, int64_t& field, int64_t limit) {
     if (IsNull(name)) return void(field = 0);
     Whole(name, field, 1, limit);
@@ -41,7 +42,7 @@ class ConfigReader {
   void Flag(const char* name, bool& field) { Read(name, field, "true or false", std::mem_fn(&Json::is_boolean)); }
   void Text(const char* name, std::string& field) { Read(name, field, "a string", std::mem_fn(&Json::is_string)); }
 
-  // For a setting that we do not implement. It may be absent, null, empty or `usual`.
+  // Refuses a setting that Sluice does not implement, unless it is absent, null, empty or equal to `usual`.
   void Only(const char* name, const Json& usual = nullptr) {
     const Json value = json_.value(name, Json());
     if (!value.empty() && value != usual)

@@ -1,4 +1,5 @@
-// The arithmetic that training a language model needs, as MFU counts it: matmuls and attention, without recompute.
+// Counts the FLOPs of training a language model, for model FLOPs utilisation (MFU): matmuls and attention, without
+// activation recomputation.
 
 #ifndef SLUICE_MODELS_FLOPS_H_
 #define SLUICE_MODELS_FLOPS_H_
@@ -9,23 +10,24 @@
 namespace sluice {
 
 struct SequenceSize {
-  // Its input tokens, without padding, and how many of them have a target.
+  // The number of input tokens, without padding, and how many of them have a target.
   int64_t tokens = 0;
   int64_t targets = 0;
 };
 
 struct ModelWork {
-  // Forward and backward. Attention counts only the keys that a query sees.
+  // Returns the FLOPs of the forward and backward passes over one sequence. Attention counts only the keys that the
+  // causal mask and the sliding window let a query see.
   double Flops(SequenceSize sequence) const;
 
-  // The elements of the blocks' projections, and of the head.
+  // The number of weights in the blocks' linear projections, and in the LM head.
   int64_t block_weights = 0;
   int64_t head_weights = 0;
-  // The query heads times their size.
+  // The number of query heads times the head dimension.
   int64_t attention_size = 0;
-  // For each block, as in AttentionSpec.
+  // Each block's sliding-window size, or 0 for full causal attention.
   std::vector<int64_t> windows;
-  // The elements of the adapters. If there are any, the other weights are frozen.
+  // The number of weights in the LoRA adapters. If there are any, all other weights are frozen.
   int64_t adapter_weights = 0;
 };
 

@@ -25,7 +25,7 @@ absl::StatusOr<int32_t> NextToken(Pipeline& pipeline, int64_t sequence, std::spa
   if (tokens.empty()) return BadInput("generation needs at least one token to go on from");
   if (groups.pipeline->size() != groups.world->size())
     return BadInput("generation does not support data or tensor parallelism");
-  // Sluice's own matmuls are tuned for many rows, and LibTorch's are faster on one.
+  // Sluice's own matmuls are tuned for many rows. Decoding has one row, on which LibTorch's are faster.
   const ReferenceScope reference;
   const at::Tensor input = at::tensor(at::ArrayRef(tokens.data(), tokens.size())).to(at::kLong).unsqueeze(0);
   SLUICE_ASSIGN_OR_RETURN(const Evaluation result,

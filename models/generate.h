@@ -12,9 +12,9 @@
 namespace sluice {
 
 struct Sampling {
-  // 0 takes the likeliest token.
+  // A temperature of 0 means greedy decoding.
   double temperature = 0.7;
-  // Only the likeliest tokens that make up this share of the probability are drawn from.
+  // Nucleus sampling: only the likeliest tokens that together make up this share of the probability are drawn from.
   double top_p = 0.95;
 };
 

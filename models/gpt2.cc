@@ -24,7 +24,8 @@ NormWeights DeclareLayerNorm(const ParameterFactory& factory, const Gpt2Config& 
   return factory.DeclareNorm(name, config.hidden_size, /*biased=*/true, config.norm_epsilon);
 }
 
-// A projection that adds to the residual stream starts smaller, by the number of them.
+// Returns the initial standard deviation of a projection that adds to the residual stream. As in the GPT-2 paper, it is
+// divided by the square root of the number of such projections.
 double ResidualDeviation(const Gpt2Config& config) {
   return config.initializer_range / std::sqrt(2 * config.num_layers);
 }
@@ -33,7 +34,7 @@ at::Tensor Dropout(const LayerContext& context, const at::Tensor& x, double shar
   return at::dropout(x, share, context.training);
 }
 
-// The MLP's first projection and its activation.
+// Applies the MLP's first projection and its activation.
 at::Tensor Expand(LayerContext& context, const Projection& in, const at::Tensor& x, const std::string& activation) {
   if (activation == "relu") return in(context, x).relu();
   if (activation == "silu" || activation == "swish") return at::silu(in(context, x));
@@ -150,7 +151,7 @@ LanguageModel Gpt2(const Gpt2Config& config) {
           .architecture = "GPT2LMHeadModel",
           .base_prefix = "transformer.",
           .transposed = true,
-          // Causal masks, and a second copy of a tied table.
+          // Some files store the causal masks, and a second copy of the tied embedding.
           .is_redundant =
               [tied = config.tie_word_embeddings](std::string_view name) {
                 return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||

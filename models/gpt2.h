@@ -1,3 +1,5 @@
+// The GPT-2 model family.
+
 #ifndef SLUICE_MODELS_GPT2_H_
 #define SLUICE_MODELS_GPT2_H_
 
@@ -6,10 +8,10 @@
 
 namespace sluice {
 
-// Its layers are "embedding", then "h.N.attn" and "h.N.mlp" for each block, then "head".
+// Describes a GPT-2 model. The layers are "embedding", then "h.N.attn" and "h.N.mlp" for each block, then "head".
 LanguageModel Gpt2(const Gpt2Config& config);
 
-// DescribeModel() for this family.
+// Implements DescribeModel() for the model type gpt2.
 absl::StatusOr<LanguageModel> Gpt2FromJson(const Json& json, std::optional<double> dropout);
 
 }  // namespace sluice

@@ -1,3 +1,5 @@
+// The config.json of GPT-2.
+
 #ifndef SLUICE_MODELS_GPT2_CONFIG_H_
 #define SLUICE_MODELS_GPT2_CONFIG_H_
 
@@ -11,7 +13,7 @@ namespace sluice {
 
 // The defaults are those of `transformers`.
 struct Gpt2Config {
-  // From a config.json. A setting that would change the model, and that we do not implement, is refused by name.
+  // Parses a config.json. A setting that would change the model, and that Sluice does not implement, is bad input.
   static absl::StatusOr<Gpt2Config> Parse(const Json& json);
 
   int64_t vocabulary_size = 50257;
@@ -19,7 +21,7 @@ struct Gpt2Config {
   int64_t hidden_size = 768;
   int64_t num_layers = 12;
   int64_t num_heads = 12;
-  // 0 until Parse() makes it four times the hidden_size.
+  // The MLP's inner size. Parse() replaces 0 by four times `hidden_size`.
   int64_t intermediate_size = 0;
   // gelu_new, gelu_pytorch_tanh, gelu_fast, gelu, relu, silu or swish.
   std::string activation = "gelu_new";

@@ -10,7 +10,7 @@
 namespace sluice {
 namespace {
 
-// The tokens, and their weights or None.
+// Splits a target into its tokens and their loss weights. The weights are None if the target has none.
 std::pair<Value, Value> Unpack(const Value& target) {
   if (!target.isTuple() || target.toTupleRef().size() != 2) return {target, Value()};
   return {target.toTupleRef().elements()[0], target.toTupleRef().elements()[1]};
@@ -20,7 +20,7 @@ bool IsTokenMatrix(const Value& value) {
   return value.isTensor() && value.toTensor().dim() == 2 && value.toTensor().scalar_type() == at::kLong;
 }
 
-// Like LmHeadLosses(), for a table of which this rank has some rows.
+// Like LmHeadLosses(), for an LM head whose vocabulary is sharded over the tensor-parallel group.
 at::Tensor ShardedLosses(LayerContext& context, const at::Tensor& input, const Parameter& table,
                          const at::Tensor& targets, const at::Tensor& host_targets) {
   const int64_t vocabulary_size = table.spec.shape[0];

@@ -1,4 +1,4 @@
-// What the trainer needs to know of a model family.
+// What the trainer needs to know about a built-in language model, and the LM head and loss that all families share.
 #ifndef SLUICE_MODELS_LANGUAGE_MODEL_H_
 #define SLUICE_MODELS_LANGUAGE_MODEL_H_
 
@@ -17,38 +17,40 @@ namespace sluice {
 struct LanguageModel {
   int64_t vocabulary_size = 0;
   int64_t max_sequence_length = 0;
-  // The model takes int64 tokens [batch, length]. Its cost estimates are for `sequence_length`. With `lora`, only that
-  // is trained.
+  // Builds the model, whose input is int64 tokens [batch, length]. The layers' cost estimates assume `sequence_length`.
+  // If `lora` is set, only the adapter is trained.
   std::function<Model(int64_t sequence_length, const std::optional<Lora>& lora)> make;
-  // Its class in `transformers`, whose parameter names it shares.
+  // The name of the model's class in `transformers`. The parameters have the same names as in that class.
   std::string architecture;
-  // What files saved without the head leave off the front of each name.
+  // The prefix, such as "model.", that parameter names lack in a file saved without the LM head.
   std::string base_prefix;
-  // As in Lora.
+  // Whether linear weights are stored as [in, out], as in GPT-2. See Lora::transposed.
   bool transposed = false;
-  // Whether a tensor that some files carry is no parameter, and can be left unread without losing anything.
+  // Returns whether a tensor that some weight files carry is not a parameter, and so can be skipped without any loss.
   std::function<bool(std::string_view name)> is_redundant;
   ModelWork work;
 };
 
-// A target that is left out.
+// A target token that does not count towards the loss, like `ignore_index` in PyTorch.
 inline constexpr int64_t kIgnoredTarget = -100;
 
-// A microbatch's input is int64 tokens [batch, length]. Its target is the int64 token that should follow each, in the
-// same shape, or a tuple of those and a floating-point weight for each.
+// A microbatch's input is int64 tokens [batch, length]. Its target is the int64 next token for each position, in the
+// same shape, or a tuple of those tokens and a floating-point loss weight for each.
 
-// The last step of a model's head, from its normalised input to the log-probability of each of the context's targets,
-// or zero for one that is left out. The table is partitioned by row. While decoding, it gives the logits after the last
-// token instead. In training it forms its gradients at once, so the model's loss must be NextTokenLoss().
+// The LM head. From the normalised hidden states `input`, returns the log-probability of each of the context's targets,
+// or zero for kIgnoredTarget. `table` is the head's weight, which tensor parallelism shards by vocabulary row. While
+// decoding, returns the logits of the last position instead. In training the head computes its gradients during the
+// forward pass, so the model's loss must be NextTokenLoss().
 at::Tensor TargetLogProbabilities(LayerContext& context, const at::Tensor& input, const Parameter& table);
 
-// The weighted sum of the targets' cross-entropies, and the sum of their weights.
+// Returns the weighted sum of the targets' cross-entropies, and the sum of their weights.
 LossTerms NextTokenLoss(const Value& log_probabilities, const Value& target, LayerContext& context);
 
 // Returns a model that has NextTokenLoss() and the side inputs of models/side_inputs.h, but no layers yet.
 Model EmptyLanguageModel();
 
-// Bad input unless such a model can take these CPU tensors.
+// Returns bad input unless `input` and `target`, which must be on the CPU, have the dtypes and shapes that a language
+// model takes, and fit its vocabulary and its maximum sequence length.
 absl::Status CheckTokens(const Value& input, const Value& target, int64_t vocabulary_size, int64_t max_sequence_length);
 
 }  // namespace sluice

@@ -56,7 +56,7 @@ Layer BuildAttention(const BuildConfig& config, int block, LayerBuilder& builder
   const int64_t group_size = config.num_heads / config.num_kv_heads;
   const NormWeights norm =
       DeclareRmsNorm(factory, config, absl::StrCat("model.layers.", block, ".input_layernorm"), config.hidden_size);
-  // A rank takes whole key heads, each with its queries.
+  // Tensor parallelism shards by whole KV heads, each with its group of query heads.
   const auto heads = [&](const char* name, int64_t unit) {
     return Projection::Output{prefix + name, config.num_kv_heads * unit, unit};
   };

@@ -1,3 +1,5 @@
+// The Llama model family: Llama, Mistral, Qwen 2 and Qwen 3.
+
 #ifndef SLUICE_MODELS_LLAMA_H_
 #define SLUICE_MODELS_LLAMA_H_
 
@@ -6,10 +8,11 @@
 
 namespace sluice {
 
-// Its layers are the embedding, each block's attention and MLP, and the head.
+// Describes a model of the Llama family. The layers are "embedding", then "layers.N.attn" and "layers.N.mlp" for each
+// block, then "head".
 LanguageModel Llama(const LlamaConfig& config);
 
-// DescribeModel() for this family.
+// Implements DescribeModel() for the model types llama, mistral, qwen2 and qwen3.
 absl::StatusOr<LanguageModel> LlamaFromJson(const Json& json, std::optional<double> dropout);
 
 }  // namespace sluice

@@ -10,7 +10,8 @@
 namespace sluice {
 namespace {
 
-// Version 5 has everything in rope_parameters. Version 4 has rope_theta beside rope_scaling.
+// Returns the RoPE frequencies. `transformers` 5 keeps all their settings in rope_parameters, while version 4 has
+// rope_theta beside rope_scaling.
 absl::StatusOr<std::vector<float>> ReadFrequencies(const Json& json, int64_t head_dim) {
   const char* section = json.value("rope_scaling", Json()).empty() ? "rope_parameters" : "rope_scaling";
   Json rope = json.value(section, Json());
@@ -42,10 +43,11 @@ absl::StatusOr<std::vector<float>> ReadFrequencies(const Json& json, int64_t hea
 
   std::vector<float> rope_frequencies(head_dim / 2);
   for (int64_t i = 0; i < head_dim / 2; ++i) {
-    // In float32, as the models were trained.
+    // The frequency is computed in fp32, as it was when the models were trained.
     const float plain =
         1 / std::pow(static_cast<float>(theta), static_cast<float>(2 * i) / static_cast<float>(head_dim));
-    // Llama 3 slows the pairs that made few turns over its first length, and leaves those that made many.
+    // Llama 3's RoPE scaling divides a frequency by `factor` if it makes few turns over the original context length,
+    // keeps it if it makes many, and interpolates in between.
     const double kept =
         type == "llama3" ? std::clamp((trained_length * plain / (2 * std::numbers::pi) - low) / (high - low), 0.0, 1.0)
                          : 0;
@@ -90,7 +92,7 @@ absl::StatusOr<LlamaConfig> LlamaConfig::Parse(const Json& json) {
        {"vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"}) {
     if (!json.contains(name)) return BadInput(name, " is missing");
   }
-  // The defaults are those of each family's class.
+  // The defaults are those of each family's config class in `transformers`.
   LlamaConfig config{.architecture = static_cast<char>(family[0] - 'a' + 'A') + family.substr(1) + "ForCausalLM",
                      .max_positions = family == "llama"     ? 2048
                                       : family == "mistral" ? 131072

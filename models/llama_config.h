@@ -14,7 +14,7 @@
 namespace sluice {
 
 struct LlamaConfig {
-  // As `transformers` 4 and 5 write it. A setting that we do not implement is bad input.
+  // Parses a config.json that `transformers` 4 or 5 wrote. A setting that Sluice does not implement is bad input.
   static absl::StatusOr<LlamaConfig> Parse(const Json& json);
 
   std::string architecture;
@@ -25,17 +25,17 @@ struct LlamaConfig {
   int64_t num_heads = 0;
   int64_t num_kv_heads = 0;
   int64_t head_dim = 0;
-  // For each block, as in AttentionOptions.
+  // Each block's sliding-window size, or 0 for full causal attention. The vector's size is the number of blocks.
   std::vector<int64_t> windows;
-  // In radians for each position, one for each pair of a head's numbers.
+  // The RoPE frequencies (`inv_freq` in `transformers`), in radians per position. There are head_dim / 2 of them.
   std::vector<float> rope_frequencies;
   bool qkv_bias = false;
   bool output_bias = false;
   bool mlp_biases = false;
-  // Whether queries and keys are normalised.
+  // Whether an RMSNorm is applied to each query head and each key head, as in Qwen 3.
   bool qk_norm = false;
   bool tie_word_embeddings = false;
-  // A token whose embedding takes no gradient as an input.
+  // The padding token, whose row gets no gradient from the embedding lookup, like `padding_idx` in PyTorch.
   std::optional<int64_t> padding_token;
   double norm_epsilon = 1e-6;
   double attention_dropout = 0;

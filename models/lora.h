@@ -1,4 +1,4 @@
-// Low-rank adapters, as PEFT names and stores them.
+// The settings of a LoRA adapter, with the parameter names and file format of Hugging Face's PEFT.
 
 #ifndef SLUICE_MODELS_LORA_H_
 #define SLUICE_MODELS_LORA_H_
@@ -15,32 +15,33 @@
 namespace sluice {
 
 struct Lora {
-  // After a module's name. A is [rank, in] and B [out, rank].
+  // The suffixes that follow a module's name in the names of its adapter matrices. A is [rank, in] and B is [out,
+  // rank].
   static constexpr char kA[] = ".lora_A.weight";
   static constexpr char kB[] = ".lora_B.weight";
-  // Before it, in the adapter's file.
+  // The prefix of every tensor's name in the adapter's weights file.
   static constexpr char kFilePrefix[] = "base_model.model.";
   static constexpr char kConfigFile[] = "adapter_config.json";
   static constexpr char kWeightsFile[] = "adapter_model.safetensors";
 
-  // To and from that config. A setting that we do not implement is bad input.
+  // Convert to and from adapter_config.json. Parse() returns bad input for a setting that Sluice does not implement.
   Json ToJson() const;
   static absl::StatusOr<Lora> Parse(const Json& json);
 
   double scale() const { return alpha / static_cast<double>(rank); }
-  // A target matches a module's whole name, or its end from a dot.
+  // Returns whether `target` is the module's whole name, or a suffix of the name that follows a dot.
   static bool Matches(std::string_view target, std::string_view module);
-  // The weight with the adapter folded in, in float32.
+  // Returns `weight` with the adapter merged in, in fp32: weight + scale() * B * A.
   at::Tensor Merged(const at::Tensor& weight, const at::Tensor& a, const at::Tensor& b) const;
 
   int64_t rank = 8;
   double alpha = 8;
   double dropout = 0;
-  // Empty: every projection in the blocks.
+  // The modules that get an adapter; see Matches(). If empty, every linear projection in the blocks gets one.
   std::vector<std::string> targets;
-  // The folder or hub name of the model that it adapts.
+  // The folder or hub name of the base model.
   std::string base;
-  // Whether that model's weights are [in, out].
+  // Whether the base model's linear weights are [in, out], which PEFT calls `fan_in_fan_out`.
   bool transposed = false;
 };
 

@@ -22,7 +22,7 @@ struct ChatMessage {
   std::string content;
 };
 
-// For one thread. Every failure is bad input, such as text that is not UTF-8.
+// A TextCodec is not thread-safe. Every error is bad input, such as text that is not UTF-8.
 class TextCodec {
  public:
   // `model` is a folder, or a name on the Hugging Face Hub if there is no such folder.

@@ -103,7 +103,7 @@ std::map<std::string, std::string> HfFolder::ExportFiles(const std::vector<int32
 
 absl::StatusOr<std::string> ConfigWithDtype(const std::string& config, at::ScalarType dtype) {
   SLUICE_ASSIGN_OR_RETURN(Json json, ParseJsonObject(config));
-  // The first is transformers 5's name for it, the second version 4's.
+  // `transformers` 5 calls this key dtype, and version 4 calls it torch_dtype.
   json["dtype"] = TorchName(dtype);
   if (json.contains("torch_dtype")) json["torch_dtype"] = json["dtype"];
   return json.dump(2) + "\n";

@@ -1,4 +1,4 @@
-// Hugging Face model folders.
+// Opens a Hugging Face model folder: its config.json, its weights and the tokenizer files that an export copies.
 #ifndef SLUICE_MODELS_HF_FOLDER_H_
 #define SLUICE_MODELS_HF_FOLDER_H_
 
@@ -19,31 +19,32 @@ namespace sluice {
 class HfFolder {
  public:
   struct Options {
-    // Otherwise the weights are not read.
+    // Whether to open the weights. If false, the folder needs none.
     bool pretrained = true;
     // Replaces all of the model's dropout rates, for this run only.
     std::optional<double> dropout;
   };
 
-  // From an absolute path or a hub name. Checks config.json, and that the weights' names and shapes fit it. Anything
-  // wrong is bad input that names the file.
+  // Opens a folder, given its absolute path or its hub name. Checks config.json, and that the weights' names and shapes
+  // match it. Every problem is bad input that names the file.
   static absl::StatusOr<HfFolder> Open(const std::filesystem::path& name, const Options& options);
 
   const std::filesystem::path& path() const { return path_; }
 
   const LanguageModel& model() const { return model_; }
-  // config.json on one line.
+  // The contents of config.json, as JSON on one line.
   const std::string& config_text() const { return config_text_; }
-  // Null unless pretrained.
+  // The model's weights, or null unless Options::pretrained was set.
   const std::shared_ptr<const HfWeights>& weights() const { return weights_; }
-  // Tensors in the files that the model has no place for, and that an export will lack.
+  // The names of tensors in the weight files that are not parameters of the model. An export will lack them.
   const std::vector<std::string>& unused_weights() const { return unused_weights_; }
 
-  // What an export has beside its weights: the config, and the tokenizer's files.
+  // Returns, by name, the files that an export has beside its weights: the config and the tokenizer's files.
+  // `more_end_tokens` are added to the EOS tokens of generation_config.json.
   std::map<std::string, std::string> ExportFiles(const std::vector<int32_t>& more_end_tokens = {}) const;
-  // Those at which its generation_config.json stops.
+  // Returns the EOS tokens that generation_config.json lists.
   std::set<int32_t> EndTokens() const;
-  // By parameter, if pretrained.
+  // Each parameter's dtype in the weight files, by name. Empty unless Options::pretrained was set.
   const std::map<std::string, at::ScalarType>& source_dtypes() const { return source_dtypes_; }
 
  private:
@@ -52,14 +53,15 @@ class HfFolder {
   std::filesystem::path path_;
   LanguageModel model_;
   std::string config_text_;
-  // Read at the start, so that the export at the end does not depend on the source still being there.
+  // The tokenizer and generation files, by name. They are read at the start, so that the export at the end does not
+  // depend on the source folder still being there.
   std::map<std::string, std::string> companion_files_;
   std::shared_ptr<const HfWeights> weights_;
   std::vector<std::string> unused_weights_;
   std::map<std::string, at::ScalarType> source_dtypes_;
 };
 
-// The text of a config.json for weights of that dtype.
+// Returns `config`, the text of a config.json, with its dtype set to `dtype`.
 absl::StatusOr<std::string> ConfigWithDtype(const std::string& config, at::ScalarType dtype);
 
 }  // namespace sluice
