@@ -40,7 +40,7 @@ absl::StatusOr<std::vector<std::filesystem::path>> ListFiles(const std::filesyst
     globfree(&matches);
     if (files.empty()) return BadInput(path.string(), ": no file matches");
   }
-  // A Megatron pair goes by its .bin file.
+  // A Megatron dataset, which is a .bin and an .idx file, is listed once, by its .bin file.
   for (std::filesystem::path& file : files) {
     if (file.extension() == ".idx") file.replace_extension(".bin");
   }

@@ -1,4 +1,4 @@
-// Which files a path of the config means, and what they hold.
+// Expands data.path or eval.path into files, and finds the format of each.
 
 #ifndef SLUICE_DATA_DATA_FILES_H_
 #define SLUICE_DATA_DATA_FILES_H_
@@ -15,12 +15,13 @@ namespace sluice {
 struct DataFile {
   std::filesystem::path path;
   const DataFormat* format;
-  // As text, it would start with a byte order mark, UTF-16 or CRLF.
+  // Whether the file, read as text, is UTF-16, starts with a byte order mark, or has CRLF line ends near its start.
   bool needs_decoding = false;
 };
 
-// Of a file, a folder, a glob or the stem of a Megatron pair, in the order of their names. There is at least one, and
-// they are all text, all JSONL or all tokens.
+// Returns the files that `path` names, sorted by name. `path` is a file, a folder, a glob, or the common prefix of a
+// Megatron .bin and .idx file. `format` is the value of data.format. It is bad input unless there is at least one file,
+// and the files are all text, all JSONL or all tokens.
 absl::StatusOr<std::vector<DataFile>> FindDataFiles(const std::filesystem::path& path, const std::string& format);
 
 }  // namespace sluice

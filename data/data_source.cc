@@ -7,7 +7,7 @@
 namespace sluice {
 namespace {
 
-// Reads one replica's microbatches. Without `wanted`, it returns the right number of empty ones.
+// Reads one data-parallel replica's microbatches. If `wanted` is false, returns the right number of empty ones.
 absl::StatusOr<Batch> Read(const DataSource& source, int64_t step, int replica, int replicas, bool wanted) {
   const std::vector<int64_t> samples = source.sampler.Step(step);
   const int64_t microbatches = std::min(std::ssize(samples), source.microbatches);

@@ -24,7 +24,7 @@ struct DataSource {
 
   Dataset dataset;
   Sampler sampler;
-  // In a step, over all replicas. A step with fewer samples has one microbatch for each.
+  // The number of microbatches in a step, over all replicas. A step with fewer samples has one microbatch per sample.
   int64_t microbatches = 1;
 };
 

@@ -28,13 +28,13 @@ absl::StatusOr<Microbatch> ReadStream(const TokenStream& tokens, int64_t length,
   return Microbatch{rows.narrow(1, 0, length), rows.narrow(1, 1, length)};
 }
 
-// Its ids, and then its labels.
+// Returns an example's token ids, followed by its labels.
 std::span<const int32_t> ExampleAt(const TokenCache& cache, int64_t index) {
   const int64_t start = index == 0 ? 0 : cache.records()[index - 1].end;
   return cache.numbers().subspan(start, cache.records()[index].end - start);
 }
 
-// The last token is only a target.
+// Returns the number of input tokens of an example truncated to `length`. The last token is only a target.
 int64_t InputsOf(const TokenCache& cache, int64_t index, int64_t length) {
   return std::min<int64_t>(std::ssize(ExampleAt(cache, index)) / 2, length) - 1;
 }

@@ -12,7 +12,7 @@
 namespace sluice {
 namespace {
 
-// `spans` are pairs of places.
+// Returns an example whose labels are masked outside `spans`, which holds pairs of token indices [start, end).
 Example Trained(std::vector<int32_t> ids, std::span<const size_t> spans) {
   Example example{.labels = std::vector(ids.size(), kUntrained)};
   for (; !spans.empty(); spans = spans.subspan(2)) {
@@ -60,7 +60,7 @@ absl::StatusOr<Example> FromText(const ChatTokenizer& chat_tokenizer, const std:
   return Trained(std::move(encoding.ids), encoding.marks);
 }
 
-// The order of a tool's keys shows in the text.
+// `record` keeps its keys in order, because the chat template prints a tool's keys in that order.
 absl::StatusOr<Example> FromChat(const ChatTokenizer& chat_tokenizer, OrderedJson record) {
   OrderedJson messages = record["messages"];
   int64_t untrained = 0;

@@ -13,15 +13,17 @@
 
 namespace sluice {
 
+// The label of a token that does not count towards the loss.
 inline constexpr int32_t kUntrained = -100;
 
 struct Example {
-  // `chat_tokenizer` is called only for a line that has text.
+  // Parses and tokenises one line. A malformed line is bad input. `chat_tokenizer` is called only if the line has text
+  // to tokenise.
   static absl::StatusOr<Example> Parse(std::string_view line,
                                        const std::function<absl::StatusOr<const ChatTokenizer*>()>& chat_tokenizer);
 
   std::vector<int32_t> ids;
-  // As in `transformers`: what each token should be predicted as, or kUntrained. The first is never used.
+  // The labels, unshifted as in `transformers`: the target at each position, or kUntrained. The first is never used.
   std::vector<int32_t> labels;
 };
 

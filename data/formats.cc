@@ -113,7 +113,7 @@ absl::Status ReadLines(const fs::path& path, ProgressMeter& progress, RecordHand
   return finish();
 }
 
-// Files that must not be mistaken for plain text.
+// Returns whether the file is of an unsupported type that must not be mistaken for plain text.
 bool HasUnreadExtension(const fs::path& path) {
   return std::ranges::count(std::array{".csv", ".tsv", ".parquet", ".arrow", ".gz", ".zst", ".zip"},
                             ExtensionOf(path)) > 0;
@@ -127,7 +127,7 @@ bool IsText(const fs::path& path, std::string_view start) {
 // With `data.tokenizer: bytes`, each byte of a text is a token.
 absl::StatusOr<TokenLayout> ByteLayout(const fs::path& /*path*/, std::string_view /*bytes*/) { return TokenLayout(); }
 
-// `data.format: auto` takes the first that detects the file, so text, which takes nearly any, is last.
+// `data.format: auto` takes the first format that detects the file, so text, which matches nearly any file, is last.
 constexpr DataFormat kFormats[] = {
     {.name = "llmc", .kind = DataFormat::Kind::kTokens, .detect = IsLlmc, .layout = LlmcLayout},
     {.name = "jsonl", .kind = DataFormat::Kind::kRecords, .detect = IsJsonl, .read = ReadLines},

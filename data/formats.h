@@ -37,7 +37,8 @@ struct DataFormat {
   absl::Status (*read)(const std::filesystem::path& path, ProgressMeter& progress, RecordHandler handle);
 };
 
-// Returns the format that data.format names or, for auto, the one that the file has. A file of none is bad input.
+// Returns the format called `name`, the value of data.format. For "auto", detects the format from `path` and `start`,
+// the file's first bytes. A file of no known format is bad input.
 absl::StatusOr<const DataFormat*> FindDataFormat(std::string_view name, const std::filesystem::path& path,
                                                  std::string_view start);
 

@@ -1,4 +1,5 @@
-// The parsers of text/, fuzzed, and the corners of Jinja. tests/tokenizer_test.py compares them with their originals.
+// Fuzzes the parsers of text/, and tests corner cases of Jinja. tests/tokenizer_test.py compares the parsers with the
+// libraries that they reimplement.
 
 #include <string>
 #include <utility>

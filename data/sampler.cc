@@ -9,7 +9,8 @@
 namespace sluice {
 namespace {
 
-// A keyed permutation of 0 to size - 1: a Feistel network over the next power of four, applied until it lands inside.
+// A keyed permutation of 0 to size - 1: a Feistel network over the next power of four, applied repeatedly until the
+// result is below `size` (cycle walking).
 uint64_t Permute(uint64_t index, uint64_t size, uint64_t key) {
   constexpr int kRounds = 6;
   const int half = (std::bit_width(size) + 1) / 2;

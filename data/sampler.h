@@ -1,4 +1,4 @@
-// Which samples a step takes.
+// Chooses the samples of each training step, in order or shuffled.
 #ifndef SLUICE_DATA_SAMPLER_H_
 #define SLUICE_DATA_SAMPLER_H_
 
@@ -8,20 +8,21 @@
 
 namespace sluice {
 
-// A pure function of its fields, so it is the same on every rank and needs no memory for the corpus.
+// The order is a pure function of the fields, so it is the same on every rank and needs no memory per sample.
 struct Sampler {
-  // The samples of `step`, from 0. A batch runs on into the next epoch, which is shuffled anew.
+  // Returns the indices of the samples of `step`, which counts from 0. A batch at the end of an epoch continues into
+  // the next epoch, which has its own shuffle.
   std::vector<int64_t> Step(int64_t step) const;
-  // How many samples were taken before it, over all epochs.
+  // Returns how many samples were taken before `step`, over all epochs.
   int64_t Position(int64_t step) const;
 
   int64_t samples = 1;
   int64_t batch_size = 1;
-  // Unset: in order.
+  // If unset, the samples are taken in order.
   std::optional<uint64_t> shuffle_seed;
-  // Stop after so many, with a short last batch.
+  // If set, the total number of samples to take, over all epochs. The last batch may then be short.
   std::optional<int64_t> limit;
-  // Where a resumed job goes on. Its earlier steps may have had another batch size.
+  // The step and the Position() at which a resumed job continues. Its earlier steps may have had another batch size.
   int64_t first_step = 0;
   int64_t first_position = 0;
 };

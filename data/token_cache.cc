@@ -20,7 +20,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Raise it when the file's layout, or any input's ids, change.
+// The version of the cache's format. Raise it when the file's layout changes, or when any input would get other ids.
 constexpr uint64_t kFormat = 1;
 constexpr size_t kFlushBytes = 1 << 20;
 
@@ -29,10 +29,11 @@ std::string_view BytesOf(std::span<T> items) {
   return {reinterpret_cast<const char*>(items.data()), items.size_bytes()};
 }
 
-// Records start on a multiple of 8 bytes.
+// Returns the byte offset of the records, which follow `numbers` int32 values and are aligned to 8 bytes.
 int64_t RecordsStart(int64_t numbers) { return (numbers + 1) / 2 * 8; }
 
-// The numbers, the records and the summary. The records wait in a file of their own.
+// Writes a cache file: the token ids and labels, then the records, then the summary. The records are collected in a
+// scratch file until all tokens have been written.
 class Writer {
  public:
   Writer(const Corpus& corpus, int64_t bytes)
@@ -64,7 +65,7 @@ class Writer {
     std::string held;
   };
 
-  // Lines of ids need none.
+  // Opens the tokenizer on first use, since lines that hold input_ids need none.
   absl::StatusOr<const ChatTokenizer*> OwnTokenizer() {
     if (!chat_tokenizer_) {
       SLUICE_ASSIGN_OR_RETURN(chat_tokenizer_, ChatTokenizer::Open(corpus_.tokenizer, corpus_.chat_template));

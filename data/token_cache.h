@@ -1,4 +1,4 @@
-// Text and JSONL files, tokenised once into a file that is then read in place.
+// The token cache: text and JSONL files are tokenised once into a file, which is then memory-mapped.
 
 #ifndef SLUICE_DATA_TOKEN_CACHE_H_
 #define SLUICE_DATA_TOKEN_CACHE_H_
@@ -18,52 +18,54 @@ namespace sluice {
 struct Corpus {
   enum class Kind : uint8_t {
     kText,
-    // JSONL, with each line apart.
+    // JSONL, where each line is a separate example.
     kExamples,
-    // JSONL, with the lines joined as text is.
+    // JSONL, with all lines packed into one stream of tokens.
     kPacked,
   };
 
   Kind kind = Kind::kText;
   std::vector<DataFile> files;
-  // As for ChatTokenizer::Open().
+  // The arguments of ChatTokenizer::Open(): the tokenizer's folder, and a file that replaces its chat template.
   std::filesystem::path tokenizer;
   std::filesystem::path chat_template;
 };
 
 class TokenCache {
  public:
-  // Where an example came from, and where it ends in numbers().
+  // One example: where it ends in numbers(), and the line and file that it came from.
   struct Record {
     int64_t end;
     int64_t line;
     int32_t file;
-    // Of its first label that is trained.
+    // The position of the example's first token that counts towards the loss.
     int32_t first_trained;
   };
 
   struct Summary {
-    // Of the files as they were.
+    // A hash of Sluice's version and of the input files' formats, sizes and times, which shows whether the cache is
+    // stale.
     uint64_t stamp;
     int64_t numbers;
     int64_t examples;
-    // Lines that were left out for having nothing to train on.
+    // The number of lines that were left out for having nothing to train on.
     int64_t empty;
     int64_t longest;
-    // The largest id, and the file and line that first have it. Text has no line.
+    // The largest token id, and the file and line where it first occurs. The line is 0 for plain text.
     int64_t largest;
     int64_t largest_file;
     int64_t largest_line;
   };
 
-  // Finds it in `folder`, or makes it there, with progress on a terminal. Of several processes, one makes it and the
-  // others wait. It is made again if a file's size or time has changed.
+  // Opens the corpus's cache in `folder`, or builds it there, showing progress on a terminal. If several processes call
+  // this at once, one builds the cache and the others wait. The cache is rebuilt if an input file's size or time has
+  // changed.
   static absl::StatusOr<TokenCache> Open(const Corpus& corpus, const std::filesystem::path& folder);
 
   const std::filesystem::path& path() const { return path_; }
   const MappedFile& file() const { return file_; }
   const Summary& summary() const { return summary_; }
-  // At the start of the file: all tokens, or for each example its ids and then its labels.
+  // The int32 values at the start of the file: all tokens of a stream, or for each example its ids and then its labels.
   std::span<const int32_t> numbers() const;
   std::span<const Record> records() const;
 

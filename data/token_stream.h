@@ -14,11 +14,11 @@
 
 namespace sluice {
 
-// Anything wrong is bad input that names the file.
+// Every error is bad input that names the file.
 class TokenStream {
  public:
-  // Joins files of tokens, or of text with a token for each byte. It checks the first 2^28 against the vocabulary;
-  // Read() checks the rest as they come.
+  // Concatenates token files, or text files where each byte is a token. Checks the first 2^28 tokens against the
+  // vocabulary; Read() checks the rest as it reads them.
   static absl::StatusOr<TokenStream> Open(const std::vector<DataFile>& files, int64_t vocabulary_size);
   static TokenStream Of(const TokenCache& cache, int64_t vocabulary_size);
 
@@ -29,10 +29,10 @@ class TokenStream {
   struct Part {
     std::filesystem::path path;
     MappedFile file;
-    // Of the header, and of each token.
+    // The sizes of the file's header and of each token.
     int64_t header_bytes = 0;
     int64_t token_bytes = 1;
-    // Its place in the whole sequence.
+    // The index of the file's first token in the whole stream, and the file's number of tokens.
     int64_t first = 0;
     int64_t count = 0;
   };

@@ -16,9 +16,9 @@
 namespace sluice {
 namespace {
 
-// Where checkpoint.every is unset.
+// The time between checkpoints if checkpoint.every is unset.
 constexpr absl::Duration kSaveInterval = absl::Minutes(15);
-// For all ranks together, until a save has been timed.
+// The write speed of all ranks together that is assumed until a save has been timed.
 constexpr double kAssumedBytesPerSecond = 200e6;
 
 absl::Duration AssumedSaveTime(const Pipeline& pipeline) {
@@ -30,7 +30,7 @@ absl::Duration AssumedSaveTime(const Pipeline& pipeline) {
   return absl::Seconds(bytes / kAssumedBytesPerSecond);
 }
 
-// From train.time_limit, or else from the end time of the Slurm job.
+// Returns when the job must have ended: from train.time_limit, or else from the end time of the Slurm job.
 std::optional<absl::Time> DeadlineOf(const proto::Config& config, absl::Time started) {
   if (config.train().has_time_limit()) return started + ConfigDuration(config.train().time_limit());
   int64_t end = 0;
@@ -56,7 +56,8 @@ Checkpointer::Checkpointer(const JobSpec& job, Pipeline& pipeline, const Reporte
 std::optional<std::string> Checkpointer::ReasonToStop() const {
   if (std::optional<std::string> request = pipeline_.session().stop_request()) return request;
   if (!deadline_) return std::nullopt;
-  // Time for one more step and its evaluation, then for the save in flight and the last one, and to spare.
+  // Leave time for two steps and any evaluation, for the save in progress and the final save, and for a margin of 5% of
+  // the time limit (from a second to a minute).
   const bool evaluates = job_.EvaluatesAfter(pipeline_.steps() + 1);
   const int64_t steps = 2 + (evaluates ? job_.task.held_out.samples / job_.data.sampler.batch_size : 0);
   const absl::Duration save = longest_save_ > absl::ZeroDuration() ? longest_save_ : AssumedSaveTime(pipeline_);
@@ -85,11 +86,12 @@ absl::StatusOr<std::optional<std::string>> Checkpointer::BetweenSteps(const Step
   const auto& items = word.toTupleRef().elements();
   const bool saves = items[0].toBool();
   if (saves || items[1].toBool()) SLUICE_RETURN_IF_ERROR(CollectOrGiveUp());
-  // A finite gradient after a save shows that its weights were sound.
+  // A finite gradient after a save shows that the saved weights are sound, so older checkpoints can be removed.
   if (last != nullptr && !skipping_) SLUICE_RETURN_IF_ERROR(StartPruning());
   if (saves && !unshared_) {
     SLUICE_RETURN_IF_ERROR(Start());
-    // Until it is collected, a restart would take a later checkpoint of the history that was left.
+    // After a rollback, wait for this save. Until it is collected, a restart would resume from a later checkpoint of
+    // the abandoned history.
     if (std::exchange(went_back_, false)) SLUICE_RETURN_IF_ERROR(Collect());
   }
   return items[2].toOptional<std::string>();
@@ -111,7 +113,8 @@ absl::Status Checkpointer::Collect() {
   if (!writing_step_) return absl::OkStatus();
   const int64_t written = *writing_step_;
   writing_step_.reset();
-  // One that has ended by itself may have done so long ago, while the job waited for its driver.
+  // A served job's save that has already ended is not timed: it may have ended long ago, while the job waited for its
+  // driver.
   const bool timed = pipeline_.saving() || job_.purpose == JobSpec::Purpose::kTrain;
   if (const absl::Status status = pipeline_.FinishSave(); !status.ok()) {
     saved_step_.reset();
@@ -122,13 +125,13 @@ absl::Status Checkpointer::Collect() {
   keeps_checkpoints_ = true;
   if (!leads_) return absl::OkStatus();
   unproved_step_ = written;
-  // After a driver has gone back, later steps are those of another history, which a restart must not take.
+  // After a driver has rolled back, later checkpoints belong to the abandoned history, and a restart must not use them.
   return OrFail(series_.SetAsideAfter(written, "superseded"));
 }
 
 absl::Status Checkpointer::CollectOrGiveUp() {
   absl::Status collected = Collect();
-  // Nobody asked for this save, and such a job can run without.
+  // If the user did not set checkpoint.every, a job whose ranks share no folder runs on without checkpoints.
   unshared_ = unshared_ || (absl::IsNotFound(collected) && !job_.config.checkpoint().has_every());
   if (!unshared_) return collected;
   if (!collected.ok() && leads_)

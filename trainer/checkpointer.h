@@ -1,4 +1,4 @@
-// When a job saves and stops, and which checkpoints it keeps.
+// Decides when a job saves a checkpoint or stops early, and which checkpoints it keeps.
 
 #ifndef SLUICE_TRAINER_CHECKPOINTER_H_
 #define SLUICE_TRAINER_CHECKPOINTER_H_
@@ -16,40 +16,44 @@
 
 namespace sluice {
 
-// For all ranks. Rank 0 decides. The arguments must outlive it.
+// Every rank has a Checkpointer, and rank 0's makes the decisions. The constructor's arguments must outlive it.
 class Checkpointer {
  public:
-  // `resumed` says that the pipeline is as a checkpoint has it.
+  // `resumed` says that the pipeline has just been restored from a checkpoint. The time limit counts from `started`.
   Checkpointer(const JobSpec& job, Pipeline& pipeline, const Reporters& reporters, bool resumed, absl::Time started);
 
-  // On rank 0: why the job should save and end now, if it should.
+  // Called on rank 0. Returns why the job should save and stop now (a stop request or the time limit), or nullopt.
   std::optional<std::string> ReasonToStop() const;
 
-  // Collective, before the first step and after each. Starts a save in the background if one is due, and returns rank
-  // 0's reason to stop. `last` is null before the first step.
+  // Collective. Call it before the first step and after each. Starts a background save if one is due, and returns rank
+  // 0's ReasonToStop(). `last` is the step that has just ended, or null before the first step.
   absl::StatusOr<std::optional<std::string>> BetweenSteps(const StepMetrics* last);
 
-  // Collective. Returns once the pipeline as it stands is on disk. `touched` says that it may have changed other than
-  // by a step.
+  // Collective. Returns once a checkpoint of the pipeline's current state is on disk. `touched` says that something
+  // other than a step may have changed the state, so that a checkpoint of the same step must be written again.
   absl::Status SaveNow(bool touched);
-  // Collective. Finishes what it has begun.
+  // Collective. Waits for any background save, and for the removal of old checkpoints.
   absl::Status Settle();
-  // Collective, at the end. The same, and it saves again if the job keeps checkpoints.
+  // Collective, at the end of the job. Waits for any background save, and then calls SaveNow() if keeps_checkpoints().
   absl::Status Finish(bool touched);
 
-  // The pipeline has gone back to a checkpoint, so its next steps say nothing of later ones.
+  // Call it after the pipeline has been rolled back to a checkpoint. The steps that follow then do not count as
+  // evidence that a checkpoint saved before the rollback is good.
   void NoteLoad();
 
-  // Whether the output folder has checkpoints, or is to have them.
+  // Whether the output folder has checkpoints, or will have them.
   bool keeps_checkpoints() const { return keeps_checkpoints_ || writing_step_; }
 
  private:
-  // For what one rank does alone. Any other failure is the same on all ranks, and leaves the job running.
+  // Fails the whole job if `status`, the result of work that this rank did alone, is an error. Any other error is the
+  // same on all ranks, and leaves the job running.
   absl::Status OrFail(const absl::Status& status);
   bool Due() const;
+  // Starts a background save.
   absl::Status Start();
+  // Waits for the background save, if there is one, and returns its result.
   absl::Status Collect();
-  // The same, but if the ranks share no folder and no checkpoint was asked for, it warns and saves no more.
+  // Like Collect(), but if the ranks share no folder and checkpoint.every is unset, warns and turns periodic saves off.
   absl::Status CollectOrGiveUp();
   absl::Status StartPruning();
   absl::Status FinishPruning();
@@ -63,19 +67,22 @@ class Checkpointer {
   const CheckpointSeries series_;
   const bool leads_;
   bool keeps_checkpoints_;
-  // Of the last save, finished or not.
+  // The step of the last save, finished or not.
   std::optional<int64_t> saved_step_;
-  // Of a save that has not been collected.
+  // The step of a background save whose result Collect() has not yet taken.
   std::optional<int64_t> writing_step_;
-  // A whole checkpoint for which older ones may go once it has proved good.
+  // The step of a complete checkpoint. Older checkpoints are pruned once a finite gradient shows that this one is good.
   std::optional<int64_t> unproved_step_;
+  // Whether the last step was skipped for a gradient that was not finite.
   bool skipping_ = false;
-  // A save fell due while steps were being skipped.
+  // Whether a save is due and has not started. A save is put off while steps are being skipped.
   bool owed_ = false;
+  // Whether a periodic save found that the ranks share no folder.
   bool unshared_ = false;
+  // Whether NoteLoad() has been called since the last periodic save.
   bool went_back_ = false;
 
-  // By MonotonicNow().
+  // When the last save started, by MonotonicNow().
   absl::Duration save_started_;
   absl::Duration longest_save_;
   absl::Duration slowest_recent_step_;

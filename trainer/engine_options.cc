@@ -21,8 +21,8 @@
 namespace sluice {
 namespace {
 
-// Returns the microbatch that the layers are timed on: the job's first, or for a language model a made-up one of the
-// full sequence length. A served job with its own kind of data has none.
+// Returns the microbatch that the layers are timed on: the job's first, or for a language model a synthetic one of the
+// full sequence length. Returns nullopt for a served job that has no data and takes no tokens.
 absl::StatusOr<std::optional<Microbatch>> TypicalMicrobatch(const JobSpec& job) {
   const int64_t parts = job.data.microbatches;
   // A memory limit has to hold for the longest examples too.
@@ -33,7 +33,7 @@ absl::StatusOr<std::optional<Microbatch>> TypicalMicrobatch(const JobSpec& job) 
     return job.task.read(std::span(samples).first(EvenPart(std::ssize(samples), parts, 0).size()));
   }
   if (!job.task.takes_tokens()) return std::nullopt;
-  // Equal tokens would be the slowest case for the embedding's gradient.
+  // The tokens differ, because identical tokens would be the slowest case for the embedding's gradient.
   const int64_t count = EvenPart(job.config.train().batch_size(), parts, 0).size() * job.task.sequence_length;
   const at::Tensor tokens =
       at::arange(count, at::kLong).remainder(job.task.vocabulary_size).view({-1, job.task.sequence_length});
@@ -118,7 +118,7 @@ absl::StatusOr<std::vector<Plan>> PlanAlone(const JobSpec& job) {
   const int ranks = job.mesh.size(Axis::kPipeline);
   LayoutOptions options = job.layout;
   if (!WantsTimings(job.layout, ranks)) {
-    // The split that a run would take.
+    // A run with these options would not time the layers, so show the split that it would choose from their estimates.
     SLUICE_ASSIGN_OR_RETURN(const std::vector<Plan> estimated,
                             MakePlans(EstimateLayers(model), ranks, config.schedule().microbatches(), job.layout));
     options.split = estimated[0].layout.split;

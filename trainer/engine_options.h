@@ -16,8 +16,8 @@ SessionOptions SessionOptionsOf(const JobSpec& job, const Launch& launch);
 // Collective. Gives this rank its share of the cores, and returns the options to create its pipeline with.
 absl::StatusOr<PipelineOptions> PrepareRank(const JobSpec& job, Session& session);
 
-// Times the layers in this process alone, and returns the planner's candidates, with its choice first. Transfers count
-// as free, and tensor parallelism as dividing every layer evenly.
+// Times the layers in this process alone, and returns the planner's candidates, with its choice first. Assumes that
+// transfers take no time, and that tensor parallelism divides every layer's cost evenly.
 absl::StatusOr<std::vector<Plan>> PlanAlone(const JobSpec& job);
 
 }  // namespace sluice

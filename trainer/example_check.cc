@@ -10,7 +10,7 @@
 namespace sluice {
 namespace {
 
-// Such as "(Float[*, 3], None)".
+// Describes a value's structure, dtypes and all dimensions but the first, as in "(Float[*, 3], None)".
 std::string Form(const Value& value) {
   std::vector<std::string> items;
   if (value.isTensor()) {
@@ -38,7 +38,7 @@ absl::Status CheckForm(std::string_view name, const Value& example, const Value&
 absl::Status CheckLikeExample(const Microbatch& example, const Microbatch& data, bool scored) {
   SLUICE_RETURN_IF_ERROR(CheckForm("input", example.input, data.input));
   if (scored || !data.target.isNone()) SLUICE_RETURN_IF_ERROR(CheckForm("target", example.target, data.target));
-  // An example that cannot be cut into samples sets no such rule.
+  // The first dimensions are checked only if the example itself can be split into samples along them.
   return SplitBatch(example.input, example.target, 1).ok() ? SplitBatch(data.input, data.target, 1).status()
                                                            : absl::OkStatus();
 }

@@ -1,3 +1,5 @@
+// Checks a driver's microbatch against an example from the task's own data.
+
 #ifndef SLUICE_TRAINER_EXAMPLE_CHECK_H_
 #define SLUICE_TRAINER_EXAMPLE_CHECK_H_
 
@@ -6,8 +8,8 @@
 
 namespace sluice {
 
-// Bad input unless `data` is like `example` in structure, dtypes and all dimensions but the first, which must be the
-// same throughout and not zero. Without `scored`, it may have no target.
+// Returns bad input unless `data` matches `example` in structure, dtypes and all dimensions but the first. The first
+// dimension must be the same for all tensors, and not zero. If `scored` is false, `data` may lack a target.
 absl::Status CheckLikeExample(const Microbatch& example, const Microbatch& data, bool scored);
 
 }  // namespace sluice

@@ -1,4 +1,5 @@
-// What tells one job from another. All ranks must agree on it, and a job resumes only from a checkpoint that does.
+// The fingerprints that tell one job from another. All ranks must agree on them, and a job resumes only from a
+// checkpoint that has the same ones.
 
 #ifndef SLUICE_TRAINER_JOB_IDENTITY_H_
 #define SLUICE_TRAINER_JOB_IDENTITY_H_

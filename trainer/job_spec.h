@@ -27,7 +27,7 @@ struct JobSpec {
   bool fp32_residual() const {
     return config.train().has_fp32_residual() ? config.train().fp32_residual() : began_with_fp32_residual;
   }
-  // Whether the held-out data is evaluated after that many steps.
+  // Returns whether the held-out data is evaluated once `steps` steps are done.
   bool EvaluatesAfter(int64_t steps) const;
 
   // Every key is filled in, except train.threads, which each rank chooses.
@@ -35,7 +35,7 @@ struct JobSpec {
   Purpose purpose = Purpose::kTrain;
   JobTask task;
   DataSource data;
-  // It has no samples if the config asks for no evaluation.
+  // The evaluation data, which has no samples if the config asks for no evaluation.
   DataSource held_out;
   Mesh mesh;
   LayoutOptions layout;

@@ -42,11 +42,12 @@ absl::Status NoteOverlap(const proto::DataConfig& data, const std::string& held_
   return absl::OkStatus();
 }
 
-// `limiter` is what sets the longest sequence.
+// Gives a language model's task its tokenised data, and fills in data.sequence_length. `limiter` names, for messages,
+// what sets the maximum sequence length.
 absl::Status AttachTokens(LoadedConfig& config, bool needs_data, const std::string& limiter, JobTask& task) {
   proto::DataConfig& data = *config.values.mutable_data();
   if (needs_data && !data.has_path()) return config.Refuse("data.path", "is required: a file, a folder or a glob");
-  // The first is to train on, and the second is held out.
+  // The first source is the training data, and the second is the held-out data.
   std::vector<TokenData> sources;
   for (const std::string& path : {data.path(), config.values.eval().path()}) {
     if (path.empty()) break;
@@ -105,7 +106,7 @@ absl::Status HoldOut(const LoadedConfig& config, JobTask& task) {
   return absl::OkStatus();
 }
 
-// Fills in the config's defaults too.
+// Returns the job's LoRA settings, or nullopt if it has no adapter. Fills in the config's lora.targets and lora.alpha.
 absl::StatusOr<std::optional<Lora>> ResolveLora(LoadedConfig& config, const HfFolder& folder) {
   if (!config.values.lora().has_rank()) return std::nullopt;
   if (folder.weights() == nullptr)
@@ -126,7 +127,7 @@ absl::StatusOr<std::optional<Lora>> ResolveLora(LoadedConfig& config, const HfFo
   }
   if (given.targets().empty()) given.mutable_targets()->Assign(ends.begin(), ends.end());
   if (!given.has_alpha()) given.set_alpha(2.0 * given.rank());
-  // PEFT takes no revision in a name.
+  // PEFT does not accept OWNER/NAME@REVISION as a base model, so the downloaded folder is recorded for such a name.
   const std::string& path = config.values.model().path();
   return Lora{given.rank(),
               given.alpha(),
@@ -153,7 +154,7 @@ absl::StatusOr<JobTask> OpenFolder(LoadedConfig& config, bool needs_data) {
   for (const Parameter& parameter : lora ? task.model.DeclaredParameters() : std::deque<Parameter>()) {
     if (parameter.spec.trainable) task.work->adapter_weights += c10::multiply_integers(parameter.spec.shape);
   }
-  // A base model that learns to chat must also stop where a turn ends.
+  // A base model that is fine-tuned to chat must also stop at the end-of-turn tokens, so the export adds them as EOS.
   std::vector<int32_t> ends;
   if (const proto::DataConfig& data = config.values.data(); task.has_examples && data.tokenizer() != "bytes") {
     if (const absl::StatusOr<ChatTokenizer> chat_tokenizer = ChatTokenizer::Open(folder.path(), data.chat_template());

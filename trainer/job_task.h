@@ -1,4 +1,4 @@
-// Finds the task that a config names, and fills in what it leaves unset.
+// Opens the model and the data that a config names, and fills in the defaults that depend on them.
 
 #ifndef SLUICE_TRAINER_JOB_TASK_H_
 #define SLUICE_TRAINER_JOB_TASK_H_
@@ -18,24 +18,25 @@
 namespace sluice {
 
 struct JobTask : Task {
-  // A registered model, or else the Hugging Face folder at model.path. It sets model.name, and a language model's
-  // data.sequence_length, lora.targets and lora.alpha. Without `needs_data`, there may be no samples.
+  // Opens a registered model, or else the Hugging Face folder at model.path. Fills in the config's model.name, and for
+  // a language model data.sequence_length, lora.targets and lora.alpha. If `needs_data` is false, the task may have no
+  // samples.
   static absl::StatusOr<JobTask> Open(LoadedConfig& config, bool needs_data);
 
   bool takes_tokens() const { return sequence_length > 0; }
 
-  // Zero for a task with its own data.
+  // The sequence length, or zero for a task that reads its own data.
   int64_t sequence_length = 0;
-  // Whether samples differ in length.
+  // Whether the samples are separate examples, which differ in length, and not slices of a token stream.
   bool has_examples = false;
-  // As in Dataset. A sample that has no tokens counts as one.
+  // Returns a sample's numbers of tokens and targets. A sample of a model that takes no tokens counts as one token.
   std::function<SequenceSize(int64_t sample)> size_of;
-  // Of a built-in model.
+  // The FLOP counts for MFU. Only a built-in model has them.
   std::optional<ModelWork> work;
-  // It may have no samples.
+  // The evaluation data, which may have no samples.
   Dataset held_out;
   std::filesystem::path tokenizer_folder;
-  // What `sluice export` makes of a checkpoint, and `save` does unless the task has its own.
+  // How `sluice export` turns a checkpoint into a model folder. Task::save uses it too, unless the task has its own.
   ModelExport model_export;
   JobIdentity identity;
   std::vector<std::string> warnings;

@@ -25,7 +25,7 @@ at::ScalarType DtypeOf(const ModelExport& plan, const std::string& name, at::Sca
   return plan.dtype.value_or(plan.source_dtypes.contains(name) ? plan.source_dtypes.at(name) : own);
 }
 
-// From all of the model's tensors.
+// Returns the tensors and files that the export consists of. `all` lists all of the model's tensors.
 absl::StatusOr<Export> Arrange(const ModelExport& plan, const std::vector<TensorInfo>& all,
                                const std::filesystem::path& folder) {
   Export result{folder, {}, kWeightsFile, plan.files};
@@ -56,7 +56,7 @@ absl::StatusOr<Export> Arrange(const ModelExport& plan, const std::vector<Tensor
 }
 
 // The pipeline holds frozen weights rounded to 16 bits. Makes `tensor` take each element from the base model's file
-// instead, unless it has been set to something else since.
+// instead, unless the pipeline's element is no longer the rounded original.
 void UndoRounding(const HfWeights& base, at::ScalarType precision, Export::Tensor& tensor) {
   tensor.make = [&base, precision, name = tensor.sources[0], make = tensor.make](std::vector<at::Tensor> parts) {
     const at::Tensor original = at::empty(parts[0].sizes());

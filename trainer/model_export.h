@@ -1,4 +1,4 @@
-// How a trained model becomes a folder, from a running job or from one of its checkpoints.
+// Exports a trained model as a folder, from a running job or from one of its checkpoints.
 
 #ifndef SLUICE_TRAINER_MODEL_EXPORT_H_
 #define SLUICE_TRAINER_MODEL_EXPORT_H_
@@ -17,28 +17,29 @@
 
 namespace sluice {
 
-// Of a value of model.export_dtype. None for "source".
+// Returns the dtype that a value of model.export_dtype names, or nullopt for "source".
 std::optional<at::ScalarType> ExportDtype(const std::string& setting);
 
 struct ModelExport {
-  // To and from some of a checkpoint's files. One that a trainer of the user's own saved has none.
+  // Convert these settings to and from files that a checkpoint stores. For a checkpoint without those files, such as
+  // one from a user's own training loop, Unpack() returns the defaults.
   Files Pack() const;
   static absl::StatusOr<ModelExport> Unpack(const Files& packed);
 
-  // The folder must be new, and appears whole or not at all. The first is collective.
+  // Write the model to `folder`, which must be new and appears atomically. The overload for a pipeline is collective.
   absl::Status Write(Pipeline& pipeline, const std::filesystem::path& folder) const;
   absl::Status Write(const Checkpoint& checkpoint, const std::filesystem::path& folder) const;
 
-  // To stand beside the weights. A config.json among them is told their dtype.
+  // The files to write beside the weights. A config.json among them gets its dtype set to that of the weights.
   Files files;
-  // By name. Others keep the dtype that they were trained in.
+  // The dtype of each tensor in the source model, by name. Tensors that are not listed keep their training dtype.
   std::map<std::string, at::ScalarType> source_dtypes;
-  // In place of both, for all floating-point tensors.
+  // If set, the dtype of all floating-point tensors, which overrides `source_dtypes`.
   std::optional<at::ScalarType> dtype;
-  // With one, the folder holds the adapter, or if `merged` the model with it folded in.
+  // If `lora` is set, the folder holds only the adapter, or with `merged` the whole model with the adapter merged in.
   std::optional<Lora> lora;
   bool merged = false;
-  // HfWeights::Fingerprint() of the adapter's base, which a checkpoint lacks.
+  // HfWeights::Fingerprint() of the adapter's base model, whose weights a checkpoint does not contain.
   uint64_t base_fingerprint = 0;
   // In a running job, the pretrained model's files. Pack() leaves them out.
   std::shared_ptr<const HfWeights> base_weights;

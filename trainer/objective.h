@@ -13,7 +13,7 @@
 
 namespace sluice {
 
-// Both calls are collective.
+// Both methods are collective.
 class Objective {
  public:
   virtual ~Objective() = default;

@@ -10,14 +10,15 @@
 
 namespace sluice {
 
-// The config's, or the default.
+// Returns the config's `output`, or the default: runs/<config name> in the working directory.
 std::filesystem::path OutputFolderOf(const LoadedConfig& config);
 
-// Creates the folder. One that cannot be written is bad input. The job's session keeps other jobs out of it.
+// Creates the output folder, and returns bad input if it is not writable. It takes no lock: the job's Session keeps
+// other jobs out of the folder.
 absl::Status PrepareOutput(const std::filesystem::path& folder);
 
-// Moves the results of an earlier run, if there are any, to the first free earlier/N, and returns that. For a run
-// that is `resumed`, those are only its model.
+// Moves the results of an earlier run to the first free earlier/N, and returns that folder, or nullopt if there was
+// nothing to move. If the run is `resumed`, only the exported model is moved.
 absl::StatusOr<std::optional<std::filesystem::path>> SetEarlierRunAside(const std::filesystem::path& folder,
                                                                         bool resumed);
 

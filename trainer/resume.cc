@@ -31,7 +31,8 @@ Json AsObject(const std::vector<std::pair<std::string, std::string>>& pairs) {
   return std::map<std::string, std::string>(pairs.begin(), pairs.end());
 }
 
-// A served job may have no data, so only the fields that both sides know are compared.
+// Reads the checkpoint's JobIdentity, and returns bad input if it differs from the job's. A served job may have no
+// data, so only the fields that both sides know are compared.
 absl::Status ReadIdentity(const JobSpec& job, const Json& saved, Resume& resume) {
   for (const IdentityField& field : kIdentityFields) {
     if (!saved.contains(field.key)) continue;
@@ -63,9 +64,9 @@ absl::Status ReadFiles(const JobSpec& job, Resume& resume) {
   SLUICE_RETURN_IF_ERROR(ReadIdentity(job, (*saved)["identity"], resume));
   resume.position = (*saved)["position"];
   resume.samples = (*saved)["samples"];
-  // Sluice 0.1 did not write this.
+  // Sluice 0.1 did not write default_residual, and kept the residual stream in fp32.
   resume.began_with_fp32_residual = TextAt(*saved, "default_residual") != "bf16";
-  // Another sequence length cuts the same data into another number of samples.
+  // A changed sequence length divides the same data into another number of samples, so the position is rescaled.
   if (resume.samples > 0 && job.task.samples > 0 && resume.samples != job.task.samples)
     resume.position = static_cast<int64_t>(absl::int128(resume.position) * job.task.samples / resume.samples);
   resume.changes = Changes((*saved)["settings"], AsObject(ListSettings(job.config)));
@@ -88,7 +89,8 @@ absl::Status ReadFiles(const JobSpec& job, Resume& resume) {
   return absl::OkStatus();
 }
 
-// Rank 0's, since a network file system may show the ranks different lists.
+// Returns the steps of the checkpoints as rank 0 sees them, since a network file system may show the ranks different
+// lists.
 absl::StatusOr<std::vector<int64_t>> StepsIn(const CheckpointSeries& series, Session& session) {
   const auto list = [&]() -> absl::StatusOr<std::string> {
     if (session.rank() != 0) return "";

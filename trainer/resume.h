@@ -27,13 +27,15 @@ struct Resume {
     std::string now;
   };
 
-  // Collective. Returns the newest undamaged checkpoint in the job's output folder, if there is any. Rank 0 warns of
-  // newer ones that are damaged, and sets them aside. It is bad input if all are damaged, or belong to another job.
+  // Collective. Returns the newest undamaged checkpoint in the job's output folder, or nullopt if there is no
+  // checkpoint. Rank 0 warns about newer ones that are damaged, and renames them. Returns bad input if all are damaged,
+  // or if the checkpoint belongs to another job.
   static absl::StatusOr<std::optional<Resume>> Find(const JobSpec& job, Session& session);
   // Collective. Opens the checkpoint of `step`, with the checks of Find().
   static absl::StatusOr<Resume> Open(const JobSpec& job, Session& session, int64_t step);
 
-  // Moves the job to the checkpoint's place in the data, and works out the steps that its epochs have left.
+  // Moves the job's sampler to the checkpoint's position in the data, and for a job that counts epochs recomputes
+  // train.steps. Returns bad input if the checkpoint is past train.steps.
   absl::Status Advance(JobSpec& job) const;
   // Collective. Loads the weights and the optimizer's state.
   absl::Status Restore(Pipeline& pipeline) const;
@@ -44,7 +46,7 @@ struct Resume {
   int64_t position = 0;
   int64_t samples = 0;
   JobIdentity identity;
-  // Whether Sluice 0.1 began the job.
+  // Whether Sluice 0.1 began the job, in which case train.fp32_residual defaults to true.
   bool began_with_fp32_residual = false;
   // The settings that differ from the checkpoint's, by key.
   std::map<std::string, Change> changes;

@@ -19,7 +19,7 @@ namespace {
 constexpr int kMaxRanks = 1 << 20;
 constexpr int kDefaultBatchSize = 8;
 constexpr int64_t kMaxBatchSize = 1'000'000;
-// Not derived from the number of ranks, so that the same file gives the same weights on any.
+// The default does not depend on the number of ranks, so that one config gives the same weights on any number.
 constexpr int kDefaultMicrobatches = 8;
 
 bool IsWithin(const std::filesystem::path& path, const std::filesystem::path& folder) {
@@ -27,7 +27,7 @@ bool IsWithin(const std::filesystem::path& path, const std::filesystem::path& fo
   return (weakly_canonical(path, ignored) / "").string().starts_with((weakly_canonical(folder, ignored) / "").string());
 }
 
-// For each replica: as many as are wanted, but no more than there are samples for.
+// Returns the microbatches per data-parallel replica: `wanted`, but no more than there are samples for.
 int MicrobatchesFor(int64_t samples, int64_t replicas, int wanted) {
   return static_cast<int>(std::min<int64_t>(wanted, (samples + replicas - 1) / replicas));
 }

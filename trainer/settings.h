@@ -1,4 +1,5 @@
-// The rules between a config's keys, and the defaults that depend on other things.
+// Checks the rules between a config's keys, fills in the defaults that depend on other keys or on the machine, and
+// converts a config to the engine's options.
 #ifndef SLUICE_TRAINER_SETTINGS_H_
 #define SLUICE_TRAINER_SETTINGS_H_
 
@@ -18,22 +19,25 @@ namespace sluice {
 // Refuses a setting that would do nothing without another one.
 absl::Status CheckCompanions(const LoadedConfig& config);
 
-// What needs no other file: contradictions. Sets `output` and optimizer.betas.
+// Refuses settings that contradict each other, as far as the config alone shows. Fills in `output` and optimizer.betas.
 absl::Status CheckSettings(LoadedConfig& config);
 
-// Sets the batch size and microbatches, and the steps if there are `samples`. Returns the order to take those in.
+// Fills in train.batch_size and schedule.microbatches, and train.steps if the data has `samples`. Returns the sampler
+// for the training data.
 absl::StatusOr<Sampler> ResolveSizes(LoadedConfig& config, int64_t samples);
 
-// That of schedule.file, if the job uses one. Sets the microbatches.
+// Returns the schedule in schedule.file, or nullopt if the job uses no such file. Sets schedule.microbatches to the
+// file's count.
 absl::StatusOr<std::optional<ScheduleFamily>> ReadScheduleFile(LoadedConfig& config);
 
-// Sets the schedule's chunks, and parallel.pipeline.
+// Fills in schedule.chunks and parallel.pipeline, and returns the mesh of ranks. Without a `world_size`, the pipeline's
+// depth comes from parallel.pipeline, the schedule `file`, parallel.split or the number of `devices`, in that order.
 absl::StatusOr<Mesh> ResolveRanks(LoadedConfig& config, std::optional<int> world_size, int devices,
                                   const std::optional<ScheduleFamily>& file);
 
-// Of a resolved config.
-// Replaces auto by what it means on that kind of device.
+// Returns the precision `name`, with "auto" replaced by bf16 on a GPU that supports it and by fp32 elsewhere.
 std::string ResolvePrecision(const std::string& name, at::DeviceType device);
+// The functions below convert the settings of a config whose defaults have been filled in.
 at::ScalarType PrecisionNamed(const std::string& name);
 TlsFiles TlsFilesOf(const proto::Config& config);
 LayoutOptions LayoutOptionsOf(const proto::Config& config);

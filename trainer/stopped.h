@@ -1,4 +1,4 @@
-// The outcome of a job that was asked to stop, and did so in good order before it was finished.
+// The status of a job that was asked to stop, and stopped cleanly before it was finished.
 
 #ifndef SLUICE_TRAINER_STOPPED_H_
 #define SLUICE_TRAINER_STOPPED_H_
@@ -10,7 +10,7 @@
 
 namespace sluice {
 
-// A failure that comes from a layer or a library cannot pass for it.
+// The payload key that marks such a status, so that a kCancelled error from a layer or a library is not taken for one.
 inline constexpr char kStoppedMark[] = "sluice/stopped";
 
 inline absl::Status Stopped(std::string_view message) {

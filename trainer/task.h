@@ -15,7 +15,7 @@
 
 namespace sluice {
 
-// From the config. A path that is not set is empty.
+// The config's model.path, data.path and train.seed. A path that is not set is empty.
 struct TaskSettings {
   std::filesystem::path model_path;
   std::filesystem::path data_path;
@@ -25,33 +25,34 @@ struct TaskSettings {
 struct Task {
   Model model;
 
-  // Its own data: the number of samples, and a function that makes a microbatch of some of them. It is called with the
-  // same indices on any layout. A task with no data can only be served, and needs a `check`.
+  // For a task that reads its own data: the number of samples, and a function that makes a microbatch from sample
+  // indices. `read` gets the same indices under any parallel layout. A task with no data can only be served to a
+  // driver, and needs a `check`.
   int64_t samples = 0;
   std::function<absl::StatusOr<Microbatch>(std::span<const int64_t> samples)> read;
 
-  // Or else these, for a language model that takes data.path as the built-in ones do. Its input is int64 tokens
-  // [batch, length], and its target the token after each.
+  // Set these in place of `samples` and `read` for a language model that reads data.path as the built-in models do. The
+  // model's input is int64 tokens [batch, length], and its target is the next token for each position.
   int64_t vocabulary_size = 0;
   int64_t max_sequence_length = 0;
-  // Whether its loss also takes the tuple (target, weights), which a driver may send.
+  // Whether the model's loss also takes the tuple (target, weights), which a driver may send.
   bool takes_weights = false;
 
-  // For a driver's batches. Unset: they must be tokens as above, or like the task's own in structure, dtypes and all
-  // dimensions but the first.
+  // Validates a driver's microbatches. If unset, a language model's must be int64 tokens [batch, length], and any other
+  // model's must match the task's own data in structure, dtypes and all dimensions but the first.
   MicrobatchCheck check;
 
-  // Unset: model.path, if there is one and model.init is not random, is a safetensors file or a folder with
-  // model.safetensors.
+  // Loads the initial weights. If unset, they come from model.path, which is a safetensors file or a folder with
+  // model.safetensors. Nothing is loaded if model.init is random, or if there is neither `load` nor model.path.
   ParameterLoader load;
-  // Collective. Writes the trained model as a new folder. Unset: that holds model.safetensors.
+  // Collective. Writes the trained model as a new folder. If unset, the weights are written to model.safetensors there.
   std::function<absl::Status(Pipeline& pipeline, const std::filesystem::path& folder)> save;
 };
 
 using TaskFactory = std::function<absl::StatusOr<Task>(const TaskSettings&)>;
 
-// For configs whose model.name is `name`. If only one is registered, it is also for those that name none and have no
-// model.path. `make` runs on every rank, and should be quick.
+// Registers a task for configs whose model.name is `name`. If only one task is registered, it is also used for configs
+// with neither model.name nor model.path. `make` runs on every rank, and should be quick.
 void RegisterModel(std::string name, TaskFactory make);
 
 namespace internal {

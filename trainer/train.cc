@@ -27,7 +27,7 @@
 namespace sluice {
 namespace {
 
-// Collective. Whether an earlier run has left nothing to do.
+// Collective. Returns whether an earlier run has finished the job and exported its model, and if so prints that.
 absl::StatusOr<bool> IsFinished(const JobSpec& job, Session& session, const Resume& resume) {
   if (job.purpose != JobSpec::Purpose::kTrain || resume.step() < job.config.train().steps()) return false;
   std::error_code ignored;
@@ -42,7 +42,8 @@ absl::StatusOr<bool> IsFinished(const JobSpec& job, Session& session, const Resu
   return !word.empty();
 }
 
-// Many failures, such as one to write, reach all ranks alike. Rank 0 gets a moment to be the one that reports it.
+// Fails the job. Many failures, such as a failed write, reach all ranks alike, so the other ranks wait briefly to let
+// rank 0 be the one that reports it.
 absl::Status FailJob(Session& session, const absl::Status& failure) {
   for (int wait = 0; wait < 30 && session.rank() != 0 && session.status().ok(); ++wait)
     absl::SleepFor(absl::Milliseconds(10));
@@ -64,7 +65,7 @@ Reporters MakeReporters(const JobSpec& job, const Pipeline& pipeline) {
   return reporters;
 }
 
-// Puts the trainer together around a new pipeline, and runs it.
+// Builds the Trainer around a new pipeline, and runs it.
 Ending RunTrainer(const JobSpec& job, Pipeline& pipeline, std::optional<Resume> resume, absl::Time started) {
   Session& session = pipeline.session();
   if (resume) SLUICE_RETURN_IF_ERROR(resume->Restore(pipeline));
@@ -75,7 +76,7 @@ Ending RunTrainer(const JobSpec& job, Pipeline& pipeline, std::optional<Resume> 
   if (session.rank() == 0) SLUICE_RETURN_IF_ERROR(AnnounceJob(job, pipeline, resume ? &*resume : nullptr));
   const Reporters reporters = session.rank() == 0 ? MakeReporters(job, pipeline) : Reporters();
   for (const auto& reporter : reporters) SLUICE_RETURN_IF_ERROR(reporter->StartAfter(pipeline.steps()));
-  // The checkpoint is closed here, since mapped files keep their room on the disk after they are removed.
+  // The checkpoint is closed here, since memory-mapped files keep their disk space even after they are removed.
   Checkpointer checkpointer(job, pipeline, reporters, /*resumed=*/std::exchange(resume, {}).has_value(), started);
   const std::unique_ptr<Objective> objective = SupervisedObjective(job.task.takes_tokens());
   const Trainer trainer{job, pipeline, job.data, *objective, checkpointer, reporters, peak_flops};
@@ -98,7 +99,7 @@ absl::Status Train(JobSpec job, Session& session, absl::Time started) {
 
   absl::StatusOr<PipelineOptions> options = PrepareRank(job, session);
   if (!options.ok()) return session.Fail(options.status());
-  // The checkpoint will fill them.
+  // Skip loading the initial weights, since the checkpoint will overwrite all of them.
   if (resume && !resume->checkpoint.manifest().without_frozen())
     options->load = [](const ParameterInfo&, const at::Tensor&) { return absl::OkStatus(); };
   CommProfile profile;

@@ -22,7 +22,7 @@ absl::StatusOr<StepMetrics> TakeStep(const Trainer& trainer, int64_t step, absl:
   const absl::Duration start = MonotonicNow();
   SLUICE_RETURN_IF_ERROR(batch.status());
   SLUICE_RETURN_IF_ERROR(trainer.objective.ForwardBackward(pipeline, *batch));
-  // A GPU is still working through the pass while the host reads.
+  // The host reads the next batch while a GPU is still running the forward and backward passes.
   pipeline.session().Work("the reading of the next batch");
   if (step + 1 < trainer.job.config.train().steps()) batch = trainer.data.ReadShare(step + 1, pipeline);
   const std::vector<SequenceSize> sizes = trainer.data.Sizes(step);
@@ -30,7 +30,8 @@ absl::StatusOr<StepMetrics> TakeStep(const Trainer& trainer, int64_t step, absl:
   return trainer.Report(result, sizes, start);
 }
 
-// Called once `done` steps are over. The first is left out where it can be, since it pays for warming up.
+// Starts or ends the trace of train.trace_steps, once `done` steps are over. The run's first step is left out if
+// possible, since it is slowed by warm-up.
 absl::Status Trace(const JobSpec& job, const Session& session, Pipeline& pipeline, int64_t done) {
   const proto::TrainConfig& train = job.config.train();
   const int64_t first = std::min(job.data.sampler.first_step + 1, train.steps() - 1);
@@ -42,7 +43,8 @@ absl::Status Trace(const JobSpec& job, const Session& session, Pipeline& pipelin
                              : absl::OkStatus();
 }
 
-// Collective. For a job that may have diverged too near its end for a whole run of skipped steps.
+// Collective. Fails if a trainable weight is not finite. This catches a job that diverged too near its end to reach
+// kMaxSkippedSteps.
 absl::Status CheckWeights(Pipeline& pipeline) {
   SLUICE_RETURN_IF_ERROR(pipeline.FinishSave());
   absl::Status status;
@@ -67,7 +69,7 @@ Ending Trainer::Run() const {
     if (stop) return stop;
     SLUICE_ASSIGN_OR_RETURN(const StepMetrics metrics, TakeStep(*this, step, batch));
     SLUICE_RETURN_IF_ERROR(Trace(job, session, pipeline, step + 1));
-    // An overflow that a lower loss scale may cure does not count.
+    // An fp16 overflow that a lower loss scale may cure does not count towards kMaxSkippedSteps.
     const bool may_pass = pipeline.options().precision == at::kHalf && metrics.result.loss_scale > LossScale::kMinScale;
     skipped = metrics.result.skipped ? skipped + (may_pass ? 0 : 1) : 0;
     if (skipped == std::min<int64_t>(kMaxSkippedSteps, steps) && session.rank() == 0) {
@@ -79,7 +81,7 @@ Ending Trainer::Run() const {
     SLUICE_ASSIGN_OR_RETURN(stop, checkpointer.BetweenSteps(&metrics));
   }
   for (const auto& reporter : reporters) reporter->Finish();
-  // A finished job that only exports anew saves too, since its checkpoint says in what form its model is.
+  // A finished job that is run again only to export also saves, since the checkpoint records the export's settings.
   SLUICE_RETURN_IF_ERROR(Finish(/*touched=*/data.sampler.first_step == steps));
   return std::nullopt;
 }

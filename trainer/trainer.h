@@ -24,7 +24,8 @@ struct Trainer {
   // Trains on `data` until train.steps is reached or the job is asked to stop.
   Ending Run() const;
 
-  // Measures a step that began at `start` by MonotonicNow(), evaluates if that is due, and tells the reporters.
+  // Computes the metrics of a step that began at `start` by MonotonicNow(), evaluates the held-out data if that is due,
+  // and passes the metrics to the reporters.
   absl::StatusOr<StepMetrics> Report(const StepResult& result, const std::vector<SequenceSize>& samples,
                                      absl::Duration start) const;
   // Writes the last checkpoint, if the job keeps any, and exports the model. `touched` is as in
@@ -37,7 +38,7 @@ struct Trainer {
   Objective& objective;
   Checkpointer& checkpointer;
   const Reporters& reporters;
-  // The data-sheet FLOP/s of all ranks together, or NaN if that of any is unknown.
+  // The data-sheet FLOP/s of all ranks together, or NaN if any rank's is unknown.
   double peak_flops;
 };
 

@@ -78,9 +78,9 @@ absl::Status AnnounceJob(const JobSpec& job, const Pipeline& pipeline, const Res
   std::cout.flush();
   proto::Config resolved = job.config;
   resolved.mutable_train()->set_threads(at::get_num_threads());
-  // The file has its own count, which a small batch may have lowered.
+  // A schedule file sets its own number of microbatches, and a small batch may have lowered the config's below that.
   if (job.layout.custom_schedule) resolved.mutable_schedule()->clear_microbatches();
-  // With steps given, the last batch would be filled from the next epoch, and so differ.
+  // If an epoch-based job were repeated with train.steps set, its short last batch would be filled from the next epoch.
   if (job.data.sampler.limit) resolved.mutable_train()->clear_steps();
   SLUICE_RETURN_IF_ERROR(WriteFileAtomically(folder / "config.yaml", ConfigToYaml(resolved)));
   return WriteFileAtomically(folder / "plan.json", PlanToJson(pipeline.plan()));

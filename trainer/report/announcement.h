@@ -1,4 +1,4 @@
-// What rank 0 says and writes before the first step.
+// What rank 0 prints and writes to the output folder before the first step.
 
 #ifndef SLUICE_TRAINER_REPORT_ANNOUNCEMENT_H_
 #define SLUICE_TRAINER_REPORT_ANNOUNCEMENT_H_

@@ -11,7 +11,7 @@ namespace {
 
 // Returns the length of the whole lines at the start of `lines` that describe the steps up to `step`.
 size_t LengthUpToStep(std::string_view lines, int64_t step) {
-  // From the end, where the lines to drop are. The last may be cut short.
+  // Searches from the end, where the lines to drop are. The last line may be incomplete.
   for (lines = lines.substr(0, lines.rfind('\n') + 1); !lines.empty();) {
     const size_t start = lines.substr(0, lines.size() - 1).rfind('\n') + 1;
     absl::StatusOr<Json> line = ParseJsonObject(lines.substr(start));

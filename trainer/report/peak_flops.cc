@@ -11,14 +11,15 @@
 namespace sluice {
 namespace {
 
-// In TFLOP/s. The first whose words are in the name counts, so a variant comes before its family.
+// Each GPU's peak in TFLOP/s. The first entry whose words are in the GPU's name counts, so a variant must come before
+// its family.
 constexpr auto kPeaks = std::to_array<std::pair<std::string_view, double>>(
     {{"B200", 2250},       {"H200 NVL", 835},   {"H200", 989},       {"GH200", 989},      {"H100 NVL", 835},
      {"H100 PCIe", 756},   {"H100", 989},       {"A100", 312},       {"A40", 149.7},      {"A30", 165},
      {"A10", 125},         {"L40S", 362},       {"L40", 181},        {"L4", 121},         {"T4", 65},
      {"RTX A6000", 154.8}, {"RTX 5090", 209.5}, {"RTX 4090", 165.2}, {"RTX 3090 Ti", 80}, {"RTX 3090", 71}});
 
-// ParameterFactory of a card, and slower cards that share a listed name.
+// Words that mark a MIG slice of a card, or a slower card that shares a listed name.
 constexpr std::array kUnlisted = {"MIG", "Laptop", "D"};
 
 }  // namespace

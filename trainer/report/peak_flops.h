@@ -1,3 +1,5 @@
+// The peak FLOP/s of known GPUs, which is the denominator of model FLOPs utilisation (MFU).
+
 #ifndef SLUICE_TRAINER_REPORT_PEAK_FLOPS_H_
 #define SLUICE_TRAINER_REPORT_PEAK_FLOPS_H_
 
@@ -8,8 +10,8 @@
 
 namespace sluice {
 
-// The data sheet's dense FLOP/s for matmuls in bf16 or fp16 with fp32 sums, of the GPU that CUDA calls `name`. Unset
-// for a GPU that is not listed, and for fp32.
+// Returns the data sheet's dense FLOP/s for bf16 or fp16 matmuls with fp32 accumulation, for the GPU that CUDA calls
+// `name`. Returns nullopt for a GPU that is not listed, and for fp32.
 std::optional<double> PeakFlops(std::string_view name, c10::ScalarType precision);
 
 }  // namespace sluice

@@ -11,7 +11,7 @@ namespace sluice {
 
 absl::Status Progress::Report(const StepMetrics& metrics) {
   const int64_t step = metrics.result.step;
-  // The first step pays for warming up, so the second replaces it.
+  // The first step is slowed by warm-up, so the second step replaces it in the moving averages.
   const double share = 1.0 / static_cast<double>(std::clamp<int64_t>(shown_++, 1, 20));
   mean_ms_ = std::lerp(mean_ms_, metrics.step_ms, share);
   mean_tokens_ = std::lerp(mean_tokens_, static_cast<double>(metrics.tokens), share);

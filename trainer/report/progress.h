@@ -1,3 +1,5 @@
+// The progress line that training prints to standard output.
+
 #ifndef SLUICE_TRAINER_REPORT_PROGRESS_H_
 #define SLUICE_TRAINER_REPORT_PROGRESS_H_
 
@@ -8,9 +10,9 @@
 
 namespace sluice {
 
-// Shows the epoch, the loss, the learning rate, the gradient norm, the speed and the time left. A line stays for the
-// first step, for each twentieth of the run and for each half minute. On a terminal, the steps between overwrite one
-// another.
+// Prints the epoch, the loss, the learning rate, the gradient norm, the throughput and the time left. A permanent line
+// is printed for the first and last steps, every 5% of the run, every 30 seconds, and for steps that are skipped or
+// evaluated. On a terminal, the steps in between overwrite one another.
 class Progress final : public Reporter {
  public:
   Progress(std::ostream& out, bool terminal, int64_t steps, const char* unit = "tokens")

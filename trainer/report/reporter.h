@@ -23,17 +23,17 @@ struct StepMetrics {
   int64_t tokens = 0;
   // The wall time of the whole step, until every rank has stepped.
   double step_ms = 0;
-  // These three have an entry for each rank.
+  // Each of the next three vectors has an entry for each rank.
   std::vector<double> idle_fraction;
   std::vector<int> peak_outstanding;
   std::vector<int64_t> peak_memory_bytes;
   // The objective's metrics on the held-out data, if that was evaluated after this step.
   std::map<std::string, double> held_out;
-  // The tokens that had a target, for a model that takes tokens.
+  // The number of tokens that had a target, for a model that takes tokens.
   std::optional<int64_t> targets;
   // Model FLOPs utilisation, where both the model's FLOPs and the GPUs' data-sheet rate are known.
   std::optional<double> mfu;
-  // The passes over the training data so far. It is unknown where a driver sends the batches.
+  // The epochs completed so far, with a fraction. Unset if a driver sends the batches.
   std::optional<double> epoch;
 };
 
@@ -42,12 +42,13 @@ class Reporter {
  public:
   virtual ~Reporter() = default;
 
-  // Training starts, or goes back, to just after `step`. Whatever was stored about later steps must be dropped.
+  // Called when training starts from, or rolls back to, just after `step`. Must drop whatever is stored about later
+  // steps.
   virtual absl::Status StartAfter(int64_t /*step*/) { return absl::OkStatus(); }
   virtual absl::Status Report(const StepMetrics& metrics) = 0;
-  // Called before a checkpoint. Returns once what a resumed job will append to is on disk.
+  // Called before a checkpoint is saved. Returns once the files that a resumed job will append to are on disk.
   virtual absl::Status Sync() { return absl::OkStatus(); }
-  // The last step has been reported.
+  // Called after the last step has been reported.
   virtual void Finish() {}
 };
 

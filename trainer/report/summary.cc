@@ -9,7 +9,7 @@
 namespace sluice {
 namespace {
 
-// A share of the time that is worth a word.
+// The idle fraction, or the difference between ranks' idle fractions, above which the summary gives advice.
 constexpr double kNotable = 0.2;
 constexpr size_t kMostRows = 16;
 

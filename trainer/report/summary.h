@@ -1,4 +1,4 @@
-// What a run says of itself at its end.
+// The summary that is printed at the end of a run.
 
 #ifndef SLUICE_TRAINER_REPORT_SUMMARY_H_
 #define SLUICE_TRAINER_REPORT_SUMMARY_H_
@@ -13,7 +13,7 @@
 
 namespace sluice {
 
-// Prints the throughput, each rank's idle share and memory, and what to change if the ranks wait much.
+// Prints the throughput, each rank's idle fraction and peak memory, and what to change if the ranks are often idle.
 class Summary final : public Reporter {
  public:
   // `oversubscribed` says that the ranks on this host have more threads than it has cores.
@@ -31,10 +31,11 @@ class Summary final : public Reporter {
   const char* const unit_;
   const bool oversubscribed_;
   int64_t steps_ = 0;
-  // These leave out the first step, which pays for warming up, unless it is the only one.
+  // The totals of time and tokens. They leave out the first step, which is slowed by warm-up, unless it is the only
+  // one.
   double ms_ = 0;
   double tokens_ = 0;
-  // By rank.
+  // Each of the next two vectors has an entry for each rank.
   std::vector<double> idle_ms_;
   std::vector<int64_t> peak_memory_bytes_;
 };

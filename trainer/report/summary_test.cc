@@ -10,7 +10,7 @@
 namespace sluice {
 namespace {
 
-// What follows the table, for a V over two ranks.
+// Returns the advice that follows the summary's table, for four stages placed in a V over two ranks.
 std::string AdviceFor(std::vector<double> idle, double bubble = 0, bool crowded = false) {
   Plan plan;
   plan.layout.family.stage_ranks = {0, 1, 1, 0};

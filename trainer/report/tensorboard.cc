@@ -21,7 +21,7 @@ std::string Checked(const std::string& bytes) {
   return bytes + BytesOf<uint32_t>(std::rotr(Crc32c(bytes), 15) + 0xa282ead8U);
 }
 
-// Its length and then its bytes, each with a checksum.
+// Returns the event as a TFRecord: its length and then its bytes, each followed by a checksum.
 std::string Record(proto::BoardEvent& event) {
   event.set_seconds_since_1970(absl::ToDoubleSeconds(absl::Now() - absl::UnixEpoch()));
   const std::string body = event.SerializeAsString();
@@ -32,7 +32,7 @@ std::string Record(proto::BoardEvent& event) {
 
 absl::Status TensorBoardReporter::StartAfter(int64_t step) {
   SLUICE_RETURN_IF_ERROR(CreateFolder(folder_));
-  // The reader takes them in the order of their names.
+  // TensorBoard reads event files in the order of their names, so the name holds the time.
   const int64_t now = absl::ToUnixMicros(absl::Now());
   SLUICE_ASSIGN_OR_RETURN(file_, OutputFile::Create(folder_ / absl::StrFormat("events.out.tfevents.%d.%06d",
                                                                               now / 1'000'000, now % 1'000'000)));
