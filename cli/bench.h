@@ -1,4 +1,4 @@
-// `sluice bench comm`: tries a machine's or a cluster's links.
+// `sluice bench comm`: times and checks transfers and collectives on a machine or a cluster.
 
 #ifndef SLUICE_CLI_BENCH_H_
 #define SLUICE_CLI_BENCH_H_
@@ -16,14 +16,15 @@ struct BenchFlags {
   std::optional<int> ranks;
   std::string device = "auto";
   std::vector<std::string> sizes = {"1KiB", "32KiB", "1MiB", "64MiB"};
-  // Empty: all.
+  // The operations to time. If empty, all are timed.
   std::vector<std::string> operations;
   std::string interface;
   std::string folder;
   bool json = false;
 };
 
-// Runs as one rank if it was launched as one, and otherwise starts its ranks on this host. Rank 0 prints.
+// Runs as one rank if a launcher started this process, and otherwise starts all ranks on this host. Rank 0 prints the
+// results.
 absl::Status BenchComm(const BenchFlags& flags, const LaunchFlags& launch_flags);
 
 }  // namespace sluice

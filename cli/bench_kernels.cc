@@ -20,7 +20,7 @@
 namespace sluice {
 namespace {
 
-// The fastest of a few rounds of calls, in microseconds for each call.
+// Returns the microseconds per call in the fastest of a few rounds of calls.
 double Time(const CaseRun& run, at::Device device) {
   const int calls = device.is_cpu() ? 1 : 10;
   absl::Duration best = absl::InfiniteDuration();
@@ -33,7 +33,7 @@ double Time(const CaseRun& run, at::Device device) {
   return absl::ToDoubleMicroseconds(best);
 }
 
-// A GPU gets the layers of Qwen 2.5 1.5B and the CPU those of SmolLM2-135M, both with a smaller vocabulary.
+// Returns the layer sizes of Qwen 2.5 1.5B for a GPU and of SmolLM2-135M for the CPU, both with a smaller vocabulary.
 CaseSizes SizesFor(at::Device device, std::optional<int64_t> given) {
   const int64_t tokens = given.value_or(device.is_cpu() ? 256 : 4096);
   const int64_t length = std::min<int64_t>(tokens, 1024);

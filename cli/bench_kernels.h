@@ -14,12 +14,12 @@ namespace sluice {
 struct KernelBenchFlags {
   std::string device = "auto";
   std::string precision = "auto";
-  // Unset: 4,096 on a GPU and 256 on the CPU.
+  // The tokens in a microbatch. The default is 4,096 on a GPU and 256 on the CPU.
   std::optional<int64_t> tokens;
   bool json = false;
 };
 
-// Prints a row for each case, and fails if any does not match.
+// Prints a row for each kernel case, and returns an error if any kernel does not match its reference.
 absl::Status BenchKernels(const KernelBenchFlags& flags);
 
 }  // namespace sluice

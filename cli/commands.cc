@@ -60,7 +60,8 @@ void AddLaunch(CLI::App& command, LaunchFlags& flags) {
   command.add_option("--rank", flags.rank, "This worker's rank, from 0 (default: the launcher's)");
   command.add_option("--world-size", flags.world_size, "The number of workers (default: the launcher's)");
   command.add_option("--coordinator", flags.coordinator, "HOST:PORT of rank 0 (default: $MASTER_ADDR:$MASTER_PORT)");
-  command.add_option("--local-rank,--local_rank", flags.local_rank, "Its place on its host, which picks its GPU");
+  command.add_option("--local-rank,--local_rank", flags.local_rank,
+                     "This worker's index on its host, which selects its GPU");
 }
 
 void AddBench(CLI::App& app, Arguments& arguments) {
@@ -68,21 +69,24 @@ void AddBench(CLI::App& app, Arguments& arguments) {
   CLI::App& kernels = *bench.add_subcommand("kernels", "Check and time each fused kernel against its reference");
   KernelBenchFlags& of_kernels = arguments.kernel_bench;
   kernels.add_option("--device", of_kernels.device, "auto, cpu or cuda")->check(CLI::IsMember({"auto", "cpu", "cuda"}));
-  kernels.add_option("--precision", of_kernels.precision, "As train.precision")
+  kernels
+      .add_option("--precision", of_kernels.precision,
+                  "The precision to compute in (default: bf16 on a GPU that has it, otherwise fp32)")
       ->transform(CLI::IsMember({"auto", "fp32", "bf16", "fp16"}, CLI::ignore_case));
-  kernels.add_option("--tokens", of_kernels.tokens, "In a microbatch (default: 4096 on a GPU, 256 on the CPU)")
+  kernels.add_option("--tokens", of_kernels.tokens, "Tokens in a microbatch (default: 4096 on a GPU, 256 on the CPU)")
       ->check(CLI::Range(1, 1 << 16));
   kernels.add_flag("--json", of_kernels.json, "Print a line of JSON for each row");
 
   CLI::App& comm =
-      *bench.add_subcommand("comm", "Time the collectives and check their values, here or under a launcher");
+      *bench.add_subcommand("comm", "Time the collectives and check their results, on this host or under a launcher");
   BenchFlags& flags = arguments.bench;
   comm.add_option("--ranks", flags.ranks,
                   "Start this many workers on this host (default: one for each GPU, at least 2)")
       ->check(CLI::Range(2, 4096));
   comm.add_option("--device", flags.device, "auto, cpu or cuda")->check(CLI::IsMember({"auto", "cpu", "cuda"}));
-  comm.add_option("--sizes", flags.sizes, "The sizes to try (default: 1KiB,32KiB,1MiB,64MiB)")->delimiter(',');
-  comm.add_option("--operations", flags.operations, "The operations to try, such as transfer,all-reduce (default: all)")
+  comm.add_option("--sizes", flags.sizes, "The message sizes to time (default: 1KiB,32KiB,1MiB,64MiB)")->delimiter(',');
+  comm.add_option("--operations", flags.operations,
+                  "The operations to time, such as transfer,all-reduce (default: all)")
       ->delimiter(',');
   comm.add_option("--interface", flags.interface, "The network interface, such as eth0");
   comm.add_option("--folder", flags.folder,
@@ -92,11 +96,12 @@ void AddBench(CLI::App& app, Arguments& arguments) {
 }
 
 void AddVerify(CLI::App& app, Arguments& arguments) {
-  CLI::App& verify =
-      *app.add_subcommand("verify", "Compare a job's gradients with plain autograd's, here or under a launcher");
+  CLI::App& verify = *app.add_subcommand(
+      "verify", "Compare a job's gradients with plain autograd's, on this host or under a launcher");
   AddConfig(verify, arguments)->required();
   verify
-      .add_option("--tolerance", arguments.verify.tolerance, "Relative to a gradient's largest element (default: 1e-4)")
+      .add_option("--tolerance", arguments.verify.tolerance,
+                  "The allowed error, relative to a gradient's largest element (default: 1e-4)")
       ->check(CLI::Range(0.0, 1.0));
   verify.add_option(
       "--folder", arguments.verify.folder,
@@ -106,60 +111,73 @@ void AddVerify(CLI::App& app, Arguments& arguments) {
 
 void AddStatus(CLI::App& app, Arguments& arguments) {
   CLI::App& status = *app.add_subcommand("status", "Show what each rank of a running job is doing");
-  CLI::App& stop = *app.add_subcommand("stop", "Make a running job finish its step, save and end");
+  CLI::App& stop = *app.add_subcommand("stop", "Make a running job finish its step, save a checkpoint and exit");
   for (CLI::App* command : {&status, &stop}) {
     AddConfig(*command, arguments)
         ->description("The job's YAML file, or its output folder (default: the working directory)");
     command->add_option("--coordinator", arguments.status.coordinator,
-                        "HOST:PORT of rank 0, with the token in $SLUICE_TOKEN");
+                        "HOST:PORT of rank 0; without a YAML file or folder, set $SLUICE_TOKEN to the job's token");
   }
   status.add_flag("--json", arguments.status.json, "Print a line of JSON for each rank");
 }
 
 void AddExport(CLI::App& app, ExportFlags& flags) {
   CLI::App& command = *app.add_subcommand("export", "Turn a checkpoint into a Hugging Face folder");
-  command.add_option("checkpoint", flags.source, "A checkpoint, or a job's YAML file or output folder for its newest")
+  command
+      .add_option("checkpoint", flags.source,
+                  "A checkpoint's folder, or a job's YAML file or output folder to take its newest checkpoint")
       ->required();
-  command.add_option("destination,-o,--output", flags.destination, "A new folder, with or without -o")
+  command
+      .add_option("destination,-o,--output", flags.destination, "The new folder to write the model to (-o is optional)")
       ->required()
       ->option_text("FOLDER");
-  command.add_option("--dtype", flags.dtype, "Of the weights (default: the job's model.export_dtype)")
+  command
+      .add_option("--dtype", flags.dtype, "The dtype of the exported weights (default: the job's model.export_dtype)")
       ->check(CLI::IsMember({"source", "fp32", "bf16", "fp16"}));
-  command.add_option("--lora", flags.lora, "For an adapter's checkpoint (default: the job's lora.export)")
+  command
+      .add_option("--lora", flags.lora,
+                  "For a LoRA job, export the adapter alone or merged into the model (default: the job's lora.export)")
       ->check(CLI::IsMember({"adapter", "merged"}));
 }
 
 void AddGenerate(CLI::App& app, GenerateFlags& flags) {
-  CLI::App& command = *app.add_subcommand("generate", "Sample from a model, in one process or on a pipeline");
+  CLI::App& command = *app.add_subcommand("generate", "Generate text from a model, in one process or on a pipeline");
   command.option_defaults()->always_capture_default();
   command
       .add_option("model", flags.model,
                   "A model's or an adapter's folder, a hub name, or a job's YAML file or output folder")
       ->required();
   command.add_option("text,-p,--prompt", flags.prompt,
-                     "What to answer, or for a model without a chat template to go on from");
+                     "The prompt: a user's message, or for a model without a chat template the text to continue");
   command
       .add_option("settings", flags.settings,
                   "KEY=VALUE for parallel.pipeline, parallel.split, train.precision or train.threads")
       ->default_str("");
   command.add_option("--folder", flags.folder)->group("");
-  command.add_option("--system", flags.system, "A system message");
-  command.add_flag("--raw", flags.raw, "Go on from the text, without the chat template");
-  command.add_option("--max-tokens", flags.max_tokens, "The most to add")->check(CLI::PositiveNumber);
-  command.add_option("--temperature", flags.temperature, "0 takes the likeliest token")->check(CLI::Range(0.0, 100.0));
-  command.add_option("--top-p", flags.top_p, "Draw from the likeliest tokens that make up this share")
+  command.add_option("--system", flags.system, "The system message, for a model with a chat template");
+  command.add_flag("--raw", flags.raw, "Continue the prompt as plain text, without the chat template");
+  command.add_option("--max-tokens", flags.max_tokens, "The most tokens to generate")->check(CLI::PositiveNumber);
+  command
+      .add_option("--temperature", flags.temperature, "The sampling temperature; 0 always takes the likeliest token")
+      ->check(CLI::Range(0.0, 100.0));
+  command
+      .add_option("--top-p", flags.top_p, "Sample only from the likeliest tokens whose probabilities add up to this")
       ->check(CLI::Range(0.0, 1.0));
-  command.add_option("--seed", flags.seed, "Of the draws");
-  command.add_option("--tokenizer", flags.tokenizer, "As data.tokenizer")->check(CLI::IsMember({"auto", "bytes"}));
-  command.add_option("--device", flags.device, "As train.device")->check(CLI::IsMember({"auto", "cpu", "cuda"}));
+  command.add_option("--seed", flags.seed, "The random seed for sampling");
+  command.add_option("--tokenizer", flags.tokenizer, "auto uses the model's tokenizer; bytes makes each byte a token")
+      ->check(CLI::IsMember({"auto", "bytes"}));
+  command.add_option("--device", flags.device, "auto uses a GPU if the host has one, and otherwise the CPU")
+      ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
 }
 
 void AddTokenize(CLI::App& app, Arguments& arguments) {
-  CLI::App& command = *app.add_subcommand("tokenize", "Tokenise a job's data ahead of it, and show what is trained on");
+  CLI::App& command =
+      *app.add_subcommand("tokenize", "Tokenise a job's data before training, and show which tokens are trained on");
   AddConfig(command, arguments)->required();
-  command.add_option("--show", arguments.shown, "Print this sample, from 1, with the trained tokens marked")
+  command.add_option("--show", arguments.shown, "Print this sample, counted from 1, with the trained tokens marked")
       ->check(CLI::PositiveNumber);
-  command.add_flag("--ids", arguments.as_ids, "Print input_ids and labels as JSONL instead: of that sample, or of all");
+  command.add_flag("--ids", arguments.as_ids,
+                   "Print input_ids and labels as JSONL, for the sample of --show or else for all");
 }
 
 void AddExamples(CLI::App& app) {
@@ -184,7 +202,8 @@ void AddCommands(CLI::App& app, Arguments& arguments) {
   CLI::App& worker = *app.add_subcommand("worker", "Train as one rank of a job");
   for (CLI::App* command : {&run, &worker}) {
     AddConfig(*command, arguments)->required();
-    command->add_flag("--serve", arguments.serve, "Wait for a driver's calls instead of running the loop");
+    command->add_flag("--serve", arguments.serve,
+                      "Let a driver program send the batches over gRPC, instead of running the training loop");
   }
   AddLaunch(worker, arguments.launch);
   AddVerify(app, arguments);
@@ -193,12 +212,12 @@ void AddCommands(CLI::App& app, Arguments& arguments) {
   AddGenerate(app, arguments.generate);
   AddTokenize(app, arguments);
   app.add_subcommand("keys", "List the keys of a job's YAML file");
-  // Launchers that wrap a script put it straight after the program's name.
+  // Launchers that wrap a script put --local-rank straight after the program's name, before the subcommand.
   app.add_option("--local-rank,--local_rank", arguments.launch.local_rank)->group("");
   AddBench(app, arguments);
 
   CLI::App& plan =
-      *app.add_subcommand("plan", "Compare a job's candidate schedules and show the choice, or a schedule alone");
+      *app.add_subcommand("plan", "Show the pipeline schedule that a job would use, or draw a schedule without a job");
   CLI::Option* config = AddConfig(plan, arguments);
   PlanFlags& flags = arguments.plan;
   for (CLI::Option* option : {
@@ -207,21 +226,26 @@ void AddCommands(CLI::App& app, Arguments& arguments) {
            plan.add_option("--microbatches", flags.microbatches, "The number of microbatches")
                ->check(CLI::Range(1, 65536)),
            plan.add_option("--chunks", flags.chunks,
-                           "Stages per rank for interleaved, and the most for auto (default: 2)")
+                           "Virtual stages per rank for interleaved, and the most that auto may use (default: 2)")
                ->check(CLI::Range(1, 1024)),
-           plan.add_option("--costs", flags.costs, "F,I,W,COMM per rank and microbatch (default: 1,1,1,0)")
+           plan.add_option("--costs", flags.costs,
+                           "F,I,W,COMM: the times of a forward pass, input gradient, weight gradient and "
+                           "transfer, per rank and microbatch (default: 1,1,1,0)")
                ->delimiter(','),
-           plan.add_option("--max-outstanding", flags.max_outstanding, "The most microbatches that a stage may hold"),
-           plan.add_option("--memory", flags.memory, "The most microbatches' activations that a rank may hold")
+           plan.add_option("--max-outstanding", flags.max_outstanding,
+                           "The most microbatches that may be in flight at a stage"),
+           plan.add_option("--memory", flags.memory,
+                           "The activation memory that a rank may use, counted in microbatches")
                ->check(CLI::PositiveNumber),
            plan.add_option("--held-until-w", flags.held_until_w,
-                           "The share of an activation held from I to W (default: 1)")
+                           "The fraction of a microbatch's activations that is kept from its input gradient (I) "
+                           "to its weight gradient (W) (default: 1)")
                ->check(CLI::Range(0.0, 100.0)),
        }) {
     option->excludes(config)->group("Without a config");
   }
-  plan.add_option("--svg", arguments.plan_output.svg, "Also write the timeline to this file, as a picture");
-  plan.add_flag("--csv", arguments.plan_output.csv, "Print only the schedule, in PyTorch's compute-only CSV");
+  plan.add_option("--svg", arguments.plan_output.svg, "Also write the timeline to this file, as an SVG picture");
+  plan.add_flag("--csv", arguments.plan_output.csv, "Print only the schedule, in PyTorch's compute-only CSV format");
 }
 
 absl::Status Dispatch(const CLI::App& given, const Arguments& arguments) {
@@ -263,12 +287,12 @@ absl::Status ReturnToUsersFolder() {
 }  // namespace
 
 int Main(int argc, char** argv) {
-  // gRPC would log its own account of a failure beside ours.
+  // Silence the libraries' logs, or gRPC would log its own account of a failure beside Sluice's message.
   absl::InitializeLog();
   absl::SetStderrThreshold(std::getenv("GRPC_VERBOSITY") == nullptr ? absl::LogSeverity::kFatal
                                                                     : absl::LogSeverity::kInfo);
 
-  CLI::App app("Sluice trains a model that is cut into stages across processes.", "sluice");
+  CLI::App app("Sluice trains models with pipeline, data and tensor parallelism.", "sluice");
   app.set_version_flag("--version", kVersion);
   app.footer("Example: sluice run examples/tiny_gpt.yaml schedule.kind=interleaved train.steps=20");
   app.require_subcommand(1);

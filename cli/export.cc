@@ -16,7 +16,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// From the newest.
+// Returns the checkpoint folders that ExportFlags::source may mean, newest first.
 absl::StatusOr<std::vector<fs::path>> Candidates(const fs::path& source) {
   std::error_code ignored;
   if (exists(source / kManifestFile, ignored)) return std::vector{source};

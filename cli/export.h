@@ -10,12 +10,13 @@
 namespace sluice {
 
 struct ExportFlags {
-  // A checkpoint, or for the newest whole one of a job, its output folder, that folder's checkpoints/ or its config.
+  // A checkpoint's folder. It may also be a job's output folder, that folder's checkpoints/ or the job's config file,
+  // which all mean the job's newest undamaged checkpoint.
   std::string source;
   std::string destination;
-  // As model.export_dtype. Empty: the job's.
+  // A value of model.export_dtype. If empty, the job's setting applies.
   std::string dtype;
-  // The same for lora.export.
+  // A value of lora.export. If empty, the job's setting applies.
   std::string lora;
 };
 

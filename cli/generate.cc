@@ -33,7 +33,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// From a job to its model, and its tokenizer.
+// If flags.model is a job's config file or output folder, replaces it by the job's exported model, and replaces a
+// flags.tokenizer of "auto" by the job's data.tokenizer.
 absl::Status FollowJob(GenerateFlags& flags) {
   std::error_code ignored;
   const fs::path given = flags.model;
@@ -63,7 +64,7 @@ absl::StatusOr<std::vector<int32_t>> Opening(const GenerateFlags& flags, const C
   return std::move(encoding.ids);
 }
 
-// The keys of a job's config that apply to generation.
+// Parses flags.settings, and refuses the config keys that do not apply to generation.
 absl::StatusOr<LoadedConfig> ReadSettings(const GenerateFlags& flags) {
   SLUICE_ASSIGN_OR_RETURN(LoadedConfig config, LoadSettings(flags.settings));
   const std::set<std::string> keys = {"parallel.pipeline", "parallel.split", "train.device", "train.precision",

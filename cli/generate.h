@@ -16,7 +16,7 @@ struct GenerateFlags {
   std::string model;
   std::string prompt;
   std::string system;
-  // Continues the prompt, even if the model has a chat template.
+  // Continues the prompt as plain text, even if the model has a chat template.
   bool raw = false;
   std::string tokenizer = "auto";
   std::string device = "auto";
@@ -24,9 +24,9 @@ struct GenerateFlags {
   double temperature = 0.7;
   double top_p = 0.95;
   uint64_t seed = 1;
-  // Keys of a config, such as "parallel.pipeline=3".
+  // Config settings, such as "parallel.pipeline=3".
   std::vector<std::string> settings;
-  // Set for the workers of a pipeline: where they meet.
+  // The folder in which the workers of a pipeline rendezvous. It is set only in those workers.
   std::string folder;
 };
 

@@ -24,7 +24,7 @@
 namespace sluice {
 namespace {
 
-// How a plan's figures are shown.
+// Formats a plan's times and memory sizes.
 struct Units {
   std::function<std::string(double)> time;
   std::function<std::string(double)> memory;
@@ -42,7 +42,7 @@ void PrintCandidates(const std::vector<Plan>& plans, const Units& units) {
                                "peak memory by rank");
   for (const Plan& plan : plans) {
     std::vector<std::string> peaks;
-    // Where there are many ranks, the ends and the largest say enough.
+    // With many ranks, show only the first rank's peak, the last rank's and the largest.
     if (plan.peak_memory.size() > 6) {
       peaks = {units.memory(plan.peak_memory.front()), "...",
                absl::StrCat(units.memory(plan.peak_memory.back()), "; at most ",
@@ -70,7 +70,8 @@ void PrintStages(const Layout& layout, const Schedule& schedule, const Model& mo
   std::cout << "\n";
 }
 
-// `job` may be null.
+// Prints the chosen plan, which is the first, and the table of candidates. `job` is null for a schedule without a
+// model.
 absl::Status Show(const std::vector<Plan>& plans, int microbatches, const JobSpec* job, const Units& units,
                   const PlanOutput& output) {
   const Layout& layout = plans[0].layout;
@@ -121,7 +122,7 @@ absl::Status PlanSchedule(const PlanFlags& flags, const PlanOutput& output) {
 }
 
 absl::Status PlanJob(LoadedConfig config, const PlanOutput& output) {
-  // As a worker does, so that the times are a worker's.
+  // Allocate tensors as a worker does, so that the layers' times match a worker's.
   UseTensorArena();
   SLUICE_ASSIGN_OR_RETURN(const JobSpec job, ResolveJob(std::move(config), std::nullopt, JobSpec::Purpose::kPlan));
   SLUICE_ASSIGN_OR_RETURN(const std::vector<Plan> plans, PlanAlone(job));

@@ -12,18 +12,19 @@
 
 namespace sluice {
 
-// A schedule without a model.
+// The flags that describe a schedule without a model or a config.
 struct PlanFlags {
   std::string kind = "auto";
   int ranks = 0;
   int microbatches = 0;
   int chunks = 2;
-  // F, I, W and a transfer, per rank and microbatch.
+  // The times of a forward pass (F), an input gradient (I), a weight gradient (W) and a transfer, per rank and
+  // microbatch.
   std::vector<double> costs = {1, 1, 1, 0};
   std::optional<int> max_outstanding;
-  // The most that a rank may hold, in whole-rank microbatch activations.
+  // A rank's memory limit. The unit is the activations of one microbatch over all of the rank's stages.
   std::optional<double> memory;
-  // The share of an activation that is held from I to W.
+  // The fraction of a microbatch's activations that is held between its input gradient (I) and its weight gradient (W).
   double held_until_w = 1;
 };
 

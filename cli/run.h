@@ -1,3 +1,5 @@
+// `sluice run`: starts all ranks of a job on this host.
+
 #ifndef SLUICE_CLI_RUN_H_
 #define SLUICE_CLI_RUN_H_
 
@@ -9,7 +11,8 @@
 
 namespace sluice {
 
-// Checks the job, then runs `command`, such as {"worker", "--serve"}, on it for each of its ranks on this host.
+// Checks the job's config, and then starts a worker on this host for each rank. Each worker runs the subcommand
+// `command`, such as {"worker", "--serve"}, with the config and the overrides. Returns the job's first failure.
 absl::Status RunLocally(std::vector<std::string> command, const std::string& config_file,
                         const std::vector<std::string>& overrides, JobSpec::Purpose purpose);
 

@@ -1,4 +1,4 @@
-// The commands that speak to a running job.
+// `sluice status` and `sluice stop`, which talk to a running job.
 
 #ifndef SLUICE_CLI_STATUS_H_
 #define SLUICE_CLI_STATUS_H_
@@ -15,10 +15,11 @@ struct StatusFlags {
   bool json = false;
 };
 
-// `place` is the job's config, or the folder that holds its job.json, or empty for the working directory.
+// Prints what each rank is doing. `place` is the job's config file, or the folder that holds its job.json, or empty for
+// the working directory.
 absl::Status ShowStatus(const std::string& place, const std::vector<std::string>& overrides, const StatusFlags& flags);
 
-// Asks it to save and end, and returns once it has ended.
+// Asks the job to save and stop, and returns once it has ended. `place` is the same as for ShowStatus().
 absl::Status StopJob(const std::string& place, const std::vector<std::string>& overrides, const StatusFlags& flags);
 
 }  // namespace sluice

@@ -16,7 +16,7 @@
 namespace sluice {
 namespace {
 
-// The last token of a sample is known only as a target.
+// Rebuilds the ids and unshifted labels of sample `index`. A sample's last token is known only as a target.
 absl::StatusOr<Example> ExampleOf(const JobTask& task, int64_t index) {
   SLUICE_ASSIGN_OR_RETURN(const Microbatch data, task.read({&index, 1}));
   const at::Tensor inputs = data.input.toTensor().to(at::kInt).contiguous();

@@ -11,7 +11,8 @@
 
 namespace sluice {
 
-// `shown` is a sample's number, from 1, in the order of the files.
+// Tokenises the job's data into the cache. If `shown` is set, prints that sample, counted from 1 in the order of the
+// files. With `as_ids`, prints input_ids and labels as JSONL instead, for that sample or for all.
 absl::Status Tokenize(LoadedConfig config, std::optional<int64_t> shown, bool as_ids);
 
 }  // namespace sluice

@@ -16,8 +16,8 @@ struct VerifyFlags {
   std::string folder;
 };
 
-// Runs as one rank if it was launched as one, and otherwise starts the job's ranks on this host. Rank 0 prints the
-// report. A mismatch is a failure. The job's own results are left alone, so it may be running.
+// Runs as one rank if a launcher started this process, and otherwise starts the job's ranks on this host. Rank 0 prints
+// the report. A mismatch is an error. The job's own output is left alone, so the job may be running meanwhile.
 absl::Status VerifyJob(const std::string& config_file, const std::vector<std::string>& overrides,
                        const VerifyFlags& flags, const LaunchFlags& launch_flags);
 

@@ -21,12 +21,12 @@
 namespace sluice {
 namespace {
 
-// A job that was asked to stop must not be restarted, whatever befell it on the way.
+// A job that was asked to stop must not be restarted, so this turns a restartable error into kCancelled for such a job.
 absl::Status Final(const Session& session, const absl::Status& status) {
   return MayPass(status) && session.stop_request() ? absl::CancelledError(status.message()) : status;
 }
 
-// Ends the process shortly after the job fails, unless it is itself destroyed first.
+// Ends the process shortly after the job fails, unless this object is destroyed first.
 class ExitOnFailure {
  public:
   explicit ExitOnFailure(Session& session)
@@ -57,13 +57,14 @@ class ExitOnFailure {
   std::jthread thread_;
 };
 
-// Passes SIGTERM and Ctrl-C on to the job. Before there is one, nothing can be lost, so they end the process.
+// Turns SIGTERM and Ctrl-C into a stop request to the session. Before this rank has joined a session nothing can be
+// lost, so the signals end the process.
 class StopOnSignal {
  public:
-  // The terminal sends Ctrl-C to `sluice run` as well, which speaks for its workers.
+  // Under `sluice run`, the terminal also sends Ctrl-C to the supervisor, which relays it to the workers.
   StopOnSignal() : signals_(/*interrupts=*/std::getenv(kReportPipeVariable) == nullptr) {}
 
-  // Runs `body` with the signals going to `session`. Those that come later are ignored.
+  // Runs `body`, and passes stop signals to `session` meanwhile. Signals that arrive after `body` returns are ignored.
   absl::Status During(Session& session, const std::function<absl::Status()>& body) {
     Set(&session);
     const absl::Cleanup done = [this] { Set(nullptr); };

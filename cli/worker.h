@@ -1,3 +1,5 @@
+// `sluice worker`: runs one rank of a job.
+
 #ifndef SLUICE_CLI_WORKER_H_
 #define SLUICE_CLI_WORKER_H_
 
@@ -16,7 +18,8 @@ namespace sluice {
 absl::Status AsRank(const JobSpec& job, const Launch& launch, const std::filesystem::path& folder,
                     const std::function<absl::Status(Session&)>& body);
 
-// `sluice worker`.
+// Runs one rank of a job, which trains or, with `serve`, serves a driver. Returns the job's first failure, or
+// Stopped().
 absl::Status RunWorker(LoadedConfig config, const LaunchFlags& flags, bool serve);
 
 }  // namespace sluice

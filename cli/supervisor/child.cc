@@ -29,7 +29,7 @@ std::vector<char*> Pointers(std::vector<std::string>& strings) {
   return pointers;
 }
 
-// This process's, with `changes`.
+// Returns this process's environment with `changes` applied, as NAME=VALUE entries.
 std::vector<std::string> Environment(const std::map<std::string, std::string>& changes) {
   std::vector<std::string> entries;
   for (char** entry = environ; *entry != nullptr; ++entry) {
@@ -46,7 +46,7 @@ absl::StatusOr<std::unique_ptr<Child>> Child::Start(std::vector<std::string> arg
   std::array<int, 2> ends;
   if (pipe2(ends.data(), O_CLOEXEC) != 0) return absl::ErrnoToStatus(errno, "cannot start a worker");
   fcntl(ends[0], F_SETFL, O_NONBLOCK);
-  // By its own path where that still stands, which is then the name that ps shows.
+  // Run the program by its real path if that still exists, so that ps shows its name.
   std::error_code error;
   std::string program = std::filesystem::canonical("/proc/self/exe", error);
   if (error) program = "/proc/self/exe";
@@ -55,7 +55,7 @@ absl::StatusOr<std::unique_ptr<Child>> Child::Start(std::vector<std::string> arg
   std::vector<std::string> environment = Environment(variables);
   const std::vector<char*> argv = Pointers(arguments);
   const std::vector<char*> envp = Pointers(environment);
-  // From before the fork, so that our own handler never takes one that is meant for the child.
+  // Block the signals before the fork, so that this process's handler never runs for one that is meant for the child.
   const sigset_t blocked = RelayedSignals();
   sigset_t before;
   pthread_sigmask(SIG_BLOCK, sheltered ? &blocked : nullptr, &before);
@@ -63,7 +63,7 @@ absl::StatusOr<std::unique_ptr<Child>> Child::Start(std::vector<std::string> arg
   const pid_t pid = fork();
   if (pid == 0) {
     if (sheltered) std::signal(SIGINT, SIG_IGN);
-    // The parent may have died before the request took hold.
+    // Check getppid(), since the parent may have died before PR_SET_PDEATHSIG took effect.
     if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent && fcntl(ends[1], F_SETFD, 0) == 0)
       execve(argv[0], argv.data(), envp.data());
     _exit(127);
@@ -80,7 +80,7 @@ Child::~Child() {
   Signal(SIGKILL);
   if (!ended()) TEMP_FAILURE_RETRY(waitpid(pid_, nullptr, 0));
   if (pipe_ >= 0) close(pipe_);
-  // In case it was killed inside StartOpenMp().
+  // The child leaves this file behind if it was killed inside StartOpenMp().
   RemoveOpenMpMarker(pid_);
 }
 

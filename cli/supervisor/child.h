@@ -1,4 +1,4 @@
-// A worker that this process has started.
+// A worker process that the supervisor has started.
 
 #ifndef SLUICE_CLI_SUPERVISOR_CHILD_H_
 #define SLUICE_CLI_SUPERVISOR_CHILD_H_
@@ -17,26 +17,26 @@ namespace sluice {
 
 class Child {
  public:
-  // Runs this program, with these changes to the environment. The child dies with the calling thread. If `sheltered`,
-  // it ignores Ctrl-C, and starts with RelayedSignals() blocked.
+  // Runs this program again with `arguments`, and with `variables` added to the environment. The child is killed when
+  // the calling thread ends. If `sheltered`, the child ignores Ctrl-C, and starts with RelayedSignals() blocked.
   static absl::StatusOr<std::unique_ptr<Child>> Start(std::vector<std::string> arguments,
                                                       std::map<std::string, std::string> variables, bool sheltered);
   Child(const Child&) = delete;
   Child& operator=(const Child&) = delete;
-  // Kills it, if it has not ended.
+  // Kills the child, if it has not ended.
   ~Child();
 
-  // Takes in what has happened to it, without waiting.
+  // Polls the child's state and reads its report pipe, without blocking.
   void Update();
   void Signal(int signal) const;
 
-  // Readable when there is news, or else negative.
+  // The child's report pipe, which becomes readable when the child reports or ends. Negative once the pipe is closed.
   int descriptor() const { return pipe_; }
   bool ended() const { return wait_status_.has_value(); }
   bool suspended() const { return suspended_; }
-  // Once it has ended: what it gave to Conclude(), or none if it never got there.
+  // Once the child has ended, returns the status that it gave to Conclude(), or nullopt if it died before that.
   std::optional<absl::Status> Outcome() const;
-  // Such as "killed by SIGKILL".
+  // Describes how the child ended, such as "killed by SIGKILL" or "exit code 1".
   std::string HowItEnded() const;
 
  private:

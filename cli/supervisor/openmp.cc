@@ -9,7 +9,8 @@ namespace sluice {
 
 void StartOpenMp() {
   RemoveOpenMpMarker(getpid());
-  // In whichever runtime LibTorch brought. Unlike a call about threads, this one does not yet fix the cores they use.
+  // This call initialises whichever OpenMP runtime LibTorch loaded. Unlike a call about threads, it does not yet fix
+  // the cores that the threads will use.
   if (void* const query = dlsym(RTLD_DEFAULT, "omp_get_dynamic")) reinterpret_cast<int (*)()>(query)();
   RemoveOpenMpMarker(getpid());
 }

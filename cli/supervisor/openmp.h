@@ -1,5 +1,6 @@
-// LLVM's OpenMP marks its presence with a file in /dev/shm, named by the process id. A process that is killed leaves
-// the file behind, and if it was still empty then, it crashes each later process that gets the same id.
+// Works around a crash in LLVM's OpenMP runtime, which creates a marker file in /dev/shm that is named by the process
+// id. A process that is killed leaves the file behind. If the file was still empty then, it crashes each later process
+// that gets the same id.
 
 #ifndef SLUICE_CLI_SUPERVISOR_OPENMP_H_
 #define SLUICE_CLI_SUPERVISOR_OPENMP_H_
@@ -8,7 +9,7 @@
 
 namespace sluice {
 
-// Starts the runtime, whatever was left under this process's id, and leaves no such file.
+// Initialises the OpenMP runtime. Removes this process id's marker file both before and after that.
 void StartOpenMp();
 
 void RemoveOpenMpMarker(pid_t process);

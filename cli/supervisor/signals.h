@@ -1,4 +1,4 @@
-// SIGTERM and Ctrl-C, which ask a job to save and end.
+// Catches SIGTERM and Ctrl-C, which ask a job to save and stop.
 
 #ifndef SLUICE_CLI_SUPERVISOR_SIGNALS_H_
 #define SLUICE_CLI_SUPERVISOR_SIGNALS_H_
@@ -9,24 +9,25 @@
 
 namespace sluice {
 
-// How `sluice run` tells its workers of Ctrl-C, which they ignore themselves.
+// The signal by which `sluice run` relays Ctrl-C to its workers, which ignore SIGINT.
 inline constexpr int kRelayedInterrupt = SIGUSR2;
 
-// Those that a worker of `sluice run` starts with blocked, so that one that comes early waits for a StopSignals.
+// Returns SIGTERM and kRelayedInterrupt. A worker of `sluice run` starts with them blocked, so that an early signal
+// stays pending until a StopSignals exists.
 sigset_t RelayedSignals();
 
-// Counts them while it lives, in place of what they did before. There may be one at a time.
+// Records SIGTERM and Ctrl-C while it exists, in place of their previous handlers. Only one may exist at a time.
 class StopSignals {
  public:
-  // Without `interrupts`, kRelayedInterrupt stands in for SIGINT.
+  // If `interrupts` is false, catches kRelayedInterrupt in place of SIGINT.
   explicit StopSignals(bool interrupts);
   StopSignals(const StopSignals&) = delete;
   StopSignals& operator=(const StopSignals&) = delete;
   ~StopSignals();
 
-  // Such as "SIGTERM", once one has come.
+  // Returns "SIGTERM" or "Ctrl-C" for the first signal that arrived, or nullopt if none has.
   static std::optional<std::string> reason();
-  // Whether Ctrl-C has come after one of them.
+  // Returns whether SIGINT has arrived after an earlier stop signal, as with a second Ctrl-C.
   static bool insistent();
 
  private:

@@ -26,11 +26,11 @@
 namespace sluice {
 namespace {
 
-// After one worker fails, how long the others get to say what they saw.
+// How long the other workers get to report their errors after one worker has failed.
 constexpr absl::Duration kGrace = absl::Seconds(1);
 constexpr int kTickMs = 20;
 
-// One start of all workers. They are killed with it.
+// One launch of all workers. Destroying the Attempt kills them.
 class Attempt {
  public:
   explicit Attempt(const std::optional<Recovery>& recovery) : recovery_(recovery) {}
@@ -60,7 +60,8 @@ class Attempt {
     absl::Duration suspended_for;
   };
 
-  // Time in which this process was itself suspended does not count.
+  // Waits briefly and updates the workers' states. Time in which the supervisor itself was suspended does not count
+  // towards any timeout.
   absl::Status Tick() {
     std::vector<pollfd> pipes(workers_.size());
     std::ranges::transform(workers_, pipes.begin(),
@@ -77,7 +78,8 @@ class Attempt {
       if (child->ended() && child->Outcome() != absl::OkStatus()) patience_ = std::min(patience_, kGrace);
       if (!recovery_) continue;
       if (child->ended()) patience_ = std::min(patience_, recovery_->heartbeat_timeout);
-      // The ranks say more about one of their own, but cannot before it has joined, or if none of them is left running.
+      // The coordinator gives a better message about a frozen rank, so it gets time to report first. It cannot report a
+      // rank that has not joined, or if no rank is left running.
       suspended_for = child->suspended() ? suspended_for + passed : absl::ZeroDuration();
       if (ended_.empty() && suspended_for > recovery_->heartbeat_timeout + 1.5 * kGrace)
         return absl::DeadlineExceededError(absl::StrCat("rank ", rank, " is frozen: it was stopped by a signal"));
@@ -85,7 +87,8 @@ class Attempt {
     return absl::OkStatus();
   }
 
-  // The workers all report the job's first failure. Only we can tell how one that reported nothing ended.
+  // Returns the job's result. The workers all report the job's first failure, but only the supervisor knows the exit
+  // code or signal of a worker that reported nothing.
   absl::Status Verdict() const {
     absl::Status said;
     std::vector<int> silent;
@@ -94,7 +97,8 @@ class Attempt {
       if (!outcome) silent.push_back(rank);
       if (outcome && (said.ok() || IsStopped(*outcome))) said = *outcome;
     }
-    // Once one worker of the built-in loop has ended in good order, the others have nothing left to lose.
+    // Once one worker of the built-in training loop has finished or stopped cleanly, the death of another loses
+    // nothing.
     if (recovery_ && silent.size() < ended_.size() && (said.ok() || IsStopped(said))) return said;
     for (const int rank : silent) {
       const std::string name = absl::StrCat("rank ", rank, " ");
@@ -107,9 +111,9 @@ class Attempt {
 
   const std::optional<Recovery> recovery_;
   std::vector<Worker> workers_;
-  // Their ranks, in order.
+  // The ranks of the workers that have ended, in the order in which they ended.
   std::vector<int> ended_;
-  // How much longer the rest may take.
+  // How much longer the remaining workers may take to end.
   absl::Duration patience_ = absl::InfiniteDuration();
 };
 
@@ -134,7 +138,7 @@ absl::Status Supervise(const std::vector<std::string>& arguments, int world_size
                                                   {"MASTER_PORT", "0"},
                                                   {kTokenVariable, GetEnv(kTokenVariable).value_or(NewToken())},
                                                   {kStartVariable, absl::StrCat(absl::ToUnixMillis(JobStart()))}};
-  // If whoever started us ignores it, the kernel would discard the workers' exit codes.
+  // If the parent process left SIGCHLD ignored, the kernel would discard the workers' exit codes.
   std::signal(SIGCHLD, SIG_DFL);
   std::optional<StopSignals> signals;
   if (recovery) signals.emplace(/*interrupts=*/true);

@@ -1,3 +1,5 @@
+// The local supervisor, which starts a job's workers on this host, watches them and restarts them.
+
 #ifndef SLUICE_CLI_SUPERVISOR_SUPERVISOR_H_
 #define SLUICE_CLI_SUPERVISOR_SUPERVISOR_H_
 
@@ -11,7 +13,7 @@
 
 namespace sluice {
 
-// For workers that resume by themselves, and that save and end on SIGTERM.
+// The restart settings, for workers that resume from a checkpoint by themselves, and that save and stop on SIGTERM.
 struct Recovery {
   int max_restarts = 0;
   absl::Duration heartbeat_timeout;
@@ -23,7 +25,7 @@ struct Recovery {
 absl::Status Supervise(const std::vector<std::string>& arguments, int world_size,
                        const std::optional<Recovery>& recovery = std::nullopt);
 
-// Calls `body` with a new temporary folder, for a job that leaves nothing behind, and then removes that.
+// Calls `body` with a new temporary folder, and removes the folder afterwards.
 absl::Status InScratchFolder(const std::function<absl::Status(const std::string& folder)>& body);
 
 }  // namespace sluice
