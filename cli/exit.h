@@ -23,7 +23,7 @@ absl::Time JobStart();
 
 // Returns whether `failure` means that a rank was lost, so that a restart may help. Anything else, such as bad input,
 // an exception or a full disk, would only happen again.
-inline bool MayPass(const absl::Status& failure) {
+inline bool IsRestartable(const absl::Status& failure) {
   return absl::IsAborted(failure) || absl::IsDeadlineExceeded(failure) || absl::IsUnavailable(failure);
 }
 

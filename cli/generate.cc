@@ -44,7 +44,8 @@ absl::Status FollowJob(GenerateFlags& flags) {
   flags.model = (is_output ? given : OutputFolderOf(config)) / "model";
   if (flags.tokenizer == "auto") flags.tokenizer = config.values.data().tokenizer();
   if (exists(fs::path(flags.model), ignored)) return absl::OkStatus();
-  return BadInput(flags.model, ": the job has not written its model; `sluice export` makes one of a checkpoint");
+  return BadInput(flags.model,
+                  ": the job has not written its model; use `sluice export` to make a model from a checkpoint");
 }
 
 absl::StatusOr<std::vector<int32_t>> Opening(const GenerateFlags& flags, const ChatTokenizer& chat_tokenizer,
@@ -145,7 +146,7 @@ absl::Status Sample(const GenerateFlags& flags, const HfFolder& folder, const st
   std::ostream nowhere(nullptr);
   std::ostream& out = session->rank() == 0 ? std::cout : nowhere;
   const at::Generator generator = at::detail::createCPUGenerator(flags.seed);
-  std::set<int32_t> ends = folder.EndTokens();
+  std::set<int32_t> ends = folder.EosTokenIds();
   for (const int32_t id : chats ? chat_tokenizer.EndsOfTurn() : std::vector<int32_t>()) ends.insert(id);
   if (!chats) out << flags.prompt;
   for (int64_t count = 0; count < std::min(room, flags.max_tokens); ++count) {

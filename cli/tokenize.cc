@@ -21,10 +21,11 @@ absl::StatusOr<Example> ExampleOf(const JobTask& task, int64_t index) {
   SLUICE_ASSIGN_OR_RETURN(const Microbatch data, task.read({&index, 1}));
   const at::Tensor inputs = data.input.toTensor().to(at::kInt).contiguous();
   const at::Tensor targets = data.target.toTensor().to(at::kInt).contiguous();
-  Example example{{inputs.const_data_ptr<int32_t>(), inputs.const_data_ptr<int32_t>() + inputs.numel()}, {kUntrained}};
+  Example example{{inputs.const_data_ptr<int32_t>(), inputs.const_data_ptr<int32_t>() + inputs.numel()},
+                  {kIgnoredLabel}};
   example.labels.insert(example.labels.end(), targets.const_data_ptr<int32_t>(),
                         targets.const_data_ptr<int32_t>() + targets.numel());
-  example.labels.back() == kUntrained ? example.labels.pop_back() : example.ids.push_back(example.labels.back());
+  example.labels.back() == kIgnoredLabel ? example.labels.pop_back() : example.ids.push_back(example.labels.back());
   return example;
 }
 
@@ -32,7 +33,7 @@ std::string Marked(const Example& example, const Tokenizer& tokenizer) {
   std::string text;
   bool open = false;
   for (size_t i = 0; i < example.ids.size(); ++i) {
-    if (std::exchange(open, example.labels[i] != kUntrained) != open) text += open ? "«" : "»";
+    if (std::exchange(open, example.labels[i] != kIgnoredLabel) != open) text += open ? "«" : "»";
     text += tokenizer.Decode(example.ids[i]);
   }
   return open ? text + "»" : text;

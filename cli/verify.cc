@@ -16,7 +16,7 @@ namespace {
 
 absl::StatusOr<VerifyReport> Check(const JobSpec& job, Session& session, double tolerance) {
   SLUICE_ASSIGN_OR_RETURN(const PipelineOptions options, PrepareRank(job, session));
-  SLUICE_ASSIGN_OR_RETURN(const Batch batch, job.data.ReadWhole(0));
+  SLUICE_ASSIGN_OR_RETURN(const Batch batch, job.data.ReadGlobalBatch(0));
   return Verify(session, job.task.model, options, batch, tolerance);
 }
 

@@ -23,7 +23,7 @@ namespace {
 
 // A job that was asked to stop must not be restarted, so this turns a restartable error into kCancelled for such a job.
 absl::Status Final(const Session& session, const absl::Status& status) {
-  return MayPass(status) && session.stop_request() ? absl::CancelledError(status.message()) : status;
+  return IsRestartable(status) && session.stop_request() ? absl::CancelledError(status.message()) : status;
 }
 
 // Ends the process shortly after the job fails, unless this object is destroyed first.

@@ -22,9 +22,11 @@ absl::StatusOr<Batch> Read(const DataSource& source, int64_t step, int replica, 
 
 }  // namespace
 
-absl::StatusOr<Batch> DataSource::ReadWhole(int64_t step) const { return Read(*this, step, 0, 1, /*wanted=*/true); }
+absl::StatusOr<Batch> DataSource::ReadGlobalBatch(int64_t step) const {
+  return Read(*this, step, 0, 1, /*wanted=*/true);
+}
 
-absl::StatusOr<Batch> DataSource::ReadShare(int64_t step, const Pipeline& pipeline) const {
+absl::StatusOr<Batch> DataSource::ReadReplicaBatch(int64_t step, const Pipeline& pipeline) const {
   const Group& replicas = *pipeline.groups().data;
   return Read(*this, step, replicas.rank(), replicas.size(), pipeline.needs_inputs() || pipeline.needs_targets());
 }

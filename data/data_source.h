@@ -16,9 +16,9 @@ namespace sluice {
 // Steps count from 0. A step's microbatches do not depend on how many data-parallel replicas share them.
 struct DataSource {
   // Returns the microbatches of all replicas.
-  absl::StatusOr<Batch> ReadWhole(int64_t step) const;
+  absl::StatusOr<Batch> ReadGlobalBatch(int64_t step) const;
   // Returns the microbatches of this rank's replica. They are left empty on a rank that needs no data.
-  absl::StatusOr<Batch> ReadShare(int64_t step, const Pipeline& pipeline) const;
+  absl::StatusOr<Batch> ReadReplicaBatch(int64_t step, const Pipeline& pipeline) const;
   // Returns the size of each sample of the step, over all replicas.
   std::vector<SequenceSize> Sizes(int64_t step) const;
 

@@ -17,7 +17,7 @@
 namespace sluice {
 namespace {
 
-static_assert(kUntrained == kIgnoredTarget);
+static_assert(kIgnoredLabel == kIgnoredTarget);
 
 absl::StatusOr<Microbatch> ReadStream(const TokenStream& tokens, int64_t length, std::span<const int64_t> samples) {
   const at::Tensor rows = at::empty({std::ssize(samples), length + 1}, at::kLong);
@@ -95,7 +95,7 @@ absl::StatusOr<TokenData> TokenData::Open(const proto::DataConfig& config, const
   return data;
 }
 
-int64_t TokenData::NaturalLength(int64_t limit) const {
+int64_t TokenData::DefaultSequenceLength(int64_t limit) const {
   return std::clamp<int64_t>(stream_ ? std::min(stream_->size() - 1, kLongestByDefault) : cache_.summary().longest, 1,
                              limit);
 }

@@ -44,7 +44,7 @@ class TokenData {
   bool has_examples() const { return !stream_; }
   // Returns the default sequence length: the longest example's, or for a stream kLongestByDefault if the stream is that
   // long. The result is at most `limit`, the model's maximum.
-  int64_t NaturalLength(int64_t limit) const;
+  int64_t DefaultSequenceLength(int64_t limit) const;
   // Returns a text that tells corpora apart, without reading them whole. Checkpoints store the fingerprint, so the way
   // that it is computed must not change.
   std::string Fingerprint() const;

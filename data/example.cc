@@ -14,7 +14,7 @@ namespace {
 
 // Returns an example whose labels are masked outside `spans`, which holds pairs of token indices [start, end).
 Example Trained(std::vector<int32_t> ids, std::span<const size_t> spans) {
-  Example example{.labels = std::vector(ids.size(), kUntrained)};
+  Example example{.labels = std::vector(ids.size(), kIgnoredLabel)};
   for (; !spans.empty(); spans = spans.subspan(2)) {
     for (size_t i = spans[0]; i < spans[1]; ++i) example.labels[i] = ids[i];
   }
@@ -25,7 +25,7 @@ Example Trained(std::vector<int32_t> ids, std::span<const size_t> spans) {
 absl::StatusOr<std::vector<int32_t>> Numbers(const Json& record, const char* key, bool may_skip) {
   const Json& list = record[key];
   const auto fits = [&](const Json& item) {
-    return item.is_number_unsigned() ? item.get<uint64_t>() <= INT32_MAX : may_skip && item == kUntrained;
+    return item.is_number_unsigned() ? item.get<uint64_t>() <= INT32_MAX : may_skip && item == kIgnoredLabel;
   };
   if (!list.is_array() || !std::ranges::all_of(list, fits))
     return BadInput(key, " must be a list of whole numbers from 0", may_skip ? ", or -100" : "");
@@ -72,7 +72,7 @@ absl::StatusOr<Example> FromChat(const ChatTokenizer& chat_tokenizer, OrderedJso
   }
   SLUICE_ASSIGN_OR_RETURN(Tokenizer::Encoding encoding,
                           chat_tokenizer.EncodeChat(messages, record["tools"], /*add_generation_prompt=*/false));
-  if (std::ssize(encoding.marks) <= 2 * untrained) return BadInput("it has no turn of the assistant's to train on");
+  if (std::ssize(encoding.marks) <= 2 * untrained) return BadInput("it has no assistant message to train on");
   return Trained(std::move(encoding.ids), std::span(encoding.marks).subspan(2 * untrained));
 }
 

@@ -14,7 +14,7 @@
 namespace sluice {
 
 // The label of a token that does not count towards the loss.
-inline constexpr int32_t kUntrained = -100;
+inline constexpr int32_t kIgnoredLabel = -100;
 
 struct Example {
   // Parses and tokenises one line. A malformed line is bad input. `chat_tokenizer` is called only if the line has text
@@ -23,7 +23,7 @@ struct Example {
                                        const std::function<absl::StatusOr<const ChatTokenizer*>()>& chat_tokenizer);
 
   std::vector<int32_t> ids;
-  // The labels, unshifted as in `transformers`: the target at each position, or kUntrained. The first is never used.
+  // The labels, unshifted as in `transformers`: the target at each position, or kIgnoredLabel. The first is never used.
   std::vector<int32_t> labels;
 };
 

@@ -123,10 +123,11 @@ class Writer {
     const auto targets = std::span(example.labels).subspan(example.labels.empty() ? 0 : 1);
     if (corpus_.kind == Corpus::Kind::kPacked) {
       if (!std::ranges::equal(targets, std::span(example.ids).last(targets.size())))
-        return BadInput("data.pack trains on every token, but this line leaves some out");
+        return BadInput(
+            "data.pack trains on every token, but this line masks some, such as a prompt; turn data.pack off");
       return Add(example.ids);
     }
-    const auto trained = std::ranges::find_if(targets, [](int32_t label) { return label != kUntrained; });
+    const auto trained = std::ranges::find_if(targets, [](int32_t label) { return label != kIgnoredLabel; });
     if (trained == targets.end()) {
       ++summary_.empty;
       return absl::OkStatus();

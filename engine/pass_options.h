@@ -28,7 +28,8 @@ struct ForwardOptions {
   bool loss = true;
   // An id of the caller's choice for each of this replica's microbatches, or empty. All ranks of the replica must give
   // the same ids. Each layer then keeps its state for that id from call to call, as LayerContext::decoding, until
-  // Pipeline::EndSequence().
+  // Pipeline::EndSequence(). All ranks of a replica must give the same ids. The state is not refreshed when the weights
+  // change.
   std::vector<int64_t> sequences;
 };
 

@@ -198,7 +198,8 @@ class RankPipeline final : public Pipeline {
   absl::Status SetOptimizer(const OptimizerOptions& options) override {
     SLUICE_RETURN_IF_ERROR(options.Check());
     SLUICE_RETURN_IF_ERROR(CheckGroups(options, local_->table));
-    if (options.shard != options_.optimizer.shard) return BadInput("shard cannot change once a pipeline is made");
+    if (options.shard != options_.optimizer.shard)
+      return BadInput("optimizer.shard cannot change after Pipeline::Create()");
     for (const ParameterInfo& info : local_->table.entries()) {
       if (options.torch && HasRemainder(info))
         return BadInput(info.name,

@@ -66,7 +66,7 @@ struct Evaluation {
 
 // All ranks make the same calls in the same order, each from one thread. Nothing throws. A failure on any rank fails
 // the session, and that call and every later one return the job's first failure on all ranks. Arguments that are
-// refused outright (an empty batch, an unknown name) leave the job running.
+// refused outright (an empty batch, an unknown parameter) leave the job running.
 class Pipeline {
  public:
   // Builds this rank's layers. The session must outlive the pipeline, and Session::Leave() should be called before the

@@ -31,7 +31,7 @@ Projection::Projection(const ParameterFactory& factory, const Spec& spec)
     base_.weights.push_back(
         &factory.Declare({.name = output.name + ".weight",
                           .shape = in_out ? std::vector{spec.in, output.size} : std::vector{output.size, spec.in},
-                          .initializer = Normal(spec.deviation),
+                          .initializer = Normal(spec.init_std),
                           .partition = cut(true, column_parallel_ == in_out ? 1 : 0),
                           .compact = true,
                           .stack = stack(".weight")}));
@@ -118,7 +118,7 @@ at::Tensor ShardedAttention(LayerContext& context, const at::Tensor& qkv, Attent
   return SelfAttention(context, qkv, spec);
 }
 
-TokenPlaces::TokenPlaces(const LayerContext& context, const at::Tensor& input, int64_t max_positions)
+TokenPositions::TokenPositions(const LayerContext& context, const at::Tensor& input, int64_t max_positions)
     : first(context.decoding == nullptr ? 0 : context.decoding->position), end(first + input.size(1)) {
   if (const Value& lengths = context.HostSideInput(kDocumentLengths); !lengths.isNone()) {
     TORCH_CHECK(lengths.isIntList() && input.size(0) == 1 && context.decoding == nullptr, kDocumentLengths,

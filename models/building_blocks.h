@@ -51,7 +51,7 @@ class Projection {
     std::vector<Output> outputs;
     int64_t in;
     bool biased;
-    double deviation;
+    double init_std;
     bool column_parallel;
     WeightLayout layout = WeightLayout::kOutIn;
   };
@@ -89,9 +89,9 @@ Value LeaveResidual(const LayerContext& context, const at::Tensor& stream, const
 at::Tensor ShardedAttention(LayerContext& context, const at::Tensor& qkv, AttentionSpec spec);
 
 // The positions of a microbatch's tokens in their sequences, from the side inputs and from the layer's decoding state.
-struct TokenPlaces {
+struct TokenPositions {
   // Reads the positions for an input of shape [batch, length, ...]. Throws if the side inputs do not fit that shape.
-  TokenPlaces(const LayerContext& context, const at::Tensor& input, int64_t max_positions);
+  TokenPositions(const LayerContext& context, const at::Tensor& input, int64_t max_positions);
 
   // The position of each row's first token, unless `positions` is defined.
   int64_t first = 0;

@@ -4,7 +4,7 @@
 
 namespace sluice {
 
-double ModelWork::Flops(SequenceSize sequence) const {
+double ModelFlops::Flops(SequenceSize sequence) const {
   const auto tokens = static_cast<double>(sequence.tokens);
   // Each weight costs 2 FLOPs per token in the forward pass, 2 for the input gradient, and 2 for the weight gradient
   // unless it is frozen.

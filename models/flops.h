@@ -15,7 +15,7 @@ struct SequenceSize {
   int64_t targets = 0;
 };
 
-struct ModelWork {
+struct ModelFlops {
   // Returns the FLOPs of the forward and backward passes over one sequence. Attention counts only the keys that the
   // causal mask and the sliding window let a query see.
   double Flops(SequenceSize sequence) const;

@@ -26,9 +26,7 @@ NormWeights DeclareLayerNorm(const ParameterFactory& factory, const Gpt2Config& 
 
 // Returns the initial standard deviation of a projection that adds to the residual stream. As in the GPT-2 paper, it is
 // divided by the square root of the number of such projections.
-double ResidualDeviation(const Gpt2Config& config) {
-  return config.initializer_range / std::sqrt(2 * config.num_layers);
-}
+double ResidualInitStd(const Gpt2Config& config) { return config.initializer_range / std::sqrt(2 * config.num_layers); }
 
 at::Tensor Dropout(const LayerContext& context, const at::Tensor& x, double share) {
   return at::dropout(x, share, context.training);
@@ -59,7 +57,7 @@ Layer BuildEmbedding(const BuildConfig& config, LayerBuilder& builder) {
                                                 .compact = true});
   return [config, &tokens, &positions](const Value& input, LayerContext& context) -> Value {
     const at::Tensor& ids = input.toTensor();
-    const TokenPlaces places(context, ids, config.max_positions);
+    const TokenPositions places(context, ids, config.max_positions);
     TORCH_CHECK(places.end <= config.max_positions, "a sequence of ", places.end, " tokens is longer than the model's ",
                 config.max_positions);
     if (context.decoding != nullptr) context.decoding->position += ids.size(1);
@@ -71,9 +69,9 @@ Layer BuildEmbedding(const BuildConfig& config, LayerBuilder& builder) {
 }
 
 // GPT-2's projections all have a bias, and weights of [in, out].
-Projection DeclareProjection(const ParameterFactory& factory, Projection::Output output, int64_t in, double deviation,
+Projection DeclareProjection(const ParameterFactory& factory, Projection::Output output, int64_t in, double init_std,
                              bool column_parallel) {
-  return {factory, {{std::move(output)}, in, /*biased=*/true, deviation, column_parallel, WeightLayout::kInOut}};
+  return {factory, {{std::move(output)}, in, /*biased=*/true, init_std, column_parallel, WeightLayout::kInOut}};
 }
 
 Layer BuildAttention(const BuildConfig& config, int block, LayerBuilder& builder) {
@@ -85,7 +83,7 @@ Layer BuildAttention(const BuildConfig& config, int block, LayerBuilder& builder
       DeclareProjection(factory, {prefix + ".attn.c_attn", 3 * config.hidden_size, head_dim, /*sections=*/3},
                         config.hidden_size, config.initializer_range, /*column_parallel=*/true);
   const Projection out = DeclareProjection(factory, {prefix + ".attn.c_proj", config.hidden_size, head_dim},
-                                           config.hidden_size, ResidualDeviation(config), /*column_parallel=*/false);
+                                           config.hidden_size, ResidualInitStd(config), /*column_parallel=*/false);
   const AttentionSpec spec{
       .head_dim = head_dim,
       .scale = (config.scale_by_head_dim ? 1 / std::sqrt(head_dim) : 1) / (config.scale_by_depth ? block + 1 : 1),
@@ -93,7 +91,7 @@ Layer BuildAttention(const BuildConfig& config, int block, LayerBuilder& builder
   return [=, limit = config.max_positions](const Value& input, LayerContext& context) -> Value {
     const auto [stream, x] = EnterResidual(context, input, norm);
     AttentionSpec now = spec;
-    now.documents = TokenPlaces(context, x, limit).documents;
+    now.documents = TokenPositions(context, x, limit).documents;
     const at::Tensor mixed = ShardedAttention(context, qkv(context, x), std::move(now));
     return LeaveResidual(context, stream, Dropout(context, out(context, mixed), config.residual_dropout));
   };
@@ -107,7 +105,7 @@ Layer BuildMlp(const BuildConfig& config, int block, LayerBuilder& builder) {
                                           config.initializer_range, /*column_parallel=*/true);
   const Projection out =
       DeclareProjection(factory, {prefix + ".mlp.c_proj", config.hidden_size}, config.intermediate_size,
-                        ResidualDeviation(config), /*column_parallel=*/false);
+                        ResidualInitStd(config), /*column_parallel=*/false);
   return [=](const Value& input, LayerContext& context) -> Value {
     const auto [stream, x] = EnterResidual(context, input, norm);
     const at::Tensor update = out(context, Expand(context, in, x, config.activation));

@@ -49,7 +49,7 @@ at::Tensor TargetLogProbabilities(LayerContext& context, const at::Tensor& input
   return LmHeadLosses(context, input, table, targets,
                       {.ignored = kIgnoredTarget,
                        .host_targets = on_host,
-                       .known_gradient = context.loss_gradient,
+                       .known_gradient = context.ends_stage ? context.loss_gradient : std::nullopt,
                        .weights = weights.isNone() ? at::Tensor() : weights.toTensor()})
       .neg();
 }
@@ -62,7 +62,9 @@ LossTerms NextTokenLoss(const Value& log_probabilities, const Value& target, Lay
   return {terms.mul(weights.toTensor()).sum().neg(), weights.toTensor().mul(counted).sum(at::kDouble)};
 }
 
-Model EmptyLanguageModel() { return {.loss = NextTokenLoss, .side_inputs = {kDocumentLengths, kPositions}}; }
+Model EmptyLanguageModel() {
+  return {.loss = NextTokenLoss, .side_inputs = {kDocumentLengths, kPositions}, .fused_loss = NextTokenLoss};
+}
 
 absl::Status CheckTokens(const Value& input, const Value& target, int64_t vocabulary_size,
                          int64_t max_sequence_length) {

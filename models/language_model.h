@@ -28,7 +28,7 @@ struct LanguageModel {
   bool transposed = false;
   // Returns whether a tensor that some weight files carry is not a parameter, and so can be skipped without any loss.
   std::function<bool(std::string_view name)> is_redundant;
-  ModelWork work;
+  ModelFlops work;
 };
 
 // A target token that does not count towards the loss, like `ignore_index` in PyTorch.

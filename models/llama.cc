@@ -64,12 +64,12 @@ Layer BuildAttention(const BuildConfig& config, int block, LayerBuilder& builder
                        {.outputs = {heads("q_proj", group_size * head), heads("k_proj", head), heads("v_proj", head)},
                         .in = config.hidden_size,
                         .biased = config.qkv_bias,
-                        .deviation = config.initializer_range,
+                        .init_std = config.initializer_range,
                         .column_parallel = true});
   const Projection out(factory, {.outputs = {{prefix + "o_proj", config.hidden_size, group_size * head}},
                                  .in = config.num_heads * head,
                                  .biased = config.output_bias,
-                                 .deviation = config.initializer_range,
+                                 .init_std = config.initializer_range,
                                  .column_parallel = false});
   AttentionSpec spec{.head_dim = head,
                      .group_size = group_size,
@@ -84,7 +84,7 @@ Layer BuildAttention(const BuildConfig& config, int block, LayerBuilder& builder
   return [=, rope = config.rope, limit = config.max_positions](const Value& input, LayerContext& context) -> Value {
     const auto [stream, x] = EnterResidual(context, input, norm);
     AttentionSpec now = spec;
-    const TokenPlaces places(context, x, limit);
+    const TokenPositions places(context, x, limit);
     now.rope_table = rope->Table(x.device(), places.end);
     now.documents = places.documents;
     now.positions = places.positions;
@@ -100,12 +100,12 @@ Layer BuildMlp(const BuildConfig& config, int block, LayerBuilder& builder) {
                                                  {prefix + "mlp.up_proj", config.intermediate_size}},
                                      .in = config.hidden_size,
                                      .biased = config.mlp_biases,
-                                     .deviation = config.initializer_range,
+                                     .init_std = config.initializer_range,
                                      .column_parallel = true});
   const Projection down(factory, {.outputs = {{prefix + "mlp.down_proj", config.hidden_size}},
                                   .in = config.intermediate_size,
                                   .biased = config.mlp_biases,
-                                  .deviation = config.initializer_range,
+                                  .init_std = config.initializer_range,
                                   .column_parallel = false});
   return [=](const Value& input, LayerContext& context) -> Value {
     const auto [stream, x] = EnterResidual(context, input, norm);

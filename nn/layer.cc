@@ -53,7 +53,7 @@ Layer LayerSpec::Build(int index, at::Device device, uint64_t seed, std::deque<P
   const c10::AutoGradMode record(true);
   RandomScope random(device.is_meta() ? at::kCPU : device);
   random.Seed(HashText(seed, name));
-  LayerBuilder builder(index, device, parameters, frozen);
+  LayerBuilder builder(index, device, parameters, frozen, HashText(seed, name));
   absl::StatusOr<Layer> layer = CatchExceptions([&]() -> absl::StatusOr<Layer> { return build(builder); });
   ThrowIfError(WithContext(layer.status(), "layer " + name));
   return *std::move(layer);
@@ -77,14 +77,16 @@ std::vector<BuiltLayer> Model::Build(int first, int end, at::Device device, uint
     const auto before = std::ssize(parameters);
     const auto whole_stage = [&](LayerBuilder&) {
       std::vector<LayerBuilder> builders;
-      for (int i = first; i < end; ++i) builders.emplace_back(i, device, parameters, layers[i].frozen);
+      for (int i = first; i < end; ++i)
+        builders.emplace_back(i, device, parameters, layers[i].frozen, HashText(seed, layers[i].name));
       Layer stage = build_stage(builders);
       TORCH_CHECK(std::ranges::is_sorted(parameters.begin() + before, parameters.end(), {}, &Parameter::layer),
                   "build_stage must declare parameters in the order of their layers");
       return stage;
     };
     const LayerSpec spec = build_stage ? LayerSpec{layers[index].name, whole_stage} : layers[index];
-    BuiltLayer& layer = built.emplace_back(spec.name, spec.Build(index, device, seed, parameters), index);
+    BuiltLayer& layer = built.emplace_back(spec.name, spec.Build(index, device, seed, parameters), index,
+                                           build_stage ? end - first : 1);
     for (auto added = parameters.begin() + before; added != parameters.end(); ++added) {
       if (added->spec.buffer) layer.buffers.push_back(&*added);
     }

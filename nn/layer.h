@@ -63,7 +63,8 @@ struct LayerContext {
   bool training = true;
   // The dtype of matmuls on fp32 weights. The operations of nn/ follow it, and LibTorch's own run under autocast.
   at::ScalarType precision = at::kFloat;
-  // This layer's state for the microbatch's sequence. Null unless ForwardOptions::sequences is set.
+  // This layer's state for the microbatch's sequence. Null unless ForwardOptions::sequences is set. For a stage from
+  // Model::build_stage, it points to an array with a state for each of the stage's layers.
   Decoding* decoding = nullptr;
   // The dtype of the built-in models' residual stream, and so of the messages between their stages.
   at::ScalarType residual_precision = at::kFloat;
@@ -71,8 +72,9 @@ struct LayerContext {
   const Value* host_target = nullptr;
   // False if the next layer runs straight after this one, so that this one's output is not sent anywhere.
   bool ends_stage = true;
-  // The gradient that the main loss's sum will get, which is the loss scale. It is set only if exactly one backward
-  // pass will follow this very call, and so not in a forward pass that activation recomputation will repeat.
+  // The gradient that the main loss's sum will get, which is the loss scale. It is set only if Model::loss is
+  // Model::fused_loss, and if exactly one backward pass will follow this very call, which is not so in a forward pass
+  // that activation recomputation will repeat.
   std::optional<double> loss_gradient;
   // The seed of the microbatch's random numbers. `random_key` is HashText() of this key and the layer's name.
   uint64_t microbatch_key = 0;
@@ -92,11 +94,14 @@ using Layer = std::function<Value(const Value& input, LayerContext& context)>;
 // What the engine gives a layer's factory, through which the factory declares the layer's parameters.
 class LayerBuilder {
  public:
-  LayerBuilder(int layer, at::Device device, std::deque<Parameter>& parameters, bool frozen = false)
-      : layer_(layer), device_(device), parameters_(parameters), frozen_(frozen) {}
+  LayerBuilder(int layer, at::Device device, std::deque<Parameter>& parameters, bool frozen = false,
+               uint64_t random_key = 0)
+      : layer_(layer), device_(device), parameters_(parameters), frozen_(frozen), random_key_(random_key) {}
 
   // The index of the layer in the model.
   int layer() const { return layer_; }
+  // The seed of any random numbers that the layer draws while it is built, from the job's seed and the layer's name.
+  uint64_t random_key() const { return random_key_; }
   // The meta device if the layer is built only for the sake of its declarations, and will never run.
   at::Device device() const { return device_; }
   // Declares a parameter. The result lives as long as the layer, but its tensors are undefined until the layer first
@@ -113,6 +118,7 @@ class LayerBuilder {
   at::Device device_;
   std::deque<Parameter>& parameters_;
   bool frozen_;
+  uint64_t random_key_;
 };
 
 struct LayerSpec {
@@ -158,6 +164,8 @@ struct BuiltLayer {
   std::string name;
   Layer layer;
   int index = 0;
+  // The number of the model's layers that it runs.
+  int count = 1;
   std::vector<const Parameter*> buffers;
 };
 
@@ -181,11 +189,14 @@ struct Model {
   std::set<std::string> layer_metrics;
   // Returns the weight that `loss` will give a microbatch with this target. See AuxiliaryLoss::weight.
   std::function<double(const Value& target)> loss_weight;
+  // The loss whose gradient the last layer knows, and so may apply during the forward pass, as the built-in head does.
+  // If `loss` is replaced by anything else, that layer waits for the backward pass instead.
+  LossTerms (*fused_loss)(const Value& output, const Value& target, LayerContext& context) = nullptr;
 
   // Builds a whole stage as one function, in place of the factories in `layers`, which then give only names and costs.
-  // It gets a builder for each of the stage's layers, and must declare their parameters in that order. The stage's
-  // function gets one LayerContext::decoding for all its layers. For the same bits on every layout, the function must
-  // seed any random numbers for each layer, from LayerContext::microbatch_key.
+  // It gets a builder for each of the stage's layers, and must declare their parameters in that order. The engine
+  // cannot see between those layers. So for the same bits on every layout, each must seed its own random numbers, from
+  // LayerBuilder::random_key() and LayerContext::microbatch_key, and pass on only contiguous tensors.
   std::function<Layer(std::span<LayerBuilder> layers)> build_stage;
 };
 

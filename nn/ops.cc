@@ -38,7 +38,7 @@ at::Tensor SwiGlu(const at::Tensor& input, const Parameter* bias) {
 }
 
 at::Tensor CausalAttention(const at::Tensor& qkv, double scale, double dropout) {
-  TORCH_CHECK(qkv.dim() == 5 && qkv.size(2) == 3, "attention takes [batch, length, 3, heads, head width], not ",
+  TORCH_CHECK(qkv.dim() == 5 && qkv.size(2) == 3, "attention takes [batch, length, 3, heads, head_dim], not ",
               qkv.sizes());
   WeightGradientQueue unused;
   LayerContext context{unused};

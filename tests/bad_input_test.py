@@ -41,9 +41,9 @@ CASES = [
     ({}, ["parallel.tensor=4"], "parallel.tensor is too large for transformer.h.0.attn.c_attn.weight: it has only 3"),
     ({}, ["parallel.bucket_size=big"], "parallel.bucket_size must be a size"),
     ({}, ["schedule.kind=file"], "needs schedule.file"),
-    ({"s.csv": b"0F0,0Q0"}, FILE, 's.csv: line 1, cell 2: "0Q0" is not a stage'),
+    ({"s.csv": b"0F0,0Q0"}, FILE, 's.csv: line 1, cell 2: "0Q0" is not an action'),
     ({"s.csv": b"0F0,0F1,0B1,0B0"}, FILE, "s.csv: in the schedule of rank 0, 0B1 is out of order"),
-    ({"s.csv": b"0F0,0B0"}, FILE, "s.csv has cells up to 0F0, so 1"),
+    ({"s.csv": b"0F0,0B0"}, FILE, "s.csv has 1 microbatch"),
     (
         {"s.csv": b"0F0,0B0"},
         [*FILE, "schedule.microbatches=1", "parallel.pipeline=2"],

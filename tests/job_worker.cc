@@ -22,7 +22,7 @@ int RunJobWorker(std::span<char*> arguments, const std::function<absl::Status(Jo
 absl::Status WriteGradients(const JobSpec& job, Session& session) {
   SLUICE_ASSIGN_OR_RETURN(const PipelineOptions options, PrepareRank(job, session));
   SLUICE_ASSIGN_OR_RETURN(const auto pipeline, Pipeline::Create(session, job.task.model, options));
-  SLUICE_ASSIGN_OR_RETURN(const Batch batch, job.data.ReadShare(0, *pipeline));
+  SLUICE_ASSIGN_OR_RETURN(const Batch batch, job.data.ReadReplicaBatch(0, *pipeline));
   SLUICE_RETURN_IF_ERROR(pipeline->ForwardBackward(batch));
   std::vector<TensorInfo> tensors;
   std::map<std::string, at::Tensor> gradients;

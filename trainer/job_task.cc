@@ -55,9 +55,9 @@ absl::Status AttachTokens(LoadedConfig& config, bool needs_data, const std::stri
                             TokenData::Open(data, path, task.tokenizer_folder, task.vocabulary_size));
   }
   int64_t natural = sources.empty() ? std::min(task.max_sequence_length, kLongestByDefault)
-                                    : sources[0].NaturalLength(task.max_sequence_length);
+                                    : sources[0].DefaultSequenceLength(task.max_sequence_length);
   if (sources.size() > 1 && sources[1].has_examples())
-    natural = std::max(natural, sources[1].NaturalLength(task.max_sequence_length));
+    natural = std::max(natural, sources[1].DefaultSequenceLength(task.max_sequence_length));
   if (!data.has_sequence_length()) data.set_sequence_length(static_cast<int>(natural));
   const int64_t length = task.sequence_length = data.sequence_length();
   if (length > task.max_sequence_length) {
@@ -197,8 +197,10 @@ absl::Status AttachOwnData(const LoadedConfig& config, bool needs_data, JobTask&
   }
   if (!task.read || task.samples < 1) {
     task.samples = 0;
-    if (needs_data) return config.Refuse("model.name", "names a model without data, which can only be served");
-    return task.check ? absl::OkStatus() : config.Refuse("model.name", "names a model with neither data nor a check");
+    if (needs_data)
+      return config.Refuse("model.name", "names a model that has no data; give it Task::read, or run with --serve");
+    return task.check ? absl::OkStatus()
+                      : config.Refuse("model.name", "names a model that sets neither Task::read nor Task::check");
   }
   task.read = [read = task.read](std::span<const int64_t> samples) {
     return CatchExceptions([&] { return read(samples); });

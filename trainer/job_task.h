@@ -32,7 +32,7 @@ struct JobTask : Task {
   // Returns a sample's numbers of tokens and targets. A sample of a model that takes no tokens counts as one token.
   std::function<SequenceSize(int64_t sample)> size_of;
   // The FLOP counts for MFU. Only a built-in model has them.
-  std::optional<ModelWork> work;
+  std::optional<ModelFlops> work;
   // The evaluation data, which may have no samples.
   Dataset held_out;
   std::filesystem::path tokenizer_folder;

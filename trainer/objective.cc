@@ -23,7 +23,7 @@ class Supervised final : public Objective {
     };
     for (int64_t step = 0; data.sampler.Position(step) < data.sampler.samples; ++step) {
       pipeline.session().Work("the reading of held-out data");
-      SLUICE_ASSIGN_OR_RETURN(const Batch batch, data.ReadShare(step, pipeline));
+      SLUICE_ASSIGN_OR_RETURN(const Batch batch, data.ReadReplicaBatch(step, pipeline));
       SLUICE_ASSIGN_OR_RETURN(const Evaluation evaluation, pipeline.Forward(batch, {.outputs = false}));
       for (const auto& [name, terms] : evaluation.losses.total.metrics) add(name, terms);
       add("loss", evaluation.losses.total.loss);

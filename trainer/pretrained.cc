@@ -15,7 +15,7 @@ absl::StatusOr<Task> OpenTask(const std::vector<std::string>& settings) {
     if ((section != "model" && section != "lora" && section != "data" && key != "train.seed") || key == "data.shuffle")
       return config.Refuse(key, "is for Sluice's own training loop, and does not apply to OpenTask()");
   }
-  SLUICE_RETURN_IF_ERROR(CheckCompanions(config));
+  SLUICE_RETURN_IF_ERROR(CheckDependentKeys(config));
   SLUICE_ASSIGN_OR_RETURN(const JobTask task, JobTask::Open(config, /*needs_data=*/false));
   for (const std::string& warning : task.warnings) std::cerr << "sluice: warning: " + warning + "\n";
   return static_cast<const Task&>(task);

@@ -60,7 +60,8 @@ absl::Status ReadFiles(const JobSpec& job, Resume& resume) {
   SLUICE_ASSIGN_OR_RETURN(Files files, resume.checkpoint.ReadFiles());
   absl::StatusOr<Json> saved = ParseJsonObject(files[kTrainerFile]);
   if (!saved.ok() || !(*saved)["position"].is_number_unsigned() || !(*saved)["samples"].is_number_unsigned())
-    return BadInput(resume.checkpoint.folder().string(), ": was not saved by a sluice command, which cannot resume it");
+    return BadInput(resume.checkpoint.folder().string(),
+                    ": was saved by another program, so the sluice command cannot resume from it");
   SLUICE_RETURN_IF_ERROR(ReadIdentity(job, (*saved)["identity"], resume));
   resume.position = (*saved)["position"];
   resume.samples = (*saved)["samples"];
@@ -135,7 +136,8 @@ absl::StatusOr<Resume> Resume::Open(const JobSpec& job, Session& session, int64_
   SLUICE_ASSIGN_OR_RETURN(resume.checkpoint,
                           Checkpoint::OpenVerified(session, SeriesIn(job.config.output()).PathOf(step)));
   if (resume.step() != step)
-    return BadInput(resume.checkpoint.folder().string(), ": holds step ", resume.step(), "; name it for that");
+    return BadInput(resume.checkpoint.folder().string(), ": holds step ", resume.step(),
+                    ", which does not match the folder's name; rename the folder");
   SLUICE_RETURN_IF_ERROR(AllReduceStatus(session, ReadFiles(job, resume)));
   return resume;
 }

@@ -42,7 +42,7 @@ void AddSizes(const JobTask& task, const Microbatch& data, std::vector<SequenceS
 
 }  // namespace
 
-Ending Serve(const Trainer& trainer) {
+StopReason Serve(const Trainer& trainer) {
   Pipeline& pipeline = trainer.pipeline;
   Checkpointer& checkpointer = trainer.checkpointer;
   std::vector<SequenceSize> sizes;

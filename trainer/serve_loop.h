@@ -8,7 +8,7 @@
 namespace sluice {
 
 // Collective. Returns when the driver finishes the job, or when the job is asked to stop.
-Ending Serve(const Trainer& trainer);
+StopReason Serve(const Trainer& trainer);
 
 }  // namespace sluice
 

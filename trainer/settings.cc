@@ -34,7 +34,7 @@ int MicrobatchesFor(int64_t samples, int64_t replicas, int wanted) {
 
 }  // namespace
 
-absl::Status CheckCompanions(const LoadedConfig& config) {
+absl::Status CheckDependentKeys(const LoadedConfig& config) {
   const proto::LoraConfig& lora = config.values.lora();
   if (!lora.has_rank() && lora.ByteSizeLong() > 0)
     return config.Refuse("lora.rank", "is needed for the other settings of lora");
@@ -47,7 +47,7 @@ absl::Status CheckCompanions(const LoadedConfig& config) {
 
 absl::Status CheckSettings(LoadedConfig& config) {
   proto::Config& values = config.values;
-  SLUICE_RETURN_IF_ERROR(CheckCompanions(config));
+  SLUICE_RETURN_IF_ERROR(CheckDependentKeys(config));
   if (values.optimizer().kind() != "sgd" && values.optimizer().momentum() != 0) {
     return config.Refuse("optimizer.momentum", "is for sgd; adamw takes betas");
   }
@@ -92,7 +92,7 @@ absl::StatusOr<Sampler> ResolveSizes(LoadedConfig& config, int64_t samples) {
     train.set_steps((limit + train.batch_size() - 1) / train.batch_size());
   }
   if (!train.has_steps() && config.values.optimizer().lr_schedule() != "constant")
-    return config.Refuse("optimizer.lr_schedule", "decays, which needs train.steps");
+    return config.Refuse("optimizer.lr_schedule", "is not constant, so train.steps must be set");
   return sampler;
 }
 
@@ -106,9 +106,8 @@ absl::StatusOr<std::optional<ScheduleFamily>> ReadScheduleFile(LoadedConfig& con
   if (!family.ok()) return WithContext(family.status(), schedule.file());
   const int count = family->max_microbatches.value_or(0);
   if (schedule.has_microbatches() && schedule.microbatches() != count) {
-    return config.Refuse("schedule.microbatches",
-                         absl::StrCat("is ", schedule.microbatches(), ", but ", schedule.file(), " has cells up to 0F",
-                                      count - 1, ", so ", count));
+    return config.Refuse("schedule.microbatches", absl::StrCat("is ", schedule.microbatches(), ", but ",
+                                                               schedule.file(), " has ", Count(count, "microbatch")));
   }
   schedule.set_microbatches(count);
   return *family;

@@ -17,7 +17,7 @@
 namespace sluice {
 
 // Refuses a setting that would do nothing without another one.
-absl::Status CheckCompanions(const LoadedConfig& config);
+absl::Status CheckDependentKeys(const LoadedConfig& config);
 
 // Refuses settings that contradict each other, as far as the config alone shows. Fills in `output` and optimizer.betas.
 absl::Status CheckSettings(LoadedConfig& config);

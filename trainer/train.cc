@@ -66,7 +66,7 @@ Reporters MakeReporters(const JobSpec& job, const Pipeline& pipeline) {
 }
 
 // Builds the Trainer around a new pipeline, and runs it.
-Ending RunTrainer(const JobSpec& job, Pipeline& pipeline, std::optional<Resume> resume, absl::Time started) {
+StopReason RunTrainer(const JobSpec& job, Pipeline& pipeline, std::optional<Resume> resume, absl::Time started) {
   Session& session = pipeline.session();
   if (resume) SLUICE_RETURN_IF_ERROR(resume->Restore(pipeline));
   SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> gpus,
@@ -107,7 +107,8 @@ absl::Status Train(JobSpec job, Session& session, absl::Time started) {
   if (profiles) options->communication.profile = &profile;
   SLUICE_ASSIGN_OR_RETURN(const std::unique_ptr<Pipeline> pipeline,
                           Pipeline::Create(session, job.task.model, *options));
-  const Ending ending = CatchExceptions([&] { return RunTrainer(job, *pipeline, std::exchange(resume, {}), started); });
+  const StopReason ending =
+      CatchExceptions([&] { return RunTrainer(job, *pipeline, std::exchange(resume, {}), started); });
   if (!ending.ok()) return FailJob(session, ending.status());
   if (profiles) std::cout << "\nThe collectives of rank 0:\n" << FormatProfile(profile.Rows()) << std::flush;
   SLUICE_RETURN_IF_ERROR(session.Leave());

@@ -24,7 +24,7 @@ absl::StatusOr<StepMetrics> TakeStep(const Trainer& trainer, int64_t step, absl:
   SLUICE_RETURN_IF_ERROR(trainer.objective.ForwardBackward(pipeline, *batch));
   // The host reads the next batch while a GPU is still running the forward and backward passes.
   pipeline.session().Work("the reading of the next batch");
-  if (step + 1 < trainer.job.config.train().steps()) batch = trainer.data.ReadShare(step + 1, pipeline);
+  if (step + 1 < trainer.job.config.train().steps()) batch = trainer.data.ReadReplicaBatch(step + 1, pipeline);
   const std::vector<SequenceSize> sizes = trainer.data.Sizes(step);
   SLUICE_ASSIGN_OR_RETURN(const StepResult result, pipeline.Step());
   return trainer.Report(result, sizes, start);
@@ -58,12 +58,12 @@ absl::Status CheckWeights(Pipeline& pipeline) {
 
 }  // namespace
 
-Ending Trainer::Run() const {
+StopReason Trainer::Run() const {
   Session& session = pipeline.session();
   const int64_t steps = job.config.train().steps();
   SLUICE_RETURN_IF_ERROR(Trace(job, session, pipeline, pipeline.steps()));
   session.Work("the reading of the first batch");
-  absl::StatusOr<Batch> batch = data.ReadShare(pipeline.steps(), pipeline);
+  absl::StatusOr<Batch> batch = data.ReadReplicaBatch(pipeline.steps(), pipeline);
   SLUICE_ASSIGN_OR_RETURN(std::optional<std::string> stop, checkpointer.BetweenSteps(nullptr));
   for (int64_t step = pipeline.steps(), skipped = 0; step < steps; ++step) {
     if (stop) return stop;

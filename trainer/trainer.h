@@ -17,12 +17,12 @@
 namespace sluice {
 
 // The reason why a loop stopped before its end, or nothing if it finished.
-using Ending = absl::StatusOr<std::optional<std::string>>;
+using StopReason = absl::StatusOr<std::optional<std::string>>;
 
 // All calls are collective.
 struct Trainer {
   // Trains on `data` until train.steps is reached or the job is asked to stop.
-  Ending Run() const;
+  StopReason Run() const;
 
   // Computes the metrics of a step that began at `start` by MonotonicNow(), evaluates the held-out data if that is due,
   // and passes the metrics to the reporters.

@@ -145,7 +145,8 @@ absl::Status Supervise(const std::vector<std::string>& arguments, int world_size
   for (int restarts = 0;; ++restarts) {
     variables[kAttemptVariable] = absl::StrCat(restarts);
     absl::Status status = Attempt(recovery).Run(arguments, world_size, variables);
-    if (!recovery || restarts == recovery->max_restarts || !MayPass(status) || StopSignals::reason()) return status;
+    if (!recovery || restarts == recovery->max_restarts || !IsRestartable(status) || StopSignals::reason())
+      return status;
     std::cerr << absl::StrCat("sluice: ", status.message(), "; restart ", restarts + 1, " of ", recovery->max_restarts,
                               "\n");
   }

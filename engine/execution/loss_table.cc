@@ -31,7 +31,12 @@ absl::Status LossTable::Check() const {
   return absl::OkStatus();
 }
 
-int64_t LossTable::PlaceOf(const std::string& name, bool is_loss) const {
+bool LossTable::loss_is_fused() const {
+  const auto* function = model_.loss.target<decltype(Model::fused_loss)>();
+  return function != nullptr && *function == model_.fused_loss;
+}
+
+int64_t LossTable::IndexOf(const std::string& name, bool is_loss) const {
   TORCH_CHECK(is_loss ? model_.auxiliary_losses.contains(name) : model_.layer_metrics.contains(name), "the model's ",
               is_loss ? "auxiliary_losses" : "layer_metrics", " do not list ", name);
   return 2 + 2 * (std::ranges::find(names_, name) - names_.begin());
@@ -48,7 +53,7 @@ std::vector<double> LossTable::KnownWeights(std::span<const Microbatch> batch, b
   for (const Microbatch& data : batch) {
     if (from_targets) terms[1] += model_.loss_weight(data.target);
     for (const auto& [name, term] : model_.auxiliary_losses) {
-      if (from_inputs && term.weight) terms[PlaceOf(name, /*is_loss=*/true) + 1] += term.weight(data.input);
+      if (from_inputs && term.weight) terms[IndexOf(name, /*is_loss=*/true) + 1] += term.weight(data.input);
     }
   }
   TORCH_CHECK(std::ranges::all_of(terms, [](double weight) { return std::isfinite(weight) && weight >= 0; }),
@@ -62,7 +67,7 @@ std::map<std::string, double> LossTable::GradientScales(std::span<const double> 
   for (const auto& [name, term] : model_.auxiliary_losses) {
     scales[name] = term.coefficient;
     if (!term.weight || reduction == LossReduction::kSum) continue;
-    const double own = weights[PlaceOf(name, /*is_loss=*/true) + 1];
+    const double own = weights[IndexOf(name, /*is_loss=*/true) + 1];
     scales[name] *= own == 0 ? 0 : weights[1] / own;
   }
   return scales;

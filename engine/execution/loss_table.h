@@ -26,13 +26,15 @@ class LossTable {
   absl::Status Check() const;
 
   const Loss& loss() const { return model_.loss; }
+  // Whether the loss is still Model::fused_loss.
+  bool loss_is_fused() const;
   const Metrics& metrics() const { return model_.metrics; }
   // The names in Model::metrics, then Model::layer_metrics, then Model::auxiliary_losses.
   const std::vector<std::string>& names() const { return names_; }
   int64_t size() const { return 2 + 2 * std::ssize(names_); }
   // Returns the index among the terms of the sum of an auxiliary loss (`is_loss`) or a layer metric. Its weight comes
   // next. Throws if the model has not declared that name.
-  int64_t PlaceOf(const std::string& name, bool is_loss) const;
+  int64_t IndexOf(const std::string& name, bool is_loss) const;
 
   // Whether any auxiliary loss has a weight of its own.
   bool has_own_weights() const;

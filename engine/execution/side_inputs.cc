@@ -16,7 +16,8 @@ absl::StatusOr<Batch> ShareSideInputs(Communicator& pipeline, int root, const st
       if (pipeline.rank() != root) break;
       if (!names.contains(name))
         return BadInput("a microbatch has the side input ", name, ", which the model does not take");
-      const Value on_host = MapTensors(value, [](const at::Tensor& tensor) { return tensor.detach().cpu(); });
+      const Value on_host =
+          MapTensors(value, [](const at::Tensor& tensor) { return tensor.detach().cpu().contiguous(); });
       entries.emplace_back(c10::ivalue::Tuple::create(index, name, on_host));
     }
   }

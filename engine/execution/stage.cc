@@ -26,6 +26,9 @@ Value AsLeaves(const Value& value) {
                     [](const at::Tensor& tensor) { return tensor.detach().requires_grad_(tensor.requires_grad()); });
 }
 
+// A scaled gradient that is too large for fp16 must overflow, and so skip the step, and not fail to be written.
+at::Tensor InFloat(const at::Tensor& sum) { return sum.scalar_type() == at::kHalf ? sum.to(at::kFloat) : sum; }
+
 }  // namespace
 
 Stage::Stage(std::vector<BuiltLayer> layers, LossTable losses, bool last, at::Device device, Group* tensor_group,
@@ -37,48 +40,51 @@ Stage::Stage(std::vector<BuiltLayer> layers, LossTable losses, bool last, at::De
       tensor_group_(tensor_group),
       precision_(precision) {}
 
-absl::StatusOr<Stage::Result> Stage::RunLayers(InFlightMicrobatch& flight, const Value& input, Mode mode) {
+absl::StatusOr<Stage::Result> Stage::RunLayers(InFlightMicrobatch& in_flight, const Value& input, Mode mode) {
   const bool keeps_graph = mode == Mode::kTrain || mode == Mode::kRecompute;
   const bool training = keeps_graph || mode == Mode::kBeforeRecompute;
   // Autograd is on even in a pass whose graph is dropped, since without it some operations choose other kernels.
   const c10::AutoGradMode record(training);
   const AutocastScope autocast(device_.type(), precision_.matmul);
   RandomScope random(device_);
-  LayerContext context{.weight_gradients = flight.weight_gradients,
-                       .tensor_group = tensor_group_,
-                       .target = last_ ? &flight.work.target : nullptr,
-                       .training = training,
-                       .precision = precision_.matmul,
-                       .residual_precision = precision_.residual,
-                       .host_target = last_ ? &flight.work.host_target : nullptr,
-                       .loss_gradient = keeps_graph ? std::optional(flight.work.loss_scale) : std::nullopt,
-                       .microbatch_key = flight.work.random_key,
-                       .side_inputs = &flight.work.side_inputs,
-                       .host_side_inputs = &flight.work.host_side_inputs};
+  LayerContext context{
+      .weight_gradients = in_flight.weight_gradients,
+      .tensor_group = tensor_group_,
+      .target = last_ ? &in_flight.work.target : nullptr,
+      .training = training,
+      .precision = precision_.matmul,
+      .residual_precision = precision_.residual,
+      .host_target = last_ ? &in_flight.work.host_target : nullptr,
+      .loss_gradient = keeps_graph && losses_.loss_is_fused() ? std::optional(in_flight.work.loss_scale) : std::nullopt,
+      .microbatch_key = in_flight.work.random_key,
+      .side_inputs = &in_flight.work.side_inputs,
+      .host_side_inputs = &in_flight.work.host_side_inputs};
   LayerState* state = nullptr;
-  if (flight.work.sequence) state = states_.try_emplace(*flight.work.sequence, layers_.size()).first->second.data();
+  if (in_flight.work.sequence)
+    state = states_.try_emplace(*in_flight.work.sequence, layers_.size() * layers_[0].count).first->second.data();
   Value value = CrossBoundary(input, [] {});
   for (const BuiltLayer& named : layers_) {
-    context.random_key = HashText(flight.work.random_key, named.name);
+    context.random_key = HashText(in_flight.work.random_key, named.name);
     random.Seed(context.random_key);
     if (state != nullptr) context.decoding = state++;
     context.ends_stage = &named == &layers_.back();
     const absl::Status status = CatchExceptions([&] {
-      value = CrossBoundary(named.layer(value, context), [&flight, index = named.index, last = layers_.back().index] {
-        if (index < last) flight.Reach(index + 1);
-        flight.weight_gradients.set_layer(index);
-      });
+      value =
+          CrossBoundary(named.layer(value, context), [&in_flight, index = named.index, last = layers_.back().index] {
+            if (index < last) in_flight.Reach(index + 1);
+            in_flight.weight_gradients.set_layer(index);
+          });
       return absl::OkStatus();
     });
     if (!status.ok()) return WithContext(status, "layer " + named.name);
   }
-  if (!last_) flight.outputs = TensorsOf(value);
+  if (!last_) in_flight.outputs = TensorsOf(value);
   if (mode == Mode::kOutputOnly || (!last_ && context.added_terms.empty())) return Result{AsLeaves(value)};
-  SLUICE_ASSIGN_OR_RETURN(const at::Tensor terms, Score(flight, value, context, mode));
+  SLUICE_ASSIGN_OR_RETURN(const at::Tensor terms, Score(in_flight, value, context, mode));
   return Result{!last_ ? AsLeaves(value) : training ? Value() : value, terms};
 }
 
-absl::StatusOr<at::Tensor> Stage::Score(InFlightMicrobatch& flight, const Value& output, LayerContext& context,
+absl::StatusOr<at::Tensor> Stage::Score(InFlightMicrobatch& in_flight, const Value& output, LayerContext& context,
                                         Mode mode) const {
   std::vector<at::Tensor> numbers(losses_.size());
   const auto add = [&](int64_t place, const at::Tensor& term) {
@@ -88,10 +94,10 @@ absl::StatusOr<at::Tensor> Stage::Score(InFlightMicrobatch& flight, const Value&
   };
   const auto compute = [&](int64_t place, const Loss& loss) {
     return CatchExceptions([&] {
-      const LossTerms terms = loss(output, flight.work.target, context);
+      const LossTerms terms = loss(output, in_flight.work.target, context);
       add(place, terms.sum);
       add(place + 1, terms.weight);
-      if (place == 0) flight.losses.emplace_back(terms.sum, 1);
+      if (place == 0) in_flight.losses.emplace_back(terms.sum, 1);
       return absl::OkStatus();
     });
   };
@@ -99,11 +105,12 @@ absl::StatusOr<at::Tensor> Stage::Score(InFlightMicrobatch& flight, const Value&
   for (const auto& [name, terms] : context.added_terms) {
     const absl::Status status = CatchExceptions([&] {
       const bool is_loss = !terms.weight.defined();
-      const int64_t place = losses_.PlaceOf(name, is_loss);
+      const int64_t place = losses_.IndexOf(name, is_loss);
       add(place, terms.sum);
       if (!is_loss) add(place + 1, terms.weight);
       if (is_loss)
-        flight.losses.emplace_back(terms.sum, flight.work.auxiliary_scales.try_emplace(name, 1).first->second);
+        in_flight.losses.emplace_back(InFloat(terms.sum),
+                                      in_flight.work.auxiliary_scales.try_emplace(name, 1).first->second);
       return absl::OkStatus();
     });
     if (!status.ok()) return WithContext(status, "the term " + name);
@@ -119,13 +126,13 @@ absl::StatusOr<at::Tensor> Stage::Score(InFlightMicrobatch& flight, const Value&
   return at::stack(numbers);
 }
 
-absl::Status Stage::Blaming(const InFlightMicrobatch& flight, absl::FunctionRef<void()> work) const {
+absl::Status Stage::Blaming(const InFlightMicrobatch& in_flight, absl::FunctionRef<void()> work) const {
   absl::Status status = CatchExceptions([&] {
     work();
     return absl::OkStatus();
   });
   if (status.ok()) return status;
-  const int index = flight.weight_gradients.layer();
+  const int index = in_flight.weight_gradients.layer();
   return WithContext(status, index == kLoss ? "the loss" : "layer " + layers_[index - first_layer()].name);
 }
 
@@ -143,68 +150,68 @@ std::vector<at::Tensor> Stage::ExchangeBuffers(const std::vector<at::Tensor>& va
 }
 
 absl::StatusOr<Stage::Result> Stage::Forward(int microbatch, Work work) {
-  InFlightMicrobatch& flight = flights_[microbatch];
-  flight.work = std::move(work);
-  if (!flight.work.recompute) return RunLayers(flight, flight.work.input, Mode::kTrain);
-  flight.buffers = ExchangeBuffers({});
+  InFlightMicrobatch& in_flight = in_flight_[microbatch];
+  in_flight.work = std::move(work);
+  if (!in_flight.work.recompute) return RunLayers(in_flight, in_flight.work.input, Mode::kTrain);
+  in_flight.buffers = ExchangeBuffers({});
   // A layer may change its input in place.
-  const Value copy = MapTensors(flight.work.input, [](const at::Tensor& tensor) {
+  const Value copy = MapTensors(in_flight.work.input, [](const at::Tensor& tensor) {
     return tensor.detach().clone().requires_grad_(tensor.requires_grad());
   });
-  absl::StatusOr<Result> result = RunLayers(flight, copy, Mode::kBeforeRecompute);
-  flight.outputs.clear();
-  flight.losses.clear();
+  absl::StatusOr<Result> result = RunLayers(in_flight, copy, Mode::kBeforeRecompute);
+  in_flight.outputs.clear();
+  in_flight.losses.clear();
   return result;
 }
 
 absl::StatusOr<Stage::Result> Stage::Evaluate(Work work, bool scored) {
-  InFlightMicrobatch flight{std::move(work)};
-  return RunLayers(flight, flight.work.input, scored ? Mode::kEvaluate : Mode::kOutputOnly);
+  InFlightMicrobatch in_flight{std::move(work)};
+  return RunLayers(in_flight, in_flight.work.input, scored ? Mode::kEvaluate : Mode::kOutputOnly);
 }
 
 absl::StatusOr<Value> Stage::Backward(int microbatch, const Value& gradient, bool defer_weights,
                                       LayerListener listener) {
-  InFlightMicrobatch& flight = flights_.at(microbatch);
-  flight.listener = std::move(listener);
-  if (flight.work.recompute) {
-    flight.buffers = ExchangeBuffers(flight.buffers);
-    SLUICE_RETURN_IF_ERROR(RunLayers(flight, flight.work.input, Mode::kRecompute).status());
+  InFlightMicrobatch& in_flight = in_flight_.at(microbatch);
+  in_flight.listener = std::move(listener);
+  if (in_flight.work.recompute) {
+    in_flight.buffers = ExchangeBuffers(in_flight.buffers);
+    SLUICE_RETURN_IF_ERROR(RunLayers(in_flight, in_flight.work.input, Mode::kRecompute).status());
   }
   std::vector<at::Tensor> roots;
   std::vector<at::Tensor> gradients;
-  for (size_t i = 0; i < flight.outputs.size(); ++i) {
+  for (size_t i = 0; i < in_flight.outputs.size(); ++i) {
     const Value& given = gradient.toTupleRef().elements().at(i);
-    if (given.isNone() || !flight.outputs[i].requires_grad()) continue;
-    roots.push_back(flight.outputs[i]);
+    if (given.isNone() || !in_flight.outputs[i].requires_grad()) continue;
+    roots.push_back(in_flight.outputs[i]);
     gradients.push_back(given.toTensor());
   }
-  for (const auto& [sum, scale] : flight.losses) {
+  for (const auto& [sum, scale] : in_flight.losses) {
     if (!sum.requires_grad()) continue;
     roots.push_back(sum);
-    gradients.push_back(at::full_like(sum, scale * flight.work.loss_scale));
+    gradients.push_back(at::full_like(sum, scale * in_flight.work.loss_scale));
   }
-  if (defer_weights) flight.weight_gradients.Hold();
+  if (defer_weights) in_flight.weight_gradients.Hold();
   // One backward call over all outputs, so that gradients are added in the same order as without the stage boundary.
-  flight.weight_gradients.set_layer(last_ ? kLoss : layers_.back().index);
-  if (!roots.empty()) SLUICE_RETURN_IF_ERROR(Blaming(flight, [&] { RunBackward(roots, gradients); }));
-  flight.Reach(first_layer());
-  if (flight.work.recompute) ExchangeBuffers(std::exchange(flight.buffers, {}));
+  in_flight.weight_gradients.set_layer(last_ ? kLoss : layers_.back().index);
+  if (!roots.empty()) SLUICE_RETURN_IF_ERROR(Blaming(in_flight, [&] { RunBackward(roots, gradients); }));
+  in_flight.Reach(first_layer());
+  if (in_flight.work.recompute) ExchangeBuffers(std::exchange(in_flight.buffers, {}));
 
   std::vector<Value> results;
-  for (const at::Tensor& input : TensorsOf(flight.work.input))
+  for (const at::Tensor& input : TensorsOf(in_flight.work.input))
     results.push_back(input.grad().defined() ? Value(input.grad()) : Value());
-  flight.work = {};
-  flight.outputs.clear();
-  flight.losses.clear();
-  if (!defer_weights) flights_.erase(microbatch);
+  in_flight.work = {};
+  in_flight.outputs.clear();
+  in_flight.losses.clear();
+  if (!defer_weights) in_flight_.erase(microbatch);
   return Value(c10::ivalue::Tuple::create(std::move(results)));
 }
 
 absl::Status Stage::WeightGradients(int microbatch) {
   const c10::NoGradGuard no_graph;
-  InFlightMicrobatch& flight = flights_.at(microbatch);
-  SLUICE_RETURN_IF_ERROR(Blaming(flight, [&] { flight.weight_gradients.Release(); }));
-  flights_.erase(microbatch);
+  InFlightMicrobatch& in_flight = in_flight_.at(microbatch);
+  SLUICE_RETURN_IF_ERROR(Blaming(in_flight, [&] { in_flight.weight_gradients.Release(); }));
+  in_flight_.erase(microbatch);
   return absl::OkStatus();
 }
 

@@ -91,11 +91,11 @@ class Stage {
   // kBeforeRecompute is a training pass whose graph is dropped, and kRecompute the pass that repeats it.
   enum class Mode : uint8_t { kTrain, kBeforeRecompute, kRecompute, kEvaluate, kOutputOnly };
 
-  absl::StatusOr<Result> RunLayers(InFlightMicrobatch& flight, const Value& input, Mode mode);
-  absl::StatusOr<at::Tensor> Score(InFlightMicrobatch& flight, const Value& output, LayerContext& context,
+  absl::StatusOr<Result> RunLayers(InFlightMicrobatch& in_flight, const Value& input, Mode mode);
+  absl::StatusOr<at::Tensor> Score(InFlightMicrobatch& in_flight, const Value& output, LayerContext& context,
                                    Mode mode) const;
   // Runs part of a backward pass, and blames a failure on the layer that it had reached.
-  absl::Status Blaming(const InFlightMicrobatch& flight, absl::FunctionRef<void()> work) const;
+  absl::Status Blaming(const InFlightMicrobatch& in_flight, absl::FunctionRef<void()> work) const;
   // Returns copies of the stage's buffers, and then sets the buffers to `values` unless that is empty.
   std::vector<at::Tensor> ExchangeBuffers(const std::vector<at::Tensor>& values) const;
 
@@ -105,7 +105,7 @@ class Stage {
   const at::Device device_;
   Group* const tensor_group_;
   const Precision precision_;
-  std::map<int, InFlightMicrobatch> flights_;
+  std::map<int, InFlightMicrobatch> in_flight_;
   // The layers' decoding state, by sequence and then by layer.
   std::map<int64_t, std::vector<LayerState>> states_;
 };

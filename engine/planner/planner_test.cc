@@ -42,7 +42,7 @@ TEST(PlannerTest, ItsSplitIsWithinTwoPercentOfBruteForce) {
     const int layers = 7 + trial % 3;
     const int microbatches = 2 + trial % 7;
     const ModelProfile profile = UnevenModel(random, layers);
-    LayoutOptions options{.schedule = trial % 4 == 0 ? "auto" : ScheduleNames()[trial % 7]};
+    LayoutOptions options{.schedule = trial % 4 == 0 ? "auto" : ScheduleNames()[trial % ScheduleNames().size()]};
     ASSERT_OK_AND_ASSIGN(const std::vector<Plan> plans, MakePlans(profile, ranks, microbatches, options));
     double best = plans[0].step_time;
     for (const int stages : {ranks, 2 * ranks}) {

@@ -70,14 +70,15 @@ absl::Status HfFolder::CheckWeights() {
     };
     if (sample(head) != sample(weights_->Find(table.name, table.shape).value()))
       return BadInput(head.file->path().string(),
-                      ": has a head of its own, so tie_word_embeddings in config.json must be false");
+                      ": has an lm_head.weight that differs from the embedding, so tie_word_embeddings in config.json "
+                      "must be false");
   }
   std::erase_if(unused, model_.is_redundant);
   unused_weights_.assign(unused.begin(), unused.end());
   return absl::OkStatus();
 }
 
-std::set<int32_t> HfFolder::EndTokens() const {
+std::set<int32_t> HfFolder::EosTokenIds() const {
   std::set<int32_t> ids;
   for (const Json& id : GenerationConfig(companion_files_).value("eos_token_id", Json())) {
     if (id.is_number_unsigned()) ids.insert(id.get<int32_t>());
@@ -90,7 +91,7 @@ std::map<std::string, std::string> HfFolder::ExportFiles(const std::vector<int32
   config["architectures"] = Json::array({model_.architecture});
   std::map<std::string, std::string> files = companion_files_;
   files["config.json"] = config.dump(2) + "\n";
-  std::set<int32_t> ends = EndTokens();
+  std::set<int32_t> ends = EosTokenIds();
   const size_t known = ends.size();
   ends.insert(more_end_tokens.begin(), more_end_tokens.end());
   if (ends.size() > known) {

@@ -43,7 +43,7 @@ class HfFolder {
   // `more_end_tokens` are added to the EOS tokens of generation_config.json.
   std::map<std::string, std::string> ExportFiles(const std::vector<int32_t>& more_end_tokens = {}) const;
   // Returns the EOS tokens that generation_config.json lists.
-  std::set<int32_t> EndTokens() const;
+  std::set<int32_t> EosTokenIds() const;
   // Each parameter's dtype in the weight files, by name. Empty unless Options::pretrained was set.
   const std::map<std::string, at::ScalarType>& source_dtypes() const { return source_dtypes_; }
 

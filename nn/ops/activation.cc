@@ -20,7 +20,7 @@ at::Tensor Reference(ActivationKind kind, const at::Tensor& input, const Paramet
 
 at::Tensor Activate(ActivationKind kind, const at::Tensor& given, const Parameter* bias, at::ScalarType precision) {
   const bool gated = kind == ActivationKind::kSwiGlu;
-  TORCH_CHECK(!gated || given.size(-1) % 2 == 0, "SwiGLU needs as many gates as ups, but its input has a width of ",
+  TORCH_CHECK(!gated || given.size(-1) % 2 == 0, "SwiGLU needs an even last dimension (gate, then up), not ",
               given.size(-1));
   const kernels::Kernels* backend = KernelsFor(given);
   if (backend == nullptr || given.dim() == 0) return Reference(kind, given, bias);

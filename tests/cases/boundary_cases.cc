@@ -11,6 +11,7 @@
 #include "ATen/ops/randn.h"
 #include "sluice/base/testing.h"
 #include "sluice/comm/testing/on_ranks.h"
+#include "sluice/engine/schedule/generators.h"
 #include "sluice/engine/verify/verify.h"
 #include "sluice/nn/backend/reference_scope.h"
 #include "sluice/nn/module.h"
@@ -69,7 +70,7 @@ void ExpectVerifiedEverywhere(const Model& model, const Batch& batch) {
   OnRanks(4, [&](Session& session) {
     for (const std::string& kind : EverySchedule()) {
       SCOPED_TRACE(kind);
-      const bool chunked = kind == "interleaved" || kind == "zbv" || kind == "v_half" || kind == "dualpipev";
+      const bool chunked = kind != "auto" && NamedSchedule(kind, 1, kDefaultChunks).value().stage_ranks.size() > 1;
       ASSERT_OK_AND_ASSIGN(
           const VerifyReport report,
           Verify(session, model, {.layout = {.schedule = kind}, .device = TestDevice(session), .data = chunked ? 2 : 1},

@@ -107,6 +107,17 @@ TEST(StageStateTest, EachSequenceGoesOnFromItsOwnCacheUntilItEnds) {
   });
 }
 
+// The head applies the usual loss's gradient in the forward pass, which would be wrong for any other loss.
+TEST(BuiltInModelTest, TakesAnotherLoss) {
+  OnRanks(1, [](Session& session) {
+    Model model = BothFamilies()[1];
+    model.loss = MeanOverSamples(
+        [](const at::Tensor& log_probabilities, const at::Tensor&) { return log_probabilities.square().mean(); });
+    ASSERT_OK_AND_ASSIGN(const VerifyReport report, Verify(session, model, {.device = TestDevice(session)}, {Row()}));
+    EXPECT_TRUE(report.ok()) << report.ToString();
+  });
+}
+
 TEST(MicrobatchTest, StillBindsToItsInputAndTarget) {
   Microbatch data{1, 2};
   auto& [input, target] = data;

@@ -51,7 +51,7 @@ void Print(const std::vector<profiler::KinetoEvent>& events, at::DeviceType devi
 absl::Status Profile(const JobSpec& job, Session& session) {
   SLUICE_ASSIGN_OR_RETURN(const PipelineOptions options, PrepareRank(job, session));
   SLUICE_ASSIGN_OR_RETURN(const auto pipeline, Pipeline::Create(session, job.task.model, options));
-  SLUICE_ASSIGN_OR_RETURN(const Batch batch, job.data.ReadShare(0, *pipeline));
+  SLUICE_ASSIGN_OR_RETURN(const Batch batch, job.data.ReadReplicaBatch(0, *pipeline));
   const auto step = [&] {
     SLUICE_RETURN_IF_ERROR(pipeline->ForwardBackward(batch));
     return pipeline->Step().status();

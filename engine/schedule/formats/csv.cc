@@ -27,7 +27,7 @@ absl::Status ParseAction(std::string_view text, std::vector<Action>& list) {
   const size_t kind = word.size() == 1 ? std::string_view("FBIW").find(word[0]) : std::string_view::npos;
   if (kind == std::string_view::npos || !absl::SimpleAtoi(text.substr(0, start), &action.stage) ||
       !absl::SimpleAtoi(text.substr(start + 1), &action.microbatch)) {
-    return BadInput("is not a stage, one of F, B, I and W, and a microbatch, as in 2I0");
+    return BadInput("is not an action; write the stage, one of F, B, I and W, and the microbatch, as in 2I0");
   }
   if (std::max(action.stage, action.microbatch) > kLargestNumber)
     return BadInput("has a number above ", kLargestNumber);
