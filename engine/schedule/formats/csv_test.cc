@@ -30,7 +30,7 @@ TEST(CsvTest, ReadsWhatPyTorchAndSpreadsheetsWrite) {
 
 TEST(CsvTest, NamesTheCellAtFault) {
   for (const auto& [text, message] : std::vector<std::pair<std::string, std::string>>{
-           {"0F0,0B0\n1F0,1X0", "line 2, cell 2: \"1X0\" is not a stage"},
+           {"0F0,0B0\n1F0,1X0", "line 2, cell 2: \"1X0\" is not an action"},
            {"0F0,0SEND_F0", "compute_only"},
            {"0F99999999", "number above"},
            {"0F0,0F1,0I0,0I1,0W1,0W0", "rank 0, 0W1 is out of order"},
