@@ -147,11 +147,12 @@ void AddGenerate(CLI::App& app, GenerateFlags& flags) {
       .add_option("model", flags.model,
                   "A model's or an adapter's folder, a hub name, or a job's YAML file or output folder")
       ->required();
-  command.add_option("text,-p,--prompt", flags.prompt,
+  command.add_option("-p,--prompt", flags.prompt,
                      "The prompt: a user's message, or for a model without a chat template the text to continue");
   command
-      .add_option("settings", flags.settings,
-                  "KEY=VALUE for parallel.pipeline, parallel.split, train.precision or train.threads")
+      .add_option("text", flags.arguments,
+                  "The prompt, unless --prompt gives it, and then any KEY=VALUE for parallel.pipeline, parallel.split, "
+                  "train.device, train.precision or train.threads")
       ->default_str("");
   command.add_option("--folder", flags.folder)->group("");
   command.add_option("--system", flags.system, "The system message, for a model with a chat template");

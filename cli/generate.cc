@@ -1,6 +1,7 @@
 #include "sluice/cli/generate.h"
 
 #include <algorithm>
+#include <array>
 #include <filesystem>
 #include <iostream>
 #include <optional>
@@ -32,6 +33,10 @@ namespace sluice {
 namespace {
 
 namespace fs = std::filesystem;
+
+// The keys of a config that apply to generation.
+constexpr std::array<std::string_view, 5> kKeys = {"parallel.pipeline", "parallel.split", "train.device",
+                                                   "train.precision", "train.threads"};
 
 // If flags.model is a job's config file or output folder, replaces it by the job's exported model, and replaces a
 // flags.tokenizer of "auto" by the job's data.tokenizer.
@@ -65,14 +70,12 @@ absl::StatusOr<std::vector<int32_t>> Opening(const GenerateFlags& flags, const C
   return std::move(encoding.ids);
 }
 
-// Parses flags.settings, and refuses the config keys that do not apply to generation.
+// Parses flags.arguments, and refuses the config keys that do not apply to generation.
 absl::StatusOr<LoadedConfig> ReadSettings(const GenerateFlags& flags) {
-  SLUICE_ASSIGN_OR_RETURN(LoadedConfig config, LoadSettings(flags.settings));
-  const std::set<std::string> keys = {"parallel.pipeline", "parallel.split", "train.device", "train.precision",
-                                      "train.threads"};
+  SLUICE_ASSIGN_OR_RETURN(LoadedConfig config, LoadSettings(flags.arguments));
   for (const auto& [key, origin] : config.origins) {
-    if (!keys.contains(key))
-      return config.Refuse(key, "does not apply to generate, which takes " + absl::StrJoin(keys, ", "));
+    if (std::ranges::count(kKeys, key) == 0)
+      return config.Refuse(key, "does not apply to generate, which takes " + absl::StrJoin(kKeys, ", "));
   }
   if (!config.origins.contains("train.device")) config.values.mutable_train()->set_device(flags.device);
   return config;
@@ -92,10 +95,11 @@ absl::Status StartWorkers(const GenerateFlags& flags, int ranks) {
                                         absl::StrFormat("--temperature=%.17g", flags.temperature),
                                         absl::StrFormat("--top-p=%.17g", flags.top_p),
                                         absl::StrCat("--seed=", flags.seed)};
+    if (!flags.prompt.empty()) command.push_back("--prompt=" + flags.prompt);
     if (flags.raw) command.emplace_back("--raw");
     if (!flags.system.empty()) command.push_back("--system=" + flags.system);
-    command.insert(command.end(), {"--", flags.model, flags.prompt});
-    command.insert(command.end(), flags.settings.begin(), flags.settings.end());
+    command.insert(command.end(), {"--", flags.model});
+    command.insert(command.end(), flags.arguments.begin(), flags.arguments.end());
     return Supervise(command, ranks);
   });
 }
@@ -164,6 +168,12 @@ absl::Status Sample(const GenerateFlags& flags, const HfFolder& folder, const st
 }  // namespace
 
 absl::Status Generate(GenerateFlags flags) {
+  if (std::vector<std::string>& words = flags.arguments;
+      flags.prompt.empty() && !words.empty() &&
+      std::ranges::none_of(kKeys, [&](std::string_view key) { return words[0].starts_with(absl::StrCat(key, "=")); })) {
+    flags.prompt = words[0];
+    words.erase(words.begin());
+  }
   SLUICE_RETURN_IF_ERROR(FollowJob(flags));
   std::error_code ignored;
   std::optional<Adapter> adapter;

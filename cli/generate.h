@@ -24,8 +24,9 @@ struct GenerateFlags {
   double temperature = 0.7;
   double top_p = 0.95;
   uint64_t seed = 1;
-  // Config settings, such as "parallel.pipeline=3".
-  std::vector<std::string> settings;
+  // What follows the model on the command line: the prompt, unless `prompt` is set, and then settings such as
+  // "parallel.pipeline=3".
+  std::vector<std::string> arguments;
   // The folder in which the workers of a pipeline rendezvous. It is set only in those workers.
   std::string folder;
 };

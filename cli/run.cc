@@ -1,6 +1,5 @@
 #include "sluice/cli/run.h"
 
-#include <filesystem>
 #include <utility>
 
 #include "sluice/base/status.h"

@@ -3,7 +3,6 @@
 #include <iostream>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include "sluice/base/json.h"
 #include "sluice/base/status.h"

@@ -1,7 +1,6 @@
 #include "sluice/data/dataset.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "ATen/ops/empty.h"
 #include "ATen/ops/full.h"

@@ -1,7 +1,6 @@
 #include "sluice/models/gpt2_config.h"
 
 #include <algorithm>
-#include <functional>
 #include <initializer_list>
 #include <vector>
 

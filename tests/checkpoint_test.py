@@ -47,6 +47,14 @@ def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def test_a_checkpoint_that_was_being_replaced_comes_back_only_if_its_replacement_is_missing(job, out):
+    series = out / "checkpoints"
+    shutil.copytree(series / "step-4", series / "step-4.replaced")
+    (series / "step-5").rename(series / "step-5.replaced")
+    result = harness.sluice("run", job, f"output={out}", *SETTINGS, "train.steps=5")
+    assert (result.returncode, harness.checkpoints(out)) == (0, ["step-2", "step-4", "step-5"]), result.stderr
+
+
 @pytest.mark.parametrize("layout", [[], ["parallel.pipeline=3", "schedule.kind=zbv", "schedule.recompute=true"]])
 def test_a_resume_on_another_pipeline_is_exact(job, whole, out, layout):
     assert harness.checkpoints(out) == ["step-2", "step-4", "step-5"]

@@ -1,5 +1,6 @@
 """The commands, the data formats and the output folder."""
 
+import re
 import shutil
 
 import pytest
@@ -19,7 +20,7 @@ def test_the_example_learns(tmp_path):
     # As under `bazel run`, which starts the program elsewhere.
     result = harness.sluice("run", "examples/tiny_gpt.yaml", env={"BUILD_WORKING_DIRECTORY": str(tmp_path)}, cwd="/")
     assert (result.returncode, result.stderr) == (0, "")
-    assert "step 200/200  loss" in result.stdout
+    assert re.search(r"step 200/200  epoch \d+\.\d\d  loss \S+  lr \S+  grad norm \S+  ", result.stdout)
     assert "\r" not in result.stdout
     output = tmp_path / "runs/tiny_gpt"
     assert sorted(path.name for path in output.iterdir()) == [

@@ -172,7 +172,7 @@ def test_held_out_loss_tensorboard_and_the_summary(job, lines, tmp_path):
         expected = oracle.example_loss(oracle.load(out / "model"), EXAMPLES[14:]).item()
     assert metrics[-1]["eval_loss"] == pytest.approx(expected, abs=1e-5)
     assert metrics[-1]["eval_perplexity"] == pytest.approx(math.exp(expected), rel=1e-4)
-    assert f"held out: loss {expected:.4f} perplexity" in result.stdout
+    assert f"eval loss {expected:.4f}  eval perplexity" in result.stdout
     assert "4 steps at" in result.stdout
     assert result.stdout.split("peak memory\n")[1].count("MiB") == 4
 

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
 
 import peft
 import pytest
@@ -142,7 +141,8 @@ def test_lora_follows_peft_and_exports_both_ways(tmp_path, family, targets):
     assert harness.weights(out) == (tmp_path / "merged/model.safetensors").read_bytes()
 
     assert (
-        "has qproj, which is no projection" in harness.sluice("run", job, "lora.rank=1", "lora.targets=[qproj]").stderr
+        "has qproj, which is not a linear layer"
+        in harness.sluice("run", job, "lora.rank=1", "lora.targets=[qproj]").stderr
     )
     shutil.copy(tmp_path / "merged/model.safetensors", tmp_path / "gpt")
     assert "no longer holds the weights" in harness.sluice("export", out, tmp_path / "again", "--lora=merged").stderr
@@ -231,9 +231,9 @@ def test_generate(tmp_path, family):
     assert plain != ours(job, "--temperature=0") == theirs(peft.PeftModel.from_pretrained(base, tmp_path / "out/model"))
     assert ours(tmp_path / "out") == ours(tmp_path / "out") != ours(tmp_path / "out", "--seed=2")
     assert ours(tmp_path / "gpt", "--temperature=0", "parallel.pipeline=3") == plain
-    assert ours(job, "--seed=2", "parallel.split=[1, 5]") == ours(job, "--seed=2")
+    assert ours(job, "--seed=2", "parallel.pipeline=2") == ours(job, "--seed=2")
     assert ours(job, "train.precision=bf16").startswith("The gate is")
-    for setting, message in {"parallel.tensor=2": "does not apply", "parallel.pipeline=9": "more stages"}.items():
+    for setting, message in {"parallel.tensor=2": "does not apply", "parallel.pipeline=99": "more stages"}.items():
         result = harness.sluice("generate", job, "The gate is", setting)
         assert (result.returncode, message in result.stderr) == (2, True), result.stderr
 
@@ -243,15 +243,18 @@ def test_a_cpp_program_fine_tunes_and_generates_as_the_commands_do(tmp_path):
     texts.save_tokenizer("gpt2", tmp_path / "gpt")
     (tmp_path / "lines.jsonl").write_text("".join(f'{{"text": "The gate is {n} feet wide"}}\n' for n in range(7)))
     command = [os.path.abspath("examples/lora"), "gpt", "lines.jsonl", "The gate is"]
-    with harness.workers(command, 2, cwd=tmp_path, stdout=subprocess.PIPE) as processes:
-        outputs = [process.communicate(timeout=harness.TIMEOUT) for process in processes]
-        assert [process.returncode for process in processes] == [0, 0], outputs
+    with (
+        (tmp_path / "printed").open("w") as printed,
+        harness.workers(command, 2, cwd=tmp_path, stdout=printed) as processes,
+    ):
+        assert [harness.finish(process) for process in processes] == [(0, "")] * 2
     settings = [f"data.path={tmp_path}/lines.jsonl", "data.sequence_length=null", "lora.rank=4", "optimizer.lr=0.01"]
     harness.train(job, tmp_path / "out", *settings, "train.batch_size=2")
     adapter = "adapter_model.safetensors"
     assert (tmp_path / "adapter" / adapter).read_bytes() == (tmp_path / "out/model" / adapter).read_bytes()
-    printed = harness.sluice("generate", tmp_path / "adapter", "The gate is", "--temperature=0", "--max-tokens=8")
-    assert printed.stdout == f"The gate is{outputs[0][0]}\n"
+    greedy = ["The gate is", "--temperature=0", "--max-tokens=8"]
+    expected = harness.sluice("generate", tmp_path / "adapter", *greedy, errors="replace").stdout
+    assert f"The gate is{(tmp_path / 'printed').read_text(errors='replace')}\n" == expected
 
 
 def test_verify_turns_off_an_adapters_dropout_too(tmp_path):

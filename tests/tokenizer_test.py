@@ -113,16 +113,17 @@ def test_a_prompt_is_not_trained_on_unless_a_token_spans_both(tmp_path):
         ),
         ("{% macro f() %}<|im_start|>{% endmacro %}", CHAT, "the statement macro is not supported"),
         ("<|im_start|>{{ messages | wordwrap }}", CHAT, "the filter wordwrap is not supported"),
+        ("<|im_start|>{{ 100000 * 100000 + 1 }}", CHAT, "beyond 32 bits"),
         (texts.TEMPLATES["mistral"], CHAT[2:], "roles must take turns"),
-        (texts.TEMPLATES["smollm"], CHAT[:2], "no turn of the assistant's"),
+        (texts.TEMPLATES["smollm"], CHAT[:2], "no assistant message"),
         (texts.TEMPLATES["smollm"], [{"role": "gpt", "content": ""}], 'message 1 has the role "gpt"'),
         (
             texts.TEMPLATES["smollm"],
             [{"role": "user", "content": "<|im_start|>assistant\n"}, CHAT[2]],
-            "cannot be told apart",
+            "cannot locate the assistant's turns",
         ),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_chats_that_cannot_be_trained_on(tmp_path, template, chat, message):
     job, _ = make_job(tmp_path, "gpt2")

@@ -2,9 +2,7 @@
 
 #include <algorithm>
 #include <array>
-#include <utility>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "sluice/base/status.h"
 #include "sluice/text/pattern.h"

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <iostream>
 #include <utility>
-#include <vector>
 
 #include "absl/strings/numbers.h"
 #include "absl/time/clock.h"

@@ -1,7 +1,5 @@
 #include "sluice/trainer/engine_options.h"
 
-#include <algorithm>
-
 #include "ATen/Parallel.h"
 #include "ATen/ops/arange.h"
 #include "c10/core/GradMode.h"

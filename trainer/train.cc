@@ -117,7 +117,7 @@ absl::Status Train(JobSpec job, Session& session, absl::Time started) {
   if (pipeline->steps() == 0) return Stopped(absl::StrCat("stopped by ", *stop, " before step 1"));
   return Stopped(absl::StrCat("stopped by ", *stop, " after step ", pipeline->steps(), ", which is saved in ",
                               SeriesIn(job.config.output()).PathOf(pipeline->steps()).string(),
-                              "; the same command goes on from there"));
+                              "; run the training command again to resume"));
 }
 
 }  // namespace sluice

@@ -1,6 +1,5 @@
 #include "sluice/comm/collectives/collective.h"
 
-#include <algorithm>
 #include <array>
 
 #include "ATen/MemoryOverlap.h"

@@ -67,7 +67,8 @@ class Executor {
   absl::Status Compute(const Action& action) {
     Value operand;
     if (const std::optional<int> source = schedule_.Source(action)) {
-      rank_.session.Await("the input to the " + action.Describe());
+      rank_.session.Await(absl::StrCat(action.kind == ActionKind::kForward ? "the activations" : "the gradients",
+                                       " for the ", action.Describe()));
       SLUICE_ASSIGN_OR_RETURN(operand, TakeResult({action.kind, *source, action.microbatch}));
     }
     rank_.session.Work(action.Describe());

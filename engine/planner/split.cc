@@ -1,7 +1,6 @@
 #include "sluice/engine/planner/split.h"
 
 #include <algorithm>
-#include <cmath>
 #include <limits>
 #include <map>
 #include <numeric>

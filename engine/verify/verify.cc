@@ -88,9 +88,9 @@ std::string VerifyReport::ToString() const {
   };
   append(loss);
   std::ranges::for_each(gradients, append);
-  return absl::StrCat(text, "Under ", schedule, ", ", std::ranges::count_if(gradients, &Row::ok), " of ",
-                      Count(std::ssize(gradients), "gradient"), " match plain autograd, and the loss does",
-                      loss.ok() ? "" : " not", ".\n");
+  return absl::StrCat(text, std::ranges::count_if(gradients, &Row::ok), " of ",
+                      Count(std::ssize(gradients), "gradient"), " match plain autograd, and the loss ",
+                      loss.ok() ? "matches" : "does not", ". Schedule: ", schedule, ".\n");
 }
 
 absl::StatusOr<VerifyReport> Verify(Session& session, const Model& model, const PipelineOptions& options,

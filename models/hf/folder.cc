@@ -1,6 +1,5 @@
 #include "sluice/models/hf/folder.h"
 
-#include <array>
 #include <set>
 
 #include "sluice/base/json.h"

@@ -1,6 +1,5 @@
 #include "sluice/runtime/allocator/block_cache.h"
 
-#include <cstdint>
 #include <cstdlib>
 #include <utility>
 

@@ -187,7 +187,8 @@ TEST(ModuleTest, TheOptimizerAndItsRateCanBeChangedAndBadOnesAreRefused) {
       EXPECT_THAT(RefusalOf(pipeline.SetOptimizer({.groups = {{{"norm.running_*"}}}})),
                   HasSubstr("matches no trainable"));
       EXPECT_THAT(RefusalOf(pipeline.SetOptimizer({.shard = true})), HasSubstr("shard cannot change"));
-      EXPECT_THAT(RefusalOf(pipeline.SetOptimizer({.lr = 1, .torch = own.torch})), HasSubstr("has its own rate"));
+      EXPECT_THAT(RefusalOf(pipeline.SetOptimizer({.lr = 1, .torch = own.torch})),
+                  HasSubstr("has its own learning rate"));
       EXPECT_THAT(RefusalOf(pipeline.SetLearningRate(-1)), HasSubstr("not negative"));
       for (const OptimizerOptions& options :
            {own, {.kind = OptimizerOptions::Kind::kSgd, .clip_norm = 0, .warmup_steps = 5}}) {

@@ -24,8 +24,7 @@ absl::Status Progress::Report(const StepMetrics& metrics) {
   const absl::Duration left = absl::Ceil(absl::Milliseconds(mean_ms_) * (steps_ - step), absl::Seconds(1));
   std::string others;
   for (const auto& [name, value] : metrics.result.metrics) absl::StrAppendFormat(&others, "  %s %.4f", name, value);
-  if (!metrics.held_out.empty()) others += "  held out:";
-  for (const auto& [name, value] : metrics.held_out) absl::StrAppendFormat(&others, " %s %.4f", name, value);
+  for (const auto& [name, value] : metrics.held_out) absl::StrAppendFormat(&others, "  eval %s %.4f", name, value);
   const std::string line =
       absl::StrFormat("step %*d/%d  epoch %.2f  loss %.4f%s  lr %.2e  grad norm %.3g  %.0f %s/s  %s left%s",
                       std::to_string(steps_).size(), step, steps_, metrics.epoch.value_or(0), metrics.result.loss,

@@ -60,7 +60,7 @@ std::string Summary::Advice() const {
   return plan_.bubble > kNotable
              ? "All ranks wait for the pipeline to fill and drain. Raise schedule.microbatches, and "
                "train.batch_size with it.\n"
-             : "All ranks wait more than the schedule makes them. Try larger microbatches, or check "
+             : "All ranks idle for longer than the pipeline bubble explains. Try larger microbatches, or check "
                "the links with `sluice bench comm`.\n";
 }
 

@@ -32,7 +32,7 @@ TEST(Summary, NamesWhatRanksWaitFor) {
   EXPECT_EQ(AdviceFor({0.1, 0.15}), "");
   EXPECT_TRUE(AdviceFor({0.5, 0.1}).starts_with("Rank 1 is the bottleneck. Give stage 1 or 2 fewer layers"));
   EXPECT_TRUE(AdviceFor({0.4, 0.4}, /*bubble=*/0.4).starts_with("All ranks wait for the pipeline to fill"));
-  EXPECT_TRUE(AdviceFor({0.4, 0.4}).starts_with("All ranks wait more than the schedule makes them"));
+  EXPECT_TRUE(AdviceFor({0.4, 0.4}).starts_with("All ranks idle for longer than the pipeline bubble explains"));
 }
 
 TEST(Summary, BlamesNoRankOrLinkWhereCoresAreShort) {
