@@ -95,7 +95,7 @@ absl::Status Show(const std::vector<Plan>& plans, int microbatches, const JobSpe
   std::cout << DrawTimeline(compiled.schedule, compiled.timeline, terminal && window.ws_col > 0 ? window.ws_col : 120,
                             terminal && std::getenv("NO_COLOR") == nullptr)
             << "\nF forward, B backward, I input gradient, W weight gradient, . idle\n"
-               "2F0 is stage 2's forward pass of microbatch 0. A short action shows only part of its code.\n";
+               "2F0 is stage 2's forward pass of microbatch 0. A short action shows only its letter, repeated.\n";
   PrintCandidates(plans, units);
   if (job == nullptr) std::cout << "Times are in the unit of --costs, and memory is in microbatches of activations.\n";
   return absl::OkStatus();

@@ -26,7 +26,8 @@ absl::Status RunRank(LoadedConfig config, const VerifyFlags& flags, const Launch
     config.values.mutable_model()->set_dropout(0);
     if (config.values.lora().has_rank()) config.values.mutable_lora()->set_dropout(0);
     SLUICE_ASSIGN_OR_RETURN(job, ResolveJob(config, launch.world_size));
-    if (launch.rank == 0) std::cout << "Dropout is off, since one process would draw other masks.\n";
+    if (launch.rank == 0)
+      std::cout << "Any dropout is off for this check, because the one-process reference would draw different masks.\n";
   }
   if (job.config.train().precision() != "fp32" && launch.rank == 0)
     std::cout << "The check runs in fp32, so that rounding cannot hide a fault.\n";

@@ -29,7 +29,8 @@ struct DataFormat {
   // The value of data.format.
   const char* name;
   Kind kind;
-  // Whether `data.format: auto` takes a file for this format, given its path and its first bytes. May be null.
+  // Returns whether the file is in this format, judging by its path and first bytes. `data.format: auto` calls it. May
+  // be null.
   bool (*detect)(const std::filesystem::path& path, std::string_view start);
   // For kTokens and kText: checks the whole file's `bytes`, and returns where its tokens are.
   absl::StatusOr<TokenLayout> (*layout)(const std::filesystem::path& path, std::string_view bytes);

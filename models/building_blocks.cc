@@ -143,11 +143,11 @@ TokenPositions::TokenPositions(const LayerContext& context, const at::Tensor& in
 }
 
 void AddLayer(Model& model, std::string name, std::string kind, std::function<Layer(LayerBuilder&)> build,
-              int64_t multiply_adds, int64_t numbers) {
+              int64_t multiply_adds, int64_t elements_written) {
   // Writing one tensor element costs about as much as this many multiply-adds inside a matmul.
   constexpr int64_t kElementCost = 16;
   model.layers.push_back({std::move(name), std::move(build),
-                          static_cast<double>(multiply_adds + kElementCost * numbers), std::move(kind)});
+                          static_cast<double>(multiply_adds + kElementCost * elements_written), std::move(kind)});
 }
 
 }  // namespace sluice

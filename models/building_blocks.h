@@ -40,8 +40,8 @@ class Projection {
     // The module's name, without ".weight" or ".bias".
     std::string name;
     int64_t size;
-    // Partition::unit and Partition::sections of the sharded dimension: the output if the projection is
-    // column-parallel, and the input if it is row-parallel.
+    // Tensor parallelism splits each of `sections` parts (such as Q, K and V) at multiples of `unit` (such as a head).
+    // It splits the output of a column-parallel projection, and the input of a row-parallel one.
     int64_t unit = 1;
     int64_t sections = 1;
   };
@@ -102,10 +102,10 @@ struct TokenPositions {
   at::Tensor positions;
 };
 
-// Appends a layer to `model`. The planner's estimate of the layer's cost comes from `multiply_adds` and from `numbers`,
-// the tensor elements that the layer writes. Both are counted per token.
+// Appends a layer to `model`. The planner's estimate of the layer's cost comes from `multiply_adds` and from
+// `elements_written`. Layers with the same non-empty `kind` are timed once. Both are counted per token.
 void AddLayer(Model& model, std::string name, std::string kind, std::function<Layer(LayerBuilder&)> build,
-              int64_t multiply_adds, int64_t numbers);
+              int64_t multiply_adds, int64_t elements_written);
 
 }  // namespace sluice
 

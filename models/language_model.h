@@ -22,11 +22,12 @@ struct LanguageModel {
   std::function<Model(int64_t sequence_length, const std::optional<Lora>& lora)> make;
   // The name of the model's class in `transformers`. The parameters have the same names as in that class.
   std::string architecture;
-  // The prefix, such as "model.", that parameter names lack in a file saved without the LM head.
+  // `base_model_prefix` in `transformers`, plus a dot, such as "model.". A file saved without the LM head omits it from
+  // parameter names.
   std::string base_prefix;
   // Whether linear weights are stored as [in, out], as in GPT-2. See Lora::transposed.
   bool transposed = false;
-  // Returns whether a tensor that some weight files carry is not a parameter, and so can be skipped without any loss.
+  // Returns whether a tensor that some weight files carry is not a parameter, and so can safely be skipped.
   std::function<bool(std::string_view name)> is_redundant;
   ModelFlops work;
 };
@@ -39,8 +40,8 @@ inline constexpr int64_t kIgnoredTarget = -100;
 
 // The LM head. From the normalised hidden states `input`, returns the log-probability of each of the context's targets,
 // or zero for kIgnoredTarget. `table` is the head's weight, which tensor parallelism shards by vocabulary row. While
-// decoding, returns the logits of the last position instead. In training the head computes its gradients during the
-// forward pass, so the model's loss must be NextTokenLoss().
+// decoding, returns the logits of the last position instead. With NextTokenLoss() and no tensor parallelism, the head
+// computes its gradients during the forward pass, so nothing else may then use its output.
 at::Tensor TargetLogProbabilities(LayerContext& context, const at::Tensor& input, const Parameter& table);
 
 // Returns the weighted sum of the targets' cross-entropies, and the sum of their weights.

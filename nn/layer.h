@@ -73,8 +73,8 @@ struct LayerContext {
   // False if the next layer runs straight after this one, so that this one's output is not sent anywhere.
   bool ends_stage = true;
   // The gradient that the main loss's sum will get, which is the loss scale. It is set only if Model::loss is
-  // Model::fused_loss, and if exactly one backward pass will follow this very call, which is not so in a forward pass
-  // that activation recomputation will repeat.
+  // Model::fused_loss and exactly one backward pass follows this call. Under activation recomputation, only the second
+  // forward pass has it.
   std::optional<double> loss_gradient;
   // The seed of the microbatch's random numbers. `random_key` is HashText() of this key and the layer's name.
   uint64_t microbatch_key = 0;
@@ -189,8 +189,9 @@ struct Model {
   std::set<std::string> layer_metrics;
   // Returns the weight that `loss` will give a microbatch with this target. See AuxiliaryLoss::weight.
   std::function<double(const Value& target)> loss_weight;
-  // The loss whose gradient the last layer knows, and so may apply during the forward pass, as the built-in head does.
-  // If `loss` is replaced by anything else, that layer waits for the backward pass instead.
+  // A loss function whose gradient the last layer can compute by itself. While `loss` is this function, that layer may
+  // compute its gradients in the forward pass, as the built-in head does. If `loss` is replaced by anything else, that
+  // layer waits for the backward pass instead.
   LossTerms (*fused_loss)(const Value& output, const Value& target, LayerContext& context) = nullptr;
 
   // Builds a whole stage as one function, in place of the factories in `layers`, which then give only names and costs.

@@ -27,7 +27,7 @@ def test_verify_passes_and_writes_nothing(job, settings):
     result = harness.sluice("verify", job, *settings)
     assert (result.returncode, result.stderr) == (0, ""), result.stdout
     assert "52 of 52 gradients match" in result.stdout
-    assert ("Dropout is off" in result.stdout) == ("parallel.tensor=2" in settings)
+    assert ("Any dropout is off" in result.stdout) == ("parallel.tensor=2" in settings)
     assert not (job.parent / "out").exists()
 
 

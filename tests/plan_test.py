@@ -56,7 +56,7 @@ def test_stalls_during_the_timing_do_not_move_the_split(job):
 
 def test_a_run_says_how_many_microbatches_its_batch_fills(job):
     result = harness.sluice("run", job, "train.steps=1", "train.batch_size=3")
-    assert "1 step of 3 x 16 tokens, each in 3 microbatches\n" in result.stdout
+    assert "1 step, each of 3 samples (16 tokens) in 3 microbatches\n" in result.stdout
 
 
 def test_plan_needs_no_model():

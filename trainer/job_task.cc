@@ -110,7 +110,7 @@ absl::Status HoldOut(const LoadedConfig& config, JobTask& task) {
 absl::StatusOr<std::optional<Lora>> ResolveLora(LoadedConfig& config, const HfFolder& folder) {
   if (!config.values.lora().has_rank()) return std::nullopt;
   if (folder.weights() == nullptr)
-    return config.Refuse("lora.rank", "adapts a pretrained model, but model.init is random");
+    return config.Refuse("lora.rank", "needs pretrained weights, but model.init is random");
   proto::LoraConfig& given = *config.values.mutable_lora();
   std::vector<std::string> modules;
   std::set<std::string> ends;

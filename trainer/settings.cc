@@ -116,7 +116,7 @@ absl::StatusOr<std::optional<ScheduleFamily>> ReadScheduleFile(LoadedConfig& con
 absl::StatusOr<Mesh> ResolveRanks(LoadedConfig& config, std::optional<int> world_size, int devices,
                                   const std::optional<ScheduleFamily>& file) {
   proto::ScheduleConfig& schedule = *config.values.mutable_schedule();
-  if (schedule.kind() != "interleaved" && schedule.kind() != "auto") {
+  if (!TakesChunks(schedule.kind()) && schedule.kind() != "auto") {
     schedule.clear_chunks();
   } else if (!schedule.has_chunks()) {
     schedule.set_chunks(kDefaultChunks);

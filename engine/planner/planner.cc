@@ -48,9 +48,9 @@ absl::StatusOr<std::vector<Placement>> Placements(const LayoutOptions& options, 
       SLUICE_ASSIGN_OR_RETURN(const ScheduleFamily family, NamedSchedule(name, ranks, chunks));
       const auto home = std::ranges::find(placements.begin() + static_cast<ptrdiff_t>(first), placements.end(),
                                           family.stage_ranks, &Placement::stage_ranks);
-      if (home == placements.end() || (name == "interleaved" && chunks == 1)) continue;
+      if (home == placements.end() || (TakesChunks(name) && chunks == 1)) continue;
       home->families.emplace_back(
-          name == "interleaved" && chunks != kDefaultChunks ? absl::StrCat(name, " with ", chunks, " chunks") : name,
+          TakesChunks(name) && chunks != kDefaultChunks ? absl::StrCat(name, " with ", chunks, " chunks") : name,
           family);
     }
   }
@@ -108,7 +108,7 @@ absl::StatusOr<std::vector<Plan>> Choose(const std::vector<Placement>& placement
   }
   // GPipe's memory grows with the number of microbatches, so GPipe is a candidate only under a memory limit.
   const auto barred = [&](const Plan& plan) {
-    return !plan.fits || (!options.memory_limit && plan.layout.name == "gpipe");
+    return !plan.fits || (!options.memory_limit && plan.layout.family.holds_all_microbatches);
   };
   std::ranges::stable_sort(plans, {}, [&](const Plan& plan) { return std::pair(barred(plan), plan.step_time); });
   if (!plans[0].fits) return NothingFits(plans, options.memory_limit.value_or(0));

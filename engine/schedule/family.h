@@ -25,6 +25,8 @@ struct ScheduleFamily {
   std::function<std::vector<std::vector<Action>>(int microbatches)> order;
   // Set for a hand-written schedule, to the number of microbatches that it covers.
   std::optional<int> max_microbatches;
+  // Whether a stage holds all microbatches at once, as in GPipe. The planner then takes it only under a memory limit.
+  bool holds_all_microbatches = false;
 };
 
 // Returns `schedule` with only its first `microbatches` microbatches. The result is valid if `schedule` is.

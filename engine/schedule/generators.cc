@@ -16,8 +16,8 @@ struct Shape {
   int chunks;
   int microbatches;
 
-  // Rounds are as even as possible, the longer ones first. None is shorter than `ranks` unless it is the only one,
-  // since a short round would come back to a rank before that rank's warm-up had ended.
+  // Rounds are as even as possible, the longer ones first. Every round has at least `ranks` microbatches, unless there
+  // is only one round. A shorter round would return to a rank that is still warming up.
   int rounds() const { return std::max(1, microbatches / ranks); }
   int RoundLength(int round) const { return microbatches / rounds() + (round < microbatches % rounds() ? 1 : 0); }
 };
@@ -68,17 +68,19 @@ struct Generator {
   // The value of schedule.kind.
   const char* name;
   ScheduleFamily (*make)(int ranks, int chunks);
+  // As in ScheduleFamily.
+  bool holds_all_microbatches = false;
 };
 
 // The planner compares the schedules in this order, and of two that are equally good it takes the earlier.
 constexpr Generator kGenerators[] = {
-    {"1f1b", [](int ranks, int) { return Looped(ranks, 1, OneFOneBWarmUp); }},
-    {"gpipe", [](int ranks, int) { return Looped(ranks, 1, GpipeWarmUp); }},
+    {"1f1b", [](int ranks, int /*chunks*/) { return Looped(ranks, 1, OneFOneBWarmUp); }},
+    {"gpipe", [](int ranks, int /*chunks*/) { return Looped(ranks, 1, GpipeWarmUp); }, /*holds_all_microbatches=*/true},
     {"interleaved", [](int ranks, int chunks) { return Looped(ranks, chunks, InterleavedWarmUp); }},
-    {"zero_bubble", [](int ranks, int) { return ZeroBubbleH1(ranks); }},
-    {"zbv", [](int ranks, int) { return ZeroBubbleV(ranks); }},
-    {"v_half", [](int ranks, int) { return VHalf(ranks); }},
-    {"dualpipev", [](int ranks, int) { return DualPipeV(ranks); }},
+    {"zero_bubble", [](int ranks, int /*chunks*/) { return ZeroBubbleH1(ranks); }},
+    {"zbv", [](int ranks, int /*chunks*/) { return ZeroBubbleV(ranks); }},
+    {"v_half", [](int ranks, int /*chunks*/) { return VHalf(ranks); }},
+    {"dualpipev", [](int ranks, int /*chunks*/) { return DualPipeV(ranks); }},
 };
 
 }  // namespace
@@ -92,9 +94,17 @@ std::vector<std::string> ScheduleNames() {
 absl::StatusOr<ScheduleFamily> NamedSchedule(std::string_view kind, int ranks, int chunks) {
   if (ranks < 1 || chunks < 1) return BadInput("a schedule needs at least one rank and one chunk");
   for (const Generator& generator : kGenerators) {
-    if (kind == generator.name) return generator.make(ranks, chunks);
+    if (kind != generator.name) continue;
+    ScheduleFamily family = generator.make(ranks, chunks);
+    family.holds_all_microbatches = generator.holds_all_microbatches;
+    return family;
   }
   return BadInput("the schedule \"", kind, "\" is not available; ", Suggest(kind, ScheduleNames()));
+}
+
+bool TakesChunks(std::string_view kind) {
+  const absl::StatusOr<ScheduleFamily> one = NamedSchedule(kind, 1, 1);
+  return one.ok() && one->stage_ranks != NamedSchedule(kind, 1, 2)->stage_ranks;
 }
 
 }  // namespace sluice

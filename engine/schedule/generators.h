@@ -19,6 +19,9 @@ std::vector<std::string> ScheduleNames();
 // `chunks`, the number of virtual stages per rank.
 absl::StatusOr<ScheduleFamily> NamedSchedule(std::string_view kind, int ranks, int chunks);
 
+// Whether `kind` is a named schedule whose number of stages depends on `chunks`.
+bool TakesChunks(std::string_view kind);
+
 }  // namespace sluice
 
 #endif  // SLUICE_ENGINE_SCHEDULE_GENERATORS_H_

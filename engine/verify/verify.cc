@@ -81,7 +81,7 @@ bool VerifyReport::ok() const { return loss.ok() && std::ranges::all_of(gradient
 std::string VerifyReport::ToString() const {
   int width = 4;
   for (const Row& row : gradients) width = std::max(width, static_cast<int>(row.name.size()));
-  std::string text = absl::StrFormat("%-*s  %10s  %10s  %10s\n", width, "", "largest", "difference", "allowed");
+  std::string text = absl::StrFormat("%-*s  %10s  %10s  %10s\n", width, "", "max value", "max error", "allowed");
   const auto append = [&](const Row& row) {
     absl::StrAppendFormat(&text, "%-*s  %10.2e  %10.2e  %10.2e%s\n", width, row.name, row.largest, row.difference,
                           row.allowed, row.ok() ? "" : "  MISMATCH");

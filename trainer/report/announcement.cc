@@ -36,12 +36,12 @@ void Describe(const JobSpec& job, const Pipeline& pipeline) {
     std::cout << "a driver can connect to " << pipeline.session().options().launch.coordinator << ", with the token in "
               << JobFile::PathIn(config.output()).string() << "\n";
   } else {
-    std::cout << Count(config.train().steps(), "step") << " of " << config.train().batch_size()
-              << (job.task.takes_tokens()
-                      ? absl::StrCat(" x ", job.task.has_examples ? "up to " : "", job.task.sequence_length, " tokens")
-                      : " samples")
-              << ", each in "
-              << Count(std::min<int64_t>(config.train().batch_size(), job.data.microbatches), "microbatch") << "\n";
+    std::cout << Count(config.train().steps(), "step") << ", each of " << Count(config.train().batch_size(), "sample")
+              << (job.task.takes_tokens() ? absl::StrCat(" (", job.task.has_examples ? "up to " : "",
+                                                         Count(job.task.sequence_length, "token"), ")")
+                                          : "")
+              << " in " << Count(std::min<int64_t>(config.train().batch_size(), job.data.microbatches), "microbatch")
+              << "\n";
   }
   if (parallel.pipeline() > 1) std::cout << "Pipeline schedule: " << pipeline.plan().layout.name << "\n";
   for (const std::string& warning : job.task.warnings) std::cerr << "sluice: warning: " + warning + "\n";

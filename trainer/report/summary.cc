@@ -52,15 +52,16 @@ std::string Summary::Advice() const {
       if (plan_.layout.RankOfStage(stage) == place) stages.push_back(stage);
     }
     return absl::StrFormat(
-        "Rank %d is the bottleneck. Give stage %s fewer layers in parallel.split, now [%s], or %s.\n", rank,
-        absl::StrJoin(stages, " or "), absl::StrJoin(plan_.layout.split, ", "),
-        plan_.measured ? "see whether its device is slower or shared" : "let schedule.kind=auto time the layers");
+        "Rank %d is the bottleneck. Move layers out of its stages (%s) with parallel.split, which is now [%s], or "
+        "%s.\n",
+        rank, absl::StrJoin(stages, " and "), absl::StrJoin(plan_.layout.split, ", "),
+        plan_.measured ? "check whether its device is slower or shared" : "let schedule.kind=auto time the layers");
   }
   if (*least / ms_ < kNotable) return "";
   return plan_.bubble > kNotable
              ? "All ranks wait for the pipeline to fill and drain. Raise schedule.microbatches, and "
                "train.batch_size with it.\n"
-             : "All ranks idle for longer than the pipeline bubble explains. Try larger microbatches, or check "
+             : "All ranks are idle for longer than the pipeline bubble accounts for. Try larger microbatches, or check "
                "the links with `sluice bench comm`.\n";
 }
 

@@ -30,9 +30,9 @@ std::string AdviceFor(std::vector<double> idle, double bubble = 0, bool crowded 
 
 TEST(Summary, NamesWhatRanksWaitFor) {
   EXPECT_EQ(AdviceFor({0.1, 0.15}), "");
-  EXPECT_TRUE(AdviceFor({0.5, 0.1}).starts_with("Rank 1 is the bottleneck. Give stage 1 or 2 fewer layers"));
+  EXPECT_TRUE(AdviceFor({0.5, 0.1}).starts_with("Rank 1 is the bottleneck. Move layers out of its stages (1 and 2)"));
   EXPECT_TRUE(AdviceFor({0.4, 0.4}, /*bubble=*/0.4).starts_with("All ranks wait for the pipeline to fill"));
-  EXPECT_TRUE(AdviceFor({0.4, 0.4}).starts_with("All ranks idle for longer than the pipeline bubble explains"));
+  EXPECT_TRUE(AdviceFor({0.4, 0.4}).starts_with("All ranks are idle for longer than the pipeline bubble accounts for"));
 }
 
 TEST(Summary, BlamesNoRankOrLinkWhereCoresAreShort) {
