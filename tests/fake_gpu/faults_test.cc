@@ -135,7 +135,9 @@ void ExpectFailure(Fault fault, const std::string& message) {
 }
 
 TEST(NcclFailureTest, ACallFails) {
-  ExpectFailure(Fault::kSendFails, "^rank 1 .* at step 2 waiting for the send of 1B0 to rank 0: NCCL: fake error");
+  ExpectFailure(Fault::kSendFails,
+                "^rank 1 .* at step 2 waiting for rank 0 to receive the gradients of microbatch 0 from stage 1: NCCL: "
+                "fake error");
 }
 
 TEST(NcclFailureTest, AnErrorComesLater) {
