@@ -1,13 +1,7 @@
 #include "sluice/nn/ops/attention_kernel.h"
 
-#include "ATen/Context.h"
-#include "ATen/SDPBackend.h"
 #include "ATen/ops/_flash_attention_backward.h"
 #include "ATen/ops/_flash_attention_forward.h"
-#include "ATen/ops/_fused_sdp_choice.h"
-#include "ATen/ops/_scaled_dot_product_cudnn_attention.h"
-#include "ATen/ops/_scaled_dot_product_cudnn_attention_backward.h"
-#include "absl/cleanup/cleanup.h"
 #include "sluice/nn/backend/dispatch.h"
 #include "sluice/nn/backend/parallel_for.h"
 #include "sluice/nn/kernels/cpu/attention.h"
@@ -148,68 +142,15 @@ class FlashAttention final : public AttentionKernel {
   };
 };
 
-// cuDNN's attention, which uses the instructions of Hopper and later GPUs. LibTorch's flash attention does not.
-class CudnnAttention final : public AttentionKernel {
- public:
-  static bool Suits(const at::Tensor& qkv, const AttentionSpec& spec) {
-    // cuDNN compiles a kernel for each new shape, so it gets only lengths that are set on purpose and so will recur.
-    constexpr int64_t kRoundLength = 512;
-    const int64_t length = qkv.size(1);
-    if (length % kRoundLength != 0 || spec.documents || (spec.window > 0 && spec.window < length) || spec.dropout > 0 ||
-        spec.head_dim > 128)
-      return false;
-    // LibTorch knows on which cards and in which releases cuDNN is best, and that it is not deterministic.
-    const at::Tensor heads = qkv.detach().unflatten(2, {-1, spec.head_dim}).transpose(1, 2);
-    // AutocastScope has turned cuDNN off for a layer's own calls of attention, so turn it on for this query.
-    const absl::Cleanup restore = [enabled = at::globalContext().userEnabledCuDNNSDP()] {
-      at::globalContext().setSDPUseCuDNN(enabled);
-    };
-    at::globalContext().setSDPUseCuDNN(true);
-    return at::_fused_sdp_choice(heads, heads, heads, /*attn_mask=*/{}, /*dropout_p=*/0, /*is_causal=*/true) ==
-           static_cast<int64_t>(at::SDPBackend::cudnn_attention);
-  }
-
-  at::Tensor Forward(const Qkv& input, const AttentionSpec& spec, Tensors& saved) const override {
-    const Qkv heads = Transposed(input);
-    const auto [output, log_sums, no_offsets, no_key_offsets, length, key_length, seed, offset, no_mask] =
-        at::_scaled_dot_product_cudnn_attention(heads.queries, heads.keys, heads.values, /*attn_bias=*/{},
-                                                /*compute_log_sumexp=*/true, /*dropout_p=*/0, /*is_causal=*/true,
-                                                /*return_debug_mask=*/false, spec.scale);
-    saved.insert(saved.end(), {output, log_sums, seed, offset});
-    return output.transpose(1, 2).contiguous();
-  }
-
-  Qkv Backward(const Qkv& input, const AttentionSpec& spec, at::TensorList saved, const at::Tensor& gradient,
-               const Qkv& /*room*/) const override {
-    const Qkv heads = Transposed(input);
-    const int64_t length = input.queries.size(1);
-    const auto [queries, keys, values] = at::_scaled_dot_product_cudnn_attention_backward(
-        gradient.transpose(1, 2), heads.queries, heads.keys, heads.values, saved[0], saved[1], saved[2], saved[3],
-        /*attn_bias=*/{}, /*cum_seq_q=*/{}, /*cum_seq_k=*/{}, length, length, /*dropout_p=*/0, /*is_causal=*/true,
-        spec.scale);
-    const Qkv result = Transposed({queries, keys, values});
-    return {result.queries.contiguous(), result.keys.contiguous(), result.values.contiguous()};
-  }
-
- private:
-  // cuDNN takes [batch, heads, length, head_dim], with any strides, and lays out its results like its operands.
-  static Qkv Transposed(const Qkv& parts) {
-    return {parts.queries.transpose(1, 2), parts.keys.transpose(1, 2), parts.values.transpose(1, 2)};
-  }
-};
-
 }  // namespace
 
 const AttentionKernel* AttentionKernelFor(const at::Tensor& operand, const AttentionSpec& spec) {
   static const auto* const kCpu = new CpuAttention;
   static const auto* const kFlash = new FlashAttention;
-  static const auto* const kCudnn = new CudnnAttention;
   if (operand.is_cpu()) return spec.dropout == 0 && spec.scale > 0 ? kCpu : nullptr;
   // Consumer GPUs lack the shared memory for the backward pass at most head dimensions above 192.
   const bool fits = spec.head_dim % 8 == 0 && (spec.head_dim <= 192 || (spec.head_dim == 256 && spec.dropout == 0));
-  if (!fits || operand.scalar_type() == at::kFloat || GpuModelOf(operand.device()).generation < 8) return nullptr;
-  if (CudnnAttention::Suits(operand, spec)) return kCudnn;
-  return kFlash;
+  return fits && operand.scalar_type() != at::kFloat && GpuModelOf(operand.device()).generation >= 8 ? kFlash : nullptr;
 }
 
 }  // namespace sluice

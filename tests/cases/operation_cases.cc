@@ -1,5 +1,4 @@
 // The operations and mixed precision, on whichever device the test target selects.
-#include "ATen/Context.h"
 #include "ATen/ops/arange.h"
 #include "ATen/ops/ones.h"
 #include "sluice/base/testing.h"
@@ -23,14 +22,6 @@ INSTANTIATE_TEST_SUITE_P(Precisions, OperationsTest, testing::ValuesIn(kPrecisio
 
 TEST_P(OperationsTest, KernelsMatchTheirReferences) {
   OnRanks(1, [](Session& session) { ExpectCasesMatch(TestDevice(session), GetParam()); });
-}
-
-// On recent GPUs, a round length goes to cuDNN unless results must be deterministic.
-TEST_P(OperationsTest, SoDoTheyAtARoundLength) {
-  OnRanks(1, [](Session& session) {
-    at::globalContext().setDeterministicAlgorithms(false, /*warn_only=*/false);
-    ExpectCasesMatch(TestDevice(session), GetParam(), {{2, 512, 8, 8, 1, 2, 16, 16}});
-  });
 }
 
 // With heads that flash attention takes, and matrices that end inside a block of their bucket.

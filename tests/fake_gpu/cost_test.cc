@@ -2,17 +2,14 @@
 #include <algorithm>
 #include <iostream>
 
-#include "ATen/Context.h"
 #include "ATen/ops/arange.h"
 #include "ATen/ops/ones.h"
 #include "c10/core/GradMode.h"
 #include "sluice/base/testing.h"
 #include "sluice/comm/testing/on_ranks.h"
-#include "sluice/engine/execution/autocast.h"
 #include "sluice/engine/layer_timing.h"
 #include "sluice/engine/pipeline.h"
 #include "sluice/models/llama.h"
-#include "sluice/nn/ops/attention.h"
 #include "sluice/nn/ops/lm_head.h"
 #include "sluice/tests/fake_gpu/control.h"
 
@@ -126,27 +123,6 @@ TEST(LaunchesTest, TheLastClassesOfAnOddVocabularyTakeSmallMatmulsOfTheirOwn) {
       if (each.multiply_adds > 0) classes.push_back(each.multiply_adds / (kLength * kHidden));
     }
     EXPECT_THAT(classes, testing::ElementsAre(kVocabulary, 1));
-  });
-}
-
-// cuDNN compiles a kernel for each shape, and a chat's microbatches have many lengths.
-TEST(LaunchesTest, CudnnGetsOnlyRoundLengthsAndNoDeterministicJob) {
-  OnRanks(1, [](Session& session) {
-    const auto uses_cudnn = [&](int64_t length, int64_t window, bool deterministic) {
-      at::globalContext().setDeterministicAlgorithms(deterministic, /*warn_only=*/false);
-      const at::Tensor qkv = at::ones({1, length, 24}, at::device(TestDevice(session)).dtype(at::kBFloat16));
-      WeightGradientQueue queue;
-      LayerContext context{.weight_gradients = queue, .precision = at::kBFloat16};
-      const AutocastScope autocast(qkv.device().type(), at::kBFloat16);
-      TakeLaunches();
-      SelfAttention(context, qkv, {.head_dim = 8, .scale = 1, .window = window});
-      return std::ranges::count(TakeLaunches(), "cuDNN's attention", &Launched::name) > 0;
-    };
-    EXPECT_TRUE(uses_cudnn(512, 0, false));
-    EXPECT_TRUE(uses_cudnn(512, 512, false));
-    EXPECT_FALSE(uses_cudnn(512, 511, false));
-    EXPECT_FALSE(uses_cudnn(504, 0, false));
-    EXPECT_FALSE(uses_cudnn(512, 0, true));
   });
 }
 

@@ -1,17 +1,14 @@
-// The doubles of cuBLAS, flash attention and cuDNN's attention, as LibTorch calls them. None has a CPU kernel of the
-// same kind.
+// The doubles of cuBLAS and flash attention, as LibTorch calls them. Neither has a CPU kernel of the same kind.
 #include <cmath>
 #include <optional>
 #include <tuple>
 
 #include "ATen/CPUGeneratorImpl.h"
 #include "ATen/Context.h"
-#include "ATen/SDPBackend.h"
 #include "ATen/ops/arange.h"
 #include "ATen/ops/empty.h"
 #include "ATen/ops/rand.h"
 #include "ATen/ops/randint.h"
-#include "ATen/ops/zeros.h"
 #include "sluice/tests/fake_gpu/launch.h"
 #include "torch/library.h"
 
@@ -162,51 +159,11 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> FlashBackward(
       .Backward(gradient, output, log_sums, dropout, seed);
 }
 
-// LibTorch prefers cuDNN from Hopper on, unless results must be deterministic.
-void ChooseAttention(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  torch::jit::drop(*stack, op.schema().arguments().size());
-  const bool cudnn = controls().generation >= 9 && at::globalContext().userEnabledCuDNNSDP() &&
-                     !at::globalContext().deterministicAlgorithms();
-  torch::jit::push(*stack,
-                   static_cast<int64_t>(cudnn ? at::SDPBackend::cudnn_attention : at::SDPBackend::flash_attention));
-}
-
-// cuDNN's attention has flash attention's arithmetic, but takes [batch, heads, length, head_dim].
-at::Tensor Transposed(const c10::IValue& tensor) { return tensor.toTensor().transpose(1, 2); }
-
-void CudnnForward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const std::vector<c10::IValue> given = torch::jit::pop(*stack, op.schema().arguments().size());
-  TORCH_CHECK(given[3].isNone() && given[4].toBool() && given[5].toDouble() == 0 && given[6].toBool(),
-              "the double implements only causal attention for training, with no bias and no dropout");
-  Launch launch("cuDNN's attention");
-  const int64_t length = given[0].toTensor().size(2);
-  Flash flash(launch, Transposed(given[0]), Transposed(given[1]), Transposed(given[2]), {}, length,
-              given[8].toOptional<double>(), {});
-  const at::Tensor seed = launch.ToDevice(at::zeros({1}, at::kLong));
-  const auto [output, log_sums] = flash.Forward(0, seed);
-  torch::jit::push(*stack, output.transpose(1, 2), log_sums, at::Tensor(), at::Tensor(), length, length, seed, seed,
-                   at::Tensor());
-}
-
-void CudnnBackward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const std::vector<c10::IValue> given = torch::jit::pop(*stack, op.schema().arguments().size());
-  Launch launch("cuDNN's attention, backward");
-  Flash flash(launch, Transposed(given[1]), Transposed(given[2]), Transposed(given[3]), {}, given[11].toInt(),
-              given[15].toOptional<double>(), {});
-  const auto [queries, keys, values] =
-      flash.Backward(Transposed(given[0]), Transposed(given[4]), given[5].toTensor(), 0, given[6].toTensor());
-  torch::jit::push(*stack, Transposed(queries), Transposed(keys), Transposed(values));
-}
-
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("addmm.out", Addmm);
   library.impl("addmm.dtype_out", AddmmAs);
   library.impl("_flash_attention_forward", torch::CppFunction::makeFromBoxedFunction<&FlashForward>());
   library.impl("_flash_attention_backward", FlashBackward);
-  library.impl("_fused_sdp_choice", torch::CppFunction::makeFromBoxedFunction<&ChooseAttention>());
-  library.impl("_scaled_dot_product_cudnn_attention", torch::CppFunction::makeFromBoxedFunction<&CudnnForward>());
-  library.impl("_scaled_dot_product_cudnn_attention_backward",
-               torch::CppFunction::makeFromBoxedFunction<&CudnnBackward>());
 }
 
 }  // namespace
