@@ -13,7 +13,7 @@ import time
 
 SLUICE = str(pathlib.Path("cli/sluice").absolute())
 # The same, with the models of registered_models.cc.
-REGISTERED = str(pathlib.Path("tests/registered_models").absolute())
+REGISTERED = str(pathlib.Path("tests/programs/registered_models").absolute())
 VOCABULARY = 101
 MODEL = {"model_type": "gpt2", "vocab_size": VOCABULARY, "n_positions": 32, "n_embd": 24, "n_layer": 4, "n_head": 3}
 TIMEOUT = 120

@@ -9,7 +9,7 @@ from tests import harness
 
 TOKENS = harness.random_tokens(1000)
 SHAPE = {"batch_size": 7, "length": 16}
-GRADIENT_WORKER = ("tests/gradient_worker",)
+GRADIENT_WORKER = ("tests/programs/gradient_worker",)
 NO_DROPOUT = "model.dropout=0"
 LLAMA = {"model_type": "llama", "vocab_size": harness.VOCABULARY, "max_position_embeddings": 512, "hidden_size": 32}
 LLAMA |= {"intermediate_size": 41, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}

@@ -20,7 +20,7 @@ class AttentionKernel {
                        const Qkv& room) const = 0;
 };
 
-// Returns Sluice's own kernel on the CPU, and cuDNN's or LibTorch's flash attention on a GPU. Returns null where none
+// Returns Sluice's own kernel on the CPU, and LibTorch's flash attention on a GPU. Returns null where none
 // applies: on the CPU for dropout or a scale that is not positive, and on a GPU for fp32, for GPUs before Ampere, and
 // for head dimensions that flash attention does not take.
 const AttentionKernel* AttentionKernelFor(const at::Tensor& operand, const AttentionSpec& spec);

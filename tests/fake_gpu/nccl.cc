@@ -12,11 +12,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "sluice/tests/fake_gpu/collectives.h"
 #include "sluice/tests/fake_gpu/control.h"
 #include "sluice/tests/fake_gpu/memory.h"
+#include "sluice/tests/fake_gpu/network/collectives.h"
+#include "sluice/tests/fake_gpu/network/wire.h"
 #include "sluice/tests/fake_gpu/stream.h"
-#include "sluice/tests/fake_gpu/wire.h"
 
 namespace sluice::fake_gpu {
 namespace {

@@ -7,7 +7,7 @@
 #include "sluice/runtime/device.h"
 #include "sluice/runtime/memory_tracker.h"
 #include "sluice/tests/fake_gpu/control.h"
-#include "sluice/tests/job_worker.h"
+#include "sluice/tests/programs/job_worker.h"
 #include "sluice/trainer/settings.h"
 #include "sluice/trainer/train.h"
 

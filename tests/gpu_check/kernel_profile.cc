@@ -12,7 +12,7 @@
 
 #include "absl/strings/str_format.h"
 #include "sluice/base/status.h"
-#include "sluice/tests/job_worker.h"
+#include "sluice/tests/programs/job_worker.h"
 #include "sluice/trainer/engine_options.h"
 #include "torch/csrc/autograd/profiler_kineto.h"
 

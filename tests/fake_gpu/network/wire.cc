@@ -1,4 +1,4 @@
-#include "sluice/tests/fake_gpu/wire.h"
+#include "sluice/tests/fake_gpu/network/wire.h"
 
 #include <poll.h>
 #include <sys/socket.h>

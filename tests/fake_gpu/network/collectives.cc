@@ -1,4 +1,4 @@
-#include "sluice/tests/fake_gpu/collectives.h"
+#include "sluice/tests/fake_gpu/network/collectives.h"
 
 #include <array>
 #include <cstring>

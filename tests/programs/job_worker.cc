@@ -1,4 +1,4 @@
-#include "sluice/tests/job_worker.h"
+#include "sluice/tests/programs/job_worker.h"
 
 #include "sluice/base/status.h"
 #include "sluice/checkpoint/safetensors.h"

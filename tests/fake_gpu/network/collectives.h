@@ -1,14 +1,14 @@
 // The double of NCCL's own collectives.
 
-#ifndef SLUICE_TESTS_FAKE_GPU_COLLECTIVES_H_
-#define SLUICE_TESTS_FAKE_GPU_COLLECTIVES_H_
+#ifndef SLUICE_TESTS_FAKE_GPU_NETWORK_COLLECTIVES_H_
+#define SLUICE_TESTS_FAKE_GPU_NETWORK_COLLECTIVES_H_
 
 #include <cstddef>
 #include <cstdint>
 #include <string>
 
 #include "nccl.h"
-#include "sluice/tests/fake_gpu/wire.h"
+#include "sluice/tests/fake_gpu/network/wire.h"
 
 namespace sluice::fake_gpu {
 
@@ -34,4 +34,4 @@ ncclResult_t RunCollective(const CollectiveCall& call, Wire& wire, int rank, int
 
 }  // namespace sluice::fake_gpu
 
-#endif  // SLUICE_TESTS_FAKE_GPU_COLLECTIVES_H_
+#endif  // SLUICE_TESTS_FAKE_GPU_NETWORK_COLLECTIVES_H_

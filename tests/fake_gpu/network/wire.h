@@ -1,6 +1,6 @@
 // Carries the double's transfers between processes, over Unix sockets.
-#ifndef SLUICE_TESTS_FAKE_GPU_WIRE_H_
-#define SLUICE_TESTS_FAKE_GPU_WIRE_H_
+#ifndef SLUICE_TESTS_FAKE_GPU_NETWORK_WIRE_H_
+#define SLUICE_TESTS_FAKE_GPU_NETWORK_WIRE_H_
 
 #include <atomic>
 #include <cstddef>
@@ -53,4 +53,4 @@ class Wire {
 
 }  // namespace sluice::fake_gpu
 
-#endif  // SLUICE_TESTS_FAKE_GPU_WIRE_H_
+#endif  // SLUICE_TESTS_FAKE_GPU_NETWORK_WIRE_H_

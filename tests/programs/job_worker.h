@@ -1,7 +1,7 @@
 // One rank of a config's job, with the variables that `sluice worker` takes.
 
-#ifndef SLUICE_TESTS_JOB_WORKER_H_
-#define SLUICE_TESTS_JOB_WORKER_H_
+#ifndef SLUICE_TESTS_PROGRAMS_JOB_WORKER_H_
+#define SLUICE_TESTS_PROGRAMS_JOB_WORKER_H_
 
 #include <functional>
 #include <span>
@@ -19,4 +19,4 @@ absl::Status WriteGradients(const JobSpec& job, Session& session);
 
 }  // namespace sluice
 
-#endif  // SLUICE_TESTS_JOB_WORKER_H_
+#endif  // SLUICE_TESTS_PROGRAMS_JOB_WORKER_H_
