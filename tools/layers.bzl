@@ -46,7 +46,11 @@ def prelude_group():
     return "grpc" if folder == "rpc" else "standard"
 
 def later_folders():
-    """Returns the visibility that opens this package to its own folder and to those after it."""
+    """Opens this package to its own folder and to those after it.
+
+    Returns:
+      A value for `visibility`.
+    """
     own = _own_place()
 
     # engine/schedule and engine/planner lie inside engine, but come earlier.
