@@ -31,7 +31,7 @@ absl::StatusOr<Mesh> CheckPipelineOptions(Session& session, const Model& model, 
   if (const at::ScalarType type = options.precision; type != at::kFloat && type != at::kBFloat16 && type != at::kHalf)
     return BadInput("the precision must be Float, BFloat16 or Half, not ", c10::toString(type));
   SLUICE_RETURN_IF_ERROR(CheckAgreement(session, options));
-  SLUICE_ASSIGN_OR_RETURN(const Mesh mesh, Mesh::Make(session.world_size(), options.data, options.tensor));
+  SLUICE_ASSIGN_OR_RETURN(Mesh mesh, Mesh::Make(session.world_size(), options.data, options.tensor));
   SLUICE_RETURN_IF_ERROR(CheckModel(model));
   SLUICE_RETURN_IF_ERROR(CheckLayoutOptions(options.layout, static_cast<int>(model.layers.size()),
                                             mesh.size(Axis::kPipeline), options.microbatches));

@@ -47,7 +47,9 @@ struct LayerContext {
   const Value& HostSideInput(std::string_view name) const;
   // Adds a scalar tensor to the sum of one of Model::auxiliary_losses. Under activation recomputation it counts once.
   // All ranks of a tensor-parallel group must add the same value.
-  void AddLoss(std::string name, at::Tensor sum) { added_terms.push_back({std::move(name), {std::move(sum)}}); }
+  void AddLoss(std::string name, at::Tensor sum) {
+    added_terms.emplace_back(std::move(name), LossTerms{std::move(sum)});
+  }
   // Adds to the sum and the weight of one of Model::layer_metrics.
   void AddMetric(std::string name, LossTerms terms) { added_terms.emplace_back(std::move(name), std::move(terms)); }
 
