@@ -12,7 +12,6 @@
 #include "ATen/ops/silu.h"
 #include "c10/core/GradMode.h"
 #include "sluice/nn/backend/testing.h"
-#include "sluice/nn/ops.h"
 #include "sluice/runtime/memory_tracker.h"
 
 namespace sluice {
