@@ -107,11 +107,12 @@ absl::StatusOr<std::vector<Value>> FetchOutputs(const MeshGroups& groups, std::s
 absl::StatusOr<Losses> FetchScores(const MeshGroups& groups, const std::vector<Stage::Result>& results,
                                    const LossTable& table) {
   Communicator& world = groups.world->communicator();
-  SLUICE_RETURN_IF_ERROR(world.Synchronize());
-  const at::Tensor own = at::zeros({std::ssize(results), table.size()}, at::kDouble);
-  for (int64_t row = 0; row < own.size(0); ++row) {
-    if (results[row].terms.defined() && groups.tensor->rank() == 0) own[row].copy_(results[row].terms);
+  const at::Tensor terms =
+      at::zeros({std::ssize(results), table.size()}, at::device(world.device()).dtype(at::kDouble));
+  for (int64_t row = 0; row < terms.size(0); ++row) {
+    if (results[row].terms.defined() && groups.tensor->rank() == 0) terms[row].copy_(results[row].terms);
   }
+  SLUICE_ASSIGN_OR_RETURN(const at::Tensor own, CopyToHost(world, terms));
   SLUICE_ASSIGN_OR_RETURN(const std::vector<Value> by_rank, AllGatherValues(world, "the losses", own));
   std::vector<at::Tensor> by_replica(groups.data->size());
   for (int rank = 0; rank < world.size(); ++rank) {
