@@ -13,6 +13,7 @@
 #include "absl/strings/cord.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
+#include <algorithm>
 
 namespace sluice {
 namespace {
@@ -44,6 +45,18 @@ absl::Status WriteError(const std::filesystem::path& path) {
   return absl::InternalError(absl::StrCat("cannot write ", path.string(), ": ", LastError()));
 }
 
+absl::StatusOr<Descriptor> OpenRegular(const std::filesystem::path& path, struct stat& info) {
+  // O_NONBLOCK keeps a named pipe from blocking the open.
+  Descriptor fd = OpenDescriptor(path, O_RDONLY | O_NONBLOCK);
+  if (fd == nullptr || fstat(*fd, &info) != 0) return ReadError(path);
+  if (!S_ISREG(info.st_mode)) return BadInput(path.string(), ": not a regular file");
+  return fd;
+}
+
+InputFile::Version VersionOf(const struct stat& info) {
+  return {info.st_size, info.st_mtim.tv_sec * 1'000'000'000 + info.st_mtim.tv_nsec};
+}
+
 absl::Status SyncParent(const std::filesystem::path& path) {
   return SyncFolder(path.has_parent_path() ? path.parent_path() : ".");
 }
@@ -67,11 +80,8 @@ absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path, size_t m
 }
 
 absl::StatusOr<MappedFile> MappedFile::Open(const std::filesystem::path& path) {
-  // O_NONBLOCK keeps a named pipe from blocking the open.
-  const Descriptor fd = OpenDescriptor(path, O_RDONLY | O_NONBLOCK);
   struct stat info = {};
-  if (fd == nullptr || fstat(*fd, &info) != 0) return ReadError(path);
-  if (!S_ISREG(info.st_mode)) return BadInput(path.string(), ": not a regular file");
+  SLUICE_ASSIGN_OR_RETURN(const Descriptor fd, OpenRegular(path, info));
   MappedFile file;
   file.size_ = info.st_size;
   if (file.size_ == 0) return file;
@@ -85,6 +95,29 @@ void MappedFile::Evict(std::string_view range) const {
   if (range.empty()) return;
   const size_t into_page = (range.data() - data_.get()) % sysconf(_SC_PAGESIZE);
   madvise(const_cast<char*>(range.data()) - into_page, range.size() + into_page, MADV_DONTNEED);
+}
+
+absl::StatusOr<InputFile> InputFile::Open(const std::filesystem::path& path) {
+  InputFile file;
+  struct stat info = {};
+  SLUICE_ASSIGN_OR_RETURN(file.fd_, OpenRegular(path, info));
+  file.path_ = path;
+  file.version_ = VersionOf(info);
+  return file;
+}
+
+absl::StatusOr<std::string> InputFile::Read(int64_t offset, int64_t count) const {
+  std::string bytes(std::max<int64_t>(0, std::min(count, version_.size - offset)), '\0');
+  int64_t done = 0;
+  for (ssize_t got = 1; got > 0 && done < std::ssize(bytes); done += got) {
+    got = TEMP_FAILURE_RETRY(pread(*fd_, bytes.data() + done, bytes.size() - done, offset + done));
+    if (got < 0) return ReadError(path_);
+  }
+  struct stat info = {};
+  if (fstat(*fd_, &info) != 0) return ReadError(path_);
+  if (done < std::ssize(bytes) || VersionOf(info) != version_)
+    return BadInput(path_.string(), ": changed while it was being read");
+  return bytes;
 }
 
 absl::StatusOr<OutputFile> OutputFile::Create(const std::filesystem::path& path, mode_t mode) {
@@ -141,7 +174,10 @@ absl::Status CreateAtomically(const std::filesystem::path& path,
 
 absl::Status WriteFolder(const std::filesystem::path& folder, const std::map<std::string, std::string>& files) {
   SLUICE_RETURN_IF_ERROR(CreateFolder(folder));
-  for (const auto& [name, contents] : files) SLUICE_RETURN_IF_ERROR(WriteFileAtomically(folder / name, contents));
+  for (const auto& [name, contents] : files) {
+    SLUICE_RETURN_IF_ERROR(CreateFolder((folder / name).parent_path()));
+    SLUICE_RETURN_IF_ERROR(WriteFileAtomically(folder / name, contents));
+  }
   return absl::OkStatus();
 }
 

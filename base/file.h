@@ -14,6 +14,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include <cstdint>
 
 namespace sluice {
 
@@ -39,6 +40,31 @@ class MappedFile {
  private:
   std::shared_ptr<const char> data_;
   size_t size_ = 0;
+};
+
+// A regular file that is read with system calls. Unlike a MappedFile, it gives an error and not a signal if it shrinks.
+class InputFile {
+ public:
+  // What changes when a file is rewritten or replaced.
+  struct Version {
+    bool operator==(const Version&) const = default;
+
+    int64_t size = 0;
+    int64_t modified_ns = 0;
+  };
+
+  static absl::StatusOr<InputFile> Open(const std::filesystem::path& path);
+
+  // The file's version when it was opened.
+  const Version& version() const { return version_; }
+  // Returns `count` bytes from `offset`, or fewer if the file ends before that. Fails if the file is no longer at
+  // version().
+  absl::StatusOr<std::string> Read(int64_t offset, int64_t count) const;
+
+ private:
+  std::filesystem::path path_;
+  std::shared_ptr<const int> fd_;
+  Version version_;
 };
 
 // A file written from start to end, without buffering.
@@ -67,7 +93,7 @@ absl::Status WriteFileAtomically(const std::filesystem::path& path, std::string_
 absl::Status CreateAtomically(const std::filesystem::path& path,
                               const std::function<absl::Status(const std::filesystem::path& partial)>& write);
 
-// Creates a folder and writes `files`, a map from file name to contents, into it.
+// Creates a folder and writes `files`, a map from relative path to contents, into it.
 absl::Status WriteFolder(const std::filesystem::path& folder, const std::map<std::string, std::string>& files);
 
 // Whether `name` is a single path component, so that it cannot refer to anything outside its folder.

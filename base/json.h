@@ -11,7 +11,7 @@
 namespace sluice {
 
 using Json = nlohmann::json;
-// JSON that keeps its keys in insertion order. Lookup is a linear search, so use this type only for output.
+// JSON that keeps its keys in insertion order. Lookup is a linear search, so parse it with base/ordered_json.h.
 using OrderedJson = nlohmann::ordered_json;
 
 // Serializes `json`, replacing any bytes that are not valid UTF-8.

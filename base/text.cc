@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include <iostream>
 
 namespace sluice {
 namespace {
@@ -31,7 +32,7 @@ size_t EditDistance(std::string_view a, std::string_view b) {
 }  // namespace
 
 std::string Suggest(std::string_view word, const std::vector<std::string>& choices) {
-  const std::string lower = absl::AsciiStrToLower(word);
+  const std::string lower = absl::AsciiStrToLower(word.substr(0, 200));
   const std::string* best = nullptr;
   size_t best_distance = word.size() > 4 ? 3 : 2;
   for (const std::string& choice : choices) {
@@ -43,6 +44,22 @@ std::string Suggest(std::string_view word, const std::vector<std::string>& choic
   if (best != nullptr) return absl::StrCat("did you mean \"", *best, "\"?");
   return absl::StrCat("the choices are ", absl::StrJoin(choices, ", "));
 }
+
+std::string Printable(std::string_view text) {
+  std::string shown;
+  for (size_t i = 0; i < text.size(); ++i) {
+    // UTF-8 spells the control characters U+0080 to U+009F with the first byte 0xC2.
+    const bool wide = text[i] == '\xC2' && i + 1 < text.size() && (text[i + 1] & 0xE0) == 0x80;
+    if (wide || (absl::ascii_iscntrl(text[i]) && text[i] != '\t' && text[i] != '\n')) {
+      absl::StrAppendFormat(&shown, "\\x%02x", static_cast<uint8_t>(text[wide ? ++i : i]));
+    } else {
+      shown += text[i];
+    }
+  }
+  return shown;
+}
+
+void Warn(std::string_view message) { std::cerr << absl::StrCat("sluice: warning: ", Printable(message), "\n"); }
 
 std::string Count(int64_t number, std::string_view noun) {
   const char* plural = noun.ends_with("ch") ? "es" : "s";

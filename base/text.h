@@ -13,6 +13,13 @@ namespace sluice {
 // Returns a hint for an unknown word: `did you mean "x"?` if a choice is close, else the list of choices.
 std::string Suggest(std::string_view word, const std::vector<std::string>& choices);
 
+// Returns `text` with each control character other than a tab or a line feed written as an escape, such as \x1b, so
+// that a terminal shows it and does not obey it.
+std::string Printable(std::string_view text);
+
+// Prints a warning on standard error.
+void Warn(std::string_view message);
+
 // Formats a number with its noun: "1 stage", "2 stages", "3 microbatches".
 std::string Count(int64_t number, std::string_view noun);
 

@@ -64,12 +64,12 @@ class Merger {
                         SuggestKey(name, *message.GetDescriptor()));
       }
       if (!seen.insert(name).second) return BadInput(where, ": ", key, " is given twice");
-      if (field->message_type() != nullptr) {
-        SLUICE_RETURN_IF_ERROR(
-            MergeSection(entry.second, key, *message.GetReflection()->MutableMessage(&message, field)));
+      const bool is_section = field->message_type() != nullptr && section.empty();
+      if (!is_section) config_.origins[key] = where;
+      if (field->message_type() != nullptr && (is_section || !entry.second.IsNull())) {
+        SLUICE_RETURN_IF_ERROR(MergeNested(entry.second, key, field, message));
         continue;
       }
-      config_.origins[key] = where;
       if (absl::Status status = SetField(entry.second, field, message); !status.ok()) {
         return config_.Refuse(key, status.message());
       }
@@ -80,6 +80,18 @@ class Merger {
  private:
   std::string Where(const YAML::Node& node) const {
     return file_.empty() ? "command line" : absl::StrCat(file_.string(), ":", node.Mark().line + 1);
+  }
+
+  // Merges a field that has keys of its own. A list of such values is replaced as a whole.
+  absl::Status MergeNested(const YAML::Node& node, const std::string& key, const FieldDescriptor* field,
+                           Message& message) {
+    const google::protobuf::Reflection& reflection = *message.GetReflection();
+    if (!field->is_repeated()) return MergeSection(node, key, *reflection.MutableMessage(&message, field));
+    if (!node.IsSequence()) return config_.Refuse(key, "must be a list, as in [{path: a}, {path: b}]");
+    reflection.ClearField(&message, field);
+    for (const YAML::Node& item : node)
+      SLUICE_RETURN_IF_ERROR(MergeSection(item, key, *reflection.AddMessage(&message, field)));
+    return absl::OkStatus();
   }
 
   absl::Status SetField(const YAML::Node& node, const FieldDescriptor* field, Message& message) const {
@@ -127,14 +139,14 @@ absl::StatusOr<YAML::Node> ParseFile(const std::filesystem::path& file) {
   }
 }
 
-// Turns "a.b=c" into {a: {b: c}}. Only lists and null are read as YAML, so a path needs no quoting.
+// Turns "a.b=c" into {a: {b: c}}. Only lists, mappings and null are read as YAML, so a path needs no quoting.
 absl::StatusOr<YAML::Node> ParseOverride(const std::string& text) {
   const size_t equals = text.find('=');
   if (equals == std::string::npos) return BadInput("command line: expected KEY=VALUE, not \"", text, "\"");
   const std::string value = text.substr(equals + 1);
   YAML::Node node(value);
   try {
-    if (value.starts_with('[') || value == "null") node.reset(YAML::Load(value));
+    if (value.starts_with('[') || (value.starts_with('{') && value.ends_with('}')) || value == "null") node.reset(YAML::Load(value));
   } catch (const YAML::Exception& error) {
     return BadInput("command line: ", text, ": not valid YAML: ", error.msg);
   }
@@ -153,7 +165,7 @@ void AppendSettings(const Message& message, const std::string& section,
   for (int i = 0; i < message.GetDescriptor()->field_count(); ++i) {
     const FieldDescriptor* field = message.GetDescriptor()->field(i);
     const std::string key = JoinKey(section, field->name());
-    if (field->message_type() != nullptr) {
+    if (field->message_type() != nullptr && section.empty()) {
       AppendSettings(reflection.GetMessage(message, field), key, settings);
     } else if (field->is_repeated() ? reflection.FieldSize(message, field) > 0
                                     : field->has_default_value() || reflection.HasField(message, field)) {

@@ -95,6 +95,20 @@ absl::StatusOr<std::string> ParseString(const std::string& text, const proto::Ru
   return text;
 }
 
+// Formats the fields that are set as a YAML mapping on one line.
+std::string FormatMapping(const Message& message) {
+  std::vector<const FieldDescriptor*> fields;
+  message.GetReflection()->ListFields(message, &fields);
+  const auto format = [&](std::string* out, const FieldDescriptor* field) {
+    // Within braces, more characters need quoting than FormatConfigValue() assumes.
+    YAML::Emitter quoted;
+    if (field->cpp_type() == FieldDescriptor::CPPTYPE_STRING)
+      quoted << YAML::DoubleQuoted << message.GetReflection()->GetString(message, field);
+    absl::StrAppend(out, field->name(), ": ", quoted.size() > 0 ? quoted.c_str() : FormatConfigValue(message, field));
+  };
+  return absl::StrCat("{", absl::StrJoin(fields, ", ", format), "}");
+}
+
 }  // namespace
 
 absl::Status ParseConfigValue(const std::string& text, const std::filesystem::path& folder,
@@ -133,7 +147,8 @@ std::string FormatConfigValue(const Message& message, const FieldDescriptor* fie
   if (field->is_repeated()) {
     std::vector<std::string> items(reflection.FieldSize(message, field));
     for (int i = 0; i < std::ssize(items); ++i) {
-      items[i] = field->cpp_type() == FieldDescriptor::CPPTYPE_INT32
+      items[i] = field->message_type() != nullptr ? FormatMapping(reflection.GetRepeatedMessage(message, field, i))
+                 : field->cpp_type() == FieldDescriptor::CPPTYPE_INT32
                      ? absl::StrCat(reflection.GetRepeatedInt32(message, field, i))
                      : FormatNumber(reflection.GetRepeatedDouble(message, field, i));
     }
@@ -148,6 +163,8 @@ std::string FormatConfigValue(const Message& message, const FieldDescriptor* fie
       return FormatNumber(reflection.GetDouble(message, field));
     case FieldDescriptor::CPPTYPE_BOOL:
       return reflection.GetBool(message, field) ? "true" : "false";
+    case FieldDescriptor::CPPTYPE_MESSAGE:
+      return FormatMapping(reflection.GetMessage(message, field));
     default:
       YAML::Emitter emitter;
       emitter << reflection.GetString(message, field);

@@ -15,7 +15,7 @@ namespace sluice {
 absl::Status ParseConfigValue(const std::string& text, const std::filesystem::path& folder,
                               const google::protobuf::FieldDescriptor* field, google::protobuf::Message* message);
 
-// The field's value, a scalar or a list, as YAML.
+// The field's value, a scalar, a list or a mapping, as YAML on one line.
 std::string FormatConfigValue(const google::protobuf::Message& message, const google::protobuf::FieldDescriptor* field);
 
 }  // namespace sluice

@@ -34,6 +34,7 @@ requirements:
       then:
         - libabseil 20260526.0.*
         - libcurl 8.23.*
+        - libduckdb-devel 0.10.3.*
         - libgrpc 1.83.1.*
         - libhwy 1.4.*
         - libprotobuf 7.35.1.*
@@ -42,10 +43,13 @@ requirements:
         - pcre2 10.47.*
         - ucx 1.22.*
         - yaml-cpp 0.8.*
+        - zlib 1.3.*
+        - zstd 1.5.*
   run:
     - __glibc >=2.28
     - if: form == "bare"
       then:
+        - libduckdb 0.10.3.*
         - libstdcxx >=15
         # LibTorch keeps its binary interface only within a release.
         - libtorch 2.14.1.* cpu_mkl*
