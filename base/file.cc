@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <system_error>
@@ -13,7 +14,6 @@
 #include "absl/strings/cord.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
-#include <algorithm>
 
 namespace sluice {
 namespace {

@@ -14,8 +14,8 @@ namespace {
 constexpr size_t kMaxDepth = 64;
 constexpr int64_t kMaxValues = 1'000'000;
 
-// Builds a value from the parser's events. The library's own builder searches an object for each key that it adds, which
-// takes quadratic time.
+// Builds a value from the parser's events. The library's own builder searches an object for each key that it adds,
+// which takes quadratic time.
 class Builder final : public nlohmann::json_sax<OrderedJson> {
  public:
   explicit Builder(bool packs_integers) : packs_integers_(packs_integers) {}
@@ -38,7 +38,8 @@ class Builder final : public nlohmann::json_sax<OrderedJson> {
 
   bool end_array() override {
     Level level = Close();
-    return Add(level.packed.empty() ? OrderedJson(std::move(level.values)) : OrderedJson::binary(std::move(level.packed)));
+    return Add(level.packed.empty() ? OrderedJson(std::move(level.values))
+                                    : OrderedJson::binary(std::move(level.packed)));
   }
 
   bool end_object() override {
@@ -105,7 +106,8 @@ class Builder final : public nlohmann::json_sax<OrderedJson> {
     values_ += 1 + std::ssize(level.packed) / 4;
     if (values_ > kMaxValues) return Refuse("holds more than the limit of a million values");
     if (std::exchange(level.packs, false) && !level.packed.empty())
-      level.values = OrderedJson(IntegersOf(OrderedJson::binary(std::exchange(level.packed, {}))).value_or(std::vector<int32_t>()));
+      level.values = OrderedJson(
+          IntegersOf(OrderedJson::binary(std::exchange(level.packed, {}))).value_or(std::vector<int32_t>()));
     level.values.push_back(std::move(value));
     return true;
   }
@@ -133,7 +135,9 @@ std::optional<std::vector<int32_t>> IntegersOf(const OrderedJson& list) {
   }
   if (!list.is_array()) return std::nullopt;
   for (const OrderedJson& item : list) {
-    const double number = item.is_boolean() ? static_cast<double>(item.get<bool>()) : item.is_number() ? item.get<double>() : NAN;
+    const double number = item.is_boolean()  ? static_cast<double>(item.get<bool>())
+                          : item.is_number() ? item.get<double>()
+                                             : NAN;
     if (number != std::floor(number) || std::abs(number) > INT32_MAX) return std::nullopt;
     numbers.push_back(static_cast<int32_t>(number));
   }

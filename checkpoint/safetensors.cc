@@ -73,6 +73,15 @@ absl::StatusOr<std::map<std::string, SafetensorsFile::Entry>> ParseFile(std::str
     if (name == "__metadata__") continue;
     SLUICE_ASSIGN_OR_RETURN(entries[name], ParseEntry(name, json, bytes.substr(header_size)));
   }
+  std::vector<const SafetensorsFile::Entry*> in_order;
+  for (const auto& [name, entry] : entries) {
+    if (!entry.bytes.empty()) in_order.push_back(&entry);
+  }
+  std::ranges::sort(in_order, {}, [](const auto* entry) { return entry->bytes.data(); });
+  const auto overlap = std::ranges::adjacent_find(
+      in_order, [](const auto* a, const auto* b) { return a->bytes.data() + a->bytes.size() > b->bytes.data(); });
+  if (overlap != in_order.end())
+    return BadInput("damaged: the tensors ", overlap[0]->info.name, " and ", overlap[1]->info.name, " overlap");
   return entries;
 }
 

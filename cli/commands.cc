@@ -122,10 +122,11 @@ void AddStatus(CLI::App& app, Arguments& arguments) {
 }
 
 void AddExport(CLI::App& app, ExportFlags& flags) {
-  CLI::App& command = *app.add_subcommand("export", "Turn a checkpoint into a Hugging Face folder");
+  CLI::App& command = *app.add_subcommand("export", "Turn a checkpoint or a LoRA adapter into a Hugging Face folder");
   command
-      .add_option("checkpoint", flags.source,
-                  "A checkpoint's folder, or a job's YAML file or output folder to take its newest checkpoint")
+      .add_option(
+          "checkpoint", flags.source,
+          "A checkpoint's or an adapter's folder, or a job's YAML file or output folder to take its newest checkpoint")
       ->required();
   command
       .add_option("destination,-o,--output", flags.destination, "The new folder to write the model to (-o is optional)")
@@ -136,8 +137,10 @@ void AddExport(CLI::App& app, ExportFlags& flags) {
       ->check(CLI::IsMember({"source", "fp32", "bf16", "fp16"}));
   command
       .add_option("--lora", flags.lora,
-                  "For a LoRA job, export the adapter alone or merged into the model (default: the job's lora.export)")
+                  "For a LoRA job, export the adapter alone or merged into the model (default: the job's lora.export, "
+                  "and merged for an adapter's folder)")
       ->check(CLI::IsMember({"adapter", "merged"}));
+  command.add_option("--base", flags.base, "The adapter's base model (default: the one that the adapter names)");
 }
 
 void AddGenerate(CLI::App& app, GenerateFlags& flags) {

@@ -8,6 +8,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "sluice/base/text.h"
 #include "sluice/rpc/agree.h"
 #include "sluice/trainer/stopped.h"
 
@@ -31,7 +32,7 @@ int Conclude(const absl::Status& status) {
   int fd = -1;
   const std::string report = PackResult(status);
   if (pipe == nullptr || !absl::SimpleAtoi(pipe, &fd) || write(fd, report.data(), report.size()) < 0) {
-    std::cerr << absl::StrCat("sluice: ", status.message(), "\n");
+    std::cerr << absl::StrCat("sluice: ", Printable(status.message()), "\n");
   }
   if (IsStopped(status)) return kExitStopped;
   return absl::IsInvalidArgument(status) ? kExitBadInput : EXIT_FAILURE;

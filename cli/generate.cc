@@ -24,8 +24,7 @@
 #include "sluice/runtime/cores.h"
 #include "sluice/runtime/device.h"
 #include "sluice/runtime/exceptions.h"
-#include "sluice/text/chat_tokenizer.h"
-#include "sluice/text/unicode.h"
+#include "sluice/text/chat/chat_tokenizer.h"
 #include "sluice/trainer/output_folder.h"
 #include "sluice/trainer/settings.h"
 
@@ -55,15 +54,12 @@ absl::Status FollowJob(GenerateFlags& flags) {
 
 absl::StatusOr<std::vector<int32_t>> Opening(const GenerateFlags& flags, const ChatTokenizer& chat_tokenizer,
                                              bool chats) {
-  if (ValidUtf8Length(flags.prompt) < flags.prompt.size() || ValidUtf8Length(flags.system) < flags.system.size())
-    return BadInput("the prompt is not valid UTF-8");
   if (!chats && !flags.system.empty()) return BadInput("--system needs a model with a chat template, and no --raw");
-  OrderedJson messages;
-  if (!flags.system.empty()) messages.push_back({{"role", "system"}, {"content", flags.system}});
-  messages.push_back({{"role", "user"}, {"content", flags.prompt}});
-  SLUICE_ASSIGN_OR_RETURN(Tokenizer::Encoding encoding,
-                          chats ? chat_tokenizer.EncodeChat(messages, nullptr, /*add_generation_prompt=*/true)
-                                : chat_tokenizer.EncodeText(flags.prompt));
+  Chat chat;
+  if (!flags.system.empty()) chat.messages.push_back({{"role", "system"}, {"content", flags.system}});
+  chat.messages.push_back({{"role", "user"}, {"content", flags.prompt}});
+  if (chats) return chat_tokenizer.EncodePrompt(std::move(chat), /*add_generation_prompt=*/true);
+  SLUICE_ASSIGN_OR_RETURN(Tokenizer::Encoding encoding, chat_tokenizer.EncodeText(flags.prompt));
   if (const std::optional<int32_t> end = chat_tokenizer.eos_token_id(); encoding.ids.empty() && end)
     encoding.ids = {*end};
   if (encoding.ids.empty()) return BadInput("the prompt is empty");
@@ -104,16 +100,6 @@ absl::Status StartWorkers(const GenerateFlags& flags, int ranks) {
   });
 }
 
-// Loads a weight with the adapter merged into it. The sum is taken in fp32, whatever the weight is stored in.
-absl::Status LoadMerged(const HfFolder& folder, const std::optional<Adapter>& adapter, const ParameterInfo& info,
-                        const at::Tensor& destination) {
-  const at::Tensor weight = adapter ? destination.to(at::kFloat) : destination;
-  SLUICE_RETURN_IF_ERROR(folder.weights()->CopyTo(info.name, weight));
-  if (adapter) adapter->MergeInto(info.name, weight);
-  if (!weight.is_same(destination)) destination.copy_(weight);
-  return absl::OkStatus();
-}
-
 absl::Status Sample(const GenerateFlags& flags, const HfFolder& folder, const std::optional<Adapter>& adapter,
                     const ChatTokenizer& chat_tokenizer) {
   const bool chats = chat_tokenizer.has_chat_template() && !flags.raw;
@@ -130,7 +116,7 @@ absl::Status Sample(const GenerateFlags& flags, const HfFolder& folder, const st
   const proto::ParallelConfig& parallel = config.values.parallel();
   const absl::StatusOr<at::DeviceType> device = ChooseDeviceType(train.device());
   if (!device.ok()) return BadInput("--device ", device.status().message());
-  Model frozen = model.make(1, std::nullopt);
+  Model frozen = model.make(1, adapter ? std::optional(adapter->lora()) : std::nullopt);
   for (LayerSpec& layer : frozen.layers) layer.frozen = true;
   const int ranks = parallel.has_pipeline() ? parallel.pipeline() : std::max(1, parallel.split_size());
   const LayoutOptions layout{.schedule = "1f1b", .split = {parallel.split().begin(), parallel.split().end()}};
@@ -141,9 +127,12 @@ absl::Status Sample(const GenerateFlags& flags, const HfFolder& folder, const st
   SLUICE_ASSIGN_OR_RETURN(const auto session, JoinJob({.launch = launch, .folder = flags.folder}));
   SLUICE_RETURN_IF_ERROR(
       TakeCores(*session, *device, train.has_threads() ? std::optional(train.threads()) : std::nullopt));
+  const auto load = [&](const ParameterInfo& info, const at::Tensor& destination) {
+    return adapter ? adapter->CopyTo(info.name, destination) : folder.weights()->CopyTo(info.name, destination);
+  };
   const PipelineOptions options{.layout = layout,
                                 .microbatches = 1,
-                                .load = std::bind_front(LoadMerged, std::cref(folder), std::cref(adapter)),
+                                .load = load,
                                 .device = DeviceOfRank(*device, session->local_rank()),
                                 .precision = PrecisionNamed(ResolvePrecision(train.precision(), *device))};
   SLUICE_ASSIGN_OR_RETURN(const auto pipeline, Pipeline::Create(*session, frozen, options));
@@ -151,7 +140,7 @@ absl::Status Sample(const GenerateFlags& flags, const HfFolder& folder, const st
   std::ostream& out = session->rank() == 0 ? std::cout : nowhere;
   const at::Generator generator = at::detail::createCPUGenerator(flags.seed);
   std::set<int32_t> ends = folder.EosTokenIds();
-  for (const int32_t id : chats ? chat_tokenizer.EndsOfTurn() : std::vector<int32_t>()) ends.insert(id);
+  if (const std::optional<int32_t> end = chats ? chat_tokenizer.EndOfTurn() : std::nullopt) ends.insert(*end);
   if (!chats) out << flags.prompt;
   for (int64_t count = 0; count < std::min(room, flags.max_tokens); ++count) {
     SLUICE_ASSIGN_OR_RETURN(const int32_t next,
@@ -180,15 +169,15 @@ absl::Status Generate(GenerateFlags flags) {
   if (exists(fs::path(flags.model) / Lora::kConfigFile, ignored)) {
     SLUICE_ASSIGN_OR_RETURN(adapter, Adapter::Open(flags.model));
   }
-  const std::string name = adapter ? adapter->lora().base : flags.model;
   SLUICE_ASSIGN_OR_RETURN(
       const HfFolder folder,
-      HfFolder::Open(IsHubName(name, ".") ? fs::path(name) : absolute(fs::path(name), ignored), {}));
-  if (adapter) SLUICE_RETURN_IF_ERROR(adapter->Check(folder.model()));
-  const bool own_tokenizer = adapter && exists(fs::path(flags.model) / "tokenizer.json", ignored);
+      adapter
+          ? adapter->base()
+          : HfFolder::Open(
+                IsHubName(flags.model, ".") ? fs::path(flags.model) : absolute(fs::path(flags.model), ignored), {}));
   SLUICE_ASSIGN_OR_RETURN(const ChatTokenizer chat_tokenizer,
                           ChatTokenizer::Open(flags.tokenizer == "bytes" ? fs::path()
-                                              : own_tokenizer            ? fs::path(flags.model)
+                                              : adapter                  ? adapter->TokenizerFolder()
                                                                          : folder.path()));
   return CatchExceptions([&] { return Sample(flags, folder, adapter, chat_tokenizer); });
 }

@@ -7,8 +7,8 @@
 #include "sluice/base/json.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
-#include "sluice/data/example.h"
-#include "sluice/text/chat_tokenizer.h"
+#include "sluice/data/examples/example.h"
+#include "sluice/text/chat/chat_tokenizer.h"
 #include "sluice/trainer/job_task.h"
 #include "sluice/trainer/settings.h"
 
@@ -43,12 +43,15 @@ std::string Marked(const Example& example, const Tokenizer& tokenizer) {
 absl::Status Tokenize(LoadedConfig config, std::optional<int64_t> shown, bool as_ids) {
   SLUICE_RETURN_IF_ERROR(CheckSettings(config));
   // The weights play no part, so they need not be downloaded.
-  config.values.mutable_model()->set_init("random");
-  config.values.clear_lora();
+  // An existing adapter may have its own tokenizer, and is always checked against its base model.
+  if (!config.values.lora().has_path()) {
+    config.values.mutable_model()->set_init("random");
+    config.values.clear_lora();
+  }
   SLUICE_ASSIGN_OR_RETURN(const JobTask task, JobTask::Open(config, /*needs_data=*/true));
   if (!task.takes_tokens())
     return config.Refuse("model.name", "names a model that has its own data, and takes no tokens");
-  for (const std::string& warning : task.warnings) std::cerr << "sluice: warning: " << warning << "\n";
+  for (const std::string& warning : task.warnings) Warn(warning);
   if (shown.value_or(1) > task.samples)
     return BadInput("--show is ", shown.value_or(1), ", but the data has ", Count(task.samples, "sample"));
   if (as_ids) {
@@ -58,15 +61,20 @@ absl::Status Tokenize(LoadedConfig config, std::optional<int64_t> shown, bool as
     }
     return absl::OkStatus();
   }
-  std::cout << config.values.data().path() << ": " << Count(task.samples, "sample") << " of "
-            << (task.has_examples ? "up to " : "") << Count(task.sequence_length, "token") << "\n";
+  const proto::DataConfig& data = config.values.data();
+  std::cout << (data.has_path() ? Printable(data.path()) : "data.mix") << ": " << Count(task.samples, "sample")
+            << " of " << (task.data.has_examples ? "up to " : "") << Count(task.sequence_length, "token") << "\n";
+  for (int i = 0; const MixShare& source : task.data.mix)
+    std::cout << "  " << Printable(data.mix(i++).path()) << ": " << Count(source.samples, "sample") << ", weight "
+              << source.weight << "\n";
+  if (task.data.held_out.samples > 0) std::cout << "Held out: " << Count(task.data.held_out.samples, "sample") << "\n";
   if (!shown) return absl::OkStatus();
   SLUICE_ASSIGN_OR_RETURN(
       const ChatTokenizer chat_tokenizer,
       ChatTokenizer::Open(config.values.data().tokenizer() == "bytes" ? "" : task.tokenizer_folder));
   SLUICE_ASSIGN_OR_RETURN(const Example example, ExampleOf(task, *shown - 1));
   std::cout << "Sample " << *shown << ", with what is trained on between « and »:\n\n"
-            << Marked(example, chat_tokenizer.tokenizer()) << "\n";
+            << Printable(Marked(example, chat_tokenizer.tokenizer())) << "\n";
   return absl::OkStatus();
 }
 

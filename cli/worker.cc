@@ -57,8 +57,8 @@ class ExitOnFailure {
   std::jthread thread_;
 };
 
-// Turns SIGTERM and Ctrl-C into a stop request to the session. Before this rank has joined a session nothing can be
-// lost, so the signals end the process.
+// Turns SIGTERM, SIGHUP and Ctrl-C into a stop request to the session. Before this rank has joined a session nothing
+// can be lost, so the signals end the process.
 class StopOnSignal {
  public:
   // Under `sluice run`, the terminal also sends Ctrl-C to the supervisor, which relays it to the workers.

@@ -146,7 +146,8 @@ absl::StatusOr<YAML::Node> ParseOverride(const std::string& text) {
   const std::string value = text.substr(equals + 1);
   YAML::Node node(value);
   try {
-    if (value.starts_with('[') || (value.starts_with('{') && value.ends_with('}')) || value == "null") node.reset(YAML::Load(value));
+    if (value.starts_with('[') || (value.starts_with('{') && value.ends_with('}')) || value == "null")
+      node.reset(YAML::Load(value));
   } catch (const YAML::Exception& error) {
     return BadInput("command line: ", text, ": not valid YAML: ", error.msg);
   }

@@ -5,11 +5,10 @@
 #include <algorithm>
 #include <array>
 #include <system_error>
+#include <utility>
 
-#include "absl/strings/match.h"
-#include "sluice/base/file.h"
 #include "sluice/base/status.h"
-#include "sluice/text/text_file.h"
+#include "sluice/data/splits.h"
 
 namespace sluice {
 namespace {
@@ -49,21 +48,33 @@ absl::StatusOr<std::vector<std::filesystem::path>> ListFiles(const std::filesyst
   return files;
 }
 
+absl::StatusOr<std::vector<std::filesystem::path>> ListSplit(const std::filesystem::path& path, Split split) {
+  std::error_code ignored;
+  const bool is_folder = is_directory(path, ignored);
+  if (!is_folder && split == Split::kValidation) return std::vector<std::filesystem::path>();
+  SLUICE_ASSIGN_OR_RETURN(std::vector<std::filesystem::path> files, ListFiles(path));
+  if (!is_folder || split == Split::kAll) return files;
+  absl::StatusOr<Splits> splits = FindSplits(path, std::move(files));
+  SLUICE_RETURN_IF_ERROR(WithContext(splits.status(), path.string()));
+  if (split == Split::kValidation || (split == Split::kHeldOut && !splits->validation.empty()))
+    return std::move(splits->validation);
+  if (split == Split::kHeldOut && !splits->test.empty()) return std::move(splits->test);
+  if (splits->train.empty()) return BadInput(path.string(), ": the folder holds no file of a training split");
+  return std::move(splits->train);
+}
+
 std::string KindOf(const DataFile& file) {
-  return std::array{"text", "JSONL", "tokens"}[static_cast<int>(file.format->kind)];
+  return std::array{"text", "examples", "tokens"}[static_cast<int>(file.format->kind)];
 }
 
 }  // namespace
 
-absl::StatusOr<std::vector<DataFile>> FindDataFiles(const std::filesystem::path& path, const std::string& format) {
-  SLUICE_ASSIGN_OR_RETURN(const std::vector<std::filesystem::path> paths, ListFiles(path));
+absl::StatusOr<std::vector<DataFile>> FindDataFiles(const std::filesystem::path& path, const std::string& format,
+                                                    Split split) {
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<std::filesystem::path> paths, ListSplit(path, split));
   std::vector<DataFile> files;
   for (const std::filesystem::path& each : paths) {
-    SLUICE_ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(each));
-    const std::string_view start = file.bytes().substr(0, 65536);
-    const absl::StatusOr<const DataFormat*> found = FindDataFormat(format, each, start);
-    SLUICE_RETURN_IF_ERROR(WithContext(found.status(), each.string()));
-    files.push_back({each, *found, IsUtf16(start) || start.starts_with("\uFEFF") || absl::StrContains(start, "\r\n")});
+    SLUICE_ASSIGN_OR_RETURN(files.emplace_back(), DataFile::Open(each, format));
     if (KindOf(files[0]) == KindOf(files.back())) continue;
     const auto [first, second] = std::minmax({KindOf(files[0]), KindOf(files.back())});
     return BadInput(files[0].path.string(), " and ", each.string(), " mix ", first, " with ", second,

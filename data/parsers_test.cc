@@ -1,13 +1,13 @@
-// Fuzzes the parsers of text/, and tests corner cases of Jinja. tests/tokenizer_test.py compares the parsers with the
-// libraries that they reimplement.
+// Fuzzes the parsers of text/, and tests the budget of a template. tests/tokenizer_test.py and tests/jinja_test.py
+// compare the parsers with the libraries that they reimplement.
 
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "sluice/base/fuzzing.h"
-#include "sluice/data/example.h"
-#include "sluice/text/jinja.h"
+#include "sluice/data/examples/example.h"
+#include "sluice/text/jinja/template.h"
 #include "sluice/text/text_file.h"
 #include "sluice/text/tokenizer.h"
 #include "sluice/text/unicode.h"
@@ -16,30 +16,36 @@ namespace sluice {
 namespace {
 
 absl::StatusOr<std::string> Render(const std::string& source) {
-  SLUICE_ASSIGN_OR_RETURN(const jinja::Template render, jinja::Compile(source));
-  return render(OrderedJson::parse(R"({"m": [{"a": " é "}, {"a": "y", "b": 2}]})"));
+  SLUICE_ASSIGN_OR_RETURN(const jinja::Template compiled, jinja::Template::Compile(source));
+  const jinja::Value variables = jinja::FromJson(OrderedJson::parse(R"({"m": [{"a": " é "}, {"a": "y", "b": 2}]})"));
+  SLUICE_ASSIGN_OR_RETURN(const jinja::Text text, compiled.Render(*variables.dict(), 0, absl::Now()));
+  return text.bytes();
 }
 
-TEST(JinjaTest, FollowsPython) {
-  for (const auto& [source, expected] : std::vector<std::pair<std::string, std::string>>{
-           {"  {% if m %}\n  a\n  {%+ endif +%}\nb {#- c -#} c\n", "  a\n  \nbc"},
-           {"{% set x = 1 %}{% for i in m %}{% set x = x + 1 %}{{ x }}{% endfor %}{{ x }}", "221"},
-           {"{{ -7 // 2 }} {{ -7 % 2 }} {{ 1 + 2 * 3 ~ '' if false else 'no' }} {{ 0 or '' or 'x' }} {{ 2 and 3 }}",
-            "-4 1 no x 3"},
-           {"{{ m[0].a | trim | length }}{{ m[0].a[::-1][1:] }}{{ m[-1]['b'] }}{{ m[0].b }}{{ m[5] is defined }}",
-            "1é 2False"},
-           {"{% for k, v in m[1].items() if v is string %}{{ k }}{{ loop.length }}{% endfor %}{{ {'k': [none]}|tojson "
-            "}}",
-            R"(a1{"k": [null]})"},
+TEST(JinjaTest, StaysWithinItsBudget) {
+  const auto repeat = [](const std::string& start, const std::string& step) {
+    return "{% set n = namespace(x=" + start + ") %}{% for i in range(999) %}{% set n.x = " + step + " %}{% endfor %}";
+  };
+  for (const auto& [source, cause] : std::vector<std::pair<std::string, std::string>>{
+           {"{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}", "more steps"},
+           {"{{ '' * 99999999999 }}", "more steps"},
+           {"{{ 'x' * 99999999999 }}", "than a template may"},
+           {repeat("'x'", "n.x ~ n.x"), "more memory"},
+           {repeat("[1]", "n.x + n.x"), "more memory"},
+           {repeat("'x'", "n.x | replace('x', n.x ~ 'x')"), "more memory"},
+           {repeat("[]", "[n.x]"), "nested too deeply"},
+           {repeat("[]", "([n.x, n.x] if i < 90 else n.x | tojson)"), "than a template may"},
+           {"{% macro f(x) %}{{ f(x) }}{% endmacro %}{{ f(1) }}", "too deeply"},
+           {"{{ " + std::string(5000, '(') + " }}", "nested too deeply"},
+           {"{{ 'a' + m[0].b }}", "string + undefined"},
        }) {
-    EXPECT_EQ(Render(source).value_or("failed"), expected) << source;
+    EXPECT_THAT(RefusalOf(Render(source)), testing::HasSubstr(cause)) << source.substr(0, 200);
   }
-  EXPECT_THAT(RefusalOf(Render("{{ " + std::string(5000, '(') + " }}")), testing::HasSubstr("nested too deeply"));
-  EXPECT_THAT(RefusalOf(Render("{{ 'a' + m[0].b }}")), testing::HasSubstr("string + undefined"));
 }
 
 TEST(FuzzTest, Templates) {
   Fuzz(
+      "{% macro f(a, b=2) %}{{ '%s' % a }}{{ '{}'.format(b) }}{% endmacro %}{% set t | upper %}{{ f(1.5) }}{% endset %}"
       "{% set n = namespace(i=0) %}{%- for x in m[1:] + [{'a': 'z'}] %}{% if not x.b is none and 7 % 2 > 0 %}"
       "{{ x['a'].split('y')[-1]|trim ~ range(3)|join(',') }}{% set n.i = n.i - 1 %}{% else %}{# c #}{% endif %}{% "
       "endfor %}",
@@ -56,7 +62,12 @@ TEST(FuzzTest, Tokenizers) {
       [](const std::string& json) {
         SLUICE_ASSIGN_OR_RETURN(const auto tokenizer, Tokenizer::Parse(json));
         tokenizer->Decode(3);
-        return tokenizer->Encode("abab <s> é a", std::vector<size_t>{1, 6}, false).status();
+        return tokenizer
+            ->Encode("abab <s> é a",
+                     std::vector<Tokenizer::Mark>{{1, Tokenizer::Mark::Rule::kEndedBefore},
+                                                  {6, Tokenizer::Mark::Rule::kStartedBefore}},
+                     false)
+            .status();
       });
 }
 
@@ -65,11 +76,15 @@ TEST(FuzzTest, LinesAndTheirFiles) {
       "chat.jinja", "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}");
   ASSERT_OK_AND_ASSIGN(const ChatTokenizer chat_tokenizer, ChatTokenizer::Open("", chat));
   const auto parse = [&](std::string_view line, int64_t = 0) {
-    return Example::Parse(line, [&] { return &chat_tokenizer; }).status();
+    return ExampleReader({}, [&] { return &chat_tokenizer; }).Read({.json = std::string(line)}).status();
   };
   Fuzz(R"({"input_ids": [1, 2, 0], "labels": [-100, 2, 0], "attention_mask": [1, 1, 0]})", parse);
   Fuzz(R"({"prompt": [{"role": "user", "content": "1"}], "completion": [{"role": "assistant", "content": "2"}]})",
        parse);
+  Fuzz(
+      R"({"system": "s", "tools": "[{}]", "chat_template_kwargs": {"a": 1}, "conversations": [{"from": "human", "value": [{"type": "text", "text": "1"}]},
+       {"from": "function_call", "value": "{\"name\": \"f\"}", "weight": 0}, {"role": "tool", "content": [1]}, {"role": "gpt", "content": null}]})",
+      parse);
   std::string wide;
   for (const char c : std::string_view("{\"text\": \"1\"}\r\n")) wide += {c, '\0'};
   Fuzz("\xFF\xFE" + wide,

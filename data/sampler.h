@@ -8,6 +8,15 @@
 
 namespace sluice {
 
+// Returns where a shuffle of 0 to size - 1, which `key` fixes, puts `index`.
+int64_t Permute(int64_t index, int64_t size, uint64_t key);
+
+// One source of a mix, whose samples are numbered after those of the sources before it.
+struct MixShare {
+  int64_t samples;
+  double weight;
+};
+
 // The order is a pure function of the fields, so it is the same on every rank and needs no memory per sample.
 struct Sampler {
   // Returns the indices of the samples of `step`, which counts from 0. A batch at the end of an epoch continues into
@@ -25,6 +34,9 @@ struct Sampler {
   // The step and the Position() at which a resumed job continues. Its earlier steps may have had another batch size.
   int64_t first_step = 0;
   int64_t first_position = 0;
+  // If this is not empty, the sources take evenly spaced turns in proportion to their weights, and each goes through
+  // its own samples in epochs of its own.
+  std::vector<MixShare> mix;
 };
 
 }  // namespace sluice

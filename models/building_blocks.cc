@@ -20,6 +20,12 @@ NormWeights ParameterFactory::DeclareNorm(const std::string& name, int64_t size,
   return {&weight, biased ? &Declare({name + ".bias", {size}}) : nullptr, epsilon};
 }
 
+Initializer LoraInitializer(int64_t in) {
+  return [bound = 1 / std::sqrt(in)](at::Tensor& tensor, const at::Generator& generator) {
+    tensor.uniform_(-bound, bound, generator);
+  };
+}
+
 Projection::Projection(const ParameterFactory& factory, const Spec& spec)
     : column_parallel_(spec.column_parallel), base_{.layout = spec.layout} {
   const bool in_out = spec.layout == WeightLayout::kInOut;
@@ -45,14 +51,10 @@ Projection::Projection(const ParameterFactory& factory, const Spec& spec)
     const Parameter*& lora_b = lora_b_.emplace_back();
     if (!factory.lora) continue;
     const Lora& lora = *factory.lora;
-    const auto matches = [&](const std::string& target) { return Lora::Matches(target, output.name); };
-    if (!lora.targets.empty() && std::ranges::none_of(lora.targets, matches)) continue;
-    const auto uniform = [bound = 1 / std::sqrt(spec.in)](at::Tensor& tensor, const at::Generator& generator) {
-      tensor.uniform_(-bound, bound, generator);
-    };
+    if (!lora.targets.empty() && !Lora::MatchesAny(lora.targets, output.name)) continue;
     lora_a_.weights.push_back(&factory.builder.Declare({.name = output.name + Lora::kA,
                                                         .shape = {lora.rank, spec.in},
-                                                        .initializer = uniform,
+                                                        .initializer = LoraInitializer(spec.in),
                                                         .partition = cut(!column_parallel_, 1),
                                                         .compact = true,
                                                         .stack = stack(Lora::kA)}));

@@ -31,6 +31,9 @@ struct ParameterFactory {
   const std::optional<Lora>& lora;
 };
 
+// Initialises the A matrix of a linear layer with `in` inputs, as PEFT does.
+Initializer LoraInitializer(int64_t in);
+
 // Linear layers that share one input, such as Q, K and V, fused into one matmul, with their LoRA adapters. The result
 // is their outputs concatenated along the last dimension. Under tensor parallelism, a layer's first projection is
 // column-parallel (sharded by output) and its last is row-parallel (sharded by input).

@@ -10,8 +10,9 @@
 #include "absl/strings/str_cat.h"
 #include "sluice/base/status.h"
 #include "sluice/models/building_blocks.h"
+#include "sluice/models/token_tables.h"
+#include "sluice/nn/ops.h"
 #include "sluice/nn/ops/activation.h"
-#include "sluice/nn/tensor_parallel.h"
 
 namespace sluice {
 namespace {
@@ -50,12 +51,12 @@ ParameterSpec TokenTable(const Gpt2Config& config, std::string name = "transform
 
 Layer BuildEmbedding(const BuildConfig& config, LayerBuilder& builder) {
   const ParameterFactory factory{builder, config.lora};
-  const Parameter& tokens = factory.Declare(TokenTable(config));
+  const TokenEmbedding tokens(factory, TokenTable(config));
   const Parameter& positions = factory.Declare({.name = "transformer.wpe.weight",
                                                 .shape = {config.max_positions, config.hidden_size},
                                                 .initializer = Normal(config.initializer_range),
                                                 .compact = true});
-  return [config, &tokens, &positions](const Value& input, LayerContext& context) -> Value {
+  return [config, tokens, &positions](const Value& input, LayerContext& context) -> Value {
     const at::Tensor& ids = input.toTensor();
     const TokenPositions places(context, ids, config.max_positions);
     TORCH_CHECK(places.end <= config.max_positions, "a sequence of ", places.end, " tokens is longer than the model's ",
@@ -63,8 +64,7 @@ Layer BuildEmbedding(const BuildConfig& config, LayerBuilder& builder) {
     if (context.decoding != nullptr) context.decoding->position += ids.size(1);
     const at::Tensor indices = places.positions.defined() ? places.positions.view(ids.sizes())
                                                           : at::arange(places.first, places.end, ids.options());
-    const at::Tensor words = VocabularyParallelEmbedding(context, ids, tokens).to(context.residual_precision);
-    return Dropout(context, words.add(Embedding(context, indices, positions)), config.embedding_dropout);
+    return Dropout(context, tokens(context, ids).add(Embedding(context, indices, positions)), config.embedding_dropout);
   };
 }
 
@@ -116,10 +116,9 @@ Layer BuildMlp(const BuildConfig& config, int block, LayerBuilder& builder) {
 Layer BuildHead(const BuildConfig& config, LayerBuilder& builder) {
   const ParameterFactory factory{builder, config.lora};
   const NormWeights norm = DeclareLayerNorm(factory, config, "transformer.ln_f");
-  const Parameter& table =
-      factory.Declare(config.tie_word_embeddings ? TokenTable(config) : TokenTable(config, "lm_head.weight"));
-  return [norm, &table](const Value& input, LayerContext& context) -> Value {
-    return TargetLogProbabilities(context, EnterResidual(context, input, norm).normalised, table);
+  const LmHead head(factory, config.tie_word_embeddings ? TokenTable(config) : TokenTable(config, "lm_head.weight"));
+  return [norm, head](const Value& input, LayerContext& context) -> Value {
+    return head(context, EnterResidual(context, input, norm).normalised);
   };
 }
 

@@ -4,7 +4,6 @@
 #include "absl/strings/str_join.h"
 #include "sluice/base/status.h"
 #include "sluice/models/side_inputs.h"
-#include "sluice/nn/ops/lm_head.h"
 #include "sluice/nn/tensor_parallel.h"
 
 namespace sluice {
@@ -22,10 +21,14 @@ bool IsTokenMatrix(const Value& value) {
 
 // Like LmHeadLosses(), for an LM head whose vocabulary is sharded over the tensor-parallel group.
 at::Tensor ShardedLosses(LayerContext& context, const at::Tensor& input, const Parameter& table,
-                         const at::Tensor& targets, const at::Tensor& host_targets) {
+                         const std::optional<HeadAdapter>& adapter, const at::Tensor& targets,
+                         const at::Tensor& host_targets) {
   const int64_t vocabulary_size = table.spec.shape[0];
   const ScoredTokens scored(targets, host_targets, kIgnoredTarget, vocabulary_size);
-  const at::Tensor logits = ColumnParallelLinear(context, scored.Gather(input.flatten(0, -2)), table, nullptr);
+  at::Tensor logits = ColumnParallelLinear(context, scored.Gather(input.flatten(0, -2)), table, nullptr);
+  if (adapter)
+    logits =
+        logits.add(ColumnParallelLinear(context, scored.Gather(adapter->hidden.flatten(0, -2)), *adapter->up, nullptr));
   const at::Tensor losses = VocabularyParallelCrossEntropy(
       context, logits.to(table.spec.dtype), scored.Gather(targets.flatten()), vocabulary_size, kIgnoredTarget);
   return scored.Scatter(scored.count() == targets.numel() ? losses : at::constant_pad_nd(losses, {0, 1}))
@@ -34,10 +37,12 @@ at::Tensor ShardedLosses(LayerContext& context, const at::Tensor& input, const P
 
 }  // namespace
 
-at::Tensor TargetLogProbabilities(LayerContext& context, const at::Tensor& input, const Parameter& table) {
+at::Tensor TargetLogProbabilities(LayerContext& context, const at::Tensor& input, const Parameter& table,
+                                  const std::optional<HeadAdapter>& adapter) {
   if (context.decoding != nullptr) {
     TORCH_CHECK(context.tensor_group == nullptr, "generation does not support tensor parallelism");
-    return Linear(context, input.select(1, -1), table, nullptr);
+    const at::Tensor logits = Linear(context, input.select(1, -1), table, nullptr);
+    return adapter ? logits.add(Linear(context, adapter->hidden.select(1, -1), *adapter->up, nullptr)) : logits;
   }
   TORCH_CHECK(context.target != nullptr && !context.target->isNone(), "the head needs targets");
   const auto [tokens, weights] = Unpack(*context.target);
@@ -45,12 +50,13 @@ at::Tensor TargetLogProbabilities(LayerContext& context, const at::Tensor& input
   const at::Tensor on_host = context.host_target == nullptr || context.host_target->isNone()
                                  ? at::Tensor()
                                  : Unpack(*context.host_target).first.toTensor();
-  if (context.tensor_group != nullptr) return ShardedLosses(context, input, table, targets, on_host).neg();
+  if (context.tensor_group != nullptr) return ShardedLosses(context, input, table, adapter, targets, on_host).neg();
   return LmHeadLosses(context, input, table, targets,
                       {.ignored = kIgnoredTarget,
                        .host_targets = on_host,
                        .known_gradient = context.ends_stage ? context.loss_gradient : std::nullopt,
-                       .weights = weights.isNone() ? at::Tensor() : weights.toTensor()})
+                       .weights = weights.isNone() ? at::Tensor() : weights.toTensor(),
+                       .adapter = adapter})
       .neg();
 }
 

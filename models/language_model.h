@@ -11,6 +11,7 @@
 #include "sluice/models/flops.h"
 #include "sluice/models/lora.h"
 #include "sluice/nn/layer.h"
+#include "sluice/nn/ops/lm_head.h"
 
 namespace sluice {
 
@@ -42,7 +43,8 @@ inline constexpr int64_t kIgnoredTarget = -100;
 // or zero for kIgnoredTarget. `table` is the head's weight, which tensor parallelism shards by vocabulary row. While
 // decoding, returns the logits of the last position instead. With NextTokenLoss() and no tensor parallelism, the head
 // computes its gradients during the forward pass, so nothing else may then use its output.
-at::Tensor TargetLogProbabilities(LayerContext& context, const at::Tensor& input, const Parameter& table);
+at::Tensor TargetLogProbabilities(LayerContext& context, const at::Tensor& input, const Parameter& table,
+                                  const std::optional<HeadAdapter>& adapter = std::nullopt);
 
 // Returns the weighted sum of the targets' cross-entropies, and the sum of their weights.
 LossTerms NextTokenLoss(const Value& log_probabilities, const Value& target, LayerContext& context);

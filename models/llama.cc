@@ -4,13 +4,12 @@
 #include <functional>
 #include <memory>
 
-#include "ATen/ops/where.h"
 #include "absl/strings/str_cat.h"
 #include "sluice/base/status.h"
 #include "sluice/models/building_blocks.h"
+#include "sluice/models/token_tables.h"
 #include "sluice/nn/ops/activation.h"
 #include "sluice/nn/ops/rope.h"
-#include "sluice/nn/tensor_parallel.h"
 
 namespace sluice {
 namespace {
@@ -40,13 +39,9 @@ ParameterSpec TokenTable(const BuildConfig& config, bool of_head) {
 }
 
 Layer BuildEmbedding(const BuildConfig& config, LayerBuilder& builder) {
-  const Parameter& table = ParameterFactory{builder, config.lora}.Declare(TokenTable(config, /*of_head=*/false));
-  return [&table, padding = config.padding_token](const Value& input, LayerContext& context) -> Value {
-    const at::Tensor rows =
-        VocabularyParallelEmbedding(context, input.toTensor(), table).to(context.residual_precision);
-    if (!padding || !rows.requires_grad()) return rows;
-    return at::where(input.toTensor().eq(*padding).unsqueeze(-1), rows.detach(), rows);
-  };
+  const TokenEmbedding embedding({builder, config.lora}, TokenTable(config, /*of_head=*/false), config.padding_token);
+  return
+      [embedding](const Value& input, LayerContext& context) -> Value { return embedding(context, input.toTensor()); };
 }
 
 Layer BuildAttention(const BuildConfig& config, int block, LayerBuilder& builder) {
@@ -117,9 +112,9 @@ Layer BuildMlp(const BuildConfig& config, int block, LayerBuilder& builder) {
 Layer BuildHead(const BuildConfig& config, LayerBuilder& builder) {
   const ParameterFactory factory{builder, config.lora};
   const NormWeights norm = DeclareRmsNorm(factory, config, "model.norm", config.hidden_size);
-  const Parameter& table = factory.Declare(TokenTable(config, /*of_head=*/!config.tie_word_embeddings));
-  return [norm, &table](const Value& input, LayerContext& context) -> Value {
-    return TargetLogProbabilities(context, EnterResidual(context, input, norm).normalised, table);
+  const LmHead head(factory, TokenTable(config, /*of_head=*/!config.tie_word_embeddings));
+  return [norm, head](const Value& input, LayerContext& context) -> Value {
+    return head(context, EnterResidual(context, input, norm).normalised);
   };
 }
 

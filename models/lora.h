@@ -19,6 +19,12 @@ struct Lora {
   // rank].
   static constexpr char kA[] = ".lora_A.weight";
   static constexpr char kB[] = ".lora_B.weight";
+  // The same for an embedding, whose `in` is the vocabulary.
+  static constexpr char kEmbeddingA[] = ".lora_embedding_A";
+  static constexpr char kEmbeddingB[] = ".lora_embedding_B";
+  // The suffix of the trained copy of a module in `saved`. In the adapter's file, the copy has the original's name.
+  static constexpr char kSaved[] = ".modules_to_save.weight";
+  static constexpr char kHead[] = "lm_head";
   // The prefix of every tensor's name in the adapter's weights file.
   static constexpr char kFilePrefix[] = "base_model.model.";
   static constexpr char kConfigFile[] = "adapter_config.json";
@@ -31,8 +37,11 @@ struct Lora {
   double scale() const { return alpha / static_cast<double>(rank); }
   // Returns whether `target` is the module's whole name, or a suffix of the name that follows a dot.
   static bool Matches(std::string_view target, std::string_view module);
-  // Returns `weight` with the adapter merged in, in fp32: weight + scale() * B * A.
-  at::Tensor Merged(const at::Tensor& weight, const at::Tensor& a, const at::Tensor& b) const;
+  static bool MatchesAny(const std::vector<std::string>& targets, std::string_view module);
+  // Returns the module of an adapter's parameter, or nothing for a parameter of the base model.
+  static std::string_view ModuleOf(std::string_view parameter);
+  // Returns what the A matrix called `name`, `a`, and its `b` add to their module's weight, in fp32.
+  at::Tensor Change(std::string_view name, const at::Tensor& a, const at::Tensor& b) const;
 
   int64_t rank = 8;
   double alpha = 8;
@@ -43,6 +52,8 @@ struct Lora {
   std::string base;
   // Whether the base model's linear weights are [in, out], which PEFT calls `fan_in_fan_out`.
   bool transposed = false;
+  // Which of the embedding and the head are trained in full, as `modules_to_save` in PEFT; see Matches().
+  std::vector<std::string> saved;
 };
 
 }  // namespace sluice

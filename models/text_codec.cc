@@ -5,17 +5,9 @@
 #include "sluice/base/hub_name.h"
 #include "sluice/base/status.h"
 #include "sluice/models/hf/hub.h"
-#include "sluice/text/chat_tokenizer.h"
-#include "sluice/text/unicode.h"
+#include "sluice/text/chat/chat_tokenizer.h"
 
 namespace sluice {
-namespace {
-
-absl::Status CheckUtf8(const std::string& text) {
-  return ValidUtf8Length(text) == text.size() ? absl::OkStatus() : BadInput("the text is not valid UTF-8");
-}
-
-}  // namespace
 
 absl::StatusOr<TextCodec> TextCodec::Open(const std::filesystem::path& model) {
   SLUICE_ASSIGN_OR_RETURN(const std::filesystem::path folder,
@@ -27,20 +19,16 @@ absl::StatusOr<TextCodec> TextCodec::Open(const std::filesystem::path& model) {
 }
 
 absl::StatusOr<std::vector<int32_t>> TextCodec::Encode(const std::string& text) const {
-  SLUICE_RETURN_IF_ERROR(CheckUtf8(text));
   SLUICE_ASSIGN_OR_RETURN(Tokenizer::Encoding encoding, tokenizer_->EncodeText(text));
   return std::move(encoding.ids);
 }
 
 absl::StatusOr<std::vector<int32_t>> TextCodec::EncodeChat(std::span<const ChatMessage> messages,
                                                            bool add_generation_prompt) const {
-  OrderedJson list = OrderedJson::array();
-  for (const auto& [role, content] : messages) {
-    SLUICE_RETURN_IF_ERROR(CheckUtf8(absl::StrCat(role, " ", content)));
-    list.push_back({{"role", role}, {"content", content}});
-  }
-  SLUICE_ASSIGN_OR_RETURN(Tokenizer::Encoding encoding, tokenizer_->EncodeChat(list, nullptr, add_generation_prompt));
-  return std::move(encoding.ids);
+  if (messages.empty()) return BadInput("a chat needs at least one message");
+  Chat chat;
+  for (const auto& [role, content] : messages) chat.messages.push_back({{"role", role}, {"content", content}});
+  return tokenizer_->EncodePrompt(std::move(chat), add_generation_prompt);
 }
 
 std::string TextCodec::Decode(std::span<const int32_t> ids) const {

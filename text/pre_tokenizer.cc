@@ -136,6 +136,10 @@ void PreTokenizer::Split(size_t step, std::string_view text, Place place, const 
   steps_[step](text, place, [&](std::string_view part, Place where) { Split(step + 1, part, where, visit); });
 }
 
+size_t PreTokenizer::DecodedSize(const std::string& token) const {
+  return byte_level_ ? CountCharacters(token) : DecodeToken(token).size();
+}
+
 std::string PreTokenizer::DecodeToken(const std::string& token) const {
   if (!byte_level_) {
     uint32_t byte = 0;

@@ -18,7 +18,7 @@ namespace sluice {
 enum class Place : uint8_t {
   kStart,
   kAfterToken,
-  // The span continues a long text that was split at a Tokenizer::SafeCut().
+  // The span continues a long text that was split at a Tokenizer::FindCut().
   kWithin,
 };
 
@@ -35,6 +35,8 @@ class PreTokenizer {
   void ForEachWord(std::string_view text, Place place, const Visitor& visit) const { Split(0, text, place, visit); }
   // Decodes a token of the vocabulary to its bytes, undoing the ByteLevel, Metaspace or byte fallback spelling.
   std::string DecodeToken(const std::string& token) const;
+  // Returns the size of DecodeToken(), more quickly.
+  size_t DecodedSize(const std::string& token) const;
 
  private:
   using Step = std::function<void(std::string_view text, Place place, const Visitor& next)>;

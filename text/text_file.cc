@@ -1,17 +1,16 @@
 #include "sluice/text/text_file.h"
 
 #include <algorithm>
+#include <optional>
 #include <string>
 
 #include "absl/strings/str_replace.h"
-#include "sluice/base/file.h"
 #include "sluice/base/status.h"
+#include "sluice/text/decompress.h"
 #include "sluice/text/unicode.h"
 
 namespace sluice {
 namespace {
-
-constexpr size_t kBlockBytes = 1 << 18;
 
 // TakeUtf8() and TakeUtf16() append whole characters to `out` as UTF-8 for as long as the input is valid, and return
 // how many bytes they consumed.
@@ -49,30 +48,37 @@ bool IsUtf16(std::string_view bytes) {
 
 absl::Status ForEachBlock(const std::filesystem::path& path,
                           const std::function<absl::Status(std::string_view, int64_t)>& visit) {
-  SLUICE_ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(path));
-  std::string_view rest = file.bytes();
-  const bool wide = IsUtf16(rest);
-  const bool big_endian = wide && (rest[0] == '\xFE' || rest[0] == '\0');
+  // The bytes that are not yet decoded, which between blocks are at most the start of a character.
+  std::string rest;
   std::string text;
-  for (int64_t line = 1; !rest.empty();) {
-    const std::string_view block = rest.substr(0, kBlockBytes);
-    const size_t taken = wide ? TakeUtf16(block, big_endian, text) : TakeUtf8(block, text);
-    if (block.data() == file.bytes().data() && text.starts_with("\uFEFF")) text.erase(0, 3);
+  std::optional<bool> wide;
+  bool big_endian = false;
+  int64_t line = 1;
+  const auto decode = [&](int64_t bytes, bool last) {
+    const bool first = !wide;
+    if (first) {
+      wide = IsUtf16(rest);
+      big_endian = *wide && (rest[0] == '\xFE' || rest[0] == '\0');
+    }
+    rest.erase(0, *wide ? TakeUtf16(rest, big_endian, text) : TakeUtf8(rest, text));
+    if (first && text.starts_with("\uFEFF")) text.erase(0, 3);
     const size_t zero = text.find('\0');
     line += std::ranges::count(std::string_view(text).substr(0, zero), '\n');
     if (zero != std::string::npos) return BadInput(path.string(), ":", line, ": holds a zero byte, so it is not text");
-    if (taken == 0)
-      return BadInput(path.string(), ":", line, ": not valid ", wide ? "UTF-16" : "UTF-8", "; save the file as UTF-8");
-    file.Evict(block.substr(0, taken));
-    rest.remove_prefix(taken);
     // A trailing CR is held back, since its LF may start the next block.
-    const bool held = text.ends_with('\r') && !rest.empty();
+    const bool held = text.ends_with('\r') && !last;
     if (held) text.pop_back();
     absl::StrReplaceAll({{"\r\n", "\n"}}, &text);
-    SLUICE_RETURN_IF_ERROR(visit(text, static_cast<int64_t>(taken)));
+    SLUICE_RETURN_IF_ERROR(visit(text, bytes));
     text = held ? "\r" : "";
-  }
-  return absl::OkStatus();
+    if (rest.size() < (last ? 1 : 4)) return absl::OkStatus();
+    return BadInput(path.string(), ":", line, ": not valid ", *wide ? "UTF-16" : "UTF-8", "; save the file as UTF-8");
+  };
+  SLUICE_RETURN_IF_ERROR(ForEachRawBlock(path, [&](std::string_view block, int64_t bytes) {
+    rest += block;
+    return rest.size() < 4 ? absl::OkStatus() : decode(bytes, /*last=*/false);
+  }));
+  return decode(0, /*last=*/true);
 }
 
 }  // namespace sluice

@@ -1,4 +1,4 @@
-// Reads a UTF-8 or UTF-16 text file, a block at a time.
+// Reads a UTF-8 or UTF-16 text file, which may be compressed, a block at a time.
 
 #ifndef SLUICE_TEXT_TEXT_FILE_H_
 #define SLUICE_TEXT_TEXT_FILE_H_

@@ -49,6 +49,15 @@ std::vector<std::string_view> Characters(std::string_view text) {
   return characters;
 }
 
+size_t NextCharacter(std::string_view text, size_t place) { return place + FirstLength(text.substr(place)); }
+
+size_t CharacterStart(std::string_view text, size_t place) {
+  while (place > 0 && place < text.size() && Continues(text[place])) --place;
+  return place;
+}
+
+size_t CountCharacters(std::string_view text) { return text.size() - std::ranges::count_if(text, Continues); }
+
 char32_t FirstCodePoint(std::string_view text) {
   utf8proc_int32_t code = 0;
   utf8proc_iterate(Bytes(text), std::ssize(text), &code);
@@ -66,6 +75,20 @@ bool IsSpace(char32_t code) {
 bool IsWordCharacter(char32_t code) {
   const utf8proc_category_t category = utf8proc_category(static_cast<utf8proc_int32_t>(code));
   return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) || category == UTF8PROC_CATEGORY_PC;
+}
+
+bool IsPrintable(char32_t code) {
+  const utf8proc_category_t category = utf8proc_category(static_cast<utf8proc_int32_t>(code));
+  return code == ' ' || (category != UTF8PROC_CATEGORY_CN && category < UTF8PROC_CATEGORY_ZS);
+}
+
+std::string WithCase(std::string_view text, bool upper) {
+  std::string result;
+  for (; !text.empty(); text.remove_prefix(FirstLength(text))) {
+    const auto code = static_cast<utf8proc_int32_t>(FirstCodePoint(text));
+    AppendUtf8(upper ? utf8proc_toupper(code) : utf8proc_tolower(code), result);
+  }
+  return result;
 }
 
 size_t LeadingBytes(std::string_view text, bool (*passes)(char32_t)) {

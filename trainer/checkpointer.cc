@@ -1,7 +1,6 @@
 #include "sluice/trainer/checkpointer.h"
 
 #include <algorithm>
-#include <iostream>
 #include <utility>
 
 #include "absl/strings/numbers.h"
@@ -9,7 +8,9 @@
 #include "sluice/base/clock.h"
 #include "sluice/base/host.h"
 #include "sluice/base/status.h"
+#include "sluice/base/text.h"
 #include "sluice/comm/collectives/value_collectives.h"
+#include "sluice/rpc/agree.h"
 #include "sluice/trainer/resume.h"
 
 namespace sluice {
@@ -58,7 +59,7 @@ std::optional<std::string> Checkpointer::ReasonToStop() const {
   // Leave time for two steps and any evaluation, for the save in progress and the final save, and for a margin of 5% of
   // the time limit (from a second to a minute).
   const bool evaluates = job_.EvaluatesAfter(pipeline_.steps() + 1);
-  const int64_t steps = 2 + (evaluates ? job_.task.held_out.samples / job_.data.sampler.batch_size : 0);
+  const int64_t steps = 2 + (evaluates ? job_.task.data.held_out.samples / job_.data.sampler.batch_size : 0);
   const absl::Duration save = longest_save_ > absl::ZeroDuration() ? longest_save_ : AssumedSaveTime(pipeline_);
   const absl::Duration spare = std::clamp((*deadline_ - started_) / 20, absl::Seconds(1), absl::Minutes(1));
   if (absl::Now() + steps * slowest_recent_step_ + 2 * save + spare < *deadline_) return std::nullopt;
@@ -71,18 +72,26 @@ bool Checkpointer::Due() const {
   return config.every() > 0 && pipeline_.steps() % config.every() == 0;
 }
 
-absl::StatusOr<std::optional<std::string>> Checkpointer::BetweenSteps(const StepMetrics* last) {
+absl::StatusOr<std::optional<std::string>> Checkpointer::BetweenSteps(const StepMetrics* last,
+                                                                      const absl::Status& next_batch) {
   if (last != nullptr) {
     skipping_ = last->result.skipped;
     slowest_recent_step_ = std::max(0.9 * slowest_recent_step_, absl::Milliseconds(last->step_ms));
     owed_ = owed_ || Due();
   }
   const std::optional<std::string> reason = leads_ ? ReasonToStop() : std::nullopt;
-  const Value own = c10::ivalue::Tuple::create(owed_ && !skipping_, !pipeline_.saving(), reason);
+  const Value own = c10::ivalue::Tuple::create(owed_ && !skipping_, !pipeline_.saving(), reason,
+                                               next_batch.ok() ? "" : PackResult(next_batch));
   pipeline_.session().Await("rank 0's decision to go on, save or stop");
-  SLUICE_ASSIGN_OR_RETURN(const Value word, BroadcastValue(pipeline_.groups().world->communicator(),
-                                                           "rank 0's decision to go on, save or stop", own));
-  const auto& items = word.toTupleRef().elements();
+  SLUICE_ASSIGN_OR_RETURN(
+      const std::vector<Value> words,
+      AllGatherValues(pipeline_.groups().world->communicator(), "rank 0's decision to go on, save or stop", own));
+  for (int rank = 0; const Value& word : words) {
+    if (const std::string& failure = word.toTupleRef().elements()[3].toStringRef(); !failure.empty())
+      return SaveAndFail(UnpackResult(failure, rank).status());
+    ++rank;
+  }
+  const auto& items = words[0].toTupleRef().elements();
   const bool saves = items[0].toBool();
   if (saves || items[1].toBool()) SLUICE_RETURN_IF_ERROR(CollectOrGiveUp());
   // A finite gradient after a save shows that the saved weights are sound, so older checkpoints can be removed.
@@ -94,6 +103,12 @@ absl::StatusOr<std::optional<std::string>> Checkpointer::BetweenSteps(const Step
     if (std::exchange(went_back_, false)) SLUICE_RETURN_IF_ERROR(Collect());
   }
   return items[2].toOptional<std::string>();
+}
+
+absl::Status Checkpointer::SaveAndFail(const absl::Status& failure) {
+  if (pipeline_.steps() == 0 || !SaveNow(/*touched=*/false).ok()) return failure;
+  return {failure.code(), absl::StrCat(failure.message(), "; step ", pipeline_.steps(), " is saved in ",
+                                       series_.PathOf(pipeline_.steps()).string())};
 }
 
 absl::Status Checkpointer::Start() {
@@ -133,8 +148,7 @@ absl::Status Checkpointer::CollectOrGiveUp() {
   // If the user did not set checkpoint.every, a job whose ranks share no folder runs on without checkpoints.
   unshared_ = unshared_ || (absl::IsNotFound(collected) && !job_.config.checkpoint().has_every());
   if (!unshared_) return collected;
-  if (!collected.ok() && leads_)
-    std::cerr << absl::StrCat("sluice: warning: nothing is saved: ", collected.message(), "\n");
+  if (!collected.ok() && leads_) Warn(absl::StrCat("nothing is saved: ", collected.message()));
   return absl::OkStatus();
 }
 

@@ -26,8 +26,13 @@ class Checkpointer {
   std::optional<std::string> ReasonToStop() const;
 
   // Collective. Call it before the first step and after each. Starts a background save if one is due, and returns rank
-  // 0's ReasonToStop(). `last` is the step that has just ended, or null before the first step.
-  absl::StatusOr<std::optional<std::string>> BetweenSteps(const StepMetrics* last);
+  // 0's ReasonToStop(). `last` is the step that has just ended, or null before the first step. If any rank could not
+  // read its `next_batch`, all call SaveAndFail().
+  absl::StatusOr<std::optional<std::string>> BetweenSteps(const StepMetrics* last,
+                                                          const absl::Status& next_batch = absl::OkStatus());
+
+  // Collective. Saves the steps that are done, and returns `failure` with where they are.
+  absl::Status SaveAndFail(const absl::Status& failure);
 
   // Collective. Returns once a checkpoint of the pipeline's current state is on disk. `touched` says that something
   // other than a step may have changed the state, so that a checkpoint of the same step must be written again.

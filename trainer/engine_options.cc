@@ -24,7 +24,7 @@ namespace {
 absl::StatusOr<std::optional<Microbatch>> TypicalMicrobatch(const JobSpec& job) {
   const int64_t parts = job.data.microbatches;
   // A memory limit has to hold for the longest examples too.
-  if (job.task.samples > 0 && !(job.task.has_examples && job.layout.memory_limit)) {
+  if (job.task.samples > 0 && !(job.task.data.has_examples && job.layout.memory_limit)) {
     Sampler from_start = job.data.sampler;
     from_start.first_step = from_start.first_position = 0;
     const std::vector<int64_t> samples = from_start.Step(0);
@@ -53,17 +53,20 @@ SessionOptions SessionOptionsOf(const JobSpec& job, const Launch& launch) {
   // These keys may differ from host to host. The contents of the files that they name are compared instead.
   std::erase_if(options.facts, [](const auto& fact) {
     return fact.first.ends_with(".path") || fact.first == "schedule.file" || fact.first == "output" ||
-           fact.first == "data.cache" || fact.first == "data.chat_template" || fact.first == "network.interface" ||
-           fact.first.starts_with("network.tls_") || fact.first == "train.threads";
+           fact.first == "data.cache" || fact.first == "data.mix" || fact.first == "data.chat_template" ||
+           fact.first == "network.interface" || fact.first.starts_with("network.tls_") || fact.first == "train.threads";
   });
   for (const IdentityField& field : kIdentityFields) {
     if (const auto& value = job.task.identity.*field.member) options.facts.emplace_back(field.label, *value);
   }
+  for (int number = 1; const MixShare& source : job.task.data.mix)
+    options.facts.emplace_back(absl::StrCat("the weight of source ", number++, " of data.mix"),
+                               absl::StrCat(source.weight));
   if (job.layout.custom_schedule) {
     const std::string csv = ToCsv(job.layout.custom_schedule->Make(config.schedule().microbatches()));
     options.facts.emplace_back("the schedule's file", absl::StrCat("hash ", absl::Hex(HashText(0, csv))));
   }
-  options.facts.emplace_back("the number of held-out samples", absl::StrCat(job.task.held_out.samples));
+  options.facts.emplace_back("the number of held-out samples", absl::StrCat(job.task.data.held_out.samples));
   options.facts.emplace_back("--serve", job.purpose == JobSpec::Purpose::kServe ? "given" : "");
   if (job.purpose == JobSpec::Purpose::kServe) options.service = NewDriverService();
   return options;

@@ -14,6 +14,8 @@ namespace sluice {
 // computed must not change.
 struct JobIdentity {
   std::optional<std::string> data;
+  // Covers all of the data, where `data` only samples it. Sluice 0.1 did not store it.
+  std::optional<std::string> data_checksum;
   std::optional<std::string> adapter;
   std::optional<std::string> initial_weights;
   std::optional<std::string> model_config;
@@ -28,8 +30,9 @@ struct IdentityField {
   const char* label;
 };
 
-inline constexpr std::array<IdentityField, 5> kIdentityFields = {{
+inline constexpr std::array<IdentityField, 6> kIdentityFields = {{
     {&JobIdentity::data, "the data", "the data"},
+    {&JobIdentity::data_checksum, "data_checksum", "the content of the data"},
     {&JobIdentity::adapter, "the adapter", "the LoRA adapter"},
     {&JobIdentity::initial_weights, "the model's start", "the model's initialisation"},
     {&JobIdentity::model_config, "the model's config.json", "the model's config.json"},

@@ -50,10 +50,11 @@ absl::StatusOr<JobSpec> ResolveJob(LoadedConfig loaded, std::optional<int> world
   const Model& model = job.task.model;
   SLUICE_RETURN_IF_ERROR(CheckModel(model));
 
-  SLUICE_ASSIGN_OR_RETURN(const Sampler sampler, ResolveSizes(loaded, job.task.samples));
+  SLUICE_ASSIGN_OR_RETURN(Sampler sampler, ResolveSizes(loaded, job.task.samples));
+  sampler.mix = job.task.data.mix;
   const int64_t microbatches = int64_t{config.schedule().microbatches()} * config.parallel().data();
-  const Dataset& held_out = job.task.held_out;
-  job.data = {{job.task.samples, job.task.read, job.task.size_of}, sampler, microbatches};
+  const Dataset& held_out = job.task.data.held_out;
+  job.data = {job.task.data.training, sampler, microbatches};
   job.held_out = {held_out, {held_out.samples, sampler.batch_size, std::nullopt, held_out.samples}, microbatches};
 
   SLUICE_ASSIGN_OR_RETURN(job.mesh, ResolveRanks(loaded, world_size, DeviceCount(job.device_type), file));

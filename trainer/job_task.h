@@ -10,16 +10,16 @@
 
 #include "absl/status/statusor.h"
 #include "sluice/config/config.h"
-#include "sluice/data/dataset.h"
+#include "sluice/trainer/export/model_export.h"
+#include "sluice/trainer/job_data.h"
 #include "sluice/trainer/job_identity.h"
-#include "sluice/trainer/model_export.h"
 #include "sluice/trainer/task.h"
 
 namespace sluice {
 
 struct JobTask : Task {
   // Opens a registered model, or else the Hugging Face folder at model.path. Fills in the config's model.name, and for
-  // a language model data.sequence_length, lora.targets and lora.alpha. If `needs_data` is false, the task may have no
+  // a language model data.sequence_length and the lora section. If `needs_data` is false, the task may have no
   // samples.
   static absl::StatusOr<JobTask> Open(LoadedConfig& config, bool needs_data);
 
@@ -27,17 +27,14 @@ struct JobTask : Task {
 
   // The sequence length, or zero for a task that reads its own data.
   int64_t sequence_length = 0;
-  // Whether the samples are separate examples, which differ in length, and not slices of a token stream.
-  bool has_examples = false;
-  // Returns a sample's numbers of tokens and targets. A sample of a model that takes no tokens counts as one token.
-  std::function<SequenceSize(int64_t sample)> size_of;
+  // The samples, which Task::read reads too. A sample of a model that takes no tokens counts as one token.
+  JobData data;
   // The FLOP counts for MFU. Only a built-in model has them.
   std::optional<ModelFlops> work;
-  // The evaluation data, which may have no samples.
-  Dataset held_out;
   std::filesystem::path tokenizer_folder;
   // How `sluice export` turns a checkpoint into a model folder. Task::save uses it too, unless the task has its own.
   ModelExport model_export;
+  bool uses_model_export = false;
   JobIdentity identity;
   std::vector<std::string> warnings;
 };

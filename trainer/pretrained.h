@@ -16,8 +16,8 @@ namespace sluice {
 //   OpenTask({"model.path=HuggingFaceTB/SmolLM2-135M", "lora.rank=8", "data.path=chat.jsonl"})
 //
 // Give the task's `model` and `load` to Pipeline::Create(), make microbatches with `read`, and export with `save`.
-// Without data.path it has no samples. The sections model, lora and data apply, and train.seed. data.shuffle and other
-// keys are bad input. Warnings go to standard error.
+// Without data.path it has no samples. The sections model, lora and data apply, and train.seed. data.shuffle, data.mix
+// and other keys are bad input. Warnings go to standard error.
 absl::StatusOr<Task> OpenTask(const std::vector<std::string>& settings);
 
 }  // namespace sluice

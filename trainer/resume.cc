@@ -1,7 +1,6 @@
 #include "sluice/trainer/resume.h"
 
 #include <algorithm>
-#include <iostream>
 #include <map>
 #include <ranges>
 #include <utility>
@@ -12,6 +11,7 @@
 #include "absl/strings/str_split.h"
 #include "sluice/base/json.h"
 #include "sluice/base/status.h"
+#include "sluice/base/text.h"
 #include "sluice/driver/messages.h"
 #include "sluice/rpc/agree.h"
 #include "sluice/trainer/settings.h"
@@ -31,6 +31,18 @@ Json AsObject(const std::vector<std::pair<std::string, std::string>>& pairs) {
   return std::map<std::string, std::string>(pairs.begin(), pairs.end());
 }
 
+// For a checkpoint of Sluice 0.1 with the data fingerprint `before`, returns whether the same files now give other
+// tokens or labels, as far as that can be told.
+bool IsReadDifferently(const JobData& data, const std::string& before) {
+  const std::string now = data.fingerprint.value_or(before);
+  // The fingerprint covers only some of the examples, unless they are few.
+  if (now == before) return data.changed_since_0_1 && data.training.samples > 256;
+  const auto sizes = [](const std::string& fingerprint) {
+    return fingerprint.substr(0, fingerprint.find(" with hash"));
+  };
+  return data.changed_since_0_1 || !data.template_date.empty() || (data.has_chats && sizes(now) == sizes(before));
+}
+
 // Reads the checkpoint's JobIdentity, and returns bad input if it differs from the job's. A served job may have no
 // data, so only the fields that both sides know are compared.
 absl::Status ReadIdentity(const JobSpec& job, const Json& saved, Resume& resume) {
@@ -38,6 +50,14 @@ absl::Status ReadIdentity(const JobSpec& job, const Json& saved, Resume& resume)
     if (!saved.contains(field.key)) continue;
     const std::string& before = (resume.identity.*field.member).emplace(TextAt(saved, field.key));
     const std::string now = (job.task.identity.*field.member).value_or(before);
+    if (field.member == &JobIdentity::data && !saved.contains("data_checksum") &&
+        IsReadDifferently(job.task.data, before)) {
+      resume.warning = absl::StrCat(
+          "this version of Sluice reads the data differently from the one that saved the checkpoint (see "
+          "docs/migrating.md); the job goes on with the new reading",
+          now == before ? "" : absl::StrCat(": it was ", before, ", and is now ", now));
+      continue;
+    }
     if (now == before) continue;
     return BadInput(resume.checkpoint.folder().string(), " belongs to another job: ", field.label, " was ", before,
                     ", and is now ", now, "; choose another output, or remove that folder's checkpoints");
@@ -65,8 +85,9 @@ absl::Status ReadFiles(const JobSpec& job, Resume& resume) {
   SLUICE_RETURN_IF_ERROR(ReadIdentity(job, (*saved)["identity"], resume));
   resume.position = (*saved)["position"];
   resume.samples = (*saved)["samples"];
+  resume.template_date = TextAt(*saved, kTemplateDateKey);
   // Sluice 0.1 did not write default_residual, and kept the residual stream in fp32.
-  resume.began_with_fp32_residual = TextAt(*saved, "default_residual") != "bf16";
+  resume.began_with_fp32_residual = TextAt(*saved, kDefaultResidualKey) != "bf16";
   // A changed sequence length divides the same data into another number of samples, so the position is rescaled.
   if (resume.samples > 0 && job.task.samples > 0 && resume.samples != job.task.samples)
     resume.position = static_cast<int64_t>(absl::int128(resume.position) * job.task.samples / resume.samples);
@@ -119,7 +140,8 @@ Files FilesToSave(const JobSpec& job, const Pipeline& pipeline) {
   }
   Files files = job.task.model_export.Pack();
   files[kTrainerFile] =
-      ToText(Json{{"default_residual", job.began_with_fp32_residual ? "fp32" : "bf16"},
+      ToText(Json{{kTemplateDateKey, job.task.data.template_date},
+                  {kDefaultResidualKey, job.began_with_fp32_residual ? "fp32" : "bf16"},
                   {"identity", identity},
                   {"position", serves ? job.data.sampler.first_position : job.data.sampler.Position(pipeline.steps())},
                   {"samples", job.data.sampler.samples},
@@ -158,8 +180,7 @@ absl::StatusOr<std::optional<Resume>> Resume::Find(const JobSpec& job, Session& 
     for (size_t i = 0; i < damage.size() && session.rank() == 0; ++i) {
       const absl::StatusOr<std::filesystem::path> aside = series.SetAside(steps[i], "damaged");
       moved.Update(aside.status());
-      std::cerr << absl::StrCat("sluice: warning: a checkpoint is damaged: ", damage[i],
-                                aside.ok() ? "; it is now " + aside->string() : "", "\n");
+      Warn(absl::StrCat("a checkpoint is damaged: ", damage[i], aside.ok() ? "; it is now " + aside->string() : ""));
     }
     SLUICE_RETURN_IF_ERROR(AllReduceStatus(session, moved));
     return *std::move(resume);
@@ -177,6 +198,8 @@ absl::Status Resume::Advance(JobSpec& job) const {
   if (job.task.samples == 0 && samples > 0) {
     sampler.samples = samples;
     job.task.identity.data = identity.data;
+    job.task.identity.data_checksum = identity.data_checksum;
+    job.task.data.template_date = template_date;
   }
   sampler.first_step = step();
   sampler.first_position = position;
@@ -188,6 +211,13 @@ absl::Status Resume::Advance(JobSpec& job) const {
   if (step() <= config.train().steps()) return absl::OkStatus();
   return BadInput("train.steps is ", config.train().steps(), ", but ", config.output(), " has a checkpoint of step ",
                   step(), "; raise it, or choose another output");
+}
+
+std::string Resume::ListChanges() const {
+  std::string lines;
+  for (const auto& [key, change] : changes)
+    absl::StrAppend(&lines, "  changed ", key, ": ", change.before, " -> ", change.now, "\n");
+  return Printable(lines);
 }
 
 absl::Status Resume::Restore(Pipeline& pipeline) const {

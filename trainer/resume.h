@@ -39,6 +39,8 @@ struct Resume {
   absl::Status Advance(JobSpec& job) const;
   // Collective. Loads the weights and the optimizer's state.
   absl::Status Restore(Pipeline& pipeline) const;
+  // Returns a line for each of `changes`.
+  std::string ListChanges() const;
   int64_t step() const { return checkpoint.manifest().step(); }
 
   Checkpoint checkpoint;
@@ -46,6 +48,9 @@ struct Resume {
   int64_t position = 0;
   int64_t samples = 0;
   JobIdentity identity;
+  std::string template_date;
+  // Set if the job's data is no longer read as it was.
+  std::optional<std::string> warning;
   // Whether Sluice 0.1 began the job, in which case train.fp32_residual defaults to true.
   bool began_with_fp32_residual = false;
   // The settings that differ from the checkpoint's, by key.

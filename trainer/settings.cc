@@ -36,12 +36,11 @@ int MicrobatchesFor(int64_t samples, int64_t replicas, int wanted) {
 
 absl::Status CheckDependentKeys(const LoadedConfig& config) {
   const proto::LoraConfig& lora = config.values.lora();
-  if (!lora.has_rank() && lora.ByteSizeLong() > 0)
+  if (!lora.has_rank() && !lora.has_path() && lora.ByteSizeLong() > 0)
     return config.Refuse("lora.rank", "is needed for the other settings of lora");
   const proto::EvalConfig& eval = config.values.eval();
   if (eval.has_path() && eval.has_fraction()) return config.Refuse("eval.fraction", "cannot be used with eval.path");
-  if (!eval.has_path() && !eval.has_fraction() && eval.ByteSizeLong() > 0)
-    return config.Refuse(eval.has_every() ? "eval.every" : "eval.samples", "needs eval.path or eval.fraction");
+  if (eval.has_seed() && !eval.has_fraction()) return config.Refuse("eval.seed", "needs eval.fraction");
   return absl::OkStatus();
 }
 
@@ -61,14 +60,16 @@ absl::Status CheckSettings(LoadedConfig& config) {
       values.mutable_optimizer()->add_betas(beta);
   }
   values.set_output(OutputFolderOf(config));
-  for (const auto& [key, path] :
-       {std::pair("model.path", values.model().path()), std::pair("data.path", values.data().path())}) {
-    if (!path.empty() && IsWithin(path, std::filesystem::path(values.output()) / "model")) {
+  std::vector<std::pair<std::string, std::string>> inputs = {
+      {"model.path", values.model().path()}, {"lora.path", values.lora().path()}, {"data.path", values.data().path()}};
+  for (const proto::MixSource& source : values.data().mix()) inputs.emplace_back("data.mix", source.path());
+  for (const auto& [key, path] : inputs) {
+    if (path.empty()) continue;
+    if (IsWithin(path, std::filesystem::path(values.output()) / "model"))
       return config.Refuse(key, "lies where this run would write its own model; choose another output");
-    }
-  }
-  if (values.data().has_path() && IsWithin(values.output(), values.data().path())) {
-    return config.Refuse("output", "lies inside data.path, so a later run would train on it; choose another");
+    if (key.starts_with("data.") && IsWithin(values.output(), path))
+      return config.Refuse("output",
+                           absl::StrCat("lies inside ", key, ", so a later run would train on it; choose another"));
   }
   return absl::OkStatus();
 }

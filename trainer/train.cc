@@ -35,11 +35,14 @@ absl::StatusOr<bool> IsFinished(const JobSpec& job, Session& session, const Resu
   const bool asks_more = resume.changes.contains("model.export_dtype") || resume.changes.contains("lora.export");
   SLUICE_ASSIGN_OR_RETURN(const std::string word,
                           BroadcastFromRankZero(session, !asks_more && exists(model, ignored) ? "finished" : ""));
-  if (!word.empty() && session.rank() == 0)
-    std::cout << "The job has finished its " << Count(resume.step(), "step") << "; its model is " << model.string()
-              << "\n"
-              << std::flush;
-  return !word.empty();
+  if (word.empty() || session.rank() != 0) return !word.empty();
+  std::cout << "The job has finished its " << Count(resume.step(), "step") << "; its model is " << model.string()
+            << "\n";
+  if (!resume.changes.empty()) std::cout << "Nothing was trained with these settings:\n" << resume.ListChanges();
+  std::cout << "To train further, raise train.steps or train.epochs. To start afresh, choose another output, or remove "
+            << SeriesIn(job.config.output()).folder().string() << "\n"
+            << std::flush;
+  return true;
 }
 
 // Fails the job. Many failures, such as a failed write, reach all ranks alike, so the other ranks wait briefly to let

@@ -1,6 +1,7 @@
 #include "sluice/trainer/trainer.h"
 
 #include <algorithm>
+#include <cmath>
 #include <iostream>
 
 #include "sluice/base/clock.h"
@@ -15,12 +16,13 @@ namespace {
 
 // This many skipped steps in a row mean that training has diverged.
 constexpr int kMaxSkippedSteps = 10;
+// A run that ends with this many skipped steps, or with half of its steps, has not succeeded.
+constexpr int kMaxSkippedAtEnd = 3;
 
 // Takes `step` on `batch`, and replaces `batch` by the next step's.
 absl::StatusOr<StepMetrics> TakeStep(const Trainer& trainer, int64_t step, absl::StatusOr<Batch>& batch) {
   Pipeline& pipeline = trainer.pipeline;
   const absl::Duration start = MonotonicNow();
-  SLUICE_RETURN_IF_ERROR(batch.status());
   SLUICE_RETURN_IF_ERROR(trainer.objective.ForwardBackward(pipeline, *batch));
   // The host reads the next batch while a GPU is still running the forward and backward passes.
   pipeline.session().Work("the reading of the next batch");
@@ -43,14 +45,15 @@ absl::Status Trace(const JobSpec& job, const Session& session, Pipeline& pipelin
                              : absl::OkStatus();
 }
 
-// Collective. Fails if a trainable weight is not finite. This catches a job that diverged too near its end to reach
-// kMaxSkippedSteps.
+// Collective. Fails if a trainable weight is not finite, as after a last step that was too large.
 absl::Status CheckWeights(Pipeline& pipeline) {
   SLUICE_RETURN_IF_ERROR(pipeline.FinishSave());
   absl::Status status;
   for (const ParameterInfo& info : pipeline.parameters().entries()) {
     const Parameter* own = info.FirstLocal();
-    if (own != nullptr && info.trainable && !own->value.isfinite().all().item<bool>())
+    if (own == nullptr || !info.trainable || own->value.numel() == 0 || own->value.is_complex()) continue;
+    if (const auto [least, most] = own->value.detach().aminmax();
+        !std::isfinite(least.item<double>()) || !std::isfinite(most.item<double>()))
       status.Update(absl::FailedPreconditionError(info.name + " is no longer finite; lower optimizer.lr"));
   }
   return AllReduceStatus(pipeline.session(), status);
@@ -64,7 +67,9 @@ StopReason Trainer::Run() const {
   SLUICE_RETURN_IF_ERROR(Trace(job, session, pipeline, pipeline.steps()));
   session.Work("the reading of the first batch");
   absl::StatusOr<Batch> batch = data.ReadReplicaBatch(pipeline.steps(), pipeline);
-  SLUICE_ASSIGN_OR_RETURN(std::optional<std::string> stop, checkpointer.BetweenSteps(nullptr));
+  SLUICE_ASSIGN_OR_RETURN(std::optional<std::string> stop, checkpointer.BetweenSteps(nullptr, batch.status()));
+  if (pipeline.steps() == steps) SLUICE_RETURN_IF_ERROR(CheckWeights(pipeline));
+  int64_t idle_steps = 0;
   for (int64_t step = pipeline.steps(), skipped = 0; step < steps; ++step) {
     if (stop) return stop;
     SLUICE_ASSIGN_OR_RETURN(const StepMetrics metrics, TakeStep(*this, step, batch));
@@ -77,8 +82,14 @@ StopReason Trainer::Run() const {
       return absl::FailedPreconditionError(absl::StrCat("the gradient was not finite for ", Count(skipped, "step"),
                                                         " in a row; check the weights, or lower optimizer.lr"));
     }
-    if (step + 1 == steps && metrics.result.skipped) SLUICE_RETURN_IF_ERROR(CheckWeights(pipeline));
-    SLUICE_ASSIGN_OR_RETURN(stop, checkpointer.BetweenSteps(&metrics));
+    idle_steps = metrics.result.skipped ? idle_steps + 1 : 0;
+    if (step + 1 == steps) SLUICE_RETURN_IF_ERROR(CheckWeights(pipeline));
+    SLUICE_ASSIGN_OR_RETURN(stop, checkpointer.BetweenSteps(&metrics, batch.status()));
+  }
+  if (idle_steps >= std::min<int64_t>(kMaxSkippedAtEnd, std::max<int64_t>(1, (steps + 1) / 2))) {
+    return checkpointer.SaveAndFail(absl::FailedPreconditionError(
+        absl::StrCat("the gradient was not finite in the last ", idle_steps, " of ", Count(steps, "step"),
+                     ", which were skipped; lower optimizer.lr, or in fp16 train for longer")));
   }
   for (const auto& reporter : reporters) reporter->Finish();
   // A finished job that is run again only to export also saves, since the checkpoint records the export's settings.
@@ -118,7 +129,9 @@ absl::StatusOr<StepMetrics> Trainer::Report(const StepResult& result, const std:
 absl::Status Trainer::Finish(bool touched) const {
   SLUICE_RETURN_IF_ERROR(checkpointer.Finish(touched));
   const std::filesystem::path folder = std::filesystem::path(job.config.output()) / "model";
-  SLUICE_RETURN_IF_ERROR(job.task.save(pipeline, folder));
+  const absl::Status saved = job.task.save(pipeline, folder);
+  SLUICE_RETURN_IF_ERROR(absl::IsOutOfRange(saved) && job.task.uses_model_export ? checkpointer.SaveAndFail(saved)
+                                                                                 : saved);
   if (pipeline.session().rank() == 0) std::cout << "Wrote the model to " << folder.string() << "\n" << std::flush;
   return absl::OkStatus();
 }

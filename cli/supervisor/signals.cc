@@ -20,6 +20,7 @@ sigset_t RelayedSignals() {
   sigset_t set;
   sigemptyset(&set);
   sigaddset(&set, SIGTERM);
+  sigaddset(&set, SIGHUP);
   sigaddset(&set, kRelayedInterrupt);
   return set;
 }
@@ -32,18 +33,22 @@ StopSignals::StopSignals(bool interrupts) : interrupt_signal_(interrupts ? SIGIN
   action.sa_flags = SA_RESTART;
   sigaction(SIGTERM, &action, &terminate_);
   sigaction(interrupt_signal_, &action, &interrupt_);
+  sigaction(SIGHUP, nullptr, &hang_up_);
+  if (hang_up_.sa_handler != SIG_IGN) sigaction(SIGHUP, &action, nullptr);
+  std::signal(SIGPIPE, SIG_IGN);
   const sigset_t set = RelayedSignals();
   pthread_sigmask(SIG_UNBLOCK, &set, nullptr);
 }
 
 StopSignals::~StopSignals() {
   sigaction(SIGTERM, &terminate_, nullptr);
+  sigaction(SIGHUP, &hang_up_, nullptr);
   sigaction(interrupt_signal_, &interrupt_, nullptr);
 }
 
 std::optional<std::string> StopSignals::reason() {
   if (first_signal == 0) return std::nullopt;
-  return first_signal == SIGTERM ? "SIGTERM" : "Ctrl-C";
+  return first_signal == SIGTERM ? "SIGTERM" : first_signal == SIGHUP ? "SIGHUP" : "Ctrl-C";
 }
 
 bool StopSignals::insistent() { return interrupted_again; }

@@ -16,6 +16,7 @@
 #include "sluice/base/clock.h"
 #include "sluice/base/host.h"
 #include "sluice/base/status.h"
+#include "sluice/base/text.h"
 #include "sluice/cli/exit.h"
 #include "sluice/cli/supervisor/child.h"
 #include "sluice/cli/supervisor/signals.h"
@@ -47,9 +48,10 @@ class Attempt {
       if (!recovery_) continue;
       if (StopSignals::insistent()) return Interrupted();
       if (!StopSignals::reason() || std::exchange(told, true)) continue;
-      const bool interrupt = StopSignals::reason() != "SIGTERM";
+      const bool interrupt = StopSignals::reason() == "Ctrl-C";
+      const int relayed = interrupt ? kRelayedInterrupt : StopSignals::reason() == "SIGHUP" ? SIGHUP : SIGTERM;
       if (interrupt) std::cerr << "\nsluice: stopping after this step; Ctrl-C again ends it at once\n";
-      for (const Worker& worker : workers_) worker.child->Signal(interrupt ? kRelayedInterrupt : SIGTERM);
+      for (const Worker& worker : workers_) worker.child->Signal(relayed);
     }
     return Verdict();
   }
@@ -147,8 +149,8 @@ absl::Status Supervise(const std::vector<std::string>& arguments, int world_size
     absl::Status status = Attempt(recovery).Run(arguments, world_size, variables);
     if (!recovery || restarts == recovery->max_restarts || !IsRestartable(status) || StopSignals::reason())
       return status;
-    std::cerr << absl::StrCat("sluice: ", status.message(), "; restart ", restarts + 1, " of ", recovery->max_restarts,
-                              "\n");
+    std::cerr << absl::StrCat("sluice: ", Printable(status.message()), "; restart ", restarts + 1, " of ",
+                              recovery->max_restarts, "\n");
   }
 }
 

@@ -23,6 +23,12 @@ inline constexpr std::array kCompanionFiles = {"added_tokens.json", "chat_templa
 // weight_map or names a file outside its own folder.
 absl::StatusOr<std::set<std::string>> ShardNames(const std::filesystem::path& index);
 
+// Returns bad input that names a file, if any of `names` looks like weights. Call it for a model that lacks the weight
+// files that Sluice reads.
+absl::Status RefuseOtherWeights(const std::string& model, const std::set<std::string>& names);
+// The same for the files in a folder and in its subfolders.
+absl::Status RefuseOtherWeights(const std::filesystem::path& folder);
+
 }  // namespace sluice
 
 #endif  // SLUICE_MODELS_HF_FILES_H_

@@ -34,7 +34,13 @@ absl::StatusOr<HfFolder> HfFolder::Open(const std::filesystem::path& name, const
                     "; a model is a Hugging Face folder with config.json in it, or a hub name such as OWNER/NAME");
   }
   if (exists(path / Lora::kConfigFile, ignored) && !exists(path / "config.json", ignored))
-    return BadInput(path.string(), ": holds an adapter, not a model; use `sluice export --lora merged`");
+    return BadInput(path.string(),
+                    ": holds an adapter, not a model; to train it further, set lora.path to it; to make a model of it, "
+                    "run `sluice export ",
+                    path.string(), " NEW_FOLDER`");
+  if (!exists(path / "config.json", ignored) && !exists(path / kHfWeightsFile, ignored) &&
+      !exists(path / kHfIndexFile, ignored))
+    SLUICE_RETURN_IF_ERROR(WithContext(RefuseOtherWeights(path), "there is no config.json"));
   SLUICE_ASSIGN_OR_RETURN(const Json json, ReadJsonObject(path / "config.json"));
   absl::StatusOr<LanguageModel> model = DescribeModel(json, options.dropout);
   if (!model.ok()) return WithContext(model.status(), (path / "config.json").string());
@@ -42,10 +48,7 @@ absl::StatusOr<HfFolder> HfFolder::Open(const std::filesystem::path& name, const
   folder.path_ = path;
   folder.model_ = *std::move(model);
   folder.config_text_ = json.dump();
-  for (const char* file : kCompanionFiles) {
-    if (!exists(path / file, ignored)) continue;
-    SLUICE_ASSIGN_OR_RETURN(folder.companion_files_[file], ReadFile(path / file, size_t{256} << 20));
-  }
+  SLUICE_ASSIGN_OR_RETURN(folder.companion_files_, ReadCompanionFiles(path));
   if (options.pretrained) {
     SLUICE_ASSIGN_OR_RETURN(HfWeights weights, HfWeights::Open(path, folder.model_.base_prefix));
     folder.weights_ = std::make_shared<HfWeights>(std::move(weights));
@@ -61,7 +64,10 @@ absl::Status HfFolder::CheckWeights() {
     SLUICE_ASSIGN_OR_RETURN(const HfWeights::Source source, weights_->Find(parameter.spec.name, parameter.spec.shape));
     unused.erase(source.entry->info.name);
     source_dtypes_[parameter.spec.name] = source.entry->info.dtype;
+    source_shapes_[parameter.spec.name] = parameter.spec.shape;
   }
+  embedding_name_ = parameters.front().spec.name;
+  ties_head_ = !source_dtypes_.contains("lm_head.weight");
   if (const ParameterSpec& table = parameters.front().spec; unused.contains("lm_head.weight")) {
     SLUICE_ASSIGN_OR_RETURN(const HfWeights::Source head, weights_->Find("lm_head.weight", table.shape));
     const auto sample = [](const HfWeights::Source& source) {
@@ -85,27 +91,29 @@ std::set<int32_t> HfFolder::EosTokenIds() const {
   return ids;
 }
 
-std::map<std::string, std::string> HfFolder::ExportFiles(const std::vector<int32_t>& more_end_tokens) const {
+std::map<std::string, std::string> HfFolder::ExportFiles() const {
   Json config = Json::parse(config_text_);
   config["architectures"] = Json::array({model_.architecture});
   std::map<std::string, std::string> files = companion_files_;
   files["config.json"] = config.dump(2) + "\n";
-  std::set<int32_t> ends = EosTokenIds();
-  const size_t known = ends.size();
-  ends.insert(more_end_tokens.begin(), more_end_tokens.end());
-  if (ends.size() > known) {
-    Json generation = GenerationConfig(files);
-    generation["eos_token_id"] = ends;
-    files[kGenerationFile] = generation.dump(2) + "\n";
+  return files;
+}
+
+absl::StatusOr<std::map<std::string, std::string>> ReadCompanionFiles(const std::filesystem::path& folder) {
+  std::map<std::string, std::string> files;
+  for (const char* file : kCompanionFiles) {
+    if (std::error_code ignored; !exists(folder / file, ignored)) continue;
+    SLUICE_ASSIGN_OR_RETURN(files[file], ReadFile(folder / file, size_t{256} << 20));
   }
   return files;
 }
 
-absl::StatusOr<std::string> ConfigWithDtype(const std::string& config, at::ScalarType dtype) {
+absl::StatusOr<std::string> ExportedConfig(const std::string& config, at::ScalarType dtype, bool unties) {
   SLUICE_ASSIGN_OR_RETURN(Json json, ParseJsonObject(config));
   // `transformers` 5 calls this key dtype, and version 4 calls it torch_dtype.
   json["dtype"] = TorchName(dtype);
   if (json.contains("torch_dtype")) json["torch_dtype"] = json["dtype"];
+  if (unties) json["tie_word_embeddings"] = false;
   return json.dump(2) + "\n";
 }
 

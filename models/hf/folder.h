@@ -39,13 +39,17 @@ class HfFolder {
   // The names of tensors in the weight files that are not parameters of the model. An export will lack them.
   const std::vector<std::string>& unused_weights() const { return unused_weights_; }
 
+  // The name of the embedding's weight, and whether the head shares it. Known only if Options::pretrained was set.
+  const std::string& embedding_name() const { return embedding_name_; }
+  bool ties_head() const { return ties_head_; }
+
   // Returns, by name, the files that an export has beside its weights: the config and the tokenizer's files.
-  // `more_end_tokens` are added to the EOS tokens of generation_config.json.
-  std::map<std::string, std::string> ExportFiles(const std::vector<int32_t>& more_end_tokens = {}) const;
+  std::map<std::string, std::string> ExportFiles() const;
   // Returns the EOS tokens that generation_config.json lists.
   std::set<int32_t> EosTokenIds() const;
-  // Each parameter's dtype in the weight files, by name. Empty unless Options::pretrained was set.
+  // Each parameter's dtype and shape in the weight files, by name. Empty unless Options::pretrained was set.
   const std::map<std::string, at::ScalarType>& source_dtypes() const { return source_dtypes_; }
+  const std::map<std::string, std::vector<int64_t>>& source_shapes() const { return source_shapes_; }
 
  private:
   absl::Status CheckWeights();
@@ -53,16 +57,23 @@ class HfFolder {
   std::filesystem::path path_;
   LanguageModel model_;
   std::string config_text_;
+  std::string embedding_name_;
+  bool ties_head_ = false;
   // The tokenizer and generation files, by name. They are read at the start, so that the export at the end does not
   // depend on the source folder still being there.
   std::map<std::string, std::string> companion_files_;
   std::shared_ptr<const HfWeights> weights_;
   std::vector<std::string> unused_weights_;
   std::map<std::string, at::ScalarType> source_dtypes_;
+  std::map<std::string, std::vector<int64_t>> source_shapes_;
 };
 
-// Returns `config`, the text of a config.json, with its dtype set to `dtype`.
-absl::StatusOr<std::string> ConfigWithDtype(const std::string& config, at::ScalarType dtype);
+// Returns, by name, the tokenizer and generation files that `folder` has.
+absl::StatusOr<std::map<std::string, std::string>> ReadCompanionFiles(const std::filesystem::path& folder);
+
+// Returns `config`, the text of a config.json, with its dtype set to `dtype`, and if `unties` is set with a head of its
+// own.
+absl::StatusOr<std::string> ExportedConfig(const std::string& config, at::ScalarType dtype, bool unties);
 
 }  // namespace sluice
 

@@ -11,9 +11,9 @@
 namespace sluice {
 
 // Returns the local folder of the model OWNER/NAME or OWNER/NAME@REVISION. First downloads, with a progress display,
-// whatever the cache lacks of the config, the tokenizer and, if `weights` is set, the weights. Honours HF_HOME,
-// HF_HUB_CACHE, HF_ENDPOINT, HF_TOKEN and HF_HUB_OFFLINE. A cached model is not checked for a newer revision. An
-// uncached model is bad input if HF_HUB_OFFLINE is set, or if the Hub lacks it or denies access.
+// whatever the cache lacks of the config, the tokenizer and, if `weights` is set, the weights. Honours the
+// environment variables in docs/finetuning.md. A cached model is not checked for a newer revision. An uncached model is
+// bad input if HF_HUB_OFFLINE is set, or if the Hub lacks it or denies access.
 absl::StatusOr<std::filesystem::path> FindHubModel(const std::string& name, bool weights);
 
 }  // namespace sluice

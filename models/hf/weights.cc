@@ -21,11 +21,8 @@ absl::StatusOr<HfWeights> HfWeights::Open(const std::filesystem::path& folder, s
   std::set<std::string> names = {kHfWeightsFile};
   if (!has(kHfWeightsFile)) {
     if (!has(kHfIndexFile)) {
-      return BadInput(
-          weights.path_.string(), ": No such file; ",
-          has("pytorch_model.bin")
-              ? "pytorch_model.bin is a pickle, so save the model again with transformers' save_pretrained()"
-              : "to train from scratch, set model.init to random");
+      SLUICE_RETURN_IF_ERROR(RefuseOtherWeights(folder));
+      return BadInput(weights.path_.string(), ": No such file; to train from scratch, set model.init to random");
     }
     weights.path_ = folder / kHfIndexFile;
     SLUICE_ASSIGN_OR_RETURN(names, ShardNames(weights.path_));
@@ -59,16 +56,20 @@ absl::Status HfWeights::CopyTo(const std::string& name, const at::Tensor& destin
   return absl::OkStatus();
 }
 
+uint64_t FingerprintOf(const SafetensorsFile& file) {
+  uint64_t sum = 0;
+  for (const auto& [name, entry] : file.entries()) {
+    sum += HashText(HashText(0, name), entry.bytes.substr(entry.bytes.size() / 2, 256));
+    // Reading one byte can make megabytes around it resident, those of other tensors too.
+    file.Release();
+  }
+  return sum;
+}
+
 uint64_t HfWeights::Fingerprint() const {
   // The hashes are summed, so that the fingerprint does not depend on how the tensors are sharded into files.
   uint64_t sum = 0;
-  for (const SafetensorsFile& file : files_) {
-    for (const auto& [name, entry] : file.entries()) {
-      sum += HashText(HashText(0, name), entry.bytes.substr(entry.bytes.size() / 2, 256));
-      // Reading one byte can make megabytes around it resident, those of other tensors too.
-      file.Release();
-    }
-  }
+  for (const SafetensorsFile& file : files_) sum += FingerprintOf(file);
   return sum;
 }
 

@@ -12,6 +12,9 @@
 
 namespace sluice {
 
+// Returns one file's share of HfWeights::Fingerprint().
+uint64_t FingerprintOf(const SafetensorsFile& file);
+
 class HfWeights {
  public:
   struct Source {

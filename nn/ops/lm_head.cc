@@ -20,9 +20,9 @@ namespace {
 // A chunk of tokens whose logits exist at the same time.
 class Chunk {
  public:
-  // `matrix` is the table in the precision of the inputs.
-  Chunk(at::Tensor matrix, at::Tensor inputs, at::Tensor targets, int64_t ignored)
-      : matrix_(std::move(matrix)), inputs_(std::move(inputs)), targets_(std::move(targets)), ignored_(ignored) {}
+  // The logits are a sum of terms, each the matmul of one of `inputs` and one of `matrices`, in the same precision.
+  Chunk(Tensors matrices, Tensors inputs, at::Tensor targets, int64_t ignored)
+      : matrices_(std::move(matrices)), inputs_(std::move(inputs)), targets_(std::move(targets)), ignored_(ignored) {}
 
   // Writes each token's loss to `losses` unless that is undefined. With a `scale`, also turns the logits in place into
   // the gradient of the losses' sum, in which each loss is multiplied by `scale` and by its entry in `weights`.
@@ -39,15 +39,15 @@ class Chunk {
   }
 
   // WriteInputGradient() and AddTableGradient() need CrossEntropy() to have turned the logits into their gradient.
-  void WriteInputGradient(const at::Tensor& result) const {
-    ForEachPart([&](int64_t first, const at::Tensor& logits, const at::Tensor& matrix) {
+  void WriteInputGradient(size_t term, const at::Tensor& result) const {
+    ForEachPart(term, [&](int64_t first, const at::Tensor& logits, const at::Tensor& matrix) {
       Matmul(result, logits, matrix, {.added = first == 0 ? at::Tensor() : result});
     });
   }
-  void AddTableGradient(const at::Tensor& sums) const {
-    ForEachPart([&](int64_t first, const at::Tensor& logits, const at::Tensor& matrix) {
+  void AddTableGradient(size_t term, const at::Tensor& sums) const {
+    ForEachPart(term, [&](int64_t first, const at::Tensor& logits, const at::Tensor& matrix) {
       const at::Tensor part = sums.narrow(0, first, matrix.size(0));
-      Matmul(part, {logits, /*turned=*/true}, inputs_, {.added = part});
+      Matmul(part, {logits, /*turned=*/true}, inputs_[term], {.added = part});
     });
   }
 
@@ -58,23 +58,26 @@ class Chunk {
   // Calls `body` for each slice of the vocabulary, with the slice's first class, its logits and its rows of the table.
   // cuBLAS's fast kernels need sizes that are multiples of 8, so on a GPU any classes left over are a slice of their
   // own.
-  void ForEachPart(absl::FunctionRef<void(int64_t, const at::Tensor&, const at::Tensor&)> body) const {
-    const int64_t classes = matrix_.size(0);
+  void ForEachPart(size_t term, absl::FunctionRef<void(int64_t, const at::Tensor&, const at::Tensor&)> body) const {
+    const at::Tensor& matrix = matrices_[term];
+    const int64_t classes = matrix.size(0);
     const int64_t cut = classes / 8 * 8;
-    if (matrix_.is_cpu() || cut == 0 || cut == classes) return body(0, logits_, matrix_);
-    body(0, logits_.slice(1, 0, cut), matrix_.slice(0, 0, cut));
-    body(cut, logits_.slice(1, cut), matrix_.slice(0, cut));
+    if (matrix.is_cpu() || cut == 0 || cut == classes) return body(0, logits_, matrix);
+    body(0, logits_.slice(1, 0, cut), matrix.slice(0, 0, cut));
+    body(cut, logits_.slice(1, cut), matrix.slice(0, cut));
   }
 
   void ComputeLogits() {
     // cuBLAS and the kernel's vector loads need aligned rows, which a vocabulary such as GPT-2's would not give.
     constexpr int64_t kAlignment = 64;
-    const int64_t classes = matrix_.size(0);
+    const int64_t classes = matrices_[0].size(0);
     const int64_t stride = (classes + kAlignment - 1) / kAlignment * kAlignment;
-    logits_ = inputs_.new_empty({inputs_.size(0), stride}).narrow(1, 0, classes);
-    ForEachPart([&](int64_t /*first*/, const at::Tensor& logits, const at::Tensor& matrix) {
-      Matmul(logits, inputs_, {matrix, /*turned=*/true});
-    });
+    logits_ = inputs_[0].new_empty({inputs_[0].size(0), stride}).narrow(1, 0, classes);
+    for (size_t term = 0; term < inputs_.size(); ++term) {
+      ForEachPart(term, [&](int64_t /*first*/, const at::Tensor& logits, const at::Tensor& matrix) {
+        Matmul(logits, inputs_[term], {matrix, /*turned=*/true}, {.added = term == 0 ? at::Tensor() : logits});
+      });
+    }
   }
 
   void ReferenceCrossEntropy(const at::Tensor& losses, std::optional<double> scale, const at::Tensor& weights) const {
@@ -89,8 +92,8 @@ class Chunk {
     logits_.copy_(scores.exp_().mul_(factors).scatter_add_(1, places, factors.neg()));
   }
 
-  const at::Tensor matrix_;
-  const at::Tensor inputs_;
+  const Tensors matrices_;
+  const Tensors inputs_;
   const at::Tensor targets_;
   const int64_t ignored_;
   // The logits, or their gradient after CrossEntropy() with a scale.
@@ -115,6 +118,12 @@ struct Chunking {
   int64_t tokens;
   int64_t chunks;
 };
+
+Tensors Each(const Tensors& tensors, absl::FunctionRef<at::Tensor(const at::Tensor&)> map) {
+  Tensors results;
+  for (const at::Tensor& tensor : tensors) results.push_back(map(tensor));
+  return results;
+}
 
 at::Tensor Flat(const at::Tensor& tensor) { return tensor.contiguous().view(-1); }
 
@@ -163,60 +172,87 @@ at::Tensor LmHeadLosses(LayerContext& context, const at::Tensor& given, const Pa
               targets.sizes(), " do not fit an input of ", input.sizes());
   TORCH_CHECK(targets.device() == input.device(), "the targets are on ", targets.device(), ", but the input is on ",
               input.device());
+  Tensors terms = {input};
+  ParameterStack tables = {&table};
+  if (options.adapter) {
+    terms.push_back(CastForMatmul(context, options.adapter->hidden, table));
+    tables.push_back(options.adapter->up);
+  }
+  const auto rows_of = [&](const at::Tensor& term) { return term.reshape({targets.numel(), term.size(-1)}); };
   if (ReferenceScope::active()) {
-    const at::Tensor logits = input.reshape({targets.numel(), input.size(-1)}).matmul(table.value.t());
+    at::Tensor logits = rows_of(input).matmul(table.value.t());
+    if (options.adapter) logits = logits.add(rows_of(terms[1]).matmul(tables[1]->value.t()));
     return at::cross_entropy_loss(logits, targets.flatten(), {}, at::Reduction::None, options.ignored)
         .view(targets.sizes());
   }
-  const at::Tensor& matrix = table.ValueIn(context.precision);
-  const ScoredTokens scored(targets, options.host_targets, options.ignored, matrix.size(0));
-  const Chunking chunking(scored.count(), matrix, options.chunk_bytes);
+  Tensors matrices;
+  for (const Parameter* each : tables) matrices.push_back(each->ValueIn(context.precision));
+  const ScoredTokens scored(targets, options.host_targets, options.ignored, matrices[0].size(0));
+  const Chunking chunking(scored.count(), matrices[0], options.chunk_bytes);
   const bool eager = options.known_gradient.has_value();
+  const bool trains = std::ranges::any_of(tables, [](const Parameter* each) { return each->spec.trainable; });
   const auto chunks = std::make_shared<std::vector<Chunk>>();
+  const auto room_for = [scored](const at::Tensor& term) {
+    return scored.Room(term, term.size(-1), term.scalar_type());
+  };
+  const auto write_input_gradients = [chunking](const Chunk& chunk, int64_t index, const Tensors& results) {
+    for (size_t term = 0; term < results.size(); ++term)
+      chunk.WriteInputGradient(term, chunking.Part(results[term], index));
+  };
+  const auto add_table_gradients = [tables](const Chunk& chunk) {
+    for (size_t term = 0; term < tables.size(); ++term) {
+      if (tables[term]->spec.trainable) chunk.AddTableGradient(term, tables[term]->gradient);
+    }
+  };
 
   const auto forward = [&](Tensors& saved) {
     const Untracked untracked;
-    const at::Tensor inputs = scored.Gather(input.detach().reshape({targets.numel(), input.size(-1)}));
+    const Tensors inputs = Each(terms, [&](const at::Tensor& term) { return scored.Gather(rows_of(term.detach())); });
     const at::Tensor wanted = scored.Gather(Flat(targets));
     const at::Tensor weights = eager && options.weights.defined()
                                    ? scored.Gather(Flat(options.weights.expand(targets.sizes())))
                                    : at::Tensor();
     const at::Tensor losses = scored.Room(input, {}, table.spec.dtype);
-    const at::Tensor of_inputs = eager ? scored.Room(input, input.size(-1), input.scalar_type()) : at::Tensor();
+    saved = eager ? Each(terms, room_for) : terms;
     for (int64_t i = 0; i < chunking.chunks; ++i) {
-      Chunk chunk(matrix, chunking.Part(inputs, i), chunking.Part(wanted, i), options.ignored);
+      Chunk chunk(matrices, Each(inputs, [&](const at::Tensor& rows) { return chunking.Part(rows, i); }),
+                  chunking.Part(wanted, i), options.ignored);
       chunk.CrossEntropy(chunking.Part(losses, i), options.known_gradient, chunking.Part(weights, i));
-      if (eager) chunk.WriteInputGradient(chunking.Part(of_inputs, i));
-      if (eager && table.spec.trainable) chunk.AddTableGradient(table.gradient);
+      if (eager) write_input_gradients(chunk, i, saved);
+      if (eager) add_table_gradients(chunk);
       if (chunking.chunks > 1) chunk.DropLogits();
       if (!eager) chunks->push_back(std::move(chunk));
     }
-    saved = {eager ? of_inputs : input};
     return Tensors{scored.Scatter(losses).view(targets.sizes())};
   };
-  const auto backward = [=, &queue = context.weight_gradients, &table, shape = input.sizes().vec()](
+  const auto backward = [=, &queue = context.weight_gradients, leading = targets.sizes().vec()](
                             const Tensors& gradients, const Tensors& saved) {
     const Untracked untracked;
-    if (eager) return Tensors{scored.Scatter(saved[0]).view(shape)};
+    const auto for_all_tokens = [&](const at::Tensor& rows) {
+      std::vector<int64_t> shape = leading;
+      shape.push_back(rows.size(1));
+      return scored.Scatter(rows).view(shape);
+    };
+    if (eager) return Each(saved, for_all_tokens);
     const at::Tensor weights = scored.Gather(Flat(gradients[0]));
-    const at::Tensor of_inputs = scored.Room(saved[0], shape.back(), saved[0].scalar_type());
+    const Tensors of_inputs = Each(saved, room_for);
     for (int64_t i = 0; Chunk& chunk : *chunks) {
       const at::Tensor factors = chunking.Part(weights, i);
       chunk.CrossEntropy({}, 1, factors);
-      chunk.WriteInputGradient(chunking.Part(of_inputs, i++));
-      if (table.spec.trainable) {
-        queue.Submit([chunks, &chunk, &table, factors] {
+      write_input_gradients(chunk, i++, of_inputs);
+      if (trains) {
+        queue.Submit([chunks, &chunk, add_table_gradients, factors] {
           const Untracked still;
           if (!chunk.has_logits()) chunk.CrossEntropy({}, 1, factors);
-          chunk.AddTableGradient(table.gradient);
+          add_table_gradients(chunk);
           chunk.DropLogits();
         });
       }
-      if (chunks->size() > 1 || !table.spec.trainable) chunk.DropLogits();
+      if (chunks->size() > 1 || !trains) chunk.DropLogits();
     }
-    return Tensors{scored.Scatter(of_inputs).view(shape)};
+    return Each(of_inputs, for_all_tokens);
   };
-  return WithGradientRule(Tensors{input}, forward, {backward, table.spec.trainable})[0];
+  return WithGradientRule(terms, forward, {backward, trains})[0];
 }
 
 }  // namespace sluice

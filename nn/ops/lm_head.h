@@ -32,6 +32,12 @@ class ScoredTokens {
   at::Tensor rows_;
 };
 
+// A LoRA adapter of the head, which adds the matmul of `hidden` [..., rank] and `up` [vocabulary, rank] to the logits.
+struct HeadAdapter {
+  at::Tensor hidden;
+  const Parameter* up;
+};
+
 struct HeadOptions {
   // The loss of a token with this target is zero.
   int64_t ignored;
@@ -49,6 +55,8 @@ struct HeadOptions {
   // again for the backward pass, and once more for a deferred weight gradient.
   std::optional<double> known_gradient;
   at::Tensor weights;
+
+  std::optional<HeadAdapter> adapter;
 };
 
 // Returns each token's cross-entropy, in the shape of the int64 `targets`, for the logits that are the matmul of

@@ -37,14 +37,14 @@ void Describe(const JobSpec& job, const Pipeline& pipeline) {
               << JobFile::PathIn(config.output()).string() << "\n";
   } else {
     std::cout << Count(config.train().steps(), "step") << ", each of " << Count(config.train().batch_size(), "sample")
-              << (job.task.takes_tokens() ? absl::StrCat(" (", job.task.has_examples ? "up to " : "",
+              << (job.task.takes_tokens() ? absl::StrCat(" (", job.task.data.has_examples ? "up to " : "",
                                                          Count(job.task.sequence_length, "token"), ")")
                                           : "")
               << " in " << Count(std::min<int64_t>(config.train().batch_size(), job.data.microbatches), "microbatch")
               << "\n";
   }
   if (parallel.pipeline() > 1) std::cout << "Pipeline schedule: " << pipeline.plan().layout.name << "\n";
-  for (const std::string& warning : job.task.warnings) std::cerr << "sluice: warning: " + warning + "\n";
+  for (const std::string& warning : job.task.warnings) Warn(warning);
 }
 
 std::string PlanToJson(const Plan& plan) {
@@ -68,8 +68,8 @@ absl::Status AnnounceJob(const JobSpec& job, const Pipeline& pipeline, const Res
   Describe(job, pipeline);
   if (resume != nullptr) {
     std::cout << "Resuming after step " << resume->step() << " from " << resume->checkpoint.folder().string() << "\n";
-    for (const auto& [key, change] : resume->changes)
-      std::cout << "  changed " << key << ": " << change.before << " -> " << change.now << "\n";
+    std::cout << resume->ListChanges();
+    if (resume->warning) Warn(*resume->warning);
   }
   const std::filesystem::path folder = job.config.output();
   SLUICE_ASSIGN_OR_RETURN(const std::optional<std::filesystem::path> earlier,

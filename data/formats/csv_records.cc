@@ -1,0 +1,142 @@
+#include "sluice/data/formats/csv_records.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "sluice/base/file.h"
+#include "sluice/base/status.h"
+#include "sluice/data/formats/database.h"
+#include "sluice/text/text_file.h"
+
+namespace sluice {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kRowsSearched = 50;
+constexpr size_t kMaxColumns = 4096;
+// Stands for the separator of a table with one column, whose cells a spreadsheet may not have quoted.
+constexpr char kNoSeparator = '\x1F';
+
+struct Header {
+  std::vector<std::string> names;
+  char separator = kNoSeparator;
+  int64_t row = 0;
+  // The offset of the row after it.
+  size_t end = 0;
+  int known = 0;
+};
+
+std::vector<std::string> CellsOf(std::string_view line, char separator) {
+  std::vector<std::string> cells(1);
+  for (bool quoted = false; const char next : line) {
+    quoted = quoted != (next == '"');
+    if (next == separator && !quoted) {
+      cells.emplace_back();
+    } else if (next != '"') {
+      cells.back() += next;
+    }
+  }
+  for (std::string& cell : cells) absl::StripAsciiWhitespace(&cell);
+  return cells;
+}
+
+absl::StatusOr<Header> FindHeader(std::string_view start, const RecordSink& sink) {
+  Header best;
+  for (size_t begin = 0, row = 1; begin < start.size() && row <= kRowsSearched && best.known < 2; ++row) {
+    const size_t end = std::min(start.find('\n', begin), start.size());
+    for (const char separator : {kNoSeparator, ',', ';', '\t', '|'}) {
+      std::vector<std::string> cells = CellsOf(start.substr(begin, end - begin), separator);
+      const int known = sink.count_known(cells);
+      // Only a title of one cell, such as "Text", gives way to a later row.
+      if (known > best.known &&
+          (best.known == 0 || best.row == row || best.names.size() - std::ranges::count(best.names, "") == 1))
+        best = {std::move(cells), separator, static_cast<int64_t>(row), end + 1, known};
+    }
+    begin = end + 1;
+  }
+  if (best.known == 0) {
+    const std::string_view text = absl::StripLeadingAsciiWhitespace(start);
+    return BadInput("no row names the columns of an example, such as text, or prompt and completion; the first is \"",
+                    text.substr(0, std::min<size_t>(text.find('\n'), 200)),
+                    "\"; add a header, or map its names with data.columns");
+  }
+  if (best.names.size() > kMaxColumns) return BadInput("has more than the limit of ", kMaxColumns, " columns");
+  return best;
+}
+
+// Copies the rows after the header to sink.scratch as plain UTF-8, which is all that DuckDB reads.
+absl::StatusOr<std::optional<Header>> CopyRows(const fs::path& path, const RecordSink& sink) {
+  SLUICE_ASSIGN_OR_RETURN(OutputFile copy, OutputFile::Create(sink.scratch));
+  std::optional<Header> header;
+  std::string text;
+  bool ends_with_cr = false;
+  const auto flush = [&] {
+    if (!header) ends_with_cr = text.find('\r') < text.find('\n');
+    if (ends_with_cr) std::ranges::replace(text, '\r', '\n');
+    if (!header && !absl::StripAsciiWhitespace(text).empty()) {
+      const absl::StatusOr<Header> found = FindHeader(text, sink);
+      SLUICE_RETURN_IF_ERROR(WithContext(found.status(), path.string()));
+      text.erase(0, header.emplace(*found).end);
+    }
+    return copy.Append(std::exchange(text, {}));
+  };
+  SLUICE_RETURN_IF_ERROR(ForEachBlock(path, [&](std::string_view block, int64_t) {
+    return (text += block).size() < (1 << 16) ? absl::OkStatus() : flush();
+  }));
+  text += '\n';
+  SLUICE_RETURN_IF_ERROR(flush());
+  return header;
+}
+
+}  // namespace
+
+absl::Status ReadCsvRecords(const fs::path& path, const RecordSink& sink) {
+  SLUICE_ASSIGN_OR_RETURN(const std::optional<Header> header, CopyRows(path, sink));
+  if (!header) return absl::OkStatus();
+  // One column more than the header has catches a row with too many cells.
+  const size_t width = header->names.size();
+  std::string columns;
+  for (size_t i = 0; i <= width; ++i) absl::StrAppend(&columns, i == 0 ? "" : ", ", "'c", i, "': 'VARCHAR'");
+  const std::string sql = absl::StrCat(
+      "SELECT * FROM read_csv($1, auto_detect = false, header = false, parallel = false, hive_partitioning = false, "
+      "compression = 'none', null_padding = true, quote = '\"', escape = '\"', delim = '",
+      std::string(1, header->separator), "', columns = {", columns, "})");
+  SLUICE_ASSIGN_OR_RETURN(const Database database, Database::Open());
+  std::error_code ignored;
+  const double share =
+      static_cast<double>(file_size(path, ignored)) / static_cast<double>(file_size(sink.scratch, ignored) + 1);
+  RecordPlace place{header->row, true};
+  absl::Status taken;
+  const absl::Status read = database.Query(sql, sink.scratch, [&](OrderedJson row, size_t bytes) {
+    ++place.number;
+    sink.progress.Add(static_cast<int64_t>(share * static_cast<double>(bytes - (width + 1) * sizeof(OrderedJson))));
+    if (std::ranges::all_of(row, [](const OrderedJson& cell) {
+          return cell.is_null() || absl::StripAsciiWhitespace(cell.get_ref<const std::string&>()).empty();
+        }))
+      return absl::OkStatus();
+    OrderedJson::object_t named;
+    for (size_t i = 0; OrderedJson& cell : row) {
+      // Spreadsheets pad a table on the right, and pandas puts an index without a name on its left.
+      const bool unnamed = i == width || header->names[i].empty();
+      if (unnamed && !cell.is_null() && !named.empty())
+        return taken =
+                   BadInput(place.In(path),
+                            ": has more cells than the header; put a cell in double quotes if it holds the separator");
+      if (!unnamed) named.emplace_back(header->names[i], cell.is_null() ? OrderedJson("") : std::move(cell));
+      ++i;
+    }
+    return taken = sink.take({.place = place, .value = std::move(named), .bytes = bytes});
+  });
+  SLUICE_RETURN_IF_ERROR(taken);
+  return WithContext(read, path.string());
+}
+
+}  // namespace sluice
