@@ -272,7 +272,12 @@ class Reader {
           fields_[kEnableThinking].is_string() ? OrderedJson(Folded(fields_.Take(kEnableThinking).get<std::string>()))
                                                : fields_.Take(kEnableThinking));
     if (fields_.Has(kReasoningEffort)) variables["reasoning_effort"] = fields_.Take(kReasoningEffort);
-    RemoveNulls(variables, /*everywhere=*/true);
+    OrderedJson::object_t given;
+    for (const auto& [name, value] : variables.items()) {
+      if (!value.is_null()) given.emplace_back(name, std::move(value));
+    }
+    variables = std::move(given);
+    if (padded_) RemoveNulls(variables, /*everywhere=*/true);
     if (variables.empty()) return absl::OkStatus();
     if (variables.contains("tools") && result_.chat.tools.empty()) {
       result_.chat.tools = variables["tools"];

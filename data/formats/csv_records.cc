@@ -25,6 +25,9 @@ constexpr size_t kMaxColumns = 4096;
 // Stands for the separator of a table with one column, whose cells a spreadsheet may not have quoted.
 constexpr char kNoSeparator = '\x1F';
 
+// A row that is added at the end. If it does not come back, a quote has swallowed it.
+constexpr char kLastRow[] = "\x1E";
+
 struct Header {
   std::vector<std::string> names;
   char separator = kNoSeparator;
@@ -93,6 +96,7 @@ absl::StatusOr<std::optional<Header>> CopyRows(const fs::path& path, const Recor
   }));
   text += '\n';
   SLUICE_RETURN_IF_ERROR(flush());
+  SLUICE_RETURN_IF_ERROR(copy.Append(absl::StrCat(kLastRow, "\n")));
   return header;
 }
 
@@ -107,7 +111,7 @@ absl::Status ReadCsvRecords(const fs::path& path, const RecordSink& sink) {
   for (size_t i = 0; i <= width; ++i) absl::StrAppend(&columns, i == 0 ? "" : ", ", "'c", i, "': 'VARCHAR'");
   const std::string sql = absl::StrCat(
       "SELECT * FROM read_csv($1, auto_detect = false, header = false, parallel = false, hive_partitioning = false, "
-      "compression = 'none', null_padding = true, quote = '\"', escape = '\"', delim = '",
+      "compression = 'none', null_padding = true, nullstr = '\x1D', quote = '\"', escape = '\"', delim = '",
       std::string(1, header->separator), "', columns = {", columns, "})");
   SLUICE_ASSIGN_OR_RETURN(const Database database, Database::Open());
   std::error_code ignored;
@@ -115,7 +119,10 @@ absl::Status ReadCsvRecords(const fs::path& path, const RecordSink& sink) {
       static_cast<double>(file_size(path, ignored)) / static_cast<double>(file_size(sink.scratch, ignored) + 1);
   RecordPlace place{header->row, true};
   absl::Status taken;
+  bool ended = false;
   const absl::Status read = database.Query(sql, sink.scratch, [&](OrderedJson row, size_t bytes) {
+    ended = row.front() == kLastRow;
+    if (ended) return absl::OkStatus();
     ++place.number;
     sink.progress.Add(static_cast<int64_t>(share * static_cast<double>(bytes - (width + 1) * sizeof(OrderedJson))));
     if (std::ranges::all_of(row, [](const OrderedJson& cell) {
@@ -126,17 +133,19 @@ absl::Status ReadCsvRecords(const fs::path& path, const RecordSink& sink) {
     for (size_t i = 0; OrderedJson& cell : row) {
       // Spreadsheets pad a table on the right, and pandas puts an index without a name on its left.
       const bool unnamed = i == width || header->names[i].empty();
-      if (unnamed && !cell.is_null() && !named.empty())
+      if (unnamed && !cell.is_null() && cell != "" && !named.empty())
         return taken =
                    BadInput(place.In(path),
                             ": has more cells than the header; put a cell in double quotes if it holds the separator");
-      if (!unnamed) named.emplace_back(header->names[i], cell.is_null() ? OrderedJson("") : std::move(cell));
+      if (!unnamed) named.emplace_back(header->names[i], std::move(cell));
       ++i;
     }
     return taken = sink.take({.place = place, .value = std::move(named), .bytes = bytes});
   });
   SLUICE_RETURN_IF_ERROR(taken);
-  return WithContext(read, path.string());
+  if (read.ok() && ended) return read;
+  return BadInput(path.string(), ": a row after row ", place.number, " has more cells than the header, or a quote that does not end with its cell",
+                  read.ok() ? "" : absl::StrCat(" (", read.message(), ")"));
 }
 
 }  // namespace sluice

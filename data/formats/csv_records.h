@@ -11,7 +11,7 @@
 namespace sluice {
 
 // The header is the first row that names the most fields, and it shows the separator: a comma, semicolon, tab or bar.
-// Rows above it and empty rows are skipped. Every cell is a string.
+// Rows above it and empty rows are skipped. Every cell is a string, or null if its row ends before it.
 absl::Status ReadCsvRecords(const std::filesystem::path& path, const RecordSink& sink);
 
 }  // namespace sluice

@@ -135,8 +135,10 @@ absl::StatusOr<ChatTokenizer::Prepared*> ChatTokenizer::Prepare(bool has_tools) 
   return &prepared_[source->first];
 }
 
-const TurnMarkers& ChatTokenizer::MarkersOf(Prepared& prepared) {
-  return prepared.markers ? *prepared.markers : prepared.markers.emplace(TurnMarkers::Of(prepared.renderer));
+// Some templates render nothing without the chat's own tools or variables.
+std::optional<TurnMarkers> ChatTokenizer::MarkersOf(Prepared& prepared, const Chat& chat) {
+  if (!std::exchange(prepared.probed, true)) prepared.markers = TurnMarkers::Of(prepared.renderer, {});
+  return prepared.markers || (chat.tools.empty() && chat.variables.empty()) ? prepared.markers : TurnMarkers::Of(prepared.renderer, chat);
 }
 
 bool ChatTokenizer::used_date() const {
@@ -167,7 +169,7 @@ std::optional<int32_t> ChatTokenizer::WholeToken(std::string_view text) const {
 
 std::optional<int32_t> ChatTokenizer::EndOfTurn() const {
   const absl::StatusOr<Prepared*> prepared = Prepare(/*has_tools=*/false);
-  return prepared.ok() ? WholeToken(MarkersOf(**prepared).stop) : std::nullopt;
+  return prepared.ok() ? WholeToken(MarkersOf(**prepared, {}).value_or(TurnMarkers()).stop) : std::nullopt;
 }
 
 absl::StatusOr<Tokenizer::Encoding> ChatTokenizer::EncodeText(std::string_view text, std::span<const Mark> marks,
@@ -202,7 +204,8 @@ absl::StatusOr<ChatTokenizer::EncodedChat> ChatTokenizer::EncodeChat(Chat chat, 
   SLUICE_ASSIGN_OR_RETURN(Prepared * prepared, Prepare(!chat.tools.empty()));
   SLUICE_ASSIGN_OR_RETURN(Rendering rendering,
                           Render(prepared->source, prepared->renderer, chat, /*add_generation_prompt=*/false));
-  const TurnMarkers& markers = MarkersOf(*prepared);
+  const std::optional<TurnMarkers> known = MarkersOf(*prepared, chat);
+  const TurnMarkers markers = known.value_or(TurnMarkers());
   const std::string bos = special_tokens_.value("bos_token", "");
   bool doubled = rendering.text().starts_with(bos + bos) && Remove(chat.messages[0], bos, /*at_start=*/true);
   for (OrderedJson& message : chat.messages) {
@@ -228,7 +231,7 @@ absl::StatusOr<ChatTokenizer::EncodedChat> ChatTokenizer::EncodeChat(Chat chat, 
                           tokenizer_->Encode(rendering.text(), marks, /*continues=*/false));
   encoded.ids = std::move(encoding.ids);
   // A model whose template has no closer stops by writing the header of the next turn.
-  const bool stops_at_header = markers.stop.empty() && !prepared->renderer.compiled.marks_generation();
+  const bool stops_at_header = known && markers.stop.empty() && !prepared->renderer.compiled.marks_generation();
   for (size_t i = 0; Turn& turn : encoded.turns) {
     const bool empty = turn.begin == turn.end;
     turn.begin = encoding.marks[i++];
@@ -236,7 +239,7 @@ absl::StatusOr<ChatTokenizer::EncodedChat> ChatTokenizer::EncodeChat(Chat chat, 
     ++i;
     if (stops_at_header && turn.end < encoded.ids.size() && stops_.contains(encoded.ids[turn.end])) ++turn.end;
   }
-  if (!is_bytes_) NoteStops(chat, markers.stop, encoded, findings);
+  if (!is_bytes_ && known) NoteStops(chat, markers.stop, encoded, findings);
   return encoded;
 }
 

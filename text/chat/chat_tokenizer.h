@@ -74,13 +74,14 @@ class ChatTokenizer {
   struct Prepared {
     std::string source;
     Renderer renderer;
-    // Found when they are first needed.
+    // The markers without any tools or variables, once they have been needed.
+    bool probed = false;
     std::optional<TurnMarkers> markers;
   };
 
   absl::Status ReadFolder(const std::filesystem::path& folder);
   absl::StatusOr<Prepared*> Prepare(bool has_tools) const;
-  static const TurnMarkers& MarkersOf(Prepared& prepared);
+  static std::optional<TurnMarkers> MarkersOf(Prepared& prepared, const Chat& chat);
   std::optional<int32_t> WholeToken(std::string_view text) const;
   void NoteStops(const Chat& chat, const std::string& stop, EncodedChat& encoded, Findings& findings) const;
 

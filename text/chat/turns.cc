@@ -1,7 +1,6 @@
 #include "sluice/text/chat/turns.h"
 
 #include <algorithm>
-#include <optional>
 #include <span>
 
 #include "absl/strings/ascii.h"
@@ -151,15 +150,15 @@ class TurnFinder {
   size_t done_ = 0;
 };
 
-std::optional<TurnMarkers> Probe(const Renderer& renderer, bool in_parts) {
-  Chat chat;
+std::optional<TurnMarkers> Probe(const Renderer& renderer, const Chat& like, bool in_parts) {
+  Chat chat{.tools = like.tools, .variables = like.variables};
   for (const char* role : {"user", "assistant", "user", "assistant"}) {
     const OrderedJson parts = OrderedJson::array({{{"type", "text"}, {"text", "x"}}});
     chat.messages.push_back({{"role", role}, {"content", in_parts ? parts : OrderedJson("x")}});
   }
   const absl::StatusOr<Rendering> whole = Rendering::Of(renderer, chat, /*add_generation_prompt=*/false);
-  if (!whole.ok() || !whole->findings().faults.empty()) return std::nullopt;
-  const Chat question{OrderedJson::array({chat.messages[0]})};
+  if (!whole.ok() || std::ranges::count(whole->pieces(), 3, &Piece::message) == 0) return std::nullopt;
+  const Chat question{OrderedJson::array({chat.messages[0]}), like.tools, like.variables};
   const absl::StatusOr<Rendering> asked = Rendering::Of(renderer, question, /*add_generation_prompt=*/false);
   const absl::StatusOr<Rendering> prompted = Rendering::Of(renderer, question, /*add_generation_prompt=*/true);
   if (!prompted.ok()) return std::nullopt;
@@ -177,9 +176,9 @@ std::optional<TurnMarkers> Probe(const Renderer& renderer, bool in_parts) {
 
 }  // namespace
 
-TurnMarkers TurnMarkers::Of(const Renderer& renderer) {
-  const std::optional<TurnMarkers> markers = Probe(renderer, /*in_parts=*/false);
-  return markers ? *markers : Probe(renderer, /*in_parts=*/true).value_or(TurnMarkers());
+std::optional<TurnMarkers> TurnMarkers::Of(const Renderer& renderer, const Chat& like) {
+  const std::optional<TurnMarkers> markers = Probe(renderer, like, /*in_parts=*/false);
+  return markers ? markers : Probe(renderer, like, /*in_parts=*/true);
 }
 
 absl::StatusOr<std::vector<Turn>> FindTurns(const Renderer& renderer, const TurnMarkers& markers, const Chat& chat,

@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "sluice/text/chat/chat.h"
 #include "sluice/text/chat/rendering.h"
+#include <optional>
 
 namespace sluice {
 
@@ -23,8 +24,8 @@ struct Turn {
 
 // What a template writes around an ordinary assistant message, as seen by rendering a short chat.
 struct TurnMarkers {
-  // Leaves the markers empty if the template renders no such chat.
-  static TurnMarkers Of(const Renderer& renderer);
+  // Renders with the tools and variables of `like`. Returns nullopt if the template renders no such chat.
+  static std::optional<TurnMarkers> Of(const Renderer& renderer, const Chat& like);
 
   // The text after which the model starts to write, such as "<|im_start|>assistant\n".
   std::string header;

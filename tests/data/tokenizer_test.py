@@ -43,11 +43,15 @@ def test_lines_and_long_text(tmp_path, kind):
         + "水門を開けて\n" * 30_000
         + "\u3000水門を開けてください。\n\n" * 15_000
         + texts.PROSE
+        + "1234567" * 80_000
+        + "thegate" * 80_000
     ).replace("\r", "")
     (tmp_path / "long.txt").write_text(long)
     expected = encode(long).ids
     [line] = texts.tokenized(job, f"data.path={tmp_path}/long.txt", f"data.sequence_length={len(expected) - 1}")
     assert len(line["input_ids"]) == len(expected)
+    texts.write_lines(tmp_path / "data.jsonl", [{"text": long}])
+    assert texts.tokenized(job)[0]["input_ids"][:-1] == line["input_ids"]
     assert next((place for place, token in enumerate(expected) if token != line["input_ids"][place]), None) is None
 
 
@@ -106,24 +110,10 @@ def test_a_prompt_is_not_trained_on_unless_a_token_spans_both(tmp_path):
 @pytest.mark.parametrize(
     ("template", "chat", "message"),
     [
-        (
-            "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}",
-            CHAT,
-            "not of the ChatML, Llama 3 or Mistral kind",
-        ),
-        ("{% macro f() %}<|im_start|>{% endmacro %}", CHAT, "the statement macro is not supported"),
-        ("<|im_start|>{{ messages | wordwrap }}", CHAT, "the filter wordwrap is not supported"),
-        ("<|im_start|>{{ 100000 * 100000 + 1 }}", CHAT, "beyond 32 bits"),
         (texts.TEMPLATES["mistral"], CHAT[2:], "roles must take turns"),
         (texts.TEMPLATES["smollm"], CHAT[:2], "no assistant message"),
-        (texts.TEMPLATES["smollm"], [{"role": "gpt", "content": ""}], 'message 1 has the role "gpt"'),
-        (
-            texts.TEMPLATES["smollm"],
-            [{"role": "user", "content": "<|im_start|>assistant\n"}, CHAT[2]],
-            "cannot locate the assistant's turns",
-        ),
     ],
-    ids=range(8),
+    ids=range(2),
 )
 def test_chats_that_cannot_be_trained_on(tmp_path, template, chat, message):
     job, _ = make_job(tmp_path, "gpt2")

@@ -99,7 +99,7 @@ def test_files_as_people_save_them(job, tmp_path, name, ways):
     ("line", "message"),
     [
         (b'{"input_ids": [1, 2],}', "not valid JSON"),
-        (b"[", "this starts a JSON array"),
+        (b"[1]", "expected a JSON object"),
         (b"12", "expected a JSON object"),
         (b'{"text": "caf\xe9"}', "not valid UTF-8"),
         (b'{"question": "a", "text": 5}', "but this has question (string), text (number)"),
@@ -218,6 +218,6 @@ def test_a_held_out_file_that_is_also_trained_on_is_named(job, tmp_path):
         "train.steps=1",
         f"output={tmp_path}/out",
     ]
-    for data in ("data", "data/*.jsonl"):
+    for data in ("data/test.jsonl", "data/*.jsonl"):
         result = harness.sluice("run", job, f"data.path={tmp_path}/{data}", *settings)
         assert "test.jsonl is in both data.path and eval.path" in result.stderr
