@@ -1,4 +1,4 @@
-// Fuzzes the parsers of text/, and tests the budget of a template. tests/tokenizer_test.py and tests/jinja_test.py
+// Fuzzes the parsers of text/, and tests the budget of a template. The tests in tests/data
 // compare the parsers with the libraries that they reimplement.
 
 #include <string>
@@ -73,7 +73,7 @@ TEST(FuzzTest, Tokenizers) {
 
 TEST(FuzzTest, LinesAndTheirFiles) {
   const std::filesystem::path chat = WriteTestFile(
-      "chat.jinja", "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}");
+      "chat.jinja", "{{ tools }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{{ m.tool_calls }}<|im_end|>{% endfor %}");
   ASSERT_OK_AND_ASSIGN(const ChatTokenizer chat_tokenizer, ChatTokenizer::Open("", chat));
   const auto parse = [&](std::string_view line, int64_t = 0) {
     return ExampleReader({}, [&] { return &chat_tokenizer; }).Read({.json = std::string(line)}).status();

@@ -43,7 +43,7 @@ def check_logits(ours, theirs):
 @pytest.mark.parametrize(
     ("case", "layout"),
     [
-        ("adapted", ["parallel.pipeline=2", "schedule.kind=zbh1"]),
+        ("adapted", ["parallel.pipeline=2", "schedule.kind=zero_bubble"]),
         ("adapted", ["parallel.tensor=2"]),
         ("saved", ["parallel.pipeline=2"]),
         ("one of each", ["parallel.data=2"]),

@@ -87,7 +87,8 @@ CASES = [
     ({"tokens.bin": harness.uint16(TOKENS)[:-1]}, ["data.format=uint16"], "tokens.bin: truncated"),
     ({}, ["data.format=uint16"], "an llm.c shard, but data.format is uint16"),
     ({"a.txt": b"some text"}, ["data.path=a.txt"], "tokenizer.json: No such file or directory; give data as tokens"),
-    ({"a.csv": b"some text"}, ["data.path=a.csv"], "a.csv: .csv files are not read"),
+    ({"a.csv": b"some text"}, ["data.path=a.csv"], "a.csv: no row names the columns"),
+    ({"a.xlsx": b"some text"}, ["data.path=a.xlsx"], "a.xlsx: .xlsx files are not read"),
     ({"a.txt": b""}, ["data.path=a.txt", "data.tokenizer=bytes"], "a.txt: holds 0 tokens"),
 ]
 

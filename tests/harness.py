@@ -56,7 +56,7 @@ def sluice(*arguments, program=SLUICE, **options):
 def train(job, output, *overrides):
     """Returns the metrics of a run that must succeed."""
     result = sluice("run", job, f"output={output}", *overrides)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, result.stderr) == (0, ""), result.stderr
     return metrics(output)
 
 

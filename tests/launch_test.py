@@ -104,7 +104,7 @@ def test_separate_workers_all_name_the_killed_one(job):
             assert re.fullmatch(r"sluice: rank 1 \(host \S+\) died, .*\n", error)
 
 
-@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGHUP])
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGALRM])
 def test_no_worker_outlives_sluice_run(job, tmp_path, fate):
     with running(job) as (supervisor, _):
         supervisor.send_signal(fate)

@@ -12,6 +12,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import harness, oracle, texts
+from tests.data import jobs
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -65,6 +66,22 @@ def test_real_tokenizers(name, tmp_path):
     encode = tokenizers.Tokenizer.from_file(huggingface_hub.hf_hub_download(name, "tokenizer.json")).encode
     expected = [[*encode(text).ids, tokenizer.eos_token_id] for text in texts.SAMPLES]
     assert [line["input_ids"] for line in texts.tokenized(job)] == expected
+
+
+def test_granites_template(tmp_path):
+    source = huggingface_hub.snapshot_download(
+        "ibm-granite/granite-3.1-1b-a400m-instruct", allow_patterns=["tokenizer*.json"]
+    )
+    job = jobs.Job(tmp_path)
+    job.tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source)
+    job.tokenizer.save_pretrained(tmp_path / "model")
+    (tmp_path / "model/config.json").write_text(json.dumps(harness.MODEL | {"vocab_size": 50000, "n_positions": 999}))
+    chat = {"messages": jobs.turns("Is it open?", "Not yet.", "And now?", "Two."), "tools": [jobs.TOOL]}
+    [example] = job.examples([chat])
+    assert example["input_ids"] == job.tokenizer.apply_chat_template(chat["messages"], tools=chat["tools"])["input_ids"][:-1]
+    assert job.trained_parts(example) == ["Not yet.<|end_of_text|>", "Two.<|end_of_text|>"]
+    # The template writes no call but one that is spelled out in a message's content.
+    assert "drops tool calls" in job.refusal([chat | {"messages": jobs.with_call()}])
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 3e-2)])

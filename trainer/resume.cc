@@ -54,7 +54,7 @@ absl::Status ReadIdentity(const JobSpec& job, const Json& saved, Resume& resume)
         IsReadDifferently(job.task.data, before)) {
       resume.warning = absl::StrCat(
           "this version of Sluice reads the data differently from the one that saved the checkpoint (see "
-          "docs/migrating.md); the job goes on with the new reading",
+          "docs/data.md); the job goes on with the new reading",
           now == before ? "" : absl::StrCat(": it was ", before, ", and is now ", now));
       continue;
     }

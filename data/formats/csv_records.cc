@@ -121,7 +121,7 @@ absl::Status ReadCsvRecords(const fs::path& path, const RecordSink& sink) {
   absl::Status taken;
   bool ended = false;
   const absl::Status read = database.Query(sql, sink.scratch, [&](OrderedJson row, size_t bytes) {
-    ended = row.front() == kLastRow;
+    ended = ended || row.front() == kLastRow;
     if (ended) return absl::OkStatus();
     ++place.number;
     sink.progress.Add(static_cast<int64_t>(share * static_cast<double>(bytes - (width + 1) * sizeof(OrderedJson))));

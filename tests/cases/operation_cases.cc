@@ -78,7 +78,10 @@ PipelineOptions InBf16(LayoutOptions layout, int data = 1, bool zero = false) {
 
 TEST(Bf16Test, MastersAreTheSameBitsWhereverTheModelIsCut) {
   OnRanks(3, [](Session& session) {
-    for (const std::optional<Lora>& lora : {std::optional<Lora>(), std::optional(Lora{.rank = 3, .alpha = 5})}) {
+    const std::optional<Lora> adapters[] = {
+        std::nullopt, Lora{.rank = 3, .alpha = 5}, Lora{.rank = 3, .targets = {"embed_tokens", "lm_head"}},
+        Lora{.rank = 3, .targets = {"v_proj"}, .saved = {"embed_tokens", "lm_head"}}};
+    for (const std::optional<Lora>& lora : adapters) {
       const Model model = SmallLlama(lora);
       Weights alone;
       AloneOnRankZero(session, [&](Session& own) { alone = Trained(own, model, InBf16({.schedule = "1f1b"})); });

@@ -14,6 +14,7 @@ FILES = sorted(pathlib.Path(FOLDER).glob("*.jinja")) if FOLDER else []
 CHATS = {
     "chat": {"messages": jobs.turns("Is it open?", "Not yet.", "And now?", "Two.")},
     "call": {"messages": jobs.with_call(), "tools": [jobs.TOOL]},
+    "words and a call": {"messages": jobs.with_call(content="Let me see."), "tools": [jobs.TOOL]},
 }
 # Markers such as <|im_end|>, <end_of_turn> and [/INST] are tokens of the real tokenizers.
 MARKER = re.compile(r"<[^\s<>'\"{}%=]{2,40}>|\[/?[A-Z_]{4,}\]")
@@ -77,7 +78,6 @@ def test_a_real_template(job, file, name):
     # Some templates take only lists of parts.
     record = in_parts(CHATS[name]) if file.stem.startswith(("idefics", "llava")) else CHATS[name]
     parts = check_template(job, template, record)
-    print("SEEN", file.stem, name, parts)
     twin = file.with_stem(file.stem + "_training")
     tagged = reference(job, record, twin.read_text()) if twin.exists() else None
     if parts is None or tagged is None or tagged[0] != reference(job, record, template)[0]:

@@ -26,8 +26,12 @@ def test_gradients(tmp_path, model):
     oracle.check_bf16_gradients(job, tmp_path / "out", [(1, []), (2, ["schedule.kind=zbv"])], [WORKER, "gradients"])
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-def test_a_chat_job_follows_transformers(tmp_path, lora):
+@pytest.mark.parametrize(
+    "settings",
+    [[], ["lora.rank=8"], ["lora.rank=8", "lora.targets=[q_proj, embed_tokens, lm_head]"]],
+    ids=["full", "lora", "lora on the embedding and the head"],
+)
+def test_a_chat_job_follows_transformers(tmp_path, settings):
     job = oracle.make_job(tmp_path, dtype=torch.bfloat16, model=QWEN, vocab_size=texts.VOCABULARY)
     tokenizer = texts.save_tokenizer("smollm", tmp_path / "gpt")
     questions = texts.PROSE.splitlines()[:16]
@@ -40,11 +44,10 @@ def test_a_chat_job_follows_transformers(tmp_path, lora):
         "model: {path: gpt}\ndata: {path: chats.jsonl, shuffle: false, cache: cache}\noptimizer: {lr: 0.01}\n"
         "train: {batch_size: 2, threads: 1, device: cpu}\nschedule: {kind: 1f1b}\n"
     )
-    settings = ["lora.rank=8"] * lora
     metrics = train(job, tmp_path / "out", *settings)
 
     model = oracle.load(tmp_path / "gpt").float()
-    if lora:
+    if settings:
         harness.train(job, tmp_path / "start", *settings, "train.steps=1", "optimizer.lr=0")
         model = peft.PeftModel.from_pretrained(model, tmp_path / "start/model", is_trainable=True)
     examples = [texts.chat_example(tokenizer, chat) for chat in chats]
@@ -54,6 +57,8 @@ def test_a_chat_job_follows_transformers(tmp_path, lora):
     print(f"loss {ours[0]:.3f} to {ours[-1]:.3f}, largest difference {gap:.1e}")
     assert ours == pytest.approx(expected, abs=0.02, rel=0)
     assert ours[-1] < ours[0] - 0.5
+    if len(settings) > 1:
+        return
 
     # The first step's tokens and MFU, from the model's own matrices.
     lengths = [len(example["input_ids"]) - 1 for example in examples[:2]]

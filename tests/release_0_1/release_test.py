@@ -92,3 +92,18 @@ def test_a_bf16_job_keeps_its_fp32_residual_stream_through_later_checkpoints(tmp
     kept = losses_of(resumed(tmp_path / "twice", "bf16"))
     assert kept == losses_of(resumed(tmp_path / "fp32", "bf16", "train.fp32_residual=true"))
     assert kept != losses_of(resumed(tmp_path / "bf16", "bf16", "train.fp32_residual=false"))
+
+
+def test_a_job_whose_data_is_now_read_differently_resumes_and_says_so(tmp_path):
+    """0.1 ignored `weight` and `label`, so it saved this very checkpoint for the changed file."""
+    shutil.copytree(HERE / "jobs", tmp_path / "jobs")
+    data = tmp_path / "jobs/chat.jsonl"
+    records = [json.loads(line) for line in data.read_text().splitlines()]
+    records[0]["messages"][-1]["weight"] = 0
+    records[1]["label"] = False
+    data.write_text("".join(json.dumps(record) + "\n" for record in records))
+    result = harness.sluice("run", tmp_path / "jobs/chat.yaml", f"output={tmp_path}/jobs/chat")
+    assert result.returncode == 0, result.stderr
+    assert "reads the data differently" in result.stderr
+    assert 'cannot use the field "label"' in result.stderr
+    assert [line["step"] for line in harness.metrics(tmp_path / "jobs/chat")] == [4, 5, 6]

@@ -24,12 +24,19 @@ std::string_view CommonStart(std::string_view a, std::string_view b) {
   return a.substr(0, a.substr(0, common).find_last_of(" \t\n>]}") + 1);
 }
 
-// Returns the template's text between a message's last piece and the next piece.
-std::string_view GapAfter(const Rendering& rendering, int message) {
+// Returns the template's text between a message's piece and the next piece. The piece is the message's `count`th, or
+// its last if it has fewer.
+std::string_view GapAfter(const Rendering& rendering, int message, size_t count = kNowhere) {
   const std::vector<Piece>& pieces = rendering.pieces();
-  const auto last = std::ranges::find(pieces.rbegin(), pieces.rend(), message, &Piece::message);
-  if (last == pieces.rend()) return "";
-  return rendering.text().substr(last->end, last == pieces.rbegin() ? kNowhere : last[-1].begin - last->end);
+  size_t last = kNowhere;
+  for (size_t i = 0; i < pieces.size() && count > 0; ++i) {
+    if (pieces[i].message != message) continue;
+    last = i;
+    --count;
+  }
+  if (last == kNowhere) return "";
+  const size_t begin = pieces[last].end;
+  return rendering.text().substr(begin, last + 1 == pieces.size() ? kNowhere : pieces[last + 1].begin - begin);
 }
 
 std::string HeaderOf(std::string_view before_turn, std::string_view after_question, std::string_view after_prompt) {
@@ -71,9 +78,11 @@ class TurnFinder {
       : renderer_(renderer), markers_(markers), chat_(chat), text_(rendering.text()), pieces_(rendering.pieces()) {}
 
   absl::StatusOr<std::vector<Turn>> Find() {
-    std::vector<bool> written(chat_.messages.size());
+    // For each message, its pieces in all, and those that the search has passed.
+    std::vector<size_t> written(chat_.messages.size());
+    std::vector<size_t> passed(chat_.messages.size());
     for (const Piece& piece : pieces_) {
-      if (piece.message >= 0) written[piece.message] = true;
+      if (piece.message >= 0) ++written[piece.message];
     }
     for (size_t first = 0, next = 0; first < pieces_.size(); first = next) {
       const int message = pieces_[first].message;
@@ -81,12 +90,21 @@ class TurnFinder {
       const size_t last = pieces_[next - 1].end;
       const size_t limit = next < pieces_.size() ? pieces_[next].begin : text_.size();
       if (IsAssistant(chat_, message)) {
-        SLUICE_ASSIGN_OR_RETURN(const size_t begin, BeginOf(message, pieces_[first].begin));
-        SLUICE_ASSIGN_OR_RETURN(done_, EndOf(message, last, limit));
-        turns_.push_back({begin, done_, message});
+        // Some templates write a tool's result between the calls and the content of one message.
+        const bool continues = passed[message] > 0;
+        passed[message] += next - first;
+        size_t begin = pieces_[first].begin;
+        if (!continues) {
+          SLUICE_ASSIGN_OR_RETURN(begin, BeginOf(message, begin));
+        }
+        if (!continues || begin < last) {
+          const size_t count = passed[message] < written[message] ? passed[message] : kNowhere;
+          SLUICE_ASSIGN_OR_RETURN(done_, EndOf(message, count, last, limit));
+          turns_.push_back({begin, done_, message});
+        }
       }
       done_ = std::max(done_, last);
-      for (int empty = message + 1; message >= 0 && empty < std::ssize(written) && !written[empty]; ++empty)
+      for (int empty = message + 1; message >= 0 && empty < std::ssize(written) && written[empty] == 0; ++empty)
         AddEmpty(empty, limit);
       gap_ = last;
     }
@@ -102,14 +120,18 @@ class TurnFinder {
     return std::max(done_, gap_ + CommonStart(text_.substr(gap_, first - gap_), prompt.Tail()).size());
   }
 
-  absl::StatusOr<size_t> EndOf(int message, size_t last, size_t limit) const {
+  // `count` is the number of the piece that ends at `last`, if the message has more after it.
+  absl::StatusOr<size_t> EndOf(int message, size_t count, size_t last, size_t limit) const {
     const std::string_view gap = text_.substr(last, limit - last);
     const size_t closer = markers_.closer.empty() ? kNowhere : gap.find(markers_.closer);
     if (closer != kNowhere) return last + closer + markers_.closer.size();
     SLUICE_ASSIGN_OR_RETURN(const Rendering ended, RenderUpTo(message, /*inclusive=*/true));
-    const std::string_view common = absl::StripTrailingAsciiWhitespace(CommonStart(gap, ended.Tail()));
+    const std::string_view ending = count == kNowhere || ended.pieces().empty()
+                                        ? ended.Tail()
+                                        : GapAfter(ended, ended.pieces().back().message, count);
+    const std::string_view common = absl::StripTrailingAsciiWhitespace(CommonStart(gap, ending));
     // Some templates end a chat's last turn with one marker, and the earlier turns with another.
-    return last + (common.empty() && !ended.Tail().empty() ? LeadingMarker(gap) : common).size();
+    return last + (common.empty() && !ending.empty() ? LeadingMarker(gap) : common).size();
   }
 
   // Adds the turn of a message of which the template copied nothing, if it wrote one before `limit`.

@@ -4,6 +4,7 @@
 #ifndef SLUICE_TEXT_CHAT_TURNS_H_
 #define SLUICE_TEXT_CHAT_TURNS_H_
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -11,7 +12,6 @@
 #include "absl/status/statusor.h"
 #include "sluice/text/chat/chat.h"
 #include "sluice/text/chat/rendering.h"
-#include <optional>
 
 namespace sluice {
 
