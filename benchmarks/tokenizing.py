@@ -46,7 +46,11 @@ def passages(megabytes: int) -> Iterator[str]:
 def write(path: pathlib.Path, megabytes: int) -> None:
     loader, is_chat = FILES[path.name]
     rows = [
-        {"messages": [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, four, strict=True)]}
+        {
+            "messages": [
+                {"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, four, strict=True)
+            ]
+        }
         if is_chat
         else {"text": "".join(four)}
         for four in itertools.batched(passages(megabytes), 4)
@@ -84,7 +88,9 @@ def peer(model: str, path: pathlib.Path, processes: int | None) -> tuple[float, 
 
 def arguments(model: str, path: pathlib.Path) -> list[str]:
     job = path.parent / "job.yaml"
-    job.write_text(json.dumps({"model": {"path": model, "init": "random"}, "data": {"path": path.name, "cache": "cache"}}))
+    job.write_text(
+        json.dumps({"model": {"path": model, "init": "random"}, "data": {"path": path.name, "cache": "cache"}})
+    )
     return ["tokenize", str(job)]
 
 

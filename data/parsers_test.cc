@@ -72,8 +72,9 @@ TEST(FuzzTest, Tokenizers) {
 }
 
 TEST(FuzzTest, LinesAndTheirFiles) {
-  const std::filesystem::path chat = WriteTestFile(
-      "chat.jinja", "{{ tools }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{{ m.tool_calls }}<|im_end|>{% endfor %}");
+  const std::filesystem::path chat = WriteTestFile("chat.jinja",
+                                                   "{{ tools }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ "
+                                                   "m.content }}{{ m.tool_calls }}<|im_end|>{% endfor %}");
   ASSERT_OK_AND_ASSIGN(const ChatTokenizer chat_tokenizer, ChatTokenizer::Open("", chat));
   const auto parse = [&](std::string_view line, int64_t = 0) {
     return ExampleReader({}, [&] { return &chat_tokenizer; }).Read({.json = std::string(line)}).status();

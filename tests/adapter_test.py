@@ -55,7 +55,9 @@ def test_going_on_from_an_adapter_follows_peft_and_merges(tmp_path, case, layout
     job, expected = make_adapter(tmp_path, *CASES[case])
     settings = [*SGD, *layout, f"lora.path={tmp_path}/adapter", "model.path=null"]
     metrics = harness.train(job, tmp_path / "out", *settings)
-    oracle.check_metrics(metrics, *oracle.train(expected, oracle.TOKENS, [0.05] * 3, **oracle.SHAPE, kind=torch.optim.SGD))
+    oracle.check_metrics(
+        metrics, *oracle.train(expected, oracle.TOKENS, [0.05] * 3, **oracle.SHAPE, kind=torch.optim.SGD)
+    )
     check_logits(peft.PeftModel.from_pretrained(oracle.load(tmp_path / "gpt"), tmp_path / "out/model"), expected)
 
     assert harness.sluice("export", tmp_path / "out/model", tmp_path / "merged").returncode == 0
@@ -69,7 +71,9 @@ def test_going_on_from_an_adapter_follows_peft_and_merges(tmp_path, case, layout
     assert (adapted.returncode, adapted.stdout) == (0, merged.stdout)
 
 
-@pytest.mark.parametrize("setting", ["lora.targets=[q_proj, embed_tokens, lm_head]", "lora.modules_to_save=[embed_tokens, lm_head]"])
+@pytest.mark.parametrize(
+    "setting", ["lora.targets=[q_proj, embed_tokens, lm_head]", "lora.modules_to_save=[embed_tokens, lm_head]"]
+)
 def test_a_new_adapter_starts_as_the_model_and_learns_alike_on_every_depth(tmp_path, setting):
     job = oracle.make_job(tmp_path, model=MODELS["tied"])
     settings = ["lora.rank=2", setting, "optimizer.lr=1e-2", "train.precision=bf16"]
@@ -78,7 +82,9 @@ def test_a_new_adapter_starts_as_the_model_and_learns_alike_on_every_depth(tmp_p
     assert metrics[0]["loss"] == pytest.approx(first, abs=0.02)
     harness.train(job, tmp_path / "two", *settings, "parallel.pipeline=2", "train.steps=4", "checkpoint.every=4")
     harness.train(job, tmp_path / "two", *settings, "parallel.pipeline=3")
-    one, two = (safetensors.torch.load_file(tmp_path / name / "model/adapter_model.safetensors") for name in ("one", "two"))
+    one, two = (
+        safetensors.torch.load_file(tmp_path / name / "model/adapter_model.safetensors") for name in ("one", "two")
+    )
     torch.testing.assert_close(one, two, rtol=0, atol=0)
     tables = [tensor for name, tensor in one.items() if "embed_tokens" in name or "lm_head" in name]
     assert len(tables) == (4 if "targets" in setting else 2)

@@ -24,7 +24,9 @@ def failure(*arguments):
     return result.stderr
 
 
-@pytest.mark.parametrize("settings", [["train.steps=1"], ["train.steps=5", "parallel.pipeline=2"], ["train.steps=1", "checkpoint.every=1"]])
+@pytest.mark.parametrize(
+    "settings", [["train.steps=1"], ["train.steps=5", "parallel.pipeline=2"], ["train.steps=1", "checkpoint.every=1"]]
+)
 def test_weights_that_are_not_finite_are_not_exported(job, tmp_path, settings):
     for _ in range(2):
         assert "finite" in failure("run", job, "optimizer.lr=1e39", *settings)
@@ -107,7 +109,14 @@ def test_tensors_that_overlap_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["pytorch_model-00001-of-00002.bin", "original/consolidated.00.pth", "a.Q4.gguf", "tf_model.h5", "consolidated.safetensors"]
+    "name",
+    [
+        "pytorch_model-00001-of-00002.bin",
+        "original/consolidated.00.pth",
+        "a.Q4.gguf",
+        "tf_model.h5",
+        "consolidated.safetensors",
+    ],
 )
 def test_weights_in_another_format_are_named(job, tmp_path, name):
     (tmp_path / "gpt" / name).parent.mkdir(exist_ok=True)

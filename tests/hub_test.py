@@ -41,7 +41,9 @@ class Hub(http.server.BaseHTTPRequestHandler):
         size = len(body)
         sent = body[start : size - (name == hub.broken)][: hub.limit]
         hub.sent[name] += len(sent)
-        headers = {"Content-Length": size - start} | ({"Content-Range": f"bytes {start}-{size - 1}/{size}"} if start else {})
+        headers = {"Content-Length": size - start} | (
+            {"Content-Range": f"bytes {start}-{size - 1}/{size}"} if start else {}
+        )
         self.answer(206 if start else 200, sent, headers)
 
     def answer(self, code, body=b"", headers=None):
@@ -66,10 +68,16 @@ def hub(tmp_path):
 @pytest.fixture
 def run(hub, tmp_path):
     job = oracle.make_job(tmp_path, shard_size="50KB")
-    variables = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "home"), "no_proxy": "*"}
+    variables = {
+        "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+        "HF_HOME": str(tmp_path / "home"),
+        "no_proxy": "*",
+    }
 
     def run(name="me/model", **more):
-        return harness.sluice("run", job, f"model.path={name}", "parallel.pipeline=2", env=os.environ | variables | more)
+        return harness.sluice(
+            "run", job, f"model.path={name}", "parallel.pipeline=2", env=os.environ | variables | more
+        )
 
     return run
 

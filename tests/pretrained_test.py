@@ -78,7 +78,10 @@ def test_granites_template(tmp_path):
     (tmp_path / "model/config.json").write_text(json.dumps(harness.MODEL | {"vocab_size": 50000, "n_positions": 999}))
     chat = {"messages": jobs.turns("Is it open?", "Not yet.", "And now?", "Two."), "tools": [jobs.TOOL]}
     [example] = job.examples([chat])
-    assert example["input_ids"] == job.tokenizer.apply_chat_template(chat["messages"], tools=chat["tools"])["input_ids"][:-1]
+    assert (
+        example["input_ids"]
+        == job.tokenizer.apply_chat_template(chat["messages"], tools=chat["tools"])["input_ids"][:-1]
+    )
     assert job.trained_parts(example) == ["Not yet.<|end_of_text|>", "Two.<|end_of_text|>"]
     # The template writes no call but one that is spelled out in a message's content.
     assert "drops tool calls" in job.refusal([chat | {"messages": jobs.with_call()}])

@@ -5,7 +5,6 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <system_error>
 #include <utility>
 #include <vector>
 
@@ -25,7 +24,9 @@ constexpr size_t kMaxColumns = 4096;
 // Stands for the separator of a table with one column, whose cells a spreadsheet may not have quoted.
 constexpr char kNoSeparator = '\x1F';
 
-// A row that is added at the end. If it does not come back, a quote has swallowed it.
+// DuckDB keeps all of a CSV file in memory if cells may hold line breaks, so it gets portions of about this size.
+constexpr size_t kPortionBytes = size_t{2} << 20;
+// A row that is added at the end of a portion. If it does not come back, a quote has swallowed it.
 constexpr char kLastRow[] = "\x1E";
 
 struct Header {
@@ -75,56 +76,54 @@ absl::StatusOr<Header> FindHeader(std::string_view start, const RecordSink& sink
   return best;
 }
 
-// Copies the rows after the header to sink.scratch as plain UTF-8, which is all that DuckDB reads.
-absl::StatusOr<std::optional<Header>> CopyRows(const fs::path& path, const RecordSink& sink) {
-  SLUICE_ASSIGN_OR_RETURN(OutputFile copy, OutputFile::Create(sink.scratch));
-  std::optional<Header> header;
-  std::string text;
-  bool ends_with_cr = false;
-  const auto flush = [&] {
-    if (!header) ends_with_cr = text.find('\r') < text.find('\n');
-    if (ends_with_cr) std::ranges::replace(text, '\r', '\n');
-    if (!header && !absl::StripAsciiWhitespace(text).empty()) {
-      const absl::StatusOr<Header> found = FindHeader(text, sink);
-      SLUICE_RETURN_IF_ERROR(WithContext(found.status(), path.string()));
-      text.erase(0, header.emplace(*found).end);
+// Finds the line ends that are outside quotes, in text that grows.
+class RowEnds {
+ public:
+  // Returns the length of the whole rows at the start of `text`.
+  size_t Scan(std::string_view text, char separator) {
+    for (; scanned_ < text.size(); ++scanned_) {
+      const char next = text[scanned_];
+      const bool toggles = next == '"' && (quoted_ || may_open_);
+      quoted_ = quoted_ != toggles;
+      may_open_ = toggles || next == separator || next == '\n' || (may_open_ && next == ' ');
+      if (next == '\n' && !quoted_) whole_ = scanned_ + 1;
     }
-    return copy.Append(std::exchange(text, {}));
-  };
-  SLUICE_RETURN_IF_ERROR(ForEachBlock(path, [&](std::string_view block, int64_t) {
-    return (text += block).size() < (1 << 16) ? absl::OkStatus() : flush();
-  }));
-  text += '\n';
-  SLUICE_RETURN_IF_ERROR(flush());
+    return whole_;
+  }
+
+  // Call this when the whole rows have been removed from the text.
+  void Drop() { scanned_ -= std::exchange(whole_, 0); }
+
+ private:
+  size_t scanned_ = 0;
+  size_t whole_ = 0;
+  bool quoted_ = false;
+  // Whether a quote here would start a quoted cell, or is the second of a doubled quote.
+  bool may_open_ = true;
+};
+
+// Has DuckDB read `rows`, which are plain UTF-8, and gives them to the sink. `place` is that of the row before them.
+absl::Status ReadRows(const Database& database, const fs::path& path, const Header& header, std::string_view rows,
+                      RecordPlace& place, const RecordSink& sink) {
+  SLUICE_ASSIGN_OR_RETURN(OutputFile copy, OutputFile::Create(sink.scratch));
+  SLUICE_RETURN_IF_ERROR(copy.Append(rows));
   SLUICE_RETURN_IF_ERROR(copy.Append(absl::StrCat(kLastRow, "\n")));
-  return header;
-}
-
-}  // namespace
-
-absl::Status ReadCsvRecords(const fs::path& path, const RecordSink& sink) {
-  SLUICE_ASSIGN_OR_RETURN(const std::optional<Header> header, CopyRows(path, sink));
-  if (!header) return absl::OkStatus();
   // One column more than the header has catches a row with too many cells.
-  const size_t width = header->names.size();
+  const size_t width = header.names.size();
   std::string columns;
   for (size_t i = 0; i <= width; ++i) absl::StrAppend(&columns, i == 0 ? "" : ", ", "'c", i, "': 'VARCHAR'");
+  const size_t room = rows.size() + 1024;
   const std::string sql = absl::StrCat(
       "SELECT * FROM read_csv($1, auto_detect = false, header = false, parallel = false, hive_partitioning = false, "
       "compression = 'none', null_padding = true, nullstr = '\x1D', quote = '\"', escape = '\"', delim = '",
-      std::string(1, header->separator), "', columns = {", columns, "})");
-  SLUICE_ASSIGN_OR_RETURN(const Database database, Database::Open());
-  std::error_code ignored;
-  const double share =
-      static_cast<double>(file_size(path, ignored)) / static_cast<double>(file_size(sink.scratch, ignored) + 1);
-  RecordPlace place{header->row, true};
+      std::string(1, header.separator), "', max_line_size = ", room, ", buffer_size = ", room, ", columns = {", columns,
+      "})");
   absl::Status taken;
   bool ended = false;
   const absl::Status read = database.Query(sql, sink.scratch, [&](OrderedJson row, size_t bytes) {
     ended = ended || row.front() == kLastRow;
     if (ended) return absl::OkStatus();
     ++place.number;
-    sink.progress.Add(static_cast<int64_t>(share * static_cast<double>(bytes - (width + 1) * sizeof(OrderedJson))));
     if (std::ranges::all_of(row, [](const OrderedJson& cell) {
           return cell.is_null() || absl::StripAsciiWhitespace(cell.get_ref<const std::string&>()).empty();
         }))
@@ -132,20 +131,61 @@ absl::Status ReadCsvRecords(const fs::path& path, const RecordSink& sink) {
     OrderedJson::object_t named;
     for (size_t i = 0; OrderedJson& cell : row) {
       // Spreadsheets pad a table on the right, and pandas puts an index without a name on its left.
-      const bool unnamed = i == width || header->names[i].empty();
+      const bool unnamed = i == width || header.names[i].empty();
       if (unnamed && !cell.is_null() && cell != "" && !named.empty())
         return taken =
                    BadInput(place.In(path),
                             ": has more cells than the header; put a cell in double quotes if it holds the separator");
-      if (!unnamed) named.emplace_back(header->names[i], std::move(cell));
+      if (!unnamed) named.emplace_back(header.names[i], std::move(cell));
       ++i;
     }
     return taken = sink.take({.place = place, .value = std::move(named), .bytes = bytes});
   });
   SLUICE_RETURN_IF_ERROR(taken);
   if (read.ok() && ended) return read;
-  return BadInput(path.string(), ": a row after row ", place.number, " has more cells than the header, or a quote that does not end with its cell",
+  return BadInput(path.string(), ": a row after row ", place.number,
+                  " has more cells than the header, or a quote that does not end with its cell",
                   read.ok() ? "" : absl::StrCat(" (", read.message(), ")"));
+}
+
+}  // namespace
+
+absl::Status ReadCsvRecords(const fs::path& path, const RecordSink& sink) {
+  SLUICE_ASSIGN_OR_RETURN(const Database database, Database::Open());
+  std::optional<Header> header;
+  RecordPlace place;
+  RowEnds ends;
+  std::string text;
+  bool ends_with_cr = false;
+  const auto flush = [&](bool last) {
+    if (!header) ends_with_cr = text.find('\r') < text.find('\n');
+    if (ends_with_cr) std::ranges::replace(text, '\r', '\n');
+    if (!header) {
+      if (absl::StripAsciiWhitespace(text).empty()) return absl::OkStatus();
+      const absl::StatusOr<Header> found = FindHeader(text, sink);
+      SLUICE_RETURN_IF_ERROR(WithContext(found.status(), path.string()));
+      text.erase(0, header.emplace(*found).end);
+      place = {header->row, true};
+    }
+    const size_t whole = last ? text.size() : ends.Scan(text, header->separator);
+    if (whole > 0)
+      SLUICE_RETURN_IF_ERROR(ReadRows(database, path, *header, std::string_view(text).substr(0, whole), place, sink));
+    text.erase(0, whole);
+    ends.Drop();
+    return absl::OkStatus();
+  };
+  size_t enough = kPortionBytes;
+  SLUICE_RETURN_IF_ERROR(ForEachBlock(path, [&](std::string_view block, int64_t stored) {
+    sink.progress.Add(stored);
+    if ((text += block).size() < enough) return absl::OkStatus();
+    SLUICE_RETURN_IF_ERROR(flush(/*last=*/false));
+    enough = text.size() + kPortionBytes;
+    if (text.size() <= kMaxRecordBytes) return absl::OkStatus();
+    return BadInput(path.string(), ": the row after row ", place.number, " is longer than the limit of ",
+                    kMaxRecordBytes >> 20, " MiB, or has a quote that does not end with its cell");
+  }));
+  text += '\n';
+  return flush(/*last=*/true);
 }
 
 }  // namespace sluice

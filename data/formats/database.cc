@@ -140,7 +140,7 @@ absl::StatusOr<Database> Database::Open() {
   const absl::Cleanup destroy = [&] { duckdb_destroy_config(&config); };
   for (const auto& [key, value] :
        {std::pair("autoinstall_known_extensions", "false"), std::pair("autoload_known_extensions", "false"),
-        std::pair("threads", "1"), std::pair("temp_directory", "")}) {
+        std::pair("enable_object_cache", "true"), std::pair("threads", "1"), std::pair("temp_directory", "")}) {
     if (duckdb_set_config(config, key, value) != DuckDBSuccess)
       return absl::InternalError(absl::StrCat("DuckDB has no setting ", key));
   }

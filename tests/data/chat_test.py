@@ -33,7 +33,10 @@ def each(user, assistant, prompt=""):
         (each("'<s>Q:' + c", "'<s>A:' + c + eos_token"), ["No.</s>", "Yes.</s>"]),
         (each("'[INST]' + c + '[/INST]'", "c + eos_token"), ["No.</s>", "Yes.</s>"]),
         (each("'Q:' + c", "'<s>\n<t></t>' + c + eos_token", "<s>\n<t>\n"), ["<t></t>No.</s>", "<t></t>Yes.</s>"]),
-        (each("'Q:' + c", "'<s>' + c + (eos_token if loop.last else '<|eot_id|>')", "<s>"), ["No.<|eot_id|>", "Yes.</s>"]),
+        (
+            each("'Q:' + c", "'<s>' + c + (eos_token if loop.last else '<|eot_id|>')", "<s>"),
+            ["No.<|eot_id|>", "Yes.</s>"],
+        ),
         (CHATML.replace("if add_generation_prompt", "if true"), ["No." + END, "Yes." + END]),
         (CHATML.replace("m.content", "m.content | upper | tojson"), ['"NO."' + END, '"YES."' + END]),
         (
@@ -88,7 +91,9 @@ def test_every_spelling_of_a_chat_gives_the_same_example(job):
     ]
     first, *others = job.examples(records)
     assert others == [first] * 4
-    alpaca, expected = job.examples([{"instruction": "Add.", "input": "1 2", "output": "3"}, {"messages": turns("Add.\n\n1 2", "3")}])
+    alpaca, expected = job.examples(
+        [{"instruction": "Add.", "input": "1 2", "output": "3"}, {"messages": turns("Add.\n\n1 2", "3")}]
+    )
     assert alpaca == expected
 
 
@@ -96,11 +101,23 @@ def test_every_spelling_of_a_call_gives_the_same_example(job):
     function = CALL["function"]
     as_string = function | {"arguments": json.dumps(function["arguments"])}
     padded = CALL | {"id": None, "function": function | {"arguments": {"lock": "Foxton", "unit": None}}}
-    legacy = [*turns("How deep?", None, function_call=as_string), {"role": "function", "content": "2 m"}, with_call()[3]]
-    sharegpt = [("human", "How deep?"), ("function_call", json.dumps(function)), ("observation", "2 m"), ("gpt", "Two.")]
+    legacy = [
+        *turns("How deep?", None, function_call=as_string),
+        {"role": "function", "content": "2 m"},
+        with_call()[3],
+    ]
+    sharegpt = [
+        ("human", "How deep?"),
+        ("function_call", json.dumps(function)),
+        ("observation", "2 m"),
+        ("gpt", "Two."),
+    ]
     records = [
         {"messages": with_call(), "tools": [TOOL]},
-        {"messages": with_call({"id": "c1", "type": "function", "function": as_string}, None), "tools": json.dumps([TOOL])},
+        {
+            "messages": with_call({"id": "c1", "type": "function", "function": as_string}, None),
+            "tools": json.dumps([TOOL]),
+        },
         {"messages": with_call(function), "tools": [json.dumps(TOOL)]},
         {"messages": [{"tool_calls": None} | m for m in with_call(padded)], "tools": [TOOL | {"strict": None}]},
         {"messages": legacy, "functions": [TOOL["function"]]},
@@ -133,7 +150,11 @@ def test_arguments_reach_the_template(job):
         (WITH_TOOLS.replace("{{ call.function.arguments | tojson }}", ""), {"messages": with_call()}, "the arguments"),
         (CHATML, {"messages": TWO, "tools": [TOOL]}, "drops the example's tools"),
         (CHATML, {"messages": TWO, "documents": [{"text": "a"}]}, "drops the example's documents"),
-        (CHATML.replace("in messages", "in messages[1:]"), {"system": "a", "messages": TWO}, "drops the system message"),
+        (
+            CHATML.replace("in messages", "in messages[1:]"),
+            {"system": "a", "messages": TWO},
+            "drops the system message",
+        ),
     ],
     ids=range(6),
 )
@@ -145,7 +166,10 @@ def test_what_the_template_drops_is_refused(job, template, record, message):
 
 def test_smaller_losses_are_counted_in_a_warning(job):
     record = {"messages": turns("a", "b", reasoning_content="hm")}
-    job.examples([{"messages": TWO}, record, record], warning="data.jsonl:2 and 1 more: the chat template drops the reasoning_content")
+    job.examples(
+        [{"messages": TWO}, record, record],
+        warning="data.jsonl:2 and 1 more: the chat template drops the reasoning_content",
+    )
     thought = {"messages": turns("a", "<think>hm</think> b")}
     job.set_template(CHATML.replace("m.content", "m.content.split('</think>')[-1]"))
     job.examples([thought], warning="drops part of the content of an assistant message")
@@ -155,7 +179,10 @@ def test_smaller_losses_are_counted_in_a_warning(job):
 
 def test_an_end_marker_that_is_no_token_is_named(job):
     job.set_template(CHATML.replace(END, "<|done|>"))
-    assert job.trained({"messages": TWO}, warning="end marker <|done|> is not a token") == ["No.<|done|>", "Yes.<|done|>"]
+    assert job.trained({"messages": TWO}, warning="end marker <|done|> is not a token") == [
+        "No.<|done|>",
+        "Yes.<|done|>",
+    ]
 
 
 def test_special_tokens_are_never_doubled(tmp_path):

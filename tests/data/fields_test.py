@@ -75,7 +75,9 @@ def test_columns_are_mapped_and_a_choice_is_reported(job):
     record = {"Question": "a", "answer": " b", "text": "c d"}
     columns = "data.columns={prompt: question, completion: answer}"
     assert job.examples([record], columns, warning='"text" is not used') == pair
-    assert job.examples([record], columns, "data.columns.system=typo", warning='no example has the column "typo"') == pair
+    assert (
+        job.examples([record], columns, "data.columns.system=typo", warning='no example has the column "typo"') == pair
+    )
     talk = {"talk": [{"who": m["role"], "said": m["content"]} for m in CHAT["messages"]]}
     assert job.examples([talk], "data.columns={messages: talk, role: who, content: said}") == job.examples([CHAT])
 

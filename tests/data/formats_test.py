@@ -68,7 +68,9 @@ FILES = {
     "semicolons.csv": ("sep=;\r\n" + table(ROWS, delimiter=";")).encode("utf-8-sig"),
     "tabs.tsv": table(ROWS, delimiter="\t").encode("utf-16"),
     "old mac.csv": table(ROWS).replace("\r\n", "\r").encode(),
-    "titled.csv": table([["Prompt", "", ""], [], [" Prompt", "COMPLETION ", ""], ["", "", ""], *([*row, ""] for row in ROWS[1:]), []]).encode(),
+    "titled.csv": table(
+        [["Prompt", "", ""], [], [" Prompt", "COMPLETION ", ""], ["", "", ""], *([*row, ""] for row in ROWS[1:]), []]
+    ).encode(),
     "indexed.csv": table([[number or "", *row] for number, row in enumerate(ROWS)]).encode(),
     "it's [a]*.parquet": parquet(PAIRS),
     "groups.parquet": parquet(PAIRS, compression="zstd", row_group_size=2, data_page_version="2.0"),
@@ -87,7 +89,9 @@ def test_nested_records_that_arrow_has_padded(job, tmp_path):
     assert job.examples(tmp_path / "a.parquet") == expected
     assert job.examples(pq.read_table(tmp_path / "a.parquet").to_pylist()) == expected
     keys = ["messages", "tools", "input_ids", "labels"]
-    rows = [[*(json.dumps(record[key]) if key in record else "" for key in keys), record.get("text")] for record in MIXED]
+    rows = [
+        [*(json.dumps(record[key]) if key in record else "" for key in keys), record.get("text")] for record in MIXED
+    ]
     (tmp_path / "a.csv").write_text(table([[*keys, "text"], *rows]))
     assert job.examples(tmp_path / "a.csv") == expected
     datasets.Dataset.from_list([{"tools": None} | record for record in MIXED[:3]]).to_parquet(tmp_path / "b.parquet")
@@ -112,6 +116,18 @@ def test_many_records_keep_their_order_and_compressed_text_its_tokens(job, tmp_p
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(texts.PROSE.encode()))
     for tokenizer in ("data.tokenizer=auto", "data.tokenizer=bytes"):
         assert job.examples(tmp_path / "a.txt.gz", tokenizer) == job.examples(tmp_path / "a.txt", tokenizer)
+
+
+def test_large_tables_with_line_breaks_and_stray_quotes(job, tmp_path):
+    cells = [(f'{n} is 5" wide', f'a "gate",\n{n}' + " and\n" * (1_000_000 if n == 7 else 100)) for n in range(9000)]
+    rows = (f'{prompt},"{completion.replace(chr(34), chr(34) * 2)}"\n' for prompt, completion in cells)
+    (tmp_path / "a.csv").write_text("prompt,completion\n" + "".join(rows))
+    settings = ["data.sequence_length=24", "data.truncate=true"]
+    records = [{"prompt": prompt, "completion": completion} for prompt, completion in cells]
+    (tmp_path / "a.parquet").write_bytes(parquet(records, row_group_size=500, use_dictionary=False))
+    expected = job.examples(records, *settings, warning="")
+    for name in ("a.csv", "a.parquet"):
+        assert job.examples(tmp_path / name, *settings, warning="") == expected, name
 
 
 BAD_FILES = {

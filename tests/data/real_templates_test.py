@@ -46,8 +46,12 @@ def check_template(job, template, record):
     text, ids, mask = expected
     said = [m["content"] if isinstance(m["content"], str) else m["content"][0]["text"] for m in record["messages"]]
     needed = [*said, "Foxton", "Reads the depth"] if "tools" in record else said
-    if not all(part in text for part in needed):
-        assert "the chat template drops" in job.refusal([record])
+    if missing := [part for part in needed if part not in text]:
+        # Words beside a call are a smaller loss than a whole message.
+        if missing == ["Let me see."]:
+            job.examples([record], warning="drops the content of an assistant message")
+        else:
+            assert "the chat template drops" in job.refusal([record])
         return None
     [example] = job.examples([record], warning="")
     assert example["input_ids"] in (ids, ids[:-1])
@@ -57,7 +61,11 @@ def check_template(job, template, record):
         assert len(example["labels"]) == len(ids) or labels[-1] == -100
     parts = job.trained_parts(example)
     trained = "".join(parts)
-    assert all((part in trained) == (m["role"] == "assistant") for m, part in zip(record["messages"], said, strict=True) if part)
+    assert all(
+        (part in trained) == (m["role"] == "assistant")
+        for m, part in zip(record["messages"], said, strict=True)
+        if part
+    )
     assert ("Foxton" in trained) == ("tools" in record)
     return parts
 

@@ -36,7 +36,15 @@ def write_folder(folder, files, card=""):
 @pytest.mark.parametrize(
     ("files", "card"),
     [
-        (["data/train-00000-of-00002.jsonl", "data/train-00001-of-00002.jsonl", "data/validation-0.jsonl", "data/test-0.jsonl"], ""),
+        (
+            [
+                "data/train-00000-of-00002.jsonl",
+                "data/train-00001-of-00002.jsonl",
+                "data/validation-0.jsonl",
+                "data/test-0.jsonl",
+            ],
+            "",
+        ),
         (["train/a.jsonl", "train/b.jsonl", "dev/a.jsonl", "test/a.jsonl"], ""),
         (
             ["x/a1.jsonl", "x/a2.jsonl", "x/b.jsonl", "y/train.jsonl"],

@@ -138,7 +138,8 @@ absl::StatusOr<ChatTokenizer::Prepared*> ChatTokenizer::Prepare(bool has_tools) 
 // Some templates render nothing without the chat's own tools or variables.
 std::optional<TurnMarkers> ChatTokenizer::MarkersOf(Prepared& prepared, const Chat& chat) {
   if (!std::exchange(prepared.probed, true)) prepared.markers = TurnMarkers::Of(prepared.renderer, {});
-  return prepared.markers || (chat.tools.empty() && chat.variables.empty()) ? prepared.markers : TurnMarkers::Of(prepared.renderer, chat);
+  return prepared.markers || (chat.tools.empty() && chat.variables.empty()) ? prepared.markers
+                                                                            : TurnMarkers::Of(prepared.renderer, chat);
 }
 
 bool ChatTokenizer::used_date() const {

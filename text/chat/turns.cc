@@ -131,7 +131,8 @@ class TurnFinder {
                                         : GapAfter(ended, ended.pieces().back().message, count);
     const std::string_view common = absl::StripTrailingAsciiWhitespace(CommonStart(gap, ending));
     // Some templates end a chat's last turn with one marker, and the earlier turns with another.
-    return last + (common.empty() && !ending.empty() ? LeadingMarker(gap) : common).size();
+    const bool opens_next = !markers_.header.empty() && gap.starts_with(markers_.header);
+    return last + (common.empty() && !ending.empty() && !opens_next ? LeadingMarker(gap) : common).size();
   }
 
   // Adds the turn of a message of which the template copied nothing, if it wrote one before `limit`.
