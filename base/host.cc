@@ -15,8 +15,8 @@ namespace sluice {
 
 namespace {
 
-int64_t StatusBytes(std::string_view field) {
-  std::ifstream status("/proc/self/status");
+int64_t StatusBytes(std::string_view field, const char* file = "/proc/self/status") {
+  std::ifstream status(file);
   for (std::string line; std::getline(status, line);) {
     if (line.starts_with(field)) return std::strtoll(line.c_str() + field.size(), nullptr, 10) * 1024;
   }
@@ -80,6 +80,28 @@ void PinToOwnCores(int index, int processes, int threads) {
 int64_t PeakResidentBytes() { return StatusBytes("VmHWM:"); }
 
 int64_t ResidentBytes() { return StatusBytes("VmRSS:"); }
+
+HostMemory HostMemory::Now() {
+  HostMemory memory{StatusBytes("MemTotal:", "/proc/meminfo"), StatusBytes("MemAvailable:", "/proc/meminfo")};
+  std::ifstream groups("/proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) {
+    const bool unified = line.starts_with("0::");
+    if (!unified && line.find(":memory:") == std::string::npos) continue;
+    const std::string root = unified ? "/sys/fs/cgroup" : "/sys/fs/cgroup/memory";
+    for (std::filesystem::path group = line.substr(line.find(':', line.find(':') + 1) + 1);;
+         group = group.parent_path()) {
+      const std::filesystem::path folder = root + group.string();
+      if (int64_t limit = 0; std::ifstream(folder / (unified ? "memory.max" : "memory.limit_in_bytes")) >> limit) {
+        int64_t used = 0;
+        std::ifstream statistics(folder / "memory.stat");
+        for (std::string key; statistics >> key >> used && key != (unified ? "anon" : "total_rss");) used = 0;
+        memory = {std::min(memory.total, limit), std::min(memory.available, limit - used)};
+      }
+      if (!group.has_relative_path()) break;
+    }
+  }
+  return memory;
+}
 
 void AskForHugePages(void* data, size_t bytes) {
   constexpr size_t kHugePage = 2 << 20;

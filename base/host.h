@@ -37,6 +37,15 @@ int64_t PeakResidentBytes();
 
 int64_t ResidentBytes();
 
+// The host's memory in bytes, within the limits of this process's cgroups.
+struct HostMemory {
+  static HostMemory Now();
+
+  int64_t total = 0;
+  // What could still be allocated without swapping.
+  int64_t available = 0;
+};
+
 // Asks the kernel to back a range with transparent huge pages. This is only a hint, for memory not yet touched.
 void AskForHugePages(void* data, size_t bytes);
 

@@ -6,6 +6,7 @@
 #include <system_error>
 #include <utility>
 
+#include "ATen/ops/empty.h"
 #include "ATen/ops/from_blob.h"
 #include "absl/strings/ascii.h"
 #include "sluice/base/file.h"
@@ -32,20 +33,27 @@ std::string ShardName(int rank) { return absl::StrCat("rank-", rank, ".safetenso
 
 }  // namespace
 
-CheckpointWriter::CheckpointWriter(Session& session, const fs::path& folder, Snapshot snapshot)
+size_t Snapshot::Bytes() const {
+  size_t bytes = kAlignment;
+  for (const Piece& piece : pieces) bytes += Padded(piece);
+  return bytes;
+}
+
+CheckpointWriter::CheckpointWriter(Session& session, const fs::path& folder, Snapshot snapshot, bool copies_first)
     : session_(session),
       folder_(folder.has_filename() ? folder : folder.parent_path()),
       snapshot_(std::move(snapshot)) {
-  // Allocate one block that returns to the system when freed. The tensor allocator would keep the memory.
-  size_t bytes = kAlignment;
-  for (const Snapshot::Piece& piece : snapshot_.pieces) bytes += Padded(piece);
-  memory_.reset(std::aligned_alloc(kAlignment, bytes), std::free);
-  if (memory_ == nullptr) throw std::bad_alloc();
-  AskForHugePages(memory_.get(), bytes);
-  for (auto* next = static_cast<char*>(memory_.get());
-       const Snapshot::Piece& piece : std::exchange(snapshot_.pieces, {})) {
-    piece.elements.CopyTo(copies_.emplace_back(at::from_blob(next, piece.elements.value.sizes(), piece.dtype)));
-    next += Padded(piece);
+  if (copies_first) {
+    // Allocate one block that returns to the system when freed. The tensor allocator would keep the memory.
+    memory_.reset(std::aligned_alloc(kAlignment, snapshot_.Bytes()), std::free);
+    if (memory_ == nullptr) throw std::bad_alloc();
+    AskForHugePages(memory_.get(), snapshot_.Bytes());
+    for (auto* next = static_cast<char*>(memory_.get()); Snapshot::Piece& piece : snapshot_.pieces) {
+      const at::Tensor copy = at::from_blob(next, piece.elements.value.sizes(), piece.dtype);
+      piece.elements.CopyTo(copy);
+      piece.elements = {copy};
+      next += Padded(piece);
+    }
   }
   thread_ = std::jthread([this] {
     absl::Status status = Write();
@@ -102,7 +110,7 @@ absl::Status CheckpointWriter::Write() {
                             announce(begun.ok() ? absl::StatusOr<std::string>(partial.filename()) : begun));
     partial.replace_filename(name);
     const absl::StatusOr<std::string> share = CatchExceptions([&] { return WriteShard(partial); });
-    copies_.clear();
+    snapshot_.pieces.clear();
     memory_.reset();
     SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> shares, confer(share));
     const absl::Status committed = leads ? Commit(partial, shares) : absl::OkStatus();
@@ -132,15 +140,18 @@ absl::StatusOr<std::string> CheckpointWriter::WriteShard(const fs::path& partial
   proto::Manifest& manifest = snapshot_.manifest;
   const std::string file = ShardName(session_.rank());
   std::vector<TensorInfo> tensors;
-  tensors.reserve(copies_.size());
-  for (int i = 0; const at::Tensor& piece : copies_)
-    tensors.push_back({KeyOf(manifest.pieces(i++)), piece.scalar_type(), piece.sizes().vec()});
+  tensors.reserve(snapshot_.pieces.size());
+  for (int i = 0; const Snapshot::Piece& piece : snapshot_.pieces)
+    tensors.push_back({KeyOf(manifest.pieces(i++)), piece.dtype, piece.elements.value.sizes().vec()});
   if (tensors.empty()) return manifest.SerializeAsString();
   absl::Status written =
       WriteSafetensors(partial / file, tensors, [&](const TensorInfo& info) -> absl::StatusOr<at::Tensor> {
         SLUICE_RETURN_IF_ERROR(session_.status());
         const auto index = static_cast<int>(&info - tensors.data());
-        const at::Tensor& piece = copies_[index];
+        const StoredWeight& stored = snapshot_.pieces[index].elements;
+        at::Tensor piece = stored.value;
+        if (!piece.is_cpu() || piece.scalar_type() != info.dtype)
+          stored.CopyTo(piece = at::empty(info.shape, info.dtype));
         manifest.mutable_pieces(index)->set_file(file);
         manifest.mutable_pieces(index)->set_crc32c(
             Crc32c({static_cast<const char*>(piece.const_data_ptr()), piece.nbytes()}));

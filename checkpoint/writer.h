@@ -29,6 +29,9 @@ struct Snapshot {
     at::ScalarType dtype;
   };
 
+  // The host memory that a copy of all pieces takes.
+  size_t Bytes() const;
+
   // This rank's manifest entries, which rank 0 merges with those of the other ranks. The writer fills in each piece's
   // file and checksum.
   proto::Manifest manifest;
@@ -45,9 +48,10 @@ inline constexpr char kPartialMark[] = ".partial-";
 // One asynchronous save. The ranks write into a temporary folder, which rank 0 renames once everything is on disk.
 class CheckpointWriter {
  public:
-  // Collective. Copies the pieces to host memory, which may throw, and starts the writer thread. An existing checkpoint
-  // at `folder` is replaced.
-  CheckpointWriter(Session& session, const std::filesystem::path& folder, Snapshot snapshot);
+  // Collective. Starts the writer thread. An existing checkpoint at `folder` is replaced. With `copies_first`, the
+  // pieces are copied to host memory here, which may throw. Otherwise each is copied when its turn comes, and none may
+  // change until Wait() has returned.
+  CheckpointWriter(Session& session, const std::filesystem::path& folder, Snapshot snapshot, bool copies_first = true);
 
   // Whether Wait() would return at once.
   bool done() const;
@@ -64,8 +68,7 @@ class CheckpointWriter {
   Session& session_;
   const std::filesystem::path folder_;
   Snapshot snapshot_;
-  // Host copies of the pieces, backed by `memory_`.
-  std::vector<at::Tensor> copies_;
+  // Backs the pieces, if they were copied first.
   std::shared_ptr<void> memory_;
 
   mutable absl::Mutex mutex_;

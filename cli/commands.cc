@@ -41,6 +41,7 @@ struct Arguments {
   BenchFlags bench;
   KernelBenchFlags kernel_bench;
   PlanOutput plan_output;
+  std::optional<std::string> devices;
   StatusFlags status;
   ExportFlags exporting;
   GenerateFlags generate;
@@ -195,6 +196,7 @@ void AddExamples(CLI::App& app) {
                                           {"generate", "runs/job \"What is a sluice?\" --temperature 0"},
                                           {"tokenize", "job.yaml --show 1"},
                                           {"bench", "comm --ranks 4"},
+                                          {"plan", "job.yaml --devices 4xrtx4090"},
                                           {"plan", "--kind zbv --ranks 4 --microbatches 8"},
                                           {"keys", "| less"}}) {
     app.get_subcommand(name)->footer(absl::StrCat("Example: sluice ", name, " ", example));
@@ -221,7 +223,7 @@ void AddCommands(CLI::App& app, Arguments& arguments) {
   AddBench(app, arguments);
 
   CLI::App& plan =
-      *app.add_subcommand("plan", "Show the pipeline schedule that a job would use, or draw a schedule without a job");
+      *app.add_subcommand("plan", "Show whether a job fits and how it would run, or draw a schedule without a job");
   CLI::Option* config = AddConfig(plan, arguments);
   PlanFlags& flags = arguments.plan;
   for (CLI::Option* option : {
@@ -249,7 +251,14 @@ void AddCommands(CLI::App& app, Arguments& arguments) {
     option->excludes(config)->group("Without a config");
   }
   plan.add_option("--svg", arguments.plan_output.svg, "Also write the timeline to this file, as an SVG picture");
-  plan.add_flag("--csv", arguments.plan_output.csv, "Print only the schedule, in PyTorch's compute-only CSV format");
+  CLI::Option* csv = plan.add_flag("--csv", arguments.plan_output.csv,
+                                   "Print only the schedule, in PyTorch's compute-only CSV format");
+  plan.add_flag("--json", arguments.plan_output.json, "Print only the job's plan, as JSON")
+      ->needs(config)
+      ->excludes(csv);
+  plan.add_option("--devices", arguments.devices,
+                  "Plan for GPUs that need not be here, such as 4xrtx4090, 2xrtx3090,rtx4090 or a YAML file")
+      ->needs(config);
 }
 
 absl::Status Dispatch(const CLI::App& given, const Arguments& arguments) {
@@ -275,7 +284,7 @@ absl::Status Dispatch(const CLI::App& given, const Arguments& arguments) {
   }
   SLUICE_ASSIGN_OR_RETURN(LoadedConfig config, LoadConfig(arguments.config, arguments.overrides));
   if (command == "tokenize") return Tokenize(std::move(config), arguments.shown, arguments.as_ids);
-  return command == "plan" ? PlanJob(std::move(config), arguments.plan_output)
+  return command == "plan" ? PlanJob(config, arguments.devices, arguments.plan_output)
                            : RunWorker(std::move(config), arguments.launch, arguments.serve);
 }
 

@@ -18,8 +18,8 @@
 #include "sluice/engine/schedule/formats/csv.h"
 #include "sluice/engine/schedule/formats/draw.h"
 #include "sluice/runtime/tensor_arena.h"
-#include "sluice/trainer/engine_options.h"
-#include "sluice/trainer/job_spec.h"
+#include "sluice/trainer/planning/forecast.h"
+#include "sluice/trainer/report/forecast_report.h"
 
 namespace sluice {
 namespace {
@@ -62,18 +62,21 @@ void PrintStages(const Layout& layout, const Schedule& schedule, const Model& mo
   for (int stage = 0; stage < layout.stages(); ++stage) {
     const int first = layout.FirstLayer(stage);
     const int count = layout.split[stage];
+    const int recomputed = layout.savings.recompute[stage].layers;
     std::cout << absl::StrFormat("%5d  %4d  %12.2f  %11d  %9s  %d: %s%s\n", stage, layout.RankOfStage(stage),
                                  layout.costs.times.stages[stage].forward, peaks[stage],
-                                 layout.recompute[stage] ? "yes" : "no", count, model.layers[first].name,
+                                 recomputed == 0       ? "no"
+                                 : recomputed == count ? "yes"
+                                                       : absl::StrCat("first ", recomputed),
+                                 count, model.layers[first].name,
                                  count == 1 ? "" : " to " + model.layers[first + count - 1].name);
   }
-  std::cout << "\n";
 }
 
 // Prints the chosen plan, which is the first, and the table of candidates. `job` is null for a schedule without a
-// model.
+// model. The timeline and the candidates are left out unless `in_full` is set.
 absl::Status Show(const std::vector<Plan>& plans, int microbatches, const JobSpec* job, const Units& units,
-                  const PlanOutput& output) {
+                  const PlanOutput& output, bool in_full = true) {
   const Layout& layout = plans[0].layout;
   SLUICE_ASSIGN_OR_RETURN(const CompiledSchedule compiled, layout.Compile(microbatches));
   const std::string heading = Heading(layout, compiled.schedule);
@@ -82,14 +85,14 @@ absl::Status Show(const std::vector<Plan>& plans, int microbatches, const JobSpe
         WriteFileAtomically(output.svg, DrawSvg(compiled.schedule, compiled.timeline, heading));
     if (!written.ok()) return BadInput(written.message());
   }
-  if (output.csv) {
-    std::cout << ToCsv(compiled.schedule);
-    return absl::OkStatus();
-  }
+  if (output.csv) std::cout << ToCsv(compiled.schedule);
+  if (output.csv || output.json) return absl::OkStatus();
   std::cout << heading << "\n\n";
   if (job != nullptr && job->mesh.world_size() > compiled.schedule.ranks())
     std::cout << job->mesh.Describe() << "\nBelow, ranks are counted within one pipeline group.\n\n";
   if (job != nullptr) PrintStages(layout, compiled.schedule, job->task.model);
+  if (!in_full) return absl::OkStatus();
+  std::cout << (job != nullptr ? "\n" : "");
   winsize window = {};
   const bool terminal = ioctl(STDOUT_FILENO, TIOCGWINSZ, &window) == 0;
   std::cout << DrawTimeline(compiled.schedule, compiled.timeline, terminal && window.ws_col > 0 ? window.ws_col : 120,
@@ -122,13 +125,24 @@ absl::Status PlanSchedule(const PlanFlags& flags, const PlanOutput& output) {
               {plain, [](double value) { return absl::StrFormat("%.6g", std::round(100 * value) / 100); }}, output);
 }
 
-absl::Status PlanJob(LoadedConfig config, const PlanOutput& output) {
+absl::Status PlanJob(const LoadedConfig& config, const std::optional<std::string>& devices, const PlanOutput& output) {
   // Allocate tensors as a worker does, so that the layers' times match a worker's.
   UseTensorArena();
-  SLUICE_ASSIGN_OR_RETURN(const JobSpec job, ResolveJob(std::move(config), std::nullopt, JobSpec::Purpose::kPlan));
-  SLUICE_ASSIGN_OR_RETURN(const std::vector<Plan> plans, PlanAlone(job));
-  return Show(plans, job.config.schedule().microbatches(), &job,
-              {[](double time) { return absl::StrFormat("%.1f ms", time); }, FormatBytes}, output);
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<Card> cards, devices ? ParseDevices(*devices) : std::vector<Card>());
+  SLUICE_ASSIGN_OR_RETURN(const Forecast forecast, ForecastJob(config, cards));
+  const JobSpec& job = forecast.job;
+  for (const std::string& warning : job.task.warnings) Warn(warning);
+  const bool fits = forecast.plan().fits;
+  const std::vector<std::string> changes = fits ? std::vector<std::string>() : ChangesThatFit(config, cards, forecast);
+  if (fits) {
+    SLUICE_RETURN_IF_ERROR(Show(forecast.plans, job.config.schedule().microbatches(), &job,
+                                {[](double time) { return absl::StrFormat("%.1f ms", time); }, FormatBytes}, output,
+                                /*in_full=*/!devices));
+  }
+  if (output.json) std::cout << ForecastToJson(forecast, changes);
+  if (!output.json && !output.csv) std::cout << (fits ? "\n" : "") << DescribeForecast(forecast, changes);
+  std::cout.flush();
+  return CheckFit(forecast.plan(), job.layout, forecast.profile.margin);
 }
 
 }  // namespace sluice

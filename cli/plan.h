@@ -33,10 +33,13 @@ struct PlanOutput {
   bool csv = false;
   // Where to write the timeline as a picture, if anywhere.
   std::string svg;
+  // Print only a job's plan, as a JSON object.
+  bool json = false;
 };
 
 absl::Status PlanSchedule(const PlanFlags& flags, const PlanOutput& output);
-absl::Status PlanJob(LoadedConfig config, const PlanOutput& output);
+// `devices` is what ParseDevices() takes, or unset for this host. A job that does not fit is bad input.
+absl::Status PlanJob(const LoadedConfig& config, const std::optional<std::string>& devices, const PlanOutput& output);
 
 }  // namespace sluice
 

@@ -48,7 +48,7 @@ absl::Status Tokenize(LoadedConfig config, std::optional<int64_t> shown, bool as
     config.values.mutable_model()->set_init("random");
     config.values.clear_lora();
   }
-  SLUICE_ASSIGN_OR_RETURN(const JobTask task, JobTask::Open(config, /*needs_data=*/true));
+  SLUICE_ASSIGN_OR_RETURN(const JobTask task, JobTask::Open(config, JobTask::Needs::kWeightsAndData));
   if (!task.takes_tokens())
     return config.Refuse("model.name", "names a model that has its own data, and takes no tokens");
   for (const std::string& warning : task.warnings) Warn(warning);

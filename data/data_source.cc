@@ -8,14 +8,12 @@ namespace sluice {
 namespace {
 
 // Reads one data-parallel replica's microbatches. If `wanted` is false, returns the right number of empty ones.
-absl::StatusOr<Batch> Read(const DataSource& source, int64_t step, int replica, int replicas, bool wanted) {
-  const std::vector<int64_t> samples = source.sampler.Step(step);
-  const int64_t microbatches = std::min(std::ssize(samples), source.microbatches);
-  const Range share = EvenPart(microbatches, replicas, replica);
+absl::StatusOr<Batch> ReadShare(const DataSource& source, int64_t step, int replica, int replicas, bool wanted) {
+  const std::vector<std::vector<int64_t>> parts = source.Divide(step);
+  const Range share = EvenPart(std::ssize(parts), replicas, replica);
   Batch batch(share.size());
   for (int64_t i = 0; wanted && i < share.size(); ++i) {
-    const Range part = EvenPart(std::ssize(samples), microbatches, share.start + i);
-    SLUICE_ASSIGN_OR_RETURN(batch[i], source.dataset.read(std::span(samples).subspan(part.start, part.size())));
+    SLUICE_ASSIGN_OR_RETURN(batch[i], source.Read(parts[share.start + i]));
   }
   return batch;
 }
@@ -23,12 +21,30 @@ absl::StatusOr<Batch> Read(const DataSource& source, int64_t step, int replica, 
 }  // namespace
 
 absl::StatusOr<Batch> DataSource::ReadGlobalBatch(int64_t step) const {
-  return Read(*this, step, 0, 1, /*wanted=*/true);
+  return ReadShare(*this, step, 0, 1, /*wanted=*/true);
 }
 
 absl::StatusOr<Batch> DataSource::ReadReplicaBatch(int64_t step, const Pipeline& pipeline) const {
   const Group& replicas = *pipeline.groups().data;
-  return Read(*this, step, replicas.rank(), replicas.size(), pipeline.needs_inputs() || pipeline.needs_targets());
+  return ReadShare(*this, step, replicas.rank(), replicas.size(), pipeline.needs_inputs() || pipeline.needs_targets());
+}
+
+std::vector<std::vector<int64_t>> DataSource::Divide(int64_t step) const {
+  const std::vector<int64_t> samples = sampler.Step(step);
+  const int64_t count = std::min(std::ssize(samples), microbatches);
+  std::vector<std::vector<int64_t>> parts;
+  if (packing) {
+    parts = packing->Divide(Sizes(step), count);
+    for (std::vector<int64_t>& part : parts) {
+      for (int64_t& place : part) place = samples[place];
+    }
+    return parts;
+  }
+  for (int64_t i = 0; i < count; ++i) {
+    const Range part = EvenPart(std::ssize(samples), count, i);
+    parts.emplace_back(samples.begin() + part.start, samples.begin() + part.end);
+  }
+  return parts;
 }
 
 std::vector<SequenceSize> DataSource::Sizes(int64_t step) const {

@@ -4,10 +4,12 @@
 #define SLUICE_DATA_DATA_SOURCE_H_
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "sluice/data/dataset.h"
+#include "sluice/data/packing.h"
 #include "sluice/data/sampler.h"
 #include "sluice/engine/pipeline.h"
 
@@ -21,11 +23,18 @@ struct DataSource {
   absl::StatusOr<Batch> ReadReplicaBatch(int64_t step, const Pipeline& pipeline) const;
   // Returns the size of each sample of the step, over all replicas.
   std::vector<SequenceSize> Sizes(int64_t step) const;
+  // Returns the samples of each microbatch, over all replicas.
+  std::vector<std::vector<int64_t>> Divide(int64_t step) const;
+  absl::StatusOr<Microbatch> Read(std::span<const int64_t> samples) const {
+    return packing ? ReadAsOneRow(dataset, samples) : dataset.read(samples);
+  }
 
   Dataset dataset;
   Sampler sampler;
   // The number of microbatches in a step, over all replicas. A step with fewer samples has one microbatch per sample.
   int64_t microbatches = 1;
+  // If set, a microbatch is one row without padding, and a step may need more than `microbatches`.
+  std::optional<Packing> packing;
 };
 
 }  // namespace sluice

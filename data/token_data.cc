@@ -40,7 +40,9 @@ int64_t InputsOf(const TokenCache& cache, int64_t index, int64_t length) {
 SequenceSize SizeOfExample(const TokenCache& cache, int64_t length, int64_t index) {
   const std::span<const int32_t> numbers = ExampleAt(cache, index);
   const int64_t count = InputsOf(cache, index, length);
-  return {count, count - std::ranges::count(numbers.subspan(numbers.size() / 2 + 1, count), kIgnoredTarget)};
+  const int64_t ignored = std::ranges::count(numbers.subspan(numbers.size() / 2 + 1, count), kIgnoredTarget);
+  cache.file().Release();
+  return {count, count - ignored};
 }
 
 Microbatch ReadExamples(const TokenCache& cache, int64_t length, std::span<const int64_t> samples) {

@@ -1,6 +1,7 @@
 #include "sluice/engine/fetch.h"
 
 #include "ATen/ops/cat.h"
+#include "ATen/ops/empty.h"
 #include "ATen/ops/zeros.h"
 #include "sluice/base/status.h"
 #include "sluice/comm/collectives/value_collectives.h"
@@ -29,8 +30,8 @@ bool HoldsFirstCopy(const MeshGroups& groups, const ParameterInfo& info) {
 
 // Fetches a whole tensor to rank 0. `collect` brings a tensor-parallel shard to the first rank of its pipeline. The
 // first pipeline ranks of data-parallel replica 0 then all-gather their shards.
-template <typename Collect>
-absl::StatusOr<at::Tensor> Fetch(const MeshGroups& groups, const ParameterInfo& info, const Collect& collect) {
+template <typename Collector>
+absl::StatusOr<at::Tensor> Fetch(const MeshGroups& groups, const ParameterInfo& info, const Collector& collect) {
   if (!HoldsFirstCopy(groups, info)) return at::Tensor();
   Communicator& pipeline = groups.pipeline->communicator();
   // Holds the senders back until the pipeline's first rank is ready, since a transport that buffers would pile the
@@ -44,18 +45,36 @@ absl::StatusOr<at::Tensor> Fetch(const MeshGroups& groups, const ParameterInfo& 
   return groups.world->rank() == 0 ? CopyToHost(pipeline, tensor) : at::Tensor();
 }
 
+// Brings `own`, which is defined on the parameter's owner, to the first rank of the pipeline, on the device `to`. It
+// goes in pieces, so that a GPU needs no room for a whole parameter of another stage.
+absl::StatusOr<at::Tensor> Collect(Communicator& pipeline, const ParameterInfo& info, const at::Tensor& own,
+                                   at::Device to) {
+  constexpr int64_t kPiece = 1 << 23;
+  if (pipeline.rank() != 0 && pipeline.rank() != info.owner()) return at::Tensor();
+  if (info.owner() == 0) return to.is_cpu() ? own : own.to(to);
+  at::Tensor whole;
+  for (int64_t start = 0; start == 0 || start < info.local_numel(); start += kPiece) {
+    if (pipeline.rank() != 0) {
+      const at::Tensor piece = own.detach().reshape(-1).slice(0, start, start + kPiece);
+      SLUICE_RETURN_IF_ERROR(SendValue(pipeline, 0, info.name, piece.to(pipeline.device())));
+      SLUICE_RETURN_IF_ERROR(pipeline.Flush());
+      continue;
+    }
+    SLUICE_ASSIGN_OR_RETURN(const Value piece, ReceiveValue(pipeline, info.owner(), info.name));
+    SLUICE_RETURN_IF_ERROR(pipeline.Synchronize());
+    if (start == 0) whole = at::empty(info.local_shape, piece.toTensor().options().device(to));
+    whole.view(-1).slice(0, start, start + kPiece).copy_(piece.toTensor());
+  }
+  return whole;
+}
+
 }  // namespace
 
 absl::StatusOr<at::Tensor> FetchValue(const MeshGroups& groups, const ParameterInfo& info, bool has_remainder) {
   const auto fetch = [&](at::Tensor Parameter::* half) {
-    return Fetch(groups, info, [&](Communicator& pipeline) -> absl::StatusOr<at::Tensor> {
-      if (pipeline.rank() == info.owner()) {
-        if (info.owner() != 0) SLUICE_RETURN_IF_ERROR(SendValue(pipeline, 0, info.name, info.FirstLocal()->*half));
-        return info.FirstLocal()->*half;
-      }
-      if (pipeline.rank() != 0) return at::Tensor();
-      SLUICE_ASSIGN_OR_RETURN(const Value value, ReceiveValue(pipeline, info.owner(), info.name));
-      return value.toTensor();
+    return Fetch(groups, info, [&](Communicator& pipeline) {
+      return Collect(pipeline, info, pipeline.rank() == info.owner() ? info.FirstLocal()->*half : at::Tensor(),
+                     info.partition && groups.tensor->size() > 1 ? pipeline.device() : at::kCPU);
     });
   };
   StoredWeight stored;

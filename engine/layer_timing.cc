@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "ATen/ops/ones.h"
 #include "ATen/ops/zeros.h"
@@ -31,9 +32,16 @@ constexpr double kMostCacheBytes = 48 << 20;
 // Larger parameters stay zero, since drawing their values would take longer than timing them.
 constexpr int64_t kLargestInitialised = 1 << 20;
 
-constexpr std::array kFields = {&LayerProfile::forward, &LayerProfile::input_grad,   &LayerProfile::weight_grad,
-                                &LayerProfile::step,    &LayerProfile::held,         &LayerProfile::held_for_weights,
-                                &LayerProfile::scratch, &LayerProfile::output_bytes, &LayerProfile::state_bytes};
+// Ranks whose times for the whole model differ by less than this factor count as alike, since timings are noisy.
+constexpr double kNotableSlowdown = 1.3;
+
+// The first kTimeFields are times, and the others sizes.
+constexpr size_t kTimeFields = 4;
+constexpr std::array kFields = {
+    &LayerProfile::forward,        &LayerProfile::input_grad,     &LayerProfile::weight_grad,
+    &LayerProfile::step,           &LayerProfile::held,           &LayerProfile::held_for_weights,
+    &LayerProfile::scratch,        &LayerProfile::output_bytes,   &LayerProfile::state_bytes,
+    &LayerProfile::gradient_bytes, &LayerProfile::optimizer_bytes};
 
 // Returns the 20th percentile of the times. Other load on the machine only ever adds time, and may do so to most of a
 // few passes.
@@ -111,6 +119,12 @@ class LayerProbe {
     std::optional<MemoryTracker> tracker(std::in_place, device_);
     SLUICE_RETURN_IF_ERROR(Build(model, index, last, options, replicas));
     profile.state_bytes = static_cast<double>(tracker->now());
+    for (const Bucket& bucket : buckets_) {
+      profile.gradient_bytes += BytesOf(bucket.gradients);
+      if (bucket.values.defined() && !options.torch)
+        profile.optimizer_bytes +=
+            BytesOf(bucket.remainders) + options.StateTensors() * BytesOf(Within(bucket.gradients, bucket.stepped));
+    }
 
     tracker.emplace(device_);
     Stopwatch first_pass(world);
@@ -260,11 +274,32 @@ void NoteTies(const std::deque<Parameter>& parameters, double state, int tensor,
   std::map<std::string, int> first_users;
   for (const Parameter& parameter : parameters) {
     const int first = first_users.try_emplace(parameter.spec.name, parameter.layer).first->second;
-    if (first != parameter.layer)
-      profile.ties.push_back(
-          {first, parameter.layer,
-           LocalBytes(parameter.spec, tensor, precision) * (1 + (parameter.spec.trainable ? state : 0))});
+    if (first == parameter.layer) continue;
+    const double bytes = LocalBytes(parameter.spec, tensor, precision);
+    const double trained = parameter.spec.trainable ? bytes : 0;
+    const bool split = parameter.spec.compact && precision.matmul == at::kBFloat16;
+    profile.ties.push_back(
+        {first, parameter.layer, bytes + trained * state, trained * (state + (split ? 0.5 : 0)), trained});
   }
+}
+
+// Sets the profile's slowdowns from every rank's time for the whole model. A pipeline rank is as slow as the slowest
+// device that shares its layers.
+absl::Status NoteSlowdowns(const MeshGroups& groups, ModelProfile& profile) {
+  const std::vector<double> times = profile.LayerTimes();
+  SLUICE_ASSIGN_OR_RETURN(
+      const std::vector<Value> all,
+      AllGatherValues(groups.world->communicator(), "the ranks' speeds", std::reduce(times.begin(), times.end())));
+  std::vector<double> slowest(groups.pipeline->size());
+  double mean = 0;
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    double& place = slowest[rank * slowest.size() / all.size()];
+    place = std::max(place, all[rank].toDouble());
+    mean += all[rank].toDouble() / static_cast<double>(all.size());
+  }
+  if (std::ranges::max(slowest) <= kNotableSlowdown * std::ranges::min(slowest)) return absl::OkStatus();
+  for (const double time : slowest) profile.slowdowns.push_back(time / mean);
+  return absl::OkStatus();
 }
 
 // Gives every rank the mean over all ranks of the compute times, and the maximum of the sizes and the transfer time.
@@ -272,7 +307,7 @@ absl::Status CombineProfiles(Communicator& world, ModelProfile& profile) {
   std::vector<std::pair<double*, bool>> numbers = {
       {&profile.transfer, false}, {&profile.overhead, true}, {&profile.base_bytes, false}};
   for (LayerProfile& layer : profile.layers) {
-    for (size_t i = 0; i < kFields.size(); ++i) numbers.emplace_back(&(layer.*kFields[i]), i < 4);
+    for (size_t i = 0; i < kFields.size(); ++i) numbers.emplace_back(&(layer.*kFields[i]), i < kTimeFields);
   }
   std::vector<double> own(numbers.size());
   std::ranges::transform(numbers, own.begin(), [](const auto& number) { return *number.first; });
@@ -291,10 +326,31 @@ absl::Status CombineProfiles(Communicator& world, ModelProfile& profile) {
 }  // namespace
 
 ModelProfile EstimateLayers(const Model& model) {
-  ModelProfile profile;
+  ModelProfile profile{.opaque_stages = static_cast<bool>(model.build_stage)};
   for (const LayerSpec& layer : model.layers)
     profile.layers.push_back({layer.cost, layer.cost, layer.cost, layer.cost, layer.cost});
   return profile;
+}
+
+ModelProfile WithTimesOf(const ModelProfile& measured, ModelProfile known) {
+  for (size_t layer = 0; layer < known.layers.size(); ++layer) {
+    for (size_t i = 0; i < kTimeFields; ++i) known.layers[layer].*kFields[i] = measured.layers[layer].*kFields[i];
+  }
+  known.transfer = measured.transfer;
+  known.overhead = measured.overhead;
+  known.slowdowns = measured.slowdowns;
+  known.measured = true;
+  return known;
+}
+
+double BaseBytes(at::Device device, Precision precision) {
+  if (device.is_cpu()) return static_cast<double>(ResidentBytesInUse());
+  // cuBLAS allocates its workspace at its first call. A matmul with a bias goes through cuBLASLt, which has another.
+  for (const bool biased : {false, true}) {
+    const at::Tensor square = at::zeros({16, 16}, at::device(device).dtype(precision.matmul));
+    Matmul(square.clone(), square, square, {.added = biased ? square[0] : at::Tensor()});
+  }
+  return static_cast<double>(AllocatedBytes(device));
 }
 
 absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model& model, const Microbatch& sample,
@@ -303,13 +359,8 @@ absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model
   const at::Device device = groups.world->device();
   const auto upload = [&](const at::Tensor& tensor) { return tensor.detach().to(device); };
 
-  // cuBLAS allocates its workspace at its first call, and that would count as the first layer's activations. So a
-  // matmul runs first. On a GPU, all memory that outlasts the layers counts once for the rank instead.
-  if (!device.is_cpu()) {
-    const at::Tensor square = at::zeros({16, 16}, at::device(device).dtype(precision.matmul));
-    // A matmul with a bias goes through cuBLASLt, which has a workspace of its own.
-    for (const at::Tensor& bias : {at::Tensor(), square[0]}) Matmul(square.clone(), square, square, {.added = bias});
-  }
+  // Otherwise the workspaces would count as the first layer's activations.
+  BaseBytes(device, precision);
 
   double own_bytes = 0;
   const std::deque<Parameter> parameters = model.DeclaredParameters();
@@ -325,7 +376,11 @@ absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model
   SLUICE_ASSIGN_OR_RETURN(const auto empty,
                           LayerProbe(groups, precision, others, at::zeros({1}, at::device(device)).requires_grad_(), {})
                               .Measure(nothing, 0, /*last=*/false, optimizer, replicas));
-  ModelProfile profile{.overhead = (empty.first.forward + empty.first.input_grad) / 2, .measured = true};
+  ModelProfile profile{.overhead = (empty.first.forward + empty.first.input_grad) / 2,
+                       .measured = true,
+                       .host_bandwidth = device.is_cpu() ? 0 : kHostBandwidth,
+                       .margin = MemoryMargin(device.is_cpu()),
+                       .opaque_stages = static_cast<bool>(model.build_stage)};
 
   std::map<std::string, std::pair<LayerProfile, Value>> kinds;
   std::pair<LayerProfile, Value> last(LayerProfile(), MapTensors(sample.input, upload));
@@ -356,7 +411,8 @@ absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model
   std::ranges::transform(profile.layers, outputs.begin(), &LayerProfile::output_bytes);
   std::ranges::sort(outputs);
   SLUICE_ASSIGN_OR_RETURN(profile.transfer, TimeLinks(groups.pipeline->communicator(), outputs[outputs.size() / 2]));
-  profile.base_bytes = static_cast<double>(device.is_cpu() ? ResidentBytesInUse() : AllocatedBytes(device));
+  profile.base_bytes = BaseBytes(device, precision);
+  SLUICE_RETURN_IF_ERROR(NoteSlowdowns(groups, profile));
   SLUICE_RETURN_IF_ERROR(CombineProfiles(groups.world->communicator(), profile));
   return profile;
 }

@@ -13,6 +13,15 @@
 
 namespace sluice {
 
+// ModelProfile::host_bandwidth for a GPU of unknown kind: what PCIe 4.0 reaches, in bytes per millisecond.
+inline constexpr double kHostBandwidth = 22e6;
+
+// ModelProfile::margin for a profile in bytes, which covers the error of its predictions.
+constexpr double MemoryMargin(bool on_cpu) { return on_cpu ? 0.08 : 0.04; }
+
+// Returns the memory that a rank has in use now, once the libraries have their workspaces.
+double BaseBytes(at::Device device, Precision precision);
+
 // Returns a profile made from each LayerSpec::cost, without running anything. Memory is taken to be proportional to
 // cost.
 ModelProfile EstimateLayers(const Model& model);
@@ -23,6 +32,9 @@ ModelProfile EstimateLayers(const Model& model);
 // timed too.
 absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model& model, const Microbatch& sample,
                                            const OptimizerOptions& optimizer, int replicas, Precision precision);
+
+// Returns `known` with the times of `measured`.
+ModelProfile WithTimesOf(const ModelProfile& measured, ModelProfile known);
 
 }  // namespace sluice
 

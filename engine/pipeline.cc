@@ -70,7 +70,8 @@ class RankPipeline final : public Pipeline {
                     options_.optimizer.shard,
                     options_.bucket_bytes,
                     options_.precision,
-                    /*fp32_weights=*/static_cast<bool>(options_.optimizer.torch)};
+                    /*fp32_weights=*/static_cast<bool>(options_.optimizer.torch),
+                    layout_.savings.offload_optimizer[groups_.pipeline->rank()]};
       buckets_ = AllocateParameters(local_->table, options_.device, bucketing_);
       replicas_ = std::make_unique<DataParallelReducer>(*groups_.data, buckets_, bucketing_);
       reducer_ = std::make_unique<StepReducer>(groups_, buckets_);
@@ -242,7 +243,11 @@ class RankPipeline final : public Pipeline {
       session_.Await("its device");
       SLUICE_RETURN_IF_ERROR(groups_.world->communicator().Synchronize());
       session_.Work("the copying of its state for a checkpoint");
-      writer_ = std::make_unique<CheckpointWriter>(session_, folder, *std::move(snapshot));
+      const bool copies =
+          options.background && static_cast<double>(snapshot->Bytes()) <= SpareHostBytes(groups_, plan_);
+      writer_ = std::make_unique<CheckpointWriter>(session_, folder, *std::move(snapshot), copies);
+      // FinishSave() reports the outcome.
+      if (!copies) writer_->Wait().IgnoreError();
       return absl::OkStatus();
     }));
     return options.background ? absl::OkStatus() : FinishSave();
@@ -368,7 +373,7 @@ class RankPipeline final : public Pipeline {
   Pass MakePass(const Batch& batch, const Share& share, uint64_t seed, int64_t earlier) {
     return {schedules_.at(share.most), static_cast<int>(batch.size()), prefetcher_,
             [=, this](int microbatch) { return MicrobatchKey(seed, steps_, earlier + share.first + microbatch); },
-            layout_.recompute};
+            layout_.savings};
   }
 
   absl::StatusOr<std::vector<Stage::Result>> Run(const Batch& batch, const Pass& pass) {

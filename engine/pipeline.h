@@ -33,7 +33,7 @@ struct SaveOptions {
   // Whatever else the program needs in order to resume, such as its place in the data. Only rank 0's files are saved.
   Files files;
   // Makes Save() return once the state has been copied to host memory. FinishSave() must follow before the session is
-  // left.
+  // left. A rank whose host has no room for that copy writes its state a tensor at a time before it returns.
   bool background = false;
   // Leaves out the optimizer's state.
   bool weights_only = false;

@@ -41,6 +41,9 @@ struct PipelineOptions {
   at::ScalarType precision = at::kFloat;
   // With kBFloat16, keeps the residual stream (LayerContext::residual_precision) in fp32.
   bool fp32_residual = false;
+  // The layers' costs, in bytes and milliseconds, if they are known beforehand. They must be the same on all ranks. The
+  // planner takes memory from here, so a limit needs no sample, and times too unless it measures them.
+  std::optional<ModelProfile> profile;
 };
 
 }  // namespace sluice

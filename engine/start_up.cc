@@ -1,5 +1,9 @@
 #include "sluice/engine/start_up.h"
 
+#include <algorithm>
+#include <utility>
+
+#include "sluice/base/host.h"
 #include "sluice/base/status.h"
 #include "sluice/engine/layer_timing.h"
 #include "sluice/engine/local_model.h"
@@ -39,17 +43,36 @@ absl::StatusOr<Mesh> CheckPipelineOptions(Session& session, const Model& model, 
 }
 
 absl::StatusOr<Plan> ChoosePlan(const MeshGroups& groups, const Model& model, const PipelineOptions& options) {
-  const LayoutOptions& layout = options.layout;
-  if (layout.memory_limit && !options.sample) return BadInput("a memory limit needs a sample microbatch");
-  ModelProfile profile = EstimateLayers(model);
-  if (options.sample && WantsTimings(layout, groups.pipeline->size())) {
-    SLUICE_ASSIGN_OR_RETURN(profile, MeasureLayers(groups, model, *options.sample, options.optimizer, options.data,
-                                                   {options.precision, options.fp32_residual}));
+  LayoutOptions layout = options.layout;
+  const bool limited = layout.memory_limit || !layout.device_memory.empty();
+  if (limited && !options.sample && !options.profile) return BadInput("a memory limit needs a sample microbatch");
+  if (options.optimizer.torch && std::exchange(layout.offload_optimizer, false) == true && !options.device.is_cpu())
+    return BadInput("optimizer offload needs the built-in AdamW or SGD");
+  ModelProfile profile = options.profile.value_or(EstimateLayers(model));
+  if (!options.profile && !options.device.is_cpu()) profile.host_bandwidth = kHostBandwidth;
+  if (options.profile && profile.layers.size() != model.layers.size())
+    return BadInput("the profile needs costs for each of the model's layers");
+  const int ranks = groups.pipeline->size();
+  if (options.sample &&
+      (options.profile ? ranks > 1 && WantsTimings(layout, ranks) : limited || WantsTimings(layout, ranks))) {
+    SLUICE_ASSIGN_OR_RETURN(const ModelProfile measured,
+                            MeasureLayers(groups, model, *options.sample, options.optimizer, options.data,
+                                          {options.precision, options.fp32_residual}));
+    profile = options.profile ? WithTimesOf(measured, *options.profile) : measured;
   }
   groups.world->communicator().session().Work("the planning");
   SLUICE_ASSIGN_OR_RETURN(std::vector<Plan> plans,
                           MakePlans(profile, groups.pipeline->size(), options.microbatches, layout));
   return std::move(plans[0]);
+}
+
+double SpareHostBytes(const MeshGroups& groups, const Plan& plan) {
+  const int neighbours =
+      groups.world->communicator().session().options().launch.local_size.value_or(groups.world->size());
+  const double share = 0.8 * static_cast<double>(HostMemory::Now().available) / neighbours;
+  if (!groups.world->device().is_cpu() || plan.memory_limits.empty()) return share;
+  const int rank = groups.pipeline->rank();
+  return std::min(share, plan.memory_limits[rank] / (1 + MemoryMargin(/*on_cpu=*/true)) - plan.peak_memory[rank]);
 }
 
 }  // namespace sluice

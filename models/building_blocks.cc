@@ -9,7 +9,9 @@
 
 #include "ATen/ops/cat.h"
 #include "ATen/ops/dropout.h"
+#include "absl/strings/str_cat.h"
 #include "sluice/models/side_inputs.h"
+#include "sluice/nn/ops/nf4.h"
 #include "sluice/nn/tensor_parallel.h"
 #include "sluice/nn/tensor_parallel_sums.h"
 
@@ -18,6 +20,10 @@ namespace sluice {
 NormWeights ParameterFactory::DeclareNorm(const std::string& name, int64_t size, bool biased, double epsilon) const {
   const Parameter& weight = Declare({name + ".weight", {size}, Constant(1)});
   return {&weight, biased ? &Declare({name + ".bias", {size}}) : nullptr, epsilon};
+}
+
+int64_t ParameterFactory::UnitsTogether(int64_t size) const {
+  return lora && lora->quantized ? kNf4Block / std::gcd(size, kNf4Block) : 1;
 }
 
 Initializer LoraInitializer(int64_t in) {
@@ -30,17 +36,26 @@ Projection::Projection(const ParameterFactory& factory, const Spec& spec)
     : column_parallel_(spec.column_parallel), base_{.layout = spec.layout} {
   const bool in_out = spec.layout == WeightLayout::kInOut;
   const auto stack = [&](const char* kind) { return spec.outputs.size() > 1 ? spec.outputs[0].name + kind : ""; };
+  const bool quantized =
+      factory.lora && factory.lora->quantized && std::ranges::none_of(spec.outputs, [&](const Output& output) {
+        return Lora::MatchesAny(factory.lora->wide, output.name);
+      });
   for (const Output& output : spec.outputs) {
     const auto cut = [&](bool wanted, int dim) {
       return wanted ? std::optional(Partition{dim, output.sections, output.unit}) : std::nullopt;
     };
-    base_.weights.push_back(
-        &factory.Declare({.name = output.name + ".weight",
-                          .shape = in_out ? std::vector{spec.in, output.size} : std::vector{output.size, spec.in},
-                          .initializer = Normal(spec.init_std),
-                          .partition = cut(true, column_parallel_ == in_out ? 1 : 0),
-                          .compact = true,
-                          .stack = stack(".weight")}));
+    if (quantized) {
+      DeclareQuantized(factory, spec, output, stack(".weight"),
+                       {column_parallel_ ? 0 : 1, output.sections, output.unit});
+    } else {
+      base_.weights.push_back(
+          &factory.Declare({.name = output.name + ".weight",
+                            .shape = in_out ? std::vector{spec.in, output.size} : std::vector{output.size, spec.in},
+                            .initializer = Normal(spec.init_std),
+                            .partition = cut(true, column_parallel_ == in_out ? 1 : 0),
+                            .compact = true,
+                            .stack = stack(".weight")}));
+    }
     if (spec.biased) {
       base_.biases.push_back(&factory.Declare({.name = output.name + ".bias",
                                                .shape = {output.size},
@@ -65,6 +80,27 @@ Projection::Projection(const ParameterFactory& factory, const Spec& spec)
     scale_ = lora.scale();
     dropout_ = lora.dropout;
   }
+}
+
+void Projection::DeclareQuantized(const ParameterFactory& factory, const Spec& spec, const Output& output,
+                                  const std::string& stack, const Partition& cut) {
+  TORCH_CHECK(spec.in % kNf4Block == 0, output.name, " has ", spec.in,
+              " inputs, which is no multiple of NF4's block of ", kNf4Block);
+  const auto declare = [&](const char* suffix, int64_t values_each, at::ScalarType dtype, Initializer initializer) {
+    return &factory.Declare({.name = absl::StrCat(output.name, ".weight", suffix),
+                             .shape = {output.size, spec.in / values_each},
+                             .initializer = std::move(initializer),
+                             .dtype = dtype,
+                             .partition = Partition{cut.dim, cut.sections, cut.unit / (cut.dim == 1 ? values_each : 1)},
+                             .stack = stack.empty() ? stack : stack + suffix});
+  };
+  // The levels are quantiles of a normal distribution, so uniform codes give nearly normal weights.
+  constexpr double kLevelsDeviation = 0.5276;
+  base_.layout = WeightLayout::kOutIn;
+  base_.weights.push_back(declare("", 2, at::kByte, [](at::Tensor& codes, const at::Generator& generator) {
+    codes.view(at::kLong).random_(INT64_MIN, std::nullopt, generator);
+  }));
+  base_.absmax.push_back(declare(Lora::kAbsmax, kNf4Block, at::kFloat, Constant(spec.init_std / kLevelsDeviation)));
 }
 
 at::Tensor Projection::operator()(LayerContext& context, const at::Tensor& input, bool with_bias) const {

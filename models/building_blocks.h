@@ -27,6 +27,9 @@ struct ParameterFactory {
   // near 1 would be rounded away.
   NormWeights DeclareNorm(const std::string& name, int64_t size, bool biased, double epsilon) const;
 
+  // Returns how many units of `size` inputs tensor parallelism must keep together, so that it cuts no block of NF4.
+  int64_t UnitsTogether(int64_t size) const;
+
   LayerBuilder& builder;
   const std::optional<Lora>& lora;
 };
@@ -70,6 +73,10 @@ class Projection {
  private:
   // Returns `input` times each adapter's A matrix, concatenated along the last dimension.
   at::Tensor AdapterHidden(LayerContext& context, const at::Tensor& input) const;
+
+  // Declares the weight of one output in NF4. `stack` and `cut` are those of a weight [out, in].
+  void DeclareQuantized(const ParameterFactory& factory, const Spec& spec, const Output& output,
+                        const std::string& stack, const Partition& cut);
 
   bool column_parallel_;
   LinearWeights base_;

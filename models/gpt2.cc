@@ -79,10 +79,11 @@ Layer BuildAttention(const BuildConfig& config, int block, LayerBuilder& builder
   const std::string prefix = absl::StrCat("transformer.h.", block);
   const NormWeights norm = DeclareLayerNorm(factory, config, prefix + ".ln_1");
   const int64_t head_dim = config.hidden_size / config.num_heads;
+  const int64_t unit = factory.UnitsTogether(head_dim) * head_dim;
   const Projection qkv =
-      DeclareProjection(factory, {prefix + ".attn.c_attn", 3 * config.hidden_size, head_dim, /*sections=*/3},
+      DeclareProjection(factory, {prefix + ".attn.c_attn", 3 * config.hidden_size, unit, /*sections=*/3},
                         config.hidden_size, config.initializer_range, /*column_parallel=*/true);
-  const Projection out = DeclareProjection(factory, {prefix + ".attn.c_proj", config.hidden_size, head_dim},
+  const Projection out = DeclareProjection(factory, {prefix + ".attn.c_proj", config.hidden_size, unit},
                                            config.hidden_size, ResidualInitStd(config), /*column_parallel=*/false);
   const AttentionSpec spec{
       .head_dim = head_dim,
@@ -101,10 +102,11 @@ Layer BuildMlp(const BuildConfig& config, int block, LayerBuilder& builder) {
   const ParameterFactory factory{builder, config.lora};
   const std::string prefix = absl::StrCat("transformer.h.", block);
   const NormWeights norm = DeclareLayerNorm(factory, config, prefix + ".ln_2");
-  const Projection in = DeclareProjection(factory, {prefix + ".mlp.c_fc", config.intermediate_size}, config.hidden_size,
-                                          config.initializer_range, /*column_parallel=*/true);
+  const int64_t unit = factory.UnitsTogether(1);
+  const Projection in = DeclareProjection(factory, {prefix + ".mlp.c_fc", config.intermediate_size, unit},
+                                          config.hidden_size, config.initializer_range, /*column_parallel=*/true);
   const Projection out =
-      DeclareProjection(factory, {prefix + ".mlp.c_proj", config.hidden_size}, config.intermediate_size,
+      DeclareProjection(factory, {prefix + ".mlp.c_proj", config.hidden_size, unit}, config.intermediate_size,
                         ResidualInitStd(config), /*column_parallel=*/false);
   return [=](const Value& input, LayerContext& context) -> Value {
     const auto [stream, x] = EnterResidual(context, input, norm);
@@ -158,7 +160,15 @@ LanguageModel Gpt2(const Gpt2Config& config) {
                        config.num_layers * config.hidden_size * (4 * config.hidden_size + 2 * config.intermediate_size),
                    .head_weights = config.hidden_size * config.vocabulary_size,
                    .attention_size = config.hidden_size,
-                   .windows = std::vector<int64_t>(config.num_layers)}};
+                   .windows = std::vector<int64_t>(config.num_layers)},
+          .shape = {.hidden_size = config.hidden_size,
+                    .intermediate_size = config.intermediate_size,
+                    .num_heads = config.num_heads,
+                    .num_kv_heads = config.num_heads,
+                    .head_dim = config.hidden_size / config.num_heads,
+                    .attention_dropout = config.attention_dropout > 0,
+                    .residual_dropout = config.residual_dropout > 0,
+                    .embedding_dropout = config.embedding_dropout > 0}};
 }
 
 absl::StatusOr<LanguageModel> Gpt2FromJson(const Json& json, std::optional<double> dropout) {

@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 #include "sluice/models/flops.h"
 #include "sluice/models/lora.h"
+#include "sluice/models/model_shape.h"
 #include "sluice/nn/layer.h"
 #include "sluice/nn/ops/lm_head.h"
 
@@ -31,6 +32,7 @@ struct LanguageModel {
   // Returns whether a tensor that some weight files carry is not a parameter, and so can safely be skipped.
   std::function<bool(std::string_view name)> is_redundant;
   ModelFlops work;
+  ModelShape shape;
 };
 
 // A target token that does not count towards the loss, like `ignore_index` in PyTorch.

@@ -52,8 +52,9 @@ Layer BuildAttention(const BuildConfig& config, int block, LayerBuilder& builder
   const NormWeights norm =
       DeclareRmsNorm(factory, config, absl::StrCat("model.layers.", block, ".input_layernorm"), config.hidden_size);
   // Tensor parallelism shards by whole KV heads, each with its group of query heads.
+  const int64_t together = factory.UnitsTogether(group_size * head);
   const auto heads = [&](const char* name, int64_t unit) {
-    return Projection::Output{prefix + name, config.num_kv_heads * unit, unit};
+    return Projection::Output{prefix + name, config.num_kv_heads * unit, together * unit};
   };
   const Projection qkv(factory,
                        {.outputs = {heads("q_proj", group_size * head), heads("k_proj", head), heads("v_proj", head)},
@@ -61,7 +62,7 @@ Layer BuildAttention(const BuildConfig& config, int block, LayerBuilder& builder
                         .biased = config.qkv_bias,
                         .init_std = config.initializer_range,
                         .column_parallel = true});
-  const Projection out(factory, {.outputs = {{prefix + "o_proj", config.hidden_size, group_size * head}},
+  const Projection out(factory, {.outputs = {{prefix + "o_proj", config.hidden_size, together * group_size * head}},
                                  .in = config.num_heads * head,
                                  .biased = config.output_bias,
                                  .init_std = config.initializer_range,
@@ -91,13 +92,14 @@ Layer BuildMlp(const BuildConfig& config, int block, LayerBuilder& builder) {
   const ParameterFactory factory{builder, config.lora};
   const std::string prefix = absl::StrCat("model.layers.", block, ".");
   const NormWeights norm = DeclareRmsNorm(factory, config, prefix + "post_attention_layernorm", config.hidden_size);
-  const Projection gate_up(factory, {.outputs = {{prefix + "mlp.gate_proj", config.intermediate_size},
-                                                 {prefix + "mlp.up_proj", config.intermediate_size}},
+  const int64_t unit = factory.UnitsTogether(1);
+  const Projection gate_up(factory, {.outputs = {{prefix + "mlp.gate_proj", config.intermediate_size, unit},
+                                                 {prefix + "mlp.up_proj", config.intermediate_size, unit}},
                                      .in = config.hidden_size,
                                      .biased = config.mlp_biases,
                                      .init_std = config.initializer_range,
                                      .column_parallel = true});
-  const Projection down(factory, {.outputs = {{prefix + "mlp.down_proj", config.hidden_size}},
+  const Projection down(factory, {.outputs = {{prefix + "mlp.down_proj", config.hidden_size, unit}},
                                   .in = config.intermediate_size,
                                   .biased = config.mlp_biases,
                                   .init_std = config.initializer_range,
@@ -141,21 +143,24 @@ Model MakeModel(const LlamaConfig& given, int64_t length, const std::optional<Lo
 }  // namespace
 
 LanguageModel Llama(const LlamaConfig& config) {
-  return {.vocabulary_size = config.vocabulary_size,
-          .max_sequence_length = config.max_positions,
-          .make = std::bind_front(MakeModel, config),
-          .architecture = config.architecture,
-          .base_prefix = "model.",
-          .is_redundant =
-              [tied = config.tie_word_embeddings](std::string_view name) {
-                return name.ends_with("rotary_emb.inv_freq") || (tied && name == "lm_head.weight");
-              },
-          .work = {.block_weights =
-                       std::ssize(config.windows) * config.hidden_size *
-                       (2 * (config.num_heads + config.num_kv_heads) * config.head_dim + 3 * config.intermediate_size),
-                   .head_weights = config.hidden_size * config.vocabulary_size,
-                   .attention_size = config.num_heads * config.head_dim,
-                   .windows = config.windows}};
+  return {
+      .vocabulary_size = config.vocabulary_size,
+      .max_sequence_length = config.max_positions,
+      .make = std::bind_front(MakeModel, config),
+      .architecture = config.architecture,
+      .base_prefix = "model.",
+      .is_redundant =
+          [tied = config.tie_word_embeddings](std::string_view name) {
+            return name.ends_with("rotary_emb.inv_freq") || (tied && name == "lm_head.weight");
+          },
+      .work = {.block_weights =
+                   std::ssize(config.windows) * config.hidden_size *
+                   (2 * (config.num_heads + config.num_kv_heads) * config.head_dim + 3 * config.intermediate_size),
+               .head_weights = config.hidden_size * config.vocabulary_size,
+               .attention_size = config.num_heads * config.head_dim,
+               .windows = config.windows},
+      .shape = {config.hidden_size, config.intermediate_size, config.num_heads, config.num_kv_heads, config.head_dim,
+                /*gated=*/true, /*rope=*/true, config.qk_norm, config.attention_dropout > 0}};
 }
 
 absl::StatusOr<LanguageModel> LlamaFromJson(const Json& json, std::optional<double> dropout) {

@@ -24,6 +24,7 @@ struct Lora {
   static constexpr char kEmbeddingB[] = ".lora_embedding_B";
   // The suffix of the trained copy of a module in `saved`. In the adapter's file, the copy has the original's name.
   static constexpr char kSaved[] = ".modules_to_save.weight";
+  static constexpr char kAbsmax[] = ".absmax";
   static constexpr char kHead[] = "lm_head";
   // The prefix of every tensor's name in the adapter's weights file.
   static constexpr char kFilePrefix[] = "base_model.model.";
@@ -54,6 +55,10 @@ struct Lora {
   bool transposed = false;
   // Which of the embedding and the head are trained in full, as `modules_to_save` in PEFT; see Matches().
   std::vector<std::string> saved;
+  // QLoRA: whether the blocks' projections are held in NF4, apart from those fused with one of the modules in `wide`.
+  // Such a projection's weight is its codes, and its absolute maxima have the weight's name plus kAbsmax.
+  bool quantized = false;
+  std::vector<std::string> wide;
 };
 
 }  // namespace sluice

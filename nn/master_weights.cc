@@ -22,7 +22,8 @@ void StoredWeight::CopyTo(const at::Tensor& destination) const {
   }
   for (int64_t start = 0; start < value.numel(); start += kChunk) {
     const StoredWeight chunk = Slice(start, start + kChunk);
-    const at::Tensor bits = chunk.value.view(at::kShort).to(at::kInt).mul_(1 << 16).add_(chunk.remainder);
+    const at::Tensor bits =
+        chunk.value.view(at::kShort).to(chunk.remainder.device()).to(at::kInt).mul_(1 << 16).add_(chunk.remainder);
     destination.view(-1).slice(0, start, start + kChunk).copy_(bits.view(at::kFloat));
   }
 }

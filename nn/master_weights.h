@@ -18,7 +18,8 @@ struct StoredWeight {
   StoredWeight Slice(int64_t start, int64_t end) const;
 
   at::Tensor value;
-  // The lower 16 bits of the fp32 master weight. Undefined if `value` is the whole weight.
+  // The lower 16 bits of the fp32 master weight. Undefined if `value` is the whole weight. Under optimizer
+  // offload it is on the host.
   at::Tensor remainder;
 };
 

@@ -9,6 +9,7 @@
 #include "ATen/ops/empty.h"
 #include "ATen/ops/zeros.h"
 #include "sluice/base/host.h"
+#include "sluice/nn/backend/dispatch.h"
 #include "sluice/nn/parameter.h"
 
 namespace sluice {
@@ -93,6 +94,10 @@ at::Tensor FlatZeros(int64_t size, const at::TensorOptions& options) {
   return flat.zero_();
 }
 
+at::Tensor StateZeros(const Bucket& bucket, int64_t size, at::ScalarType dtype) {
+  return bucket.offloaded ? PinnedZeros(size, dtype) : FlatZeros(size, bucket.gradients.options().dtype(dtype));
+}
+
 std::vector<Bucket> AllocateParameters(const ParameterTable& table, at::Device device, const BucketOptions& options) {
   const std::vector<std::vector<Bucket::Member>> runs = RunsOf(table);
   for (const std::vector<Bucket::Member>& run : runs) {
@@ -107,11 +112,11 @@ std::vector<Bucket> AllocateParameters(const ParameterTable& table, at::Device d
     const int64_t size = RoundUp(last.range.end, options.replicas * kBlock);
     bucket.shard = EvenPart(size, options.replicas, options.replica);
     bucket.stepped = options.zero ? bucket.shard : Range{0, size};
+    bucket.offloaded = options.offload;
     bucket.gradients = FlatZeros(size, at::device(device).dtype(last.info->dtype));
     if (last.use != last.info->FirstLocal()) continue;
     bucket.values = FlatZeros(size, bucket.gradients.options().dtype(StoredDtype(*last.info, options)));
-    if (bucket.values.scalar_type() != last.info->dtype)
-      bucket.remainders = FlatZeros(size, bucket.values.options().dtype(at::kShort));
+    if (bucket.values.scalar_type() != last.info->dtype) bucket.remainders = StateZeros(bucket, size, at::kShort);
     for (const Bucket::Member& member : bucket.members) Bind(member, bucket.values, bucket.remainders);
   }
   for (const Bucket& bucket : buckets) {

@@ -53,6 +53,8 @@ struct Bucket {
   Range shard;
   // The range that this replica's optimizer updates: `shard` under ZeRO, and otherwise the whole bucket.
   Range stepped;
+  // Whether `remainders` and the optimizer's state are in pinned host memory.
+  bool offloaded = false;
 };
 
 struct BucketOptions {
@@ -67,6 +69,8 @@ struct BucketOptions {
   at::ScalarType precision = at::kFloat;
   // Stores trainable parameters in fp32 even if they are `compact`, as a torch::optim optimizer needs.
   bool fp32_weights = false;
+  // Optimizer offload, which needs a GPU.
+  bool offload = false;
 };
 
 // The dtype in which Parameter::value is stored. A trainable parameter that is not stored in its declared dtype also
@@ -84,6 +88,9 @@ void AttachGradients(const std::vector<Bucket>& buckets);
 // Allocates a 1-D tensor of zeros. On the CPU it uses huge pages where the operating system offers them, since weights
 // are read from end to end many times a step.
 at::Tensor FlatZeros(int64_t size, const at::TensorOptions& options);
+
+// Like FlatZeros(), for a remainder or for optimizer state, which is on the host if the bucket is offloaded.
+at::Tensor StateZeros(const Bucket& bucket, int64_t size, at::ScalarType dtype);
 
 inline at::Tensor Within(const at::Tensor& flat, Range range) { return flat.slice(0, range.start, range.end); }
 

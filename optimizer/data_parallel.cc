@@ -62,7 +62,13 @@ absl::Status DataParallelReducer::ShareShards(at::Tensor Bucket::* tensor) {
   if (group_.size() == 1 || !options_.zero) return absl::OkStatus();
   for (const Bucket& bucket : buckets_) {
     const at::Tensor& flat = bucket.*tensor;
-    if (flat.defined()) SLUICE_RETURN_IF_ERROR(group_.Run(AllGather(Within(flat, bucket.shard), {flat})));
+    if (!flat.defined()) continue;
+    // Offloaded remainders pass through the device.
+    const at::Tensor on_device = flat.to(group_.device());
+    SLUICE_RETURN_IF_ERROR(group_.Run(AllGather(Within(on_device, bucket.shard), {on_device})));
+    if (on_device.is_same(flat)) continue;
+    SLUICE_RETURN_IF_ERROR(group_.communicator().Synchronize());
+    flat.copy_(on_device);
   }
   return absl::OkStatus();
 }

@@ -45,6 +45,11 @@ Optimizer::Optimizer(const std::vector<Bucket>& buckets, const OptimizerOptions&
     AddTorchOptimizers();
     return;
   }
+  if (!buckets.empty() && buckets[0].offloaded) {
+    int64_t elements = 0;
+    for (const Bucket& bucket : buckets) elements += bucket.stepped.size();
+    streamer_ = std::make_unique<StateStreamer>(buckets[0].gradients.device(), elements);
+  }
   for (const Bucket& bucket : buckets_) {
     if (bucket.values.defined()) AddRules(bucket);
   }
@@ -54,7 +59,7 @@ Optimizer::Optimizer(const std::vector<Bucket>& buckets, const OptimizerOptions&
 // weight decay.
 void Optimizer::AddRules(const Bucket& bucket) {
   std::vector<at::Tensor>& state = state_.emplace_back(&bucket, options_.StateTensors()).second;
-  for (at::Tensor& slot : state) slot = FlatZeros(bucket.stepped.size(), bucket.gradients.options());
+  for (at::Tensor& slot : state) slot = StateZeros(bucket, bucket.stepped.size(), bucket.gradients.scalar_type());
   int64_t start = bucket.stepped.start;
   for (size_t i = 0; i < bucket.members.size(); ++i) {
     const std::pair settings = SettingsOf(*bucket.members[i].info, options_);
@@ -64,11 +69,27 @@ void Optimizer::AddRules(const Bucket& bucket) {
     if (range.size() <= 0) continue;
     std::vector<at::Tensor> parts = state;
     for (at::Tensor& part : parts) part = part.narrow(0, start - bucket.stepped.start, range.size());
-    rules_.emplace_back(MakeUpdateRule(bucket.Weights(range), Within(bucket.gradients, range), std::move(parts),
-                                       options_, settings.second),
+    const StoredWeight weights = bucket.Weights(range);
+    const at::Tensor gradients = Within(bucket.gradients, range);
+    rules_.emplace_back(streamer_ != nullptr && (weights.remainder.defined() || !parts.empty())
+                            ? StreamedRule(weights, gradients, std::move(parts), settings.second)
+                            : MakeUpdateRule(weights, gradients, std::move(parts), options_, settings.second),
                         settings.first);
     start = range.end;
   }
+}
+
+UpdateRule Optimizer::StreamedRule(const StoredWeight& weights, const at::Tensor& gradients,
+                                   std::vector<at::Tensor> state, double weight_decay) {
+  const auto slots = std::ssize(state);
+  if (weights.remainder.defined()) state.push_back(weights.remainder);
+  return [=, this](double lr, const at::Tensor& divisor, int64_t step) {
+    streamer_->Stream(state, [&](Range chunk, const std::vector<at::Tensor>& on_device) {
+      MakeUpdateRule({Within(weights.value, chunk), weights.remainder.defined() ? on_device.back() : at::Tensor()},
+                     Within(gradients, chunk), {on_device.begin(), on_device.begin() + slots}, options_,
+                     weight_decay)(lr, divisor, step);
+    });
+  };
 }
 
 void Optimizer::AddTorchOptimizers() {
@@ -174,6 +195,7 @@ void Optimizer::Reset(const Progress& progress) {
 double Optimizer::Step(const at::Tensor& divisor) {
   const double lr = fixed_lr_.value_or(options_.torch ? NAN : options_.LearningRate(steps_));
   for (const auto& [rule, scale] : rules_) rule(lr * scale, divisor, updates_ + 1);
+  if (streamer_ != nullptr) streamer_->Finish();
   if (options_.torch && !std::isnan(divisor.item<double>())) {
     AttachGradients(buckets_);
     for (const Bucket& bucket : buckets_) bucket.gradients.div_(divisor.item<double>());

@@ -13,6 +13,7 @@
 #include "sluice/nn/parameter_table.h"
 #include "sluice/optimizer/buckets.h"
 #include "sluice/optimizer/options.h"
+#include "sluice/optimizer/state_streamer.h"
 #include "sluice/optimizer/torch_state.h"
 #include "sluice/optimizer/update_rule.h"
 
@@ -84,6 +85,9 @@ class Optimizer {
   std::vector<std::string> OwnSlots() const;
   std::vector<TorchMember> TorchMembers() const;
   void AddRules(const Bucket& bucket);
+  // Like MakeUpdateRule(), for a remainder and state that are on the host.
+  UpdateRule StreamedRule(const StoredWeight& weights, const at::Tensor& gradients, std::vector<at::Tensor> state,
+                          double weight_decay);
   void AddTorchOptimizers();
 
   const OptimizerOptions options_;
@@ -93,6 +97,8 @@ class Optimizer {
   // For each bucket with update rules, the state tensors of its `stepped` range, in the order of OwnSlots().
   std::vector<std::pair<const Bucket*, std::vector<at::Tensor>>> state_;
   std::vector<std::shared_ptr<torch::optim::Optimizer>> torch_;
+  // Null without optimizer offload.
+  std::unique_ptr<StateStreamer> streamer_;
   std::optional<double> fixed_lr_;
   // `steps_` counts every step, and `updates_` only those that were not skipped.
   int64_t steps_ = 0;

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "c10/core/GradMode.h"
+#include "sluice/runtime/activation_store.h"
 #include "torch/csrc/autograd/function.h"
 #include "torch/csrc/autograd/functions/utils.h"
 #include "torch/csrc/autograd/saved_variable.h"
@@ -23,6 +24,10 @@ class RuleNode final : public Node {
  public:
   RuleNode(const Tensors& inputs, const Tensors& saved, decltype(MultiGradientRule::backward) backward)
       : Node(torch::autograd::collect_next_edges(inputs)), backward_(std::move(backward)) {
+    if (ActivationStore* const store = ActivationStore::current()) {
+      for (const at::Tensor& tensor : saved) kept_.push_back(store->Keep(tensor));
+      return;
+    }
     saved_.reserve(saved.size());
     for (const at::Tensor& tensor : saved) saved_.emplace_back(tensor, /*is_output=*/false);
   }
@@ -30,6 +35,7 @@ class RuleNode final : public Node {
   std::string name() const override { return "GradientRule"; }
   void release_variables() override {
     for (torch::autograd::SavedVariable& variable : saved_) variable.reset_data();
+    for (ActivationStore::Kept& kept : kept_) kept = nullptr;
   }
 
  private:
@@ -38,11 +44,14 @@ class RuleNode final : public Node {
     Tensors saved;
     saved.reserve(saved_.size());
     for (const torch::autograd::SavedVariable& variable : saved_) saved.push_back(variable.unpack());
+    for (const ActivationStore::Kept& kept : kept_) saved.push_back(kept());
     return backward_(gradients, saved);
   }
 
   const decltype(MultiGradientRule::backward) backward_;
+  // The saved tensors are in one of these.
   std::vector<torch::autograd::SavedVariable> saved_;
+  std::vector<ActivationStore::Kept> kept_;
 };
 
 // Some LibTorch releases own autograd nodes by intrusive_ptr, and others by shared_ptr.

@@ -61,4 +61,10 @@ int64_t MemoryTracker::Read(bool peak) const {
 
 int64_t AllocatedBytes(c10::Device device) { return GpuBytes(device).current; }
 
+int64_t ObtainableBytes(c10::Device device) {
+  c10::DeviceAllocator& allocator = *c10::getDeviceAllocator(device.type());
+  return static_cast<int64_t>(allocator.getMemoryInfo(device.index()).first) +
+         allocator.getDeviceStats(device.index()).reserved_bytes[0].current;
+}
+
 }  // namespace sluice

@@ -32,6 +32,8 @@ class MemoryTracker {
 
 // Returns the bytes that are currently allocated to tensors on `device`, which must be a GPU.
 int64_t AllocatedBytes(c10::Device device);
+// Returns the most that this process's tensors could take on the GPU: what is free, and what it has reserved already.
+int64_t ObtainableBytes(c10::Device device);
 
 }  // namespace sluice
 

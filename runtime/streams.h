@@ -22,6 +22,17 @@ inline c10::Stream TransferStream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, /*isHighPriority=*/true);
 }
 
+// The streams for copies between host memory and a GPU, one for each direction. They come from the pool of low
+// priority, so neither is ever one that waits for another rank.
+struct CopyStreams {
+  explicit CopyStreams(c10::Device device)
+      : to_host(c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device)),
+        to_device(c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device)) {}
+
+  c10::Stream to_host;
+  c10::Stream to_device;
+};
+
 // Makes all later work on `follower` wait for the work queued on `leader` so far, like PyTorch's wait_stream().
 inline void WaitStream(c10::Stream follower, c10::Stream leader) {
   c10::Event event(leader.device_type());

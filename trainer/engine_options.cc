@@ -1,44 +1,38 @@
 #include "sluice/trainer/engine_options.h"
 
-#include "ATen/Parallel.h"
+#include <cmath>
+
 #include "ATen/ops/arange.h"
-#include "c10/core/GradMode.h"
 #include "sluice/base/hash.h"
-#include "sluice/base/host.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
 #include "sluice/driver/serve.h"
-#include "sluice/engine/layer_timing.h"
-#include "sluice/engine/planner/planner.h"
 #include "sluice/engine/schedule/formats/csv.h"
 #include "sluice/runtime/cores.h"
 #include "sluice/runtime/device.h"
-#include "sluice/runtime/exceptions.h"
+#include "sluice/trainer/batching.h"
+#include "sluice/trainer/planning/devices.h"
 #include "sluice/trainer/settings.h"
 
 namespace sluice {
-namespace {
 
-// Returns the microbatch that the layers are timed on: the job's first, or for a language model a synthetic one of the
-// full sequence length. Returns nullopt for a served job that has no data and takes no tokens.
 absl::StatusOr<std::optional<Microbatch>> TypicalMicrobatch(const JobSpec& job) {
-  const int64_t parts = job.data.microbatches;
-  // A memory limit has to hold for the longest examples too.
-  if (job.task.samples > 0 && !(job.task.data.has_examples && job.layout.memory_limit)) {
-    Sampler from_start = job.data.sampler;
-    from_start.first_step = from_start.first_position = 0;
-    const std::vector<int64_t> samples = from_start.Step(0);
-    return job.task.read(std::span(samples).first(EvenPart(std::ssize(samples), parts, 0).size()));
+  // Where memory is measured, a limit has to hold for the longest examples too.
+  const bool measures_memory = !job.task.shape && (job.layout.memory_limit || job.device_type != at::kCPU);
+  if (job.task.samples > 0 && !(job.task.data.has_examples && measures_memory)) {
+    DataSource from_start = job.data;
+    from_start.sampler.first_step = from_start.sampler.first_position = 0;
+    return from_start.Read(from_start.Divide(0).front());
   }
   if (!job.task.takes_tokens()) return std::nullopt;
   // The tokens differ, because identical tokens would be the slowest case for the embedding's gradient.
-  const int64_t count = EvenPart(job.config.train().batch_size(), parts, 0).size() * job.task.sequence_length;
+  const int64_t length = job.task.sequence_length;
+  const auto rows =
+      static_cast<int64_t>(std::ceil(LargestMicrobatch(job.task, job.data).tokens / static_cast<double>(length)));
   const at::Tensor tokens =
-      at::arange(count, at::kLong).remainder(job.task.vocabulary_size).view({-1, job.task.sequence_length});
+      at::arange(rows * length, at::kLong).remainder(job.task.vocabulary_size).view({rows, length});
   return Microbatch{tokens, tokens};
 }
-
-}  // namespace
 
 SessionOptions SessionOptionsOf(const JobSpec& job, const Launch& launch) {
   const proto::Config& config = job.config;
@@ -79,7 +73,7 @@ absl::StatusOr<PipelineOptions> PrepareRank(const JobSpec& job, Session& session
       TakeCores(session, job.device_type, train.has_threads() ? std::optional(train.threads()) : std::nullopt));
   if (train.deterministic()) UseDeterministicKernels(job.device_type);
   SLUICE_ASSIGN_OR_RETURN(const std::optional<Microbatch> sample, TypicalMicrobatch(job));
-  return PipelineOptions{
+  PipelineOptions options{
       .layout = job.layout,
       .optimizer = OptimizerOptionsOf(config),
       .sample = sample,
@@ -93,38 +87,8 @@ absl::StatusOr<PipelineOptions> PrepareRank(const JobSpec& job, Session& session
       .communication = {.deterministic = config.train().deterministic(), .check = config.network().check()},
       .precision = PrecisionNamed(config.train().precision()),
       .fp32_residual = job.fp32_residual()};
-}
-
-absl::StatusOr<std::vector<Plan>> PlanAlone(const JobSpec& job) {
-  const proto::Config& config = job.config;
-  SLUICE_ASSIGN_OR_RETURN(const std::optional<Microbatch> sample, TypicalMicrobatch(job));
-  const Model& model = job.task.model;
-  SLUICE_ASSIGN_OR_RETURN(const std::unique_ptr<Session> session, Session::Join({}));
-  at::set_num_threads(config.train().has_threads() ? config.train().threads() : CoreShare(job.mesh.world_size()));
-  SLUICE_ASSIGN_OR_RETURN(const MeshGroups groups,
-                          MeshGroups::Open(*session, Mesh(), DeviceOfRank(job.device_type, 0)));
-  SLUICE_ASSIGN_OR_RETURN(ModelProfile profile, CatchExceptions([&] {
-                            const c10::NoGradGuard no_graph;
-                            return MeasureLayers(groups, model, sample.value_or(Microbatch()),
-                                                 OptimizerOptionsOf(config), job.mesh.size(Axis::kData),
-                                                 {PrecisionNamed(config.train().precision()), job.fp32_residual()});
-                          }));
-  SLUICE_RETURN_IF_ERROR(session->Leave());
-  for (LayerProfile& layer : profile.layers) {
-    for (double* share : {&layer.forward, &layer.input_grad, &layer.weight_grad, &layer.held, &layer.held_for_weights,
-                          &layer.scratch, &layer.state_bytes, &layer.step})
-      *share /= job.mesh.size(Axis::kTensor);
-  }
-  for (ModelProfile::Tie& tie : profile.ties) tie.bytes /= job.mesh.size(Axis::kTensor);
-  const int ranks = job.mesh.size(Axis::kPipeline);
-  LayoutOptions options = job.layout;
-  if (!WantsTimings(job.layout, ranks)) {
-    // A run with these options would not time the layers, so show the split that it would choose from their estimates.
-    SLUICE_ASSIGN_OR_RETURN(const std::vector<Plan> estimated,
-                            MakePlans(EstimateLayers(model), ranks, config.schedule().microbatches(), job.layout));
-    options.split = estimated[0].layout.split;
-  }
-  return MakePlans(profile, ranks, config.schedule().microbatches(), options);
+  SLUICE_RETURN_IF_ERROR(DescribeDevices(job, session, options));
+  return options;
 }
 
 }  // namespace sluice

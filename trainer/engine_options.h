@@ -1,4 +1,4 @@
-// Turns a resolved job into the options of the engine's session, pipeline and planner.
+// Turns a resolved job into the options of the engine's session and pipeline.
 
 #ifndef SLUICE_TRAINER_ENGINE_OPTIONS_H_
 #define SLUICE_TRAINER_ENGINE_OPTIONS_H_
@@ -16,9 +16,9 @@ SessionOptions SessionOptionsOf(const JobSpec& job, const Launch& launch);
 // Collective. Gives this rank its share of the cores, and returns the options to create its pipeline with.
 absl::StatusOr<PipelineOptions> PrepareRank(const JobSpec& job, Session& session);
 
-// Times the layers in this process alone, and returns the planner's candidates, with its choice first. Assumes that
-// transfers take no time, and that tensor parallelism divides every layer's cost evenly.
-absl::StatusOr<std::vector<Plan>> PlanAlone(const JobSpec& job);
+// Returns the microbatch that the layers are timed on: the job's first, or for a language model a synthetic one of the
+// largest size. Returns nullopt for a served job that has no data and takes no tokens.
+absl::StatusOr<std::optional<Microbatch>> TypicalMicrobatch(const JobSpec& job);
 
 }  // namespace sluice
 

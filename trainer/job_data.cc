@@ -150,6 +150,7 @@ absl::StatusOr<JobData> JobData::Open(LoadedConfig& config, const Model& model) 
                          absl::StrCat("is ", length, ", but ", model.limiter, " allows at most ", limit));
 
   JobData data;
+  data.began_padded = saved && (*saved)[kDefaultPaddingKey] != "none";
   std::vector<Dataset> parts;
   std::vector<Dataset> held_out_parts;
   for (const TokenData& source : trained) {

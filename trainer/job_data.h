@@ -20,6 +20,7 @@ namespace sluice {
 // The keys in a checkpoint's trainer.json that say how the job has read its data.
 inline constexpr char kTemplateDateKey[] = "template_date";
 inline constexpr char kDefaultResidualKey[] = "default_residual";
+inline constexpr char kDefaultPaddingKey[] = "default_padding";
 
 struct JobData {
   struct Model {
@@ -47,6 +48,8 @@ struct JobData {
   std::set<int32_t> stops;
   // The day that the chat template took for today, if it asked. A resumed job keeps it.
   std::string template_date;
+  // Whether the job was begun by Sluice 0.1, which always padded.
+  bool began_padded = false;
   // Whether the data has something that Sluice 0.1 read in another way.
   bool changed_since_0_1 = false;
   // The values of JobIdentity::data and JobIdentity::data_checksum.

@@ -6,6 +6,7 @@
 #include "sluice/rpc/launch/address.h"
 #include "sluice/runtime/device.h"
 #include "sluice/runtime/exceptions.h"
+#include "sluice/trainer/batching.h"
 #include "sluice/trainer/settings.h"
 
 namespace sluice {
@@ -40,22 +41,32 @@ absl::Status CheckPartitions(const LoadedConfig& loaded, const Model& model) {
 
 }  // namespace
 
-absl::StatusOr<JobSpec> ResolveJob(LoadedConfig loaded, std::optional<int> world_size, JobSpec::Purpose purpose) {
+absl::StatusOr<JobSpec> OpenJob(LoadedConfig& loaded, JobSpec::Purpose purpose) {
+  using enum JobTask::Needs;
   JobSpec job{.purpose = purpose};
-  const proto::Config& config = loaded.values;
   SLUICE_RETURN_IF_ERROR(CheckSettings(loaded));
   SLUICE_RETURN_IF_ERROR(ResolveMachine(loaded, purpose, job.device_type));
-  SLUICE_ASSIGN_OR_RETURN(const std::optional<ScheduleFamily> file, ReadScheduleFile(loaded));
-  SLUICE_ASSIGN_OR_RETURN(job.task, JobTask::Open(loaded, /*needs_data=*/purpose != JobSpec::Purpose::kServe));
-  const Model& model = job.task.model;
-  SLUICE_RETURN_IF_ERROR(CheckModel(model));
+  SLUICE_ASSIGN_OR_RETURN(job.layout.custom_schedule, ReadScheduleFile(loaded));
+  SLUICE_ASSIGN_OR_RETURN(job.task, JobTask::Open(loaded, purpose == JobSpec::Purpose::kTrain   ? kWeightsAndData
+                                                          : purpose == JobSpec::Purpose::kServe ? kWeights
+                                                                                                : kShapes));
+  SLUICE_RETURN_IF_ERROR(CheckModel(job.task.model));
+  return job;
+}
 
-  SLUICE_ASSIGN_OR_RETURN(Sampler sampler, ResolveSizes(loaded, job.task.samples));
-  sampler.mix = job.task.data.mix;
-  const int64_t microbatches = int64_t{config.schedule().microbatches()} * config.parallel().data();
+absl::StatusOr<JobSpec> LayOutJob(JobSpec job, LoadedConfig loaded, std::optional<int> world_size) {
+  const proto::Config& config = loaded.values;
+  const Model& model = job.task.model;
+  const std::optional<ScheduleFamily> file = job.layout.custom_schedule;
+  // A plan without data needs no number of steps.
+  if (job.purpose == JobSpec::Purpose::kPlan && job.task.samples == 0)
+    loaded.values.mutable_optimizer()->clear_lr_schedule();
+  SLUICE_ASSIGN_OR_RETURN(job.data, ResolveBatches(loaded, job.task));
   const Dataset& held_out = job.task.data.held_out;
-  job.data = {job.task.data.training, sampler, microbatches};
-  job.held_out = {held_out, {held_out.samples, sampler.batch_size, std::nullopt, held_out.samples}, microbatches};
+  job.held_out = {held_out,
+                  {held_out.samples, job.data.sampler.batch_size, std::nullopt, held_out.samples},
+                  job.data.microbatches,
+                  job.data.packing};
 
   SLUICE_ASSIGN_OR_RETURN(job.mesh, ResolveRanks(loaded, world_size, DeviceCount(job.device_type), file));
   SLUICE_RETURN_IF_ERROR(CatchExceptions([&] { return CheckPartitions(loaded, model); }));
@@ -78,6 +89,11 @@ absl::StatusOr<JobSpec> ResolveJob(LoadedConfig loaded, std::optional<int> world
   }
   job.config = config;
   return job;
+}
+
+absl::StatusOr<JobSpec> ResolveJob(LoadedConfig loaded, std::optional<int> world_size, JobSpec::Purpose purpose) {
+  SLUICE_ASSIGN_OR_RETURN(JobSpec job, OpenJob(loaded, purpose));
+  return LayOutJob(std::move(job), std::move(loaded), world_size);
 }
 
 bool JobSpec::EvaluatesAfter(int64_t steps) const {

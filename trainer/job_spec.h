@@ -20,7 +20,8 @@ struct JobSpec {
     kTrain,
     // A driver sends the batches, so the config needs no data.
     kServe,
-    // `sluice plan` may run on another machine, so the device and the network are not checked.
+    // `sluice plan` may run on another machine, so it needs no weights and no data, and the device and the network are
+    // not checked.
     kPlan,
   };
 
@@ -48,6 +49,11 @@ struct JobSpec {
 // `world_size`, the pipeline's depth comes from parallel.pipeline or parallel.split, or else from the number of GPUs.
 absl::StatusOr<JobSpec> ResolveJob(LoadedConfig config, std::optional<int> world_size,
                                    JobSpec::Purpose purpose = JobSpec::Purpose::kTrain);
+
+// The two halves of ResolveJob(). OpenJob() opens the model and the data, and LayOutJob() does what depends on the
+// ranks.
+absl::StatusOr<JobSpec> OpenJob(LoadedConfig& config, JobSpec::Purpose purpose);
+absl::StatusOr<JobSpec> LayOutJob(JobSpec opened, LoadedConfig config, std::optional<int> world_size);
 
 }  // namespace sluice
 

@@ -17,9 +17,12 @@
 #include "sluice/trainer/example_check.h"
 #include "sluice/trainer/export/chat_files.h"
 #include "sluice/trainer/lora_settings.h"
+#include "sluice/trainer/weight_loader.h"
 
 namespace sluice {
 namespace {
+
+using Needs = JobTask::Needs;
 
 void NoteUnused(const proto::ModelConfig& model, const std::vector<std::string>& unused, JobTask& task) {
   if (unused.empty()) return;
@@ -39,12 +42,20 @@ void Attach(JobData data, JobTask& task) {
 
 // Gives a language model's task its tokenised data, and fills in data.sequence_length. `limiter` names, for messages,
 // what sets the maximum sequence length.
-absl::Status AttachTokens(LoadedConfig& config, bool needs_data, const std::string& limiter, JobTask& task) {
-  if (needs_data && !config.values.data().has_path() && config.values.data().mix().empty())
+absl::Status AttachTokens(LoadedConfig& config, Needs needs, const std::string& limiter, JobTask& task) {
+  if (needs == Needs::kWeightsAndData && !config.values.data().has_path() && config.values.data().mix().empty())
     return config.Refuse("data.path", "is required: a file, a folder or a glob");
-  SLUICE_ASSIGN_OR_RETURN(JobData data, JobData::Open(config, {task.tokenizer_folder, task.vocabulary_size,
-                                                               task.max_sequence_length, limiter}));
-  Attach(std::move(data), task);
+  const JobData::Model model{task.tokenizer_folder, task.vocabulary_size, task.max_sequence_length, limiter};
+  absl::StatusOr<JobData> data = JobData::Open(config, model);
+  if (!data.ok() && needs == Needs::kShapes) {
+    task.warnings.push_back(absl::StrCat("planning without the data: ", data.status().message()));
+    config.values.mutable_data()->clear_path();
+    config.values.mutable_data()->clear_mix();
+    config.values.clear_eval();
+    data = JobData::Open(config, model);
+  }
+  SLUICE_RETURN_IF_ERROR(data.status());
+  Attach(*std::move(data), task);
   task.sequence_length = config.values.data().sequence_length();
   if (task.check) return absl::OkStatus();
   task.check = [vocabulary = task.vocabulary_size, limit = task.max_sequence_length, weights = task.takes_weights](
@@ -71,39 +82,29 @@ absl::Status ExportStopTokens(const proto::DataConfig& data, JobTask& task) {
              : absl::OkStatus();
 }
 
-// Loads a new adapter's parameters beside the base model's. A copy that is trained in full starts as its original.
-absl::Status LoadWithNewAdapter(const HfFolder& folder, uint64_t seed, const ParameterInfo& info,
-                                const at::Tensor& destination) {
-  const std::string module(Lora::ModuleOf(info.name));
-  if (module.empty()) return folder.weights()->CopyTo(info.name, destination);
-  if (info.name.ends_with(Lora::kSaved))
-    return folder.weights()->CopyTo(folder.ties_head() ? folder.embedding_name() : module + ".weight", destination);
-  destination.copy_(info.FirstLocal()->InitialValue(seed));
-  return absl::OkStatus();
-}
-
-absl::StatusOr<JobTask> OpenFolder(LoadedConfig& config, bool needs_data) {
+absl::StatusOr<JobTask> OpenFolder(LoadedConfig& config, Needs needs) {
   proto::ModelConfig& model = *config.values.mutable_model();
   const std::optional<double> dropout = model.has_dropout() ? std::optional(model.dropout()) : std::nullopt;
+  const HfFolder::Options options{model.init() == "pretrained" && needs != Needs::kShapes, dropout};
   std::optional<Adapter> start;
   if (config.values.lora().has_path()) {
     if (model.init() == "random")
       return config.Refuse("lora.path", "needs pretrained weights, but model.init is random");
-    SLUICE_ASSIGN_OR_RETURN(start, Adapter::Open(config.values.lora().path(), model.path(), dropout));
+    SLUICE_ASSIGN_OR_RETURN(start, Adapter::Open(config.values.lora().path(), model.path(), options));
     if (!model.has_path())
       model.set_path(IsHubName(start->lora().base, ".") ? start->lora().base : start->base().path().string());
   }
   if (!model.has_path()) return config.Refuse("model.path", "is required: a Hugging Face folder");
-  SLUICE_ASSIGN_OR_RETURN(
-      const HfFolder folder,
-      start ? start->base() : HfFolder::Open(model.path(), {model.init() == "pretrained", dropout}));
+  SLUICE_ASSIGN_OR_RETURN(const HfFolder folder, start ? start->base() : HfFolder::Open(model.path(), options));
   JobTask task;
   task.takes_weights = true;
+  task.respects_documents = true;
+  task.shape = folder.model().shape;
   task.vocabulary_size = folder.model().vocabulary_size;
   task.max_sequence_length = folder.model().max_sequence_length;
   task.tokenizer_folder = start ? start->TokenizerFolder() : folder.path();
   SLUICE_ASSIGN_OR_RETURN(const std::optional<Lora> lora, ResolveLora(config, folder, start));
-  SLUICE_RETURN_IF_ERROR(AttachTokens(config, needs_data, model.path() + "/config.json", task));
+  SLUICE_RETURN_IF_ERROR(AttachTokens(config, needs, model.path() + "/config.json", task));
   task.model = folder.model().make(task.sequence_length, lora);
   task.work = folder.model().work;
   for (const Parameter& parameter : lora ? task.model.DeclaredParameters() : std::deque<Parameter>()) {
@@ -117,18 +118,12 @@ absl::StatusOr<JobTask> OpenFolder(LoadedConfig& config, bool needs_data) {
   task.model_export.lora = lora;
   task.model_export.merged = config.values.lora().export_() == "merged";
   SLUICE_RETURN_IF_ERROR(ExportStopTokens(config.values.data(), task));
-  if (start) {
-    task.load = [adapter = std::make_shared<Adapter>(*start)](const ParameterInfo& info,
-                                                              const at::Tensor& destination) {
-      return adapter->CopyTo(info.name, destination);
-    };
-  } else if (const std::shared_ptr<const HfFolder>& base = task.model_export.base) {
-    task.load = [base, seed = config.values.train().seed()](const ParameterInfo& info, const at::Tensor& destination) {
-      return LoadWithNewAdapter(*base, seed, info, destination);
-    };
-  }
+  if (task.model_export.base) task.load = WeightLoader(task.model_export.base, start, config.values.train().seed());
+  if (lora && model.init() == "random" && needs != Needs::kShapes)
+    task.warnings.emplace_back("model.init is random, so the adapter will be of no use with any saved model");
   task.identity.adapter =
       lora ? absl::StrCat("of rank ", lora->rank, " and alpha ", lora->alpha,
+                          lora->quantized ? " on weights in NF4" : "",
                           start ? absl::StrCat(", from weights with hash ", absl::Hex(start->Fingerprint())) : "")
            : "none";
   task.identity.initial_weights =
@@ -139,7 +134,7 @@ absl::StatusOr<JobTask> OpenFolder(LoadedConfig& config, bool needs_data) {
   return task;
 }
 
-absl::Status AttachOwnData(const LoadedConfig& config, bool needs_data, JobTask& task) {
+absl::Status AttachOwnData(const LoadedConfig& config, Needs needs, JobTask& task) {
   const proto::DataConfig& data = config.values.data();
   for (const auto& [key, set] :
        {std::pair("data.format", data.format() != "auto"), std::pair("data.tokenizer", data.tokenizer() != "auto"),
@@ -152,7 +147,7 @@ absl::Status AttachOwnData(const LoadedConfig& config, bool needs_data, JobTask&
   }
   if (!task.read || task.samples < 1) {
     task.samples = 0;
-    if (needs_data)
+    if (needs != Needs::kWeights)
       return config.Refuse("model.name", "names a model that has no data; give it Task::read, or run with --serve");
     return task.check ? absl::OkStatus()
                       : config.Refuse("model.name", "names a model that sets neither Task::read nor Task::check");
@@ -169,9 +164,10 @@ absl::Status AttachOwnData(const LoadedConfig& config, bool needs_data, JobTask&
   return absl::OkStatus();
 }
 
-absl::StatusOr<JobTask> OpenRegistered(LoadedConfig& config, bool needs_data, const TaskFactory& make) {
+absl::StatusOr<JobTask> OpenRegistered(LoadedConfig& config, Needs needs, const TaskFactory& make) {
   const proto::ModelConfig& model = config.values.model();
   if (model.has_dropout()) return config.Refuse("model.dropout", "is for the built-in models");
+  if (model.quantize() == "nf4") return config.Refuse("model.quantize", "is for the built-in models");
   if (const proto::LoraConfig& lora = config.values.lora(); lora.has_rank() || lora.has_path())
     return config.Refuse(lora.has_rank() ? "lora.rank" : "lora.path", "is for the built-in models");
   const TaskSettings settings{model.path(), config.values.data().path(),
@@ -183,9 +179,9 @@ absl::StatusOr<JobTask> OpenRegistered(LoadedConfig& config, bool needs_data, co
     task.tokenizer_folder =
         is_directory(settings.model_path, ignored) ? settings.model_path : absolute(config.file, ignored).parent_path();
     if (task.max_sequence_length < 1) task.max_sequence_length = INT32_MAX;
-    SLUICE_RETURN_IF_ERROR(AttachTokens(config, needs_data, "the model", task));
+    SLUICE_RETURN_IF_ERROR(AttachTokens(config, needs, "the model", task));
   } else {
-    SLUICE_RETURN_IF_ERROR(AttachOwnData(config, needs_data, task));
+    SLUICE_RETURN_IF_ERROR(AttachOwnData(config, needs, task));
   }
   if (model.init() == "random") {
     task.load = nullptr;
@@ -200,13 +196,13 @@ absl::StatusOr<JobTask> OpenRegistered(LoadedConfig& config, bool needs_data, co
   return task;
 }
 
-absl::StatusOr<JobTask> OpenNamed(LoadedConfig& config, bool needs_data) {
+absl::StatusOr<JobTask> OpenNamed(LoadedConfig& config, Needs needs) {
   const std::map<std::string, TaskFactory>& registered = internal::RegisteredModels();
   proto::ModelConfig& model = *config.values.mutable_model();
   if (!model.has_name() && !model.has_path() && !config.values.lora().has_path() && registered.size() == 1)
     model.set_name(registered.begin()->first);
-  if (!model.has_name()) return OpenFolder(config, needs_data);
-  if (registered.contains(model.name())) return OpenRegistered(config, needs_data, registered.at(model.name()));
+  if (!model.has_name()) return OpenFolder(config, needs);
+  if (registered.contains(model.name())) return OpenRegistered(config, needs, registered.at(model.name()));
   const auto names = std::views::keys(registered);
   return config.Refuse("model.name",
                        absl::StrCat("is \"", model.name(), "\", which this program has not registered; ",
@@ -216,8 +212,8 @@ absl::StatusOr<JobTask> OpenNamed(LoadedConfig& config, bool needs_data) {
 
 }  // namespace
 
-absl::StatusOr<JobTask> JobTask::Open(LoadedConfig& config, bool needs_data) {
-  SLUICE_ASSIGN_OR_RETURN(JobTask task, OpenNamed(config, needs_data));
+absl::StatusOr<JobTask> JobTask::Open(LoadedConfig& config, Needs needs) {
+  SLUICE_ASSIGN_OR_RETURN(JobTask task, OpenNamed(config, needs));
   const proto::ModelConfig& model = config.values.model();
   task.identity.model = model.has_name() ? model.name() : "a Hugging Face folder";
   task.model_export.dtype = ExportDtype(model.export_dtype());

@@ -18,10 +18,13 @@
 namespace sluice {
 
 struct JobTask : Task {
+  // A task that needs no data may have no samples. One that needs only shapes leaves out data that cannot be read, with
+  // a warning.
+  enum class Needs : uint8_t { kShapes, kWeights, kWeightsAndData };
+
   // Opens a registered model, or else the Hugging Face folder at model.path. Fills in the config's model.name, and for
-  // a language model data.sequence_length and the lora section. If `needs_data` is false, the task may have no
-  // samples.
-  static absl::StatusOr<JobTask> Open(LoadedConfig& config, bool needs_data);
+  // a language model data.sequence_length and the lora section.
+  static absl::StatusOr<JobTask> Open(LoadedConfig& config, Needs needs);
 
   bool takes_tokens() const { return sequence_length > 0; }
 
@@ -29,8 +32,9 @@ struct JobTask : Task {
   int64_t sequence_length = 0;
   // The samples, which Task::read reads too. A sample of a model that takes no tokens counts as one token.
   JobData data;
-  // The FLOP counts for MFU. Only a built-in model has them.
+  // The FLOP counts for MFU, and the sizes for the planner. Only a built-in model has them.
   std::optional<ModelFlops> work;
+  std::optional<ModelShape> shape;
   std::filesystem::path tokenizer_folder;
   // How `sluice export` turns a checkpoint into a model folder. Task::save uses it too, unless the task has its own.
   ModelExport model_export;

@@ -70,9 +70,17 @@ absl::Status Follow(LoadedConfig& config, const HfFolder& folder, const Lora& st
 absl::StatusOr<std::optional<Lora>> ResolveLora(LoadedConfig& config, const HfFolder& folder,
                                                 const std::optional<Adapter>& start) {
   if (start) SLUICE_RETURN_IF_ERROR(Follow(config, folder, start->lora()));
-  if (!config.values.lora().has_rank()) return std::nullopt;
-  if (folder.weights() == nullptr)
-    return config.Refuse("lora.rank", "needs pretrained weights, but model.init is random");
+  proto::ModelConfig& model = *config.values.mutable_model();
+  if (folder.quantized() && !model.has_quantize()) model.set_quantize("nf4");
+  if (!config.values.lora().has_rank()) {
+    if (model.quantize() != "nf4") return std::nullopt;
+    return config.Refuse("lora.rank", absl::StrCat("is needed, since weights in NF4 are frozen",
+                                                   folder.quantized() ? "; to expand this model's weights and train "
+                                                                        "them all, set model.quantize to none"
+                                                                      : ""));
+  }
+  if (model.init() == "random" && config.values.lora().export_() == "merged")
+    return config.Refuse("lora.export", "needs pretrained weights to merge into, but model.init is random");
   proto::LoraConfig& given = *config.values.mutable_lora();
   std::vector<std::string> modules;
   for (const std::string& name : AdapterParameters(folder, Lora())) modules.emplace_back(Lora::ModuleOf(name));
@@ -94,7 +102,16 @@ absl::StatusOr<std::optional<Lora>> ResolveLora(LoadedConfig& config, const HfFo
                   {given.targets().begin(), given.targets().end()},
                   absl::StrContains(path, '@') ? folder.path().string() : path,
                   folder.model().transposed,
-                  {given.modules_to_save().begin(), given.modules_to_save().end()}};
+                  {given.modules_to_save().begin(), given.modules_to_save().end()},
+                  model.quantize() == "nf4",
+                  folder.wide_modules()};
+  for (const Parameter& parameter : folder.model().make(1, Lora()).DeclaredParameters()) {
+    const ParameterSpec& spec = parameter.spec;
+    if (lora.quantized && spec.name.ends_with(Lora::kA) && spec.shape[1] % kNf4Block != 0)
+      return config.Refuse("model.quantize",
+                           absl::StrCat("needs sizes that are multiples of ", kNf4Block, ", but ",
+                                        Lora::ModuleOf(spec.name), " has ", spec.shape[1], " inputs"));
+  }
   for (const std::string& table : tables) {
     if (Lora::MatchesAny(lora.targets, table) && Lora::MatchesAny(lora.saved, table))
       return config.Refuse("lora.modules_to_save",

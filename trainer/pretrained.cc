@@ -16,7 +16,7 @@ absl::StatusOr<Task> OpenTask(const std::vector<std::string>& settings) {
       return config.Refuse(key, "is for Sluice's own training loop, and does not apply to OpenTask()");
   }
   SLUICE_RETURN_IF_ERROR(CheckDependentKeys(config));
-  SLUICE_ASSIGN_OR_RETURN(const JobTask task, JobTask::Open(config, /*needs_data=*/false));
+  SLUICE_ASSIGN_OR_RETURN(const JobTask task, JobTask::Open(config, JobTask::Needs::kWeights));
   for (const std::string& warning : task.warnings) Warn(warning);
   return static_cast<const Task&>(task);
 }

@@ -142,6 +142,7 @@ Files FilesToSave(const JobSpec& job, const Pipeline& pipeline) {
   files[kTrainerFile] =
       ToText(Json{{kTemplateDateKey, job.task.data.template_date},
                   {kDefaultResidualKey, job.began_with_fp32_residual ? "fp32" : "bf16"},
+                  {kDefaultPaddingKey, job.task.data.began_padded ? "longest" : "none"},
                   {"identity", identity},
                   {"position", serves ? job.data.sampler.first_position : job.data.sampler.Position(pipeline.steps())},
                   {"samples", job.data.sampler.samples},

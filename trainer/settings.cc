@@ -169,7 +169,10 @@ LayoutOptions LayoutOptionsOf(const proto::Config& config) {
           .max_outstanding = schedule.has_max_outstanding() ? std::optional(schedule.max_outstanding()) : std::nullopt,
           .split = {config.parallel().split().begin(), config.parallel().split().end()},
           .recompute = schedule.has_recompute() ? std::optional(schedule.recompute()) : std::nullopt,
-          .memory_limit = ParseBytes(schedule.memory_limit())};
+          .memory_limit = ParseBytes(schedule.memory_limit()),
+          .offload_activations = schedule.has_offload() ? std::optional(schedule.offload()) : std::nullopt,
+          .offload_optimizer =
+              config.optimizer().has_offload() ? std::optional(config.optimizer().offload()) : std::nullopt};
 }
 
 OptimizerOptions OptimizerOptionsOf(const proto::Config& config) {

@@ -47,6 +47,10 @@ struct Task {
   ParameterLoader load;
   // Collective. Writes the trained model as a new folder. If unset, the weights are written to model.safetensors there.
   std::function<absl::Status(Pipeline& pipeline, const std::filesystem::path& folder)> save;
+
+  // Declares that no token of a language model sees beyond the document that models/side_inputs.h puts it in, and that
+  // positions restart with each document. Only then may a config ask for data.padding: none.
+  bool respects_documents = false;
 };
 
 using TaskFactory = std::function<absl::StatusOr<Task>(const TaskSettings&)>;

@@ -15,14 +15,17 @@ namespace {
 class Executor {
  public:
   Executor(const RankResources& rank, const Pass& pass)
-      : rank_(rank), pass_(pass), schedule_(pass.compiled.schedule), finished_(pass.microbatches) {}
+      : rank_(rank), pass_(pass), schedule_(pass.compiled.schedule), finished_(pass.microbatches) {
+    if (!pass.forward_only) moves_ = PlanOffload(schedule_, rank.communicator.rank(), pass.savings.offload_activations);
+    std::erase_if(moves_, [&](const OffloadMove& move) { return move.microbatch >= pass.microbatches; });
+  }
 
   absl::StatusOr<std::vector<Stage::Result>> Run() {
     for (const Instruction& instruction : pass_.compiled.programs[rank_.communicator.rank()]) {
       SLUICE_RETURN_IF_ERROR(rank_.session.status());
       const Action& action = instruction.action;
       const bool computes = instruction.kind == Instruction::Kind::kCompute;
-      if (computes) ++next_action_;
+      if (computes) MoveActivations(next_action_++);
       // Both sides of a transfer skip it, so the remaining transfers keep their global order and cannot deadlock.
       if (pass_.forward_only && action.kind != ActionKind::kForward) continue;
       const bool skipped = action.microbatch >= pass_.microbatches;
@@ -44,6 +47,12 @@ class Executor {
   std::string Describe(Instruction instruction) const {
     if (instruction.peer >= 0) instruction.peer = rank_.communicator.GlobalRank(instruction.peer);
     return instruction.Describe();
+  }
+
+  // Makes the moves that come before the action at `index`.
+  void MoveActivations(size_t index) {
+    for (; next_move_ < moves_.size() && moves_[next_move_].before == index; ++next_move_)
+      rank_.stages.at(moves_[next_move_].stage).Move(moves_[next_move_]);
   }
 
   absl::Status Transfer(const Instruction& instruction) {
@@ -91,27 +100,29 @@ class Executor {
   absl::StatusOr<Value> Perform(const Action& action, Value operand) {
     Stage& stage = rank_.stages.at(action.stage);
     if (action.ComputesInputGrad())
-      return stage.Backward(action.microbatch, operand, /*defer_weights=*/!action.Releases(), ListenerFor(action));
+      return stage.Backward(action.microbatch, std::move(operand), /*defer_weights=*/!action.Releases(),
+                            ListenerFor(action));
     if (action.kind == ActionKind::kWeightGrad) {
       SLUICE_RETURN_IF_ERROR(stage.WeightGradients(action.microbatch));
       return Value();
     }
     const bool last = action.stage + 1 == schedule_.stages();
-    // Activation recomputation saves nothing if the very next action needs the activations. There is always a next
-    // action, since a forward is never last in a rank's list.
-    const Action& next = schedule_.actions[rank_.communicator.rank()][next_action_];
-    const bool needed_next = next.stage == action.stage && next.microbatch == action.microbatch;
     if (action.stage == 0) operand = pass_.prefetcher.Get(action.microbatch).input;
     const Microbatch& on_host = pass_.prefetcher.OnHost(action.microbatch);
     Stage::Work work{std::move(operand),
                      last ? pass_.prefetcher.Get(action.microbatch).target : Value(),
                      pass_.random_key(action.microbatch),
-                     pass_.recompute[action.stage] && !needed_next,
+                     pass_.savings.recompute[action.stage],
                      pass_.loss_scale,
                      last ? on_host.target : Value(),
                      on_host.side_inputs.empty() ? SideInputs() : pass_.prefetcher.Get(action.microbatch).side_inputs,
                      on_host.side_inputs,
                      pass_.auxiliary_scales};
+    // There is always a next action, since a forward is never last in a rank's list.
+    const Action& next = schedule_.actions[rank_.communicator.rank()][next_action_];
+    work.backward_is_next = next.stage == action.stage && next.microbatch == action.microbatch;
+    work.offload = next_move_ < moves_.size() && moves_[next_move_].before == next_action_ &&
+                   moves_[next_move_].kind == OffloadMove::Kind::kStartOffload;
     if (pass_.forward_only && !pass_.forward_only->sequences.empty())
       work.sequence = pass_.forward_only->sequences[action.microbatch];
     SLUICE_ASSIGN_OR_RETURN(Stage::Result result, pass_.forward_only
@@ -151,6 +162,9 @@ class Executor {
   std::vector<Stage::Result> finished_;
   // The index of the next action in this rank's list in the schedule.
   size_t next_action_ = 0;
+  // The moves of activation offload, and the index of the next.
+  std::vector<OffloadMove> moves_;
+  size_t next_move_ = 0;
 };
 
 }  // namespace

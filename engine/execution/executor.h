@@ -38,8 +38,8 @@ struct Pass {
   InputPrefetcher& prefetcher;
   // Returns the seed of a microbatch's random numbers.
   std::function<uint64_t(int microbatch)> random_key;
-  // Whether each stage uses activation recomputation.
-  const std::vector<bool>& recompute;
+  // Where activations are recomputed or offloaded.
+  const MemorySavings& savings;
   // Called as the layers' gradients become complete, in each stage's last microbatch. May be null.
   Stage::LayerListener listener;
   // Set for a pass that only goes forward.

@@ -32,11 +32,13 @@ struct Layout {
   ScheduleFamily family;
   // The number of layers in each stage.
   std::vector<int> split;
-  // Whether each stage uses activation recomputation.
+  // Whether each stage recomputes any of its layers.
   std::vector<bool> recompute;
   std::optional<int> max_outstanding;
   StageCosts costs;
   int planned_microbatches = 0;
+  // Which layers are recomputed, and what is offloaded.
+  MemorySavings savings;
 };
 
 }  // namespace sluice

@@ -25,11 +25,20 @@ struct LayoutOptions {
   std::optional<int> max_outstanding;
   // The number of layers in each stage.
   std::vector<int> split;
-  // Activation recomputation: whether a stage keeps only its input after the forward pass, and recomputes the rest for
-  // the backward pass.
+  // Activation recomputation: whether layers keep only their input after the forward pass, and run again for the
+  // backward pass. If unset, as many do as memory requires.
   std::optional<bool> recompute;
   // The most memory that a rank may use, in the ModelProfile's unit.
   std::optional<double> memory_limit;
+  // Whether activations, and master weights with the optimizer's state, are kept in host memory. If unset, they are
+  // where memory requires it. On the CPU neither does anything.
+  std::optional<bool> offload_activations;
+  std::optional<bool> offload_optimizer;
+  // The memory of each pipeline rank's device, or empty. It is the limit if there is no `memory_limit`, but the planner
+  // does not take it as a wish to spend all of it.
+  std::vector<double> device_memory;
+  // The most host memory that one rank's offload may take.
+  std::optional<double> host_memory;
 };
 
 // Whether these options make it worth timing the layers, where that is possible. Otherwise the layers' estimated costs
@@ -50,6 +59,10 @@ struct Plan {
   bool fits = true;
   // Whether the times are measured milliseconds. Otherwise their unit is arbitrary.
   bool measured = false;
+  // The limit on each rank's memory, or empty for none.
+  std::vector<double> memory_limits;
+  // The host memory that each rank's offload takes.
+  std::vector<double> host_memory;
 };
 
 }  // namespace sluice

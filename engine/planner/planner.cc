@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
 
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
@@ -84,25 +85,14 @@ absl::StatusOr<std::vector<Placement>> UsablePlacements(const LayoutOptions& opt
   return placements;
 }
 
-absl::Status NothingFits(const std::vector<Plan>& plans, double limit) {
-  const Plan& least = *std::ranges::min_element(plans, {}, PeakOf);
-  const auto shown = [&](double amount) {
-    return limit > 1e6 || PeakOf(least) > 1e6 ? FormatBytes(amount) : absl::StrCat(amount);
-  };
-  // The suggested limit is a little over the peak, so that it is still enough after rounding for display.
-  return BadInput("no layout fits the memory limit of ", shown(limit), "; a limit of ",
-                  shown(PeakOf(least) * (PeakOf(least) > 1e6 ? 1.05 : 1)),
-                  " would do, and so may more ranks or smaller microbatches");
-}
-
 template <typename ProfileFor>
-absl::StatusOr<std::vector<Plan>> Choose(const std::vector<Placement>& placements, int microbatches,
-                                         const LayoutOptions& options, const ProfileFor& profile_for) {
+std::vector<Plan> Choose(const std::vector<Placement>& placements, int microbatches, const LayoutOptions& options,
+                         double thoroughness, const ProfileFor& profile_for) {
   std::vector<Plan> plans;
   for (const Placement& placement : placements) {
     const auto stages = static_cast<double>(placement.stage_ranks.size());
-    const double effort =
-        std::min(kMostEffort / static_cast<double>(placements.size()), kMostTrials * 3 * stages * microbatches);
+    const double effort = thoroughness * std::min(kMostEffort / static_cast<double>(placements.size()),
+                                                  kMostTrials * 3 * stages * microbatches);
     for (Plan& plan : SearchPlacement(profile_for(placement), placement, microbatches, options, effort))
       plans.push_back(std::move(plan));
   }
@@ -110,8 +100,10 @@ absl::StatusOr<std::vector<Plan>> Choose(const std::vector<Placement>& placement
   const auto barred = [&](const Plan& plan) {
     return !plan.fits || (!options.memory_limit && plan.layout.family.holds_all_microbatches);
   };
-  std::ranges::stable_sort(plans, {}, [&](const Plan& plan) { return std::pair(barred(plan), plan.step_time); });
-  if (!plans[0].fits) return NothingFits(plans, options.memory_limit.value_or(0));
+  std::ranges::stable_sort(plans, {}, [&](const Plan& plan) {
+    return std::tuple(!plan.fits, barred(plan), plan.fits ? plan.step_time : Overflow(plan));
+  });
+  if (!plans[0].fits) return plans;
   // Of the plans within 1% of the fastest, the one with the least memory wins. Under a memory limit the fastest wins,
   // since the user has said how much memory may be spent.
   const double margin = options.memory_limit ? 1 : 1.01;
@@ -125,29 +117,61 @@ absl::StatusOr<std::vector<Plan>> Choose(const std::vector<Placement>& placement
 
 }  // namespace
 
+absl::Status CheckFit(const Plan& plan, const LayoutOptions& options, double margin) {
+  if (plan.fits) return absl::OkStatus();
+  if (Overflow(plan) * (1 + margin) <= 1) {
+    return BadInput("offload needs ", FormatBytes(std::ranges::max(plan.host_memory)),
+                    " of host memory for a rank, but each has ", FormatBytes(options.host_memory.value_or(0)));
+  }
+  size_t rank = 0;
+  while (plan.peak_memory[rank] / plan.memory_limits[rank] < Overflow(plan)) ++rank;
+  const double limit = plan.memory_limits[rank];
+  const double peak = plan.peak_memory[rank];
+  const auto shown = [&](double amount) {
+    return limit > 1e6 || peak > 1e6 ? FormatBytes(amount) : absl::StrCat(amount);
+  };
+  // The suggested limit is a little over the peak, so that it is still enough after rounding for display.
+  return BadInput(options.memory_limit ? "no layout fits the memory limit of " : "no layout fits a rank's memory of ",
+                  shown(limit), "; a limit of ", shown(peak * (1 + margin) * (peak > 1e6 ? 1.05 : 1)),
+                  " would do, and so may more ranks or smaller microbatches");
+}
+
 absl::Status CheckLayoutOptions(const LayoutOptions& options, int layers, int ranks, int microbatches) {
   return UsablePlacements(options, layers, ranks, microbatches).status();
 }
 
-absl::StatusOr<std::vector<Plan>> MakePlans(const ModelProfile& profile, int ranks, int microbatches,
-                                            const LayoutOptions& options) {
+absl::StatusOr<std::vector<Plan>> SearchPlans(const ModelProfile& profile, int ranks, int microbatches,
+                                              const LayoutOptions& options, double thoroughness) {
+  if (!options.device_memory.empty() && std::ssize(options.device_memory) != ranks)
+    return BadInput("device_memory needs a size for each of ", Count(ranks, "pipeline rank"));
   if (!std::ranges::all_of(profile.LayerTimes(), [](double time) { return time >= 0 && std::isfinite(time); }))
     return BadInput("a layer's cost must be finite and not negative");
   SLUICE_ASSIGN_OR_RETURN(const std::vector<Placement> placements,
                           UsablePlacements(options, static_cast<int>(profile.layers.size()), ranks, microbatches));
-  return Choose(placements, microbatches, options, [&](const Placement&) -> const ModelProfile& { return profile; });
+  return Choose(placements, microbatches, options, thoroughness,
+                [&](const Placement&) -> const ModelProfile& { return profile; });
+}
+
+absl::StatusOr<std::vector<Plan>> MakePlans(const ModelProfile& profile, int ranks, int microbatches,
+                                            const LayoutOptions& options) {
+  SLUICE_ASSIGN_OR_RETURN(std::vector<Plan> plans, SearchPlans(profile, ranks, microbatches, options));
+  SLUICE_RETURN_IF_ERROR(CheckFit(plans[0], options, profile.margin));
+  return plans;
 }
 
 absl::StatusOr<std::vector<Plan>> MakeUniformPlans(const LayerProfile& whole_rank, double transfer, int ranks,
                                                    int microbatches, const LayoutOptions& options) {
   SLUICE_ASSIGN_OR_RETURN(const std::vector<Placement> placements,
                           UsablePlacements(options, std::nullopt, ranks, microbatches));
-  return Choose(placements, microbatches, options, [&](const Placement& placement) {
+  const auto profile_for = [&](const Placement& placement) {
     const double share = ranks / static_cast<double>(placement.stage_ranks.size());
     const LayerProfile stage{whole_rank.forward * share, whole_rank.input_grad * share, whole_rank.weight_grad * share,
                              whole_rank.held * share, whole_rank.held_for_weights * share};
     return ModelProfile{std::vector(placement.stage_ranks.size(), stage), transfer};
-  });
+  };
+  std::vector<Plan> plans = Choose(placements, microbatches, options, 1, profile_for);
+  SLUICE_RETURN_IF_ERROR(CheckFit(plans[0], options, 0));
+  return plans;
 }
 
 }  // namespace sluice

@@ -1,4 +1,5 @@
-// The planner, which chooses the schedule, the split of layers into stages and activation recomputation from a profile.
+// The planner, which chooses the schedule, the split of layers into stages, recomputation and offload from a
+// profile.
 
 #ifndef SLUICE_ENGINE_PLANNER_PLANNER_H_
 #define SLUICE_ENGINE_PLANNER_PLANNER_H_
@@ -20,6 +21,13 @@ absl::Status CheckLayoutOptions(const LayoutOptions& options, int layers, int ra
 // effort is bounded whatever their size.
 absl::StatusOr<std::vector<Plan>> MakePlans(const ModelProfile& profile, int ranks, int microbatches,
                                             const LayoutOptions& options);
+
+// Like MakePlans(), but if no plan fits, the one that comes closest is first. `thoroughness` scales the search effort.
+absl::StatusOr<std::vector<Plan>> SearchPlans(const ModelProfile& profile, int ranks, int microbatches,
+                                              const LayoutOptions& options, double thoroughness = 1);
+
+// Returns the error of MakePlans() for a plan that does not fit. `margin` is ModelProfile::margin.
+absl::Status CheckFit(const Plan& plan, const LayoutOptions& options, double margin);
 
 // Like MakePlans(), for an idealised model that can be split into equal stages anywhere. `whole_rank` has the costs of
 // one rank's share of the model.

@@ -4,6 +4,7 @@
 #define SLUICE_ENGINE_PLANNER_PROFILE_H_
 
 #include <span>
+#include <string>
 #include <vector>
 
 #include "sluice/engine/planner/memory.h"
@@ -25,6 +26,37 @@ struct LayerProfile {
   double state_bytes = 0;
   // The time of the optimizer step on the layer's parameters.
   double step = 0;
+  // The parts of `state_bytes` that are gradients, and that optimizer offload moves to the host.
+  double gradient_bytes = 0;
+  double optimizer_bytes = 0;
+  // The part of `held` that activation offload can move.
+  double offloadable = 0;
+};
+
+// Activation recomputation in one stage. Each run of `segment` layers, among the stage's first `layers`, keeps only its
+// input and runs again just before its own backward pass.
+struct Recomputation {
+  bool operator==(const Recomputation&) const = default;
+
+  int layers = 0;
+  int segment = 1;
+};
+
+// The ways in which a plan trades time for memory. None changes the result.
+struct MemorySavings {
+  bool operator==(const MemorySavings&) const = default;
+
+  static MemorySavings None(size_t stages, size_t ranks) {
+    return {std::vector<Recomputation>(stages), std::vector<bool>(stages), std::vector<bool>(ranks)};
+  }
+  // Lists the savings in words, or returns nothing if there are none.
+  std::string Describe() const;
+
+  // By stage.
+  std::vector<Recomputation> recompute;
+  std::vector<bool> offload_activations;
+  // By rank.
+  std::vector<bool> offload_optimizer;
 };
 
 struct StageCosts {
@@ -32,6 +64,8 @@ struct StageCosts {
   MemoryCosts memory;
   // The time of each rank's optimizer step.
   std::vector<double> steps;
+  // The host memory that each rank's optimizer offload takes.
+  std::vector<double> offloaded_state;
 };
 
 struct ModelProfile {
@@ -39,6 +73,9 @@ struct ModelProfile {
   // recomputation, and may be empty for none.
   StageCosts CostsOf(std::span<const int> stage_ranks, std::span<const int> split,
                      const std::vector<bool>& recompute) const;
+  // Like CostsOf(), with any savings.
+  StageCosts CostsWith(std::span<const int> stage_ranks, std::span<const int> split,
+                       const MemorySavings& savings) const;
   // Each layer's total time for the forward pass, the input gradient and the weight gradient.
   std::vector<double> LayerTimes() const;
 
@@ -48,6 +85,9 @@ struct ModelProfile {
     int first = 0;
     int second = 0;
     double bytes = 0;
+    // The part of `bytes` that optimizer offload moves, and the size of one layer's gradient.
+    double optimizer_bytes = 0;
+    double gradient_bytes = 0;
   };
 
   std::vector<LayerProfile> layers;
@@ -60,6 +100,14 @@ struct ModelProfile {
   // Whether the times are milliseconds. Otherwise their unit is arbitrary.
   bool measured = false;
   std::vector<Tie> ties;
+  // For each rank, a factor on the layers' times. Empty if the ranks are alike.
+  std::vector<double> slowdowns;
+  // The bytes that a copy between a device and its host moves in a unit of time. Zero means that there is no offload.
+  double host_bandwidth = 0;
+  // A plan fits if its peak memory is still within the limit after growing by this fraction.
+  double margin = 0;
+  // Whether a stage can only be recomputed whole, as with Model::build_stage.
+  bool opaque_stages = false;
 };
 
 }  // namespace sluice

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <limits>
 #include <map>
 #include <numeric>
 
 #include "sluice/engine/planner/greedy.h"
+#include "sluice/engine/planner/savings.h"
 #include "sluice/engine/planner/split.h"
 #include "sluice/engine/schedule/limiter_fit.h"
 
@@ -14,6 +16,8 @@ namespace sluice {
 namespace {
 
 constexpr double kUnlimited = std::numeric_limits<double>::infinity();
+// Above any time that a plan can take.
+constexpr double kCannotFit = 1e200;
 constexpr int kMostRefinements = 400;
 
 double Largest(const std::vector<double>& values) { return std::ranges::max(values); }
@@ -22,7 +26,7 @@ double Largest(const std::vector<double>& values) { return std::ranges::max(valu
 // faster wins, and of two that do not, the one that needs less memory.
 bool Beats(const Plan& a, const Plan& b) {
   if (a.fits != b.fits) return a.fits;
-  return a.fits ? a.step_time <= b.step_time : Largest(a.peak_memory) < Largest(b.peak_memory);
+  return a.fits ? a.step_time <= b.step_time : Overflow(a) < Overflow(b);
 }
 
 // The mean makespan over costs perturbed by up to ±10%. Measured costs are slightly wrong, and a schedule that is tuned
@@ -41,7 +45,7 @@ double LikelyMakespan(const Schedule& schedule, const Costs& costs) {
         stage.input_grad *= 1 + std::array{-error / 2, error, half}[pattern];
         stage.weight_grad *= 1 + std::array{-error / 2, -error, half}[pattern];
       }
-      sum += Simulate(schedule, off).value().makespan;
+      sum += Makespan(schedule, off).value();
     }
   }
   return sum / (2 * kPatterns);
@@ -57,24 +61,27 @@ class Search {
         options_(options),
         stages_(static_cast<int>(placement.stage_ranks.size())),
         ranks_(std::ranges::max(placement.stage_ranks) + 1),
-        limit_(options.memory_limit.value_or(kUnlimited) * (1 + 1e-9)),
+        chooser_(profile, placement.stage_ranks, options),
         trials_left_(effort / (3.0 * stages_ * microbatches)) {
     for (const auto& [name, family] : placement.families) ready_made_.push_back(family.Make(microbatches));
+    for (int stage = 0; stage < stages_; ++stage)
+      full_pipeline_.push_back(
+          std::min(microbatches, (stages_ - stage - 1) * ranks_ / stages_ * (stages_ > ranks_ ? 2 : 1) + 1));
   }
 
   std::vector<Plan> Run() {
     const double for_refining = placement_.planned_name.empty() ? 0 : trials_left_ / 2;
-    const std::vector<std::vector<int>> splits =
-        options_.split.empty()
-            ? PromisingSplits(profile_.LayerTimes(), stages_, [&](std::span<const int> split) { return Bound(split); })
-            : std::vector<std::vector<int>>{options_.split};
+    std::vector<std::vector<int>> splits = {options_.split};
+    if (options_.split.empty()) {
+      std::vector<double> slowdowns;
+      for (const int rank : placement_.stage_ranks)
+        slowdowns.push_back(profile_.slowdowns.empty() ? 1 : profile_.slowdowns[rank]);
+      splits =
+          PromisingSplits(profile_.LayerTimes(), slowdowns, [&](std::span<const int> split) { return Bound(split); });
+    }
     for (const std::vector<int>& split : splits) {
-      if (!best_.empty() && (trials_left_ < for_refining || Bound(split) >= fastest_)) break;
-      for (const std::vector<bool>& recompute : RecomputeChoices(split))
-        Try({.split = split,
-             .recompute = recompute,
-             .max_outstanding = options_.max_outstanding,
-             .planned_microbatches = microbatches_});
+      if (!best_.empty() && (trials_left_ < for_refining || Bound(split) >= std::min(fastest_, kCannotFit))) break;
+      Try({.split = split, .max_outstanding = options_.max_outstanding, .planned_microbatches = microbatches_});
     }
     Refine();
     std::vector<Plan> plans;
@@ -103,82 +110,134 @@ class Search {
     return needs;
   }
 
-  // A lower bound on the step time with this split: a rank cannot start before the first microbatch reaches it. A split
-  // that cannot fit in memory gets a larger value than all that can. The small last term gives the local search a slope
-  // where several ranks tie for the longest time.
-  double Bound(std::span<const int> split) const {
-    const StageCosts costs =
-        profile_.CostsOf(placement_.stage_ranks, split, std::vector(stages_, options_.recompute == true));
+  // Each rank's time for a step, if it never waits after the first microbatch has reached it.
+  std::vector<double> Ends(const StageCosts& costs) const {
     std::vector<double> ends(ranks_, -1);
     for (double reached = 0; const Costs::Stage& stage : costs.times.stages) {
       double& end = ends[placement_.stage_ranks[&stage - costs.times.stages.data()]];
       end = (end < 0 ? reached : end) + microbatches_ * (stage.forward + stage.input_grad + stage.weight_grad);
       reached += stage.forward;
     }
-    double least = limit_ == kUnlimited ? 0 : kUnlimited;
-    for (const bool recompute : {false, true}) {
-      if (least == 0 || options_.recompute == !recompute) continue;
-      // The least memory is needed with one microbatch in flight and unsplit backward passes.
-      MemoryCosts memory = profile_.CostsOf(placement_.stage_ranks, split, std::vector(stages_, recompute)).memory;
-      for (MemoryCosts::Stage& stage : memory.stages) stage.held_for_weights = 0;
-      least = std::min(least, Largest(Needs(memory, [](int) { return 1; })));
+    return ends;
+  }
+
+  // The memory that each rank needs at the least: with one microbatch in flight, and unsplit backward passes.
+  std::vector<double> LeastNeeds(MemoryCosts memory) const {
+    for (MemoryCosts::Stage& stage : memory.stages) stage.held_for_weights = 0;
+    return Needs(memory, [](int) { return 1; });
+  }
+
+  // About the least step time with this split. A rank that is short of memory even with one microbatch in flight pays a
+  // share of what all savings cost. A split that cannot fit gets at least kCannotFit. The small last term gives the
+  // local search a slope where several ranks tie for the longest time.
+  double Bound(std::span<const int> split) const {
+    const StageCosts costs = profile_.CostsWith(placement_.stage_ranks, split, chooser_.Least(split, full_pipeline_));
+    std::vector<double> ends = Ends(costs);
+    const std::vector<double> needs = LeastNeeds(costs.memory);
+    const std::vector<double>& limits = chooser_.limits();
+    if (!std::ranges::equal(needs, limits, std::less_equal())) {
+      const StageCosts saving =
+          profile_.CostsWith(placement_.stage_ranks, split, chooser_.Most(split, std::vector(stages_, 1)));
+      const std::vector<double> least = LeastNeeds(saving.memory);
+      double worst = 0;
+      double excess = 0;
+      std::vector<double> forwards(ranks_);
+      for (int stage = 0; stage < stages_; ++stage)
+        forwards[placement_.stage_ranks[stage]] +=
+            saving.times.stages[stage].input_grad - costs.times.stages[stage].input_grad;
+      for (int rank = 0; rank < ranks_; ++rank) {
+        if (needs[rank] <= limits[rank]) continue;
+        worst = std::max(worst, least[rank] / limits[rank]);
+        excess += std::pow(std::max(0.0, least[rank] / limits[rank] - 1), 2);
+        const double short_by = needs[rank] - limits[rank] - saving.offloaded_state[rank] + costs.offloaded_state[rank];
+        if (short_by > 0)
+          ends[rank] += microbatches_ * forwards[rank] * short_by / (short_by + limits[rank] - least[rank]);
+      }
+      if (worst > 1) return kCannotFit * (worst + excess);
     }
-    const double bound =
-        Largest(ends) + Largest(costs.steps) +
-        1e-6 * std::inner_product(ends.begin(), ends.end(), ends.begin(), 0.0) / (Largest(ends) + 1e-300);
-    return least <= limit_ ? bound : 1e200 * (least / limit_);
+    return Largest(ends) + Largest(costs.steps) +
+           1e-6 * std::inner_product(ends.begin(), ends.end(), ends.begin(), 0.0) / (Largest(ends) + 1e-300);
   }
 
-  // The per-stage activation recomputation settings to try. If the options set `recompute`, that is the only choice.
-  // Otherwise the first is no recomputation. If a full pipeline would exceed the memory limit, the others are to
-  // recompute on the ranks that exceed it, and on all ranks.
-  std::vector<std::vector<bool>> RecomputeChoices(const std::vector<int>& split) const {
-    std::vector<std::vector<bool>> choices = {std::vector(stages_, options_.recompute == true)};
-    if (options_.recompute) return choices;
-    const std::vector<double> needs = Needs(profile_.CostsOf(placement_.stage_ranks, split, {}).memory, [&](int stage) {
-      return std::min(microbatches_, (stages_ - stage - 1) * ranks_ / stages_ * (stages_ > ranks_ ? 2 : 1) + 1);
-    });
-    if (Largest(needs) <= limit_) return choices;
-    std::vector<bool> tight(stages_);
-    for (int stage = 0; stage < stages_; ++stage) tight[stage] = needs[placement_.stage_ranks[stage]] > limit_;
-    choices.push_back(tight);
-    if (std::ranges::count(tight, false) > 0) choices.emplace_back(stages_, true);
-    return choices;
+  Layout With(Layout layout, MemorySavings savings) const {
+    layout.costs = profile_.CostsWith(placement_.stage_ranks, layout.split, savings);
+    layout.recompute.clear();
+    for (const Recomputation& stage : savings.recompute) layout.recompute.push_back(stage.layers > 0);
+    layout.savings = std::move(savings);
+    return layout;
   }
 
-  void Try(Layout layout) {
-    layout.costs = profile_.CostsOf(placement_.stage_ranks, layout.split, layout.recompute);
-    for (size_t i = 0; i < ready_made_.size(); ++i) TryReadyMade(i, layout);
+  void Try(const Layout& given) {
+    const Layout layout = With(given, chooser_.Least(given.split, full_pipeline_));
+    // The generated schedules try the savings that the fastest predefined one needs.
+    std::optional<Plan> fastest;
+    for (size_t i = 0; i < ready_made_.size(); ++i) {
+      Plan plan = TryReadyMade(i, layout);
+      if (!fastest || Beats(plan, *fastest)) fastest = std::move(plan);
+    }
     if (placement_.planned_name.empty()) return;
-    for (const GreedyPolicy& policy : GreedyPolicy::Seeds()) TryGreedy(layout, policy);
+    std::vector<Layout> layouts = {layout};
+    if (fastest && fastest->layout.savings != layout.savings) layouts.push_back(With(layout, fastest->layout.savings));
+    if (!fastest && !std::ranges::equal(Needs(layout.costs.memory, [&](int stage) { return full_pipeline_[stage]; }),
+                                        chooser_.limits(), std::less_equal()))
+      layouts.push_back(With(layout, chooser_.Most(layout.split, full_pipeline_)));
+    for (const Layout& each : layouts) {
+      for (const GreedyPolicy& policy : GreedyPolicy::Seeds()) {
+        if (trials_left_ > 0 || pool_.empty()) TryGreedy(each, policy);
+      }
+    }
   }
 
-  // Tries a predefined schedule, with the highest `max_outstanding` that fits in memory.
-  void TryReadyMade(size_t index, Layout layout) {
+  // Tries a predefined schedule. If it does not fit, tries savings, and the highest `max_outstanding` that fits without
+  // and with them. Returns the best result.
+  Plan TryReadyMade(size_t index, Layout layout) {
     std::tie(layout.name, layout.family) = placement_.families[index];
     const Schedule& schedule = ready_made_[index];
-    const auto under = [&](std::optional<int> cap) {
-      layout.max_outstanding = cap;
-      const Schedule fitted = cap ? FitToLimiter(schedule, *cap, layout.costs.times) : schedule;
-      return Record(index, layout, fitted, Simulate(fitted, layout.costs.times).value().makespan).fits;
+    std::optional<Plan> best;
+    const auto under = [&](std::optional<int> cap, bool saves) {
+      Layout trial = layout;
+      trial.max_outstanding = cap;
+      std::optional<Schedule> capped;
+      if (cap) capped = FitToLimiter(schedule, *cap, trial.costs.times);
+      if (saves) {
+        trial = With(trial, chooser_.For(layout.split, capped ? *capped : schedule));
+        // The order under a cap depends on the times.
+        if (cap) capped = FitToLimiter(schedule, *cap, trial.costs.times);
+        trials_left_ -= 2;
+      }
+      const Schedule& fitted = capped ? *capped : schedule;
+      Plan plan = Record(index, trial, fitted, Makespan(fitted, trial.costs.times).value());
+      const bool fits = plan.fits;
+      if (!best || Beats(plan, *best)) best = std::move(plan);
+      return fits;
     };
-    if (under(options_.max_outstanding)) return;
-    int too_high =
+    if (under(options_.max_outstanding, /*saves=*/false)) return *best;
+    const int most =
         std::min(options_.max_outstanding.value_or(microbatches_), std::ranges::max(PeakOutstandingByStage(schedule)));
-    for (int fitting = 0; too_high - fitting > 1;) {
-      const int cap = (fitting + too_high) / 2;
-      (under(cap) ? fitting : too_high) = cap;
+    for (const bool saves : {false, true}) {
+      if (saves && (!chooser_.has_choice() || under(options_.max_outstanding, saves))) break;
+      if (most == 1 || !under(1, saves)) continue;
+      for (int fitting = 1, too_high = most; too_high - fitting > 1;) {
+        const int cap = (fitting + too_high) / 2;
+        (under(cap, saves) ? fitting : too_high) = cap;
+      }
     }
+    return *best;
   }
 
   void TryGreedy(Layout layout, const GreedyPolicy& policy) {
+    MemoryCosts memory = layout.costs.memory;
+    // The scheduler counts what an input gradient leaves from the forward pass on.
+    for (MemoryCosts::Stage& stage : memory.stages)
+      stage.scratch =
+          std::max(stage.scratch, stage.input_grad_scratch - std::max(0.0, stage.held_for_weights - stage.held));
     // Without a memory limit the greedy scheduler would defer every W to the end, so it always gets one. More memory
     // than this limit does not shorten a step.
-    GreedyProblem problem{
-        placement_.stage_ranks, layout.costs.times, layout.costs.memory,
-        Needs(layout.costs.memory, [&](int) { return options_.memory_limit ? 2 * ranks_ : 1.25 * ranks_; }),
-        options_.max_outstanding};
-    for (double& limit : problem.limits) limit = std::min(limit, limit_);
+    GreedyProblem problem{placement_.stage_ranks, layout.costs.times, memory,
+                          Needs(memory, [&](int) { return options_.memory_limit ? 2 * ranks_ : 1.25 * ranks_; }),
+                          options_.max_outstanding};
+    for (int rank = 0; rank < ranks_; ++rank)
+      problem.limits[rank] = std::min(problem.limits[rank], chooser_.limits()[rank]);
     const GreedyResult result = ScheduleGreedily(problem, policy, microbatches_);
     layout.name = placement_.planned_name;
     layout.family = {placement_.stage_ranks, [problem, policy](int microbatches) {
@@ -210,7 +269,13 @@ class Search {
               makespan > 0 ? std::max(0.0, 1 - busy / (ranks_ * makespan)) : 0,
               PeakMemory(schedule, layout.costs.memory)};
     plan.measured = profile_.measured;
-    plan.fits = Largest(plan.peak_memory) <= limit_;
+    if (options_.memory_limit || !options_.device_memory.empty())
+      plan.memory_limits = options_.memory_limit ? std::vector(ranks_, *options_.memory_limit) : options_.device_memory;
+    plan.host_memory = profile_.host_bandwidth == 0
+                           ? std::vector<double>(ranks_)
+                           : chooser_.HostBytes(layout.costs, PeakOutstandingByStage(schedule));
+    plan.fits = std::ranges::equal(plan.peak_memory, chooser_.limits(), std::less_equal()) &&
+                Largest(plan.host_memory) <= options_.host_memory.value_or(kUnlimited);
     if (plan.fits) fastest_ = std::min(fastest_, plan.step_time);
     if (!best_.contains(index) || !Beats(best_[index], plan)) best_[index] = plan;
     return plan;
@@ -224,8 +289,10 @@ class Search {
   const LayoutOptions& options_;
   const int stages_;
   const int ranks_;
-  const double limit_;
+  const SavingsChooser chooser_;
   double trials_left_;
+  // About how many microbatches each stage has in flight if the pipeline is full.
+  std::vector<int> full_pipeline_;
   std::vector<Schedule> ready_made_;
   // The best plan for each index in `placement_.families`. The index after the last is for the generated schedule.
   std::map<size_t, Plan> best_;
@@ -234,6 +301,13 @@ class Search {
 };
 
 }  // namespace
+
+double Overflow(const Plan& plan) {
+  double worst = 0;
+  for (size_t rank = 0; rank < plan.memory_limits.size(); ++rank)
+    worst = std::max(worst, plan.peak_memory[rank] / plan.memory_limits[rank]);
+  return worst;
+}
 
 std::vector<Plan> SearchPlacement(const ModelProfile& profile, const Placement& placement, int microbatches,
                                   const LayoutOptions& options, double effort) {

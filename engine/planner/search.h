@@ -19,6 +19,9 @@ struct Placement {
   std::string planned_name;
 };
 
+// Returns the largest ratio of a rank's peak memory to its limit, or 0 without limits.
+double Overflow(const Plan& plan);
+
 // Returns the best plan for each of the placement's schedule names, whether or not it fits in memory. `effort` is
 // roughly the number of actions that the search may simulate. The options must have passed CheckLayoutOptions().
 std::vector<Plan> SearchPlacement(const ModelProfile& profile, const Placement& placement, int microbatches,

@@ -4,6 +4,7 @@
 #include <limits>
 #include <map>
 #include <numeric>
+#include <utility>
 
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
@@ -13,44 +14,53 @@ namespace {
 
 constexpr double kNever = std::numeric_limits<double>::infinity();
 
-struct Solution {
-  double score;
+// Returns the split that gives each stage in turn as many layers as keep its cost within `limit` and leave one for each
+// later stage. It covers fewer than all layers if the limit is too low. `prefix` holds the costs' running sums from 0.
+std::vector<int> FillUpTo(std::span<const double> prefix, std::span<const double> slowdowns, double limit) {
   std::vector<int> split;
-};
-
-// Minimises the score that `extend(score so far, next stage's cost)` builds up over the stages.
-template <typename Extend>
-Solution Minimise(std::span<const double> costs, int stages, Extend extend) {
-  const int layers = static_cast<int>(costs.size());
-  std::vector<double> prefix(layers + 1);
-  std::inclusive_scan(costs.begin(), costs.end(), prefix.begin() + 1);
-  // best[s][n] is the score of the first n layers in s stages, of which the last starts at start[s][n].
-  std::vector best(stages + 1, std::vector(layers + 1, kNever));
-  std::vector start(stages + 1, std::vector(layers + 1, 0));
-  best[0][0] = 0;
-  for (int stage = 1; stage <= stages; ++stage) {
-    for (int end = stage; end <= layers; ++end) {
-      for (int begin = stage - 1; begin < end; ++begin) {
-        const double score = extend(best[stage - 1][begin], prefix[end] - prefix[begin]);
-        if (score >= best[stage][end]) continue;
-        best[stage][end] = score;
-        start[stage][end] = begin;
-      }
-    }
+  for (auto first = prefix.begin(); const double slowdown : slowdowns) {
+    const auto last = prefix.end() - (std::ssize(slowdowns) - std::ssize(split) - 1);
+    const auto end = std::max(first + 1, std::upper_bound(first, last, *first + limit / slowdown) - 1);
+    split.push_back(static_cast<int>(end - std::exchange(first, end)));
   }
-  Solution solution{best[stages][layers], std::vector<int>(stages)};
-  for (int stage = stages, end = layers; stage > 0; end = start[stage--][end]) {
-    solution.split[stage - 1] = end - start[stage][end];
-  }
-  return solution;
+  return split;
 }
 
 }  // namespace
 
-std::vector<int> BalancedSplit(std::span<const double> costs, int stages) {
-  const double limit = Minimise(costs, stages, [](double worst, double cost) { return std::max(worst, cost); }).score;
-  return Minimise(costs, stages, [&](double sum, double cost) { return cost > limit ? kNever : sum + cost * cost; })
-      .split;
+std::vector<int> BalancedSplit(std::span<const double> costs, std::span<const double> slowdowns) {
+  const auto layers = static_cast<int>(costs.size());
+  const auto stages = static_cast<int>(slowdowns.size());
+  std::vector<double> prefix(layers + 1);
+  std::inclusive_scan(costs.begin(), costs.end(), prefix.begin() + 1);
+  double limit = 2 * prefix.back() * std::ranges::max(slowdowns);
+  for (double low = 0, round = 0; round < 60; ++round) {
+    const std::vector<int> split = FillUpTo(prefix, slowdowns, (low + limit) / 2);
+    (std::reduce(split.begin(), split.end()) == layers ? limit : low) = (low + limit) / 2;
+  }
+  limit = std::max(limit, std::ranges::max(costs) * std::ranges::min(slowdowns)) * (1 + 1e-9);
+
+  // best[n] is the least sum of squares for the first n layers in the stages so far, of which the last starts at
+  // start[stage][n]. A stage may always have one layer.
+  std::vector best(layers + 1, kNever);
+  std::vector start(stages, std::vector(layers + 1, 0));
+  best[0] = 0;
+  for (int stage = 0; stage < stages; ++stage) {
+    const std::vector<double> before = std::exchange(best, std::vector(layers + 1, kNever));
+    for (int end = stage + 1; end <= layers - (stages - stage - 1); ++end) {
+      for (int begin = end - 1; begin >= stage; --begin) {
+        const double cost = slowdowns[stage] * (prefix[end] - prefix[begin]);
+        if (cost > limit && begin < end - 1) break;
+        if (before[begin] + cost * cost > best[end]) continue;
+        best[end] = before[begin] + cost * cost;
+        start[stage][end] = begin;
+      }
+    }
+  }
+  std::vector<int> split(stages);
+  for (int stage = stages - 1, end = layers; stage >= 0; end = start[stage--][end])
+    split[stage] = end - start[stage][end];
+  return split;
 }
 
 absl::Status CheckSplit(int layers, int stages, std::span<const int> split) {
@@ -67,13 +77,14 @@ absl::Status CheckSplit(int layers, int stages, std::span<const int> split) {
   return absl::OkStatus();
 }
 
-std::vector<std::vector<int>> PromisingSplits(std::span<const double> layer_costs, int stages,
+std::vector<std::vector<int>> PromisingSplits(std::span<const double> layer_costs, std::span<const double> slowdowns,
                                               absl::FunctionRef<double(std::span<const int>)> bound) {
   constexpr double kEffort = 2e6;
   constexpr size_t kKept = 3000;
   const int layers = static_cast<int>(layer_costs.size());
-  // Working out a bound takes time in proportion to the stages.
-  const double affordable = std::min(kEffort / 100, kEffort / stages);
+  const int stages = static_cast<int>(slowdowns.size());
+  // Working out a bound takes time in proportion to the stages and the layers.
+  const double affordable = std::min(kEffort / 100, kEffort / (4 * stages + layers));
   std::map<std::vector<int>, double> seen;
   const auto visit = [&](const std::vector<int>& split) {
     const auto [entry, fresh] = seen.emplace(split, 0);
@@ -92,7 +103,7 @@ std::vector<std::vector<int>> PromisingSplits(std::span<const double> layer_cost
     } while (std::prev_permutation(cuts.begin(), cuts.end()));
   } else {
     for (std::vector<int> split :
-         {BalancedSplit(layer_costs, stages), BalancedSplit(std::vector(layers, 1.0), stages)}) {
+         {BalancedSplit(layer_costs, slowdowns), BalancedSplit(std::vector(layers, 1.0), slowdowns)}) {
       for (double best = visit(split), before = kNever; best < before;) {
         before = best;
         for (int move = 0; move < stages * stages && static_cast<double>(seen.size()) < affordable; ++move) {

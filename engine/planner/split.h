@@ -14,14 +14,14 @@ namespace sluice {
 // into `stages` non-empty stages.
 absl::Status CheckSplit(int layers, int stages, std::span<const int> split);
 
-// Returns the split that minimises the cost of the costliest stage, and among those the most even. There must be at
-// least as many layers as stages.
-std::vector<int> BalancedSplit(std::span<const double> layer_costs, int stages);
+// Returns the split that minimises the cost of the costliest stage, and among those the most even. `slowdowns` has a
+// factor on the costs for each stage. There must be at least as many layers as stages.
+std::vector<int> BalancedSplit(std::span<const double> layer_costs, std::span<const double> slowdowns);
 
 // Returns candidate splits in ascending order of `bound`. If there are few possible splits, all are considered.
 // Otherwise the candidates are the best that a local search meets, which starts from the balanced splits and moves one
 // layer at a time.
-std::vector<std::vector<int>> PromisingSplits(std::span<const double> layer_costs, int stages,
+std::vector<std::vector<int>> PromisingSplits(std::span<const double> layer_costs, std::span<const double> slowdowns,
                                               absl::FunctionRef<double(std::span<const int> split)> bound);
 
 }  // namespace sluice

@@ -14,7 +14,7 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 
 TEST(SplitTest, TheStageWithAHeavyHeadGetsFewerLayers) {
-  EXPECT_THAT(BalancedSplit(std::vector<double>{0, 1, 1, 1, 1, 1, 1, 4}, 2), ElementsAre(6, 2));
+  EXPECT_THAT(BalancedSplit(std::vector<double>{0, 1, 1, 1, 1, 1, 1, 4}, std::vector(2, 1.0)), ElementsAre(6, 2));
 }
 
 TEST(SplitTest, MatchesBruteForce) {
@@ -33,7 +33,7 @@ TEST(SplitTest, MatchesBruteForce) {
       }
       best = std::min(best, worst);
     }
-    const std::vector<int> split = BalancedSplit(costs, stages);
+    const std::vector<int> split = BalancedSplit(costs, std::vector(stages, 1.0));
     ASSERT_OK(CheckSplit(std::ssize(costs), stages, split));
     double worst = 0;
     for (auto first = costs.begin(); const int count : split) {

@@ -33,6 +33,8 @@ struct Timeline {
 // CheckActions(). A deadlock is bad input, whose message gives each rank's blocked action and what that action waits
 // for.
 absl::StatusOr<Timeline> Simulate(const Schedule& schedule, const Costs& costs);
+// Like Simulate(), but quicker, for the makespan alone.
+absl::StatusOr<double> Makespan(const Schedule& schedule, const Costs& costs);
 
 }  // namespace sluice
 

@@ -14,6 +14,7 @@
 #include "sluice/nn/ops/embedding.h"
 #include "sluice/nn/ops/linear.h"
 #include "sluice/nn/ops/lm_head.h"
+#include "sluice/nn/ops/nf4.h"
 #include "sluice/nn/ops/norm.h"
 #include "sluice/nn/ops/rope.h"
 #include "sluice/optimizer/sum_of_squares.h"
@@ -103,6 +104,16 @@ CaseRun LinearCase(bool adapted, Operands& operands, const CaseSizes& sizes) {
     const Tensors outputs = ApplyLinears(operands.context(), input, layers);
     return Tensors{adapted ? AddLora(operands.context(), outputs[0], outputs[1], {up}, 1.5) : outputs[0]};
   });
+}
+
+// Expands a matrix in NF4, and then all its columns but the first block.
+CaseRun DequantizeCase(Operands& operands, const CaseSizes& sizes) {
+  const int64_t blocks = 2 + sizes.hidden_size / kNf4Block;
+  const Nf4Matrix whole{
+      operands.Integers({sizes.intermediate_size, blocks * kNf4Block / 2}, 256).to(operands.device(), at::kByte),
+      operands.Noise({sizes.intermediate_size, blocks}, at::kFloat)};
+  const Nf4Matrix part{whole.codes.slice(1, kNf4Block / 2), whole.absmax.slice(1, 1)};
+  return [=, dtype = operands.dtype()] { return Tensors{whole.Dequantize(dtype), part.Dequantize(dtype)}; };
 }
 
 CaseRun EmbeddingCase(Operands& operands, const CaseSizes& sizes) {
@@ -231,6 +242,7 @@ const std::vector<KernelCase>& KernelCases() {
       {"RoPE and variable lengths", bind_front(AttentionCase, AttentionVariant{.rope = true, .documents = true})},
       {"stacked linear layers", bind_front(LinearCase, false)},
       {"linear layers with LoRA", bind_front(LinearCase, true)},
+      {"NF4", DequantizeCase},
       {"embedding", EmbeddingCase},
       {"head and cross-entropy", bind_front(HeadCase, true)},
       {"head, for any loss", bind_front(HeadCase, false)},

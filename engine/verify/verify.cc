@@ -98,6 +98,11 @@ absl::StatusOr<VerifyReport> Verify(Session& session, const Model& model, const 
   VerifyReport report{.loss = {"loss"}};
   PipelineOptions exact = options;
   exact.precision = at::kFloat;
+  if (options.precision != at::kFloat) {
+    // The known costs are for another precision.
+    exact.profile.reset();
+    exact.layout.device_memory.clear();
+  }
   SLUICE_ASSIGN_OR_RETURN(std::unique_ptr<Pipeline> pipeline, Pipeline::Create(session, model, exact));
   const absl::StatusOr<Outcome> outcome = RunLayout(*pipeline, batch, report);
   // After this barrier no rank needs its connections, so the pipeline is freed to make room for the reference.

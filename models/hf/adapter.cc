@@ -34,7 +34,7 @@ std::vector<std::string> TargetsFor(const LanguageModel& model, const std::set<s
 
 }  // namespace
 
-absl::StatusOr<Adapter> Adapter::Open(const fs::path& folder, const fs::path& base, std::optional<double> dropout) {
+absl::StatusOr<Adapter> Adapter::Open(const fs::path& folder, const fs::path& base, const HfFolder::Options& options) {
   SLUICE_ASSIGN_OR_RETURN(const Json json, ReadJsonObject(folder / Lora::kConfigFile));
   const absl::StatusOr<Lora> lora = Lora::Parse(json);
   SLUICE_RETURN_IF_ERROR(WithContext(lora.status(), (folder / Lora::kConfigFile).string()));
@@ -46,7 +46,7 @@ absl::StatusOr<Adapter> Adapter::Open(const fs::path& folder, const fs::path& ba
   if (!base.empty()) adapter.lora_.base = base;
   const fs::path name = adapter.lora_.base;
   absl::StatusOr<HfFolder> opened =
-      HfFolder::Open(IsHubName(name.string(), ".") ? name : absolute(name, ignored), {.dropout = dropout});
+      HfFolder::Open(IsHubName(name.string(), ".") ? name : absolute(name, ignored), options);
   SLUICE_RETURN_IF_ERROR(
       base.empty()
           ? WithContext(opened.status(), "the base model that " + (folder / Lora::kConfigFile).string() + " names")
@@ -94,6 +94,7 @@ absl::Status Adapter::Match() {
 }
 
 absl::Status Adapter::CheckUnchanged(const SafetensorsFile::Entry& entry, const std::string& table) const {
+  if (base_.weights() == nullptr) return absl::OkStatus();
   const std::string name = base_.ties_head() ? base_.embedding_name() : table;
   if (!base_.weights()->Find(name, entry.info.shape).ok())
     return BadInput(entry.info.name, " does not fit ", lora_.base);

@@ -21,7 +21,7 @@ class Adapter {
   // Opens the adapter and its base model, which is `base` if that is not empty, and otherwise the one that the adapter
   // names. It is bad input unless each of the adapter's tensors has its place in that model.
   static absl::StatusOr<Adapter> Open(const std::filesystem::path& folder, const std::filesystem::path& base = {},
-                                      std::optional<double> dropout = std::nullopt);
+                                      const HfFolder::Options& options = {});
 
   // The settings, whose targets are exactly the modules that the file has matrices for.
   const Lora& lora() const { return lora_; }

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "absl/strings/strip.h"
 #include "sluice/base/json.h"
 #include "sluice/base/status.h"
 #include "sluice/models/families.h"
@@ -41,33 +42,39 @@ absl::StatusOr<HfFolder> HfFolder::Open(const std::filesystem::path& name, const
   if (!exists(path / "config.json", ignored) && !exists(path / kHfWeightsFile, ignored) &&
       !exists(path / kHfIndexFile, ignored))
     SLUICE_RETURN_IF_ERROR(WithContext(RefuseOtherWeights(path), "there is no config.json"));
-  SLUICE_ASSIGN_OR_RETURN(const Json json, ReadJsonObject(path / "config.json"));
-  absl::StatusOr<LanguageModel> model = DescribeModel(json, options.dropout);
+  SLUICE_ASSIGN_OR_RETURN(Json json, ReadJsonObject(path / "config.json"));
+  const absl::StatusOr<bool> quantized = TakeQuantizationConfig(json);
+  absl::StatusOr<LanguageModel> model = quantized.ok() ? DescribeModel(json, options.dropout) : quantized.status();
   if (!model.ok()) return WithContext(model.status(), (path / "config.json").string());
   HfFolder folder;
   folder.path_ = path;
   folder.model_ = *std::move(model);
   folder.config_text_ = json.dump();
   SLUICE_ASSIGN_OR_RETURN(folder.companion_files_, ReadCompanionFiles(path));
+  folder.quantized_ = *quantized;
+  const std::deque<Parameter> parameters = folder.model_.make(1, std::nullopt).DeclaredParameters();
+  folder.embedding_name_ = parameters.front().spec.name;
+  folder.ties_head_ = parameters.back().spec.name == folder.embedding_name_;
   if (options.pretrained) {
-    SLUICE_ASSIGN_OR_RETURN(HfWeights weights, HfWeights::Open(path, folder.model_.base_prefix));
+    SLUICE_ASSIGN_OR_RETURN(HfWeights weights,
+                            HfWeights::Open(path, folder.model_.base_prefix, folder.model_.transposed));
     folder.weights_ = std::make_shared<HfWeights>(std::move(weights));
-    SLUICE_RETURN_IF_ERROR(folder.CheckWeights());
+    SLUICE_RETURN_IF_ERROR(folder.CheckWeights(parameters));
   }
   return folder;
 }
 
-absl::Status HfFolder::CheckWeights() {
+absl::Status HfFolder::CheckWeights(const std::deque<Parameter>& parameters) {
   std::set<std::string> unused = weights_->Names();
-  const std::deque<Parameter> parameters = model_.make(1, std::nullopt).DeclaredParameters();
+  std::erase_if(unused, StoredNf4::IsCompanion);
   for (const Parameter& parameter : parameters) {
     SLUICE_ASSIGN_OR_RETURN(const HfWeights::Source source, weights_->Find(parameter.spec.name, parameter.spec.shape));
     unused.erase(source.entry->info.name);
-    source_dtypes_[parameter.spec.name] = source.entry->info.dtype;
+    source_dtypes_[parameter.spec.name] = source.quantized ? source.quantized->dtype() : source.entry->info.dtype;
+    if (quantized_ && !source.quantized && parameter.spec.shape.size() == 2)
+      wide_modules_.emplace_back(absl::StripSuffix(parameter.spec.name, ".weight"));
     source_shapes_[parameter.spec.name] = parameter.spec.shape;
   }
-  embedding_name_ = parameters.front().spec.name;
-  ties_head_ = !source_dtypes_.contains("lm_head.weight");
   if (const ParameterSpec& table = parameters.front().spec; unused.contains("lm_head.weight")) {
     SLUICE_ASSIGN_OR_RETURN(const HfWeights::Source head, weights_->Find("lm_head.weight", table.shape));
     const auto sample = [](const HfWeights::Source& source) {

@@ -39,9 +39,13 @@ class HfFolder {
   // The names of tensors in the weight files that are not parameters of the model. An export will lack them.
   const std::vector<std::string>& unused_weights() const { return unused_weights_; }
 
-  // The name of the embedding's weight, and whether the head shares it. Known only if Options::pretrained was set.
+  // The name of the embedding's weight, and whether the head shares it.
   const std::string& embedding_name() const { return embedding_name_; }
   bool ties_head() const { return ties_head_; }
+
+  // Whether bitsandbytes has quantized the model, and the modules whose matrices it has left as they were.
+  bool quantized() const { return quantized_; }
+  const std::vector<std::string>& wide_modules() const { return wide_modules_; }
 
   // Returns, by name, the files that an export has beside its weights: the config and the tokenizer's files.
   std::map<std::string, std::string> ExportFiles() const;
@@ -52,13 +56,15 @@ class HfFolder {
   const std::map<std::string, std::vector<int64_t>>& source_shapes() const { return source_shapes_; }
 
  private:
-  absl::Status CheckWeights();
+  absl::Status CheckWeights(const std::deque<Parameter>& parameters);
 
   std::filesystem::path path_;
   LanguageModel model_;
   std::string config_text_;
   std::string embedding_name_;
   bool ties_head_ = false;
+  bool quantized_ = false;
+  std::vector<std::string> wide_modules_;
   // The tokenizer and generation files, by name. They are read at the start, so that the export at the end does not
   // depend on the source folder still being there.
   std::map<std::string, std::string> companion_files_;

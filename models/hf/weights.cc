@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "ATen/ops/empty.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "sluice/base/hash.h"
@@ -10,13 +11,15 @@
 
 namespace sluice {
 
-absl::StatusOr<HfWeights> HfWeights::Open(const std::filesystem::path& folder, std::string base_prefix) {
+absl::StatusOr<HfWeights> HfWeights::Open(const std::filesystem::path& folder, std::string base_prefix,
+                                          bool transposed) {
   const auto has = [&](const char* name) {
     std::error_code ignored;
     return exists(symlink_status(folder / name, ignored));
   };
   HfWeights weights;
   weights.base_prefix_ = std::move(base_prefix);
+  weights.transposed_ = transposed;
   weights.path_ = folder / kHfWeightsFile;
   std::set<std::string> names = {kHfWeightsFile};
   if (!has(kHfWeightsFile)) {
@@ -39,6 +42,12 @@ absl::StatusOr<HfWeights::Source> HfWeights::Find(const std::string& name, at::I
     if (found == file.entries().end()) found = file.entries().find(std::string(absl::StripPrefix(name, base_prefix_)));
     if (found == file.entries().end()) continue;
     const TensorInfo& info = found->second.info;
+    if (shape.size() == 2 && StoredNf4::Exists(files_, info.name)) {
+      const absl::StatusOr<StoredNf4> stored =
+          StoredNf4::Open(files_, info.name, {shape[transposed_ ? 1 : 0], shape[transposed_ ? 0 : 1]});
+      SLUICE_RETURN_IF_ERROR(WithContext(stored.status(), absl::StrCat(file.path().string(), ": ", info.name)));
+      return Source{&file, &found->second, *stored};
+    }
     if (at::IntArrayRef(info.shape) != shape) {
       return BadInput(file.path().string(), ": ", info.name, " has shape [", absl::StrJoin(info.shape, ", "),
                       "], but config.json makes it [", absl::StrJoin(shape, ", "), "]");
@@ -52,8 +61,20 @@ absl::StatusOr<HfWeights::Source> HfWeights::Find(const std::string& name, at::I
 
 absl::Status HfWeights::CopyTo(const std::string& name, const at::Tensor& destination) const {
   SLUICE_ASSIGN_OR_RETURN(const Source source, Find(name, destination.sizes()));
-  source.file->CopyTo(*source.entry, destination);
+  if (source.quantized) {
+    (transposed_ ? destination.t() : destination).copy_(source.quantized->Read().Dequantize(at::kFloat));
+  } else {
+    source.file->CopyTo(*source.entry, destination);
+  }
   return absl::OkStatus();
+}
+
+absl::StatusOr<Nf4Matrix> HfWeights::ReadQuantized(const std::string& name, at::IntArrayRef shape) const {
+  SLUICE_ASSIGN_OR_RETURN(const Source source, Find(name, shape));
+  if (source.quantized) return source.quantized->Read();
+  const at::Tensor matrix = at::empty(shape, source.entry->info.dtype);
+  source.file->CopyTo(*source.entry, matrix);
+  return Nf4Matrix::Quantize(transposed_ ? matrix.t() : matrix);
 }
 
 uint64_t FingerprintOf(const SafetensorsFile& file) {

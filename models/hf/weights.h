@@ -3,12 +3,14 @@
 #define SLUICE_MODELS_HF_WEIGHTS_H_
 
 #include <filesystem>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "sluice/checkpoint/safetensors.h"
+#include "sluice/models/hf/bitsandbytes.h"
 
 namespace sluice {
 
@@ -20,15 +22,21 @@ class HfWeights {
   struct Source {
     const SafetensorsFile* file;
     const SafetensorsFile::Entry* entry;
+    // Set if the folder has the parameter in NF4.
+    std::optional<StoredNf4> quantized;
   };
 
   // Opens the folder's safetensors files, reading only their headers. Find() and CopyTo() look a name up with and
-  // without `base_prefix`, which is the base model's prefix, such as "model.".
-  static absl::StatusOr<HfWeights> Open(const std::filesystem::path& folder, std::string base_prefix);
+  // without `base_prefix`, which is the base model's prefix, such as "model.". `transposed` is
+  // LanguageModel::transposed.
+  static absl::StatusOr<HfWeights> Open(const std::filesystem::path& folder, std::string base_prefix,
+                                        bool transposed = false);
 
-  // Locates a parameter. Returns bad input unless the folder has it as a floating-point tensor of this shape.
+  // Locates a parameter. Returns bad input unless the folder has it in this shape, as floating-point numbers or in NF4.
   absl::StatusOr<Source> Find(const std::string& name, at::IntArrayRef shape) const;
   absl::Status CopyTo(const std::string& name, const at::Tensor& destination) const;
+  // Returns a linear layer's weight in NF4, as [out, in], and quantizes it if the folder has not. `shape` is Find()'s.
+  absl::StatusOr<Nf4Matrix> ReadQuantized(const std::string& name, at::IntArrayRef shape) const;
   // A hash of each tensor's name and a sample of its bytes, to tell models apart. Checkpoints store it, so the way in
   // which it is computed must not change.
   uint64_t Fingerprint() const;
@@ -39,6 +47,7 @@ class HfWeights {
   // The path of model.safetensors, or of the index if the weights are sharded.
   std::filesystem::path path_;
   std::string base_prefix_;
+  bool transposed_ = false;
   std::vector<SafetensorsFile> files_;
 };
 

@@ -1,9 +1,13 @@
 #include "sluice/nn/backend/dispatch.h"
 
 #include <atomic>
+#include <cstdlib>
+#include <memory>
+#include <new>
 #include <vector>
 
 #include "ATen/ops/empty.h"
+#include "ATen/ops/from_blob.h"
 #include "c10/core/DeviceGuard.h"
 #include "sluice/nn/backend/parallel_for.h"
 #include "sluice/nn/backend/reference_scope.h"
@@ -27,8 +31,12 @@ GpuModel QueryModel(int index) {
   const kernels::cuda::DeviceProperties& properties = kernels::cuda::PropertiesOf(index);
   return {properties.name, properties.generation};
 }
+using kernels::cuda::Pin;
+using kernels::cuda::Unpin;
 #else
 const kernels::Kernels* GpuKernels() { return nullptr; }
+void Pin(void* /*memory*/, size_t /*bytes*/) {}
+void Unpin(void* /*memory*/) {}
 GpuModel QueryModel(int /*index*/) { return {}; }
 #endif
 
@@ -71,6 +79,15 @@ void WithQueue(at::Device device, absl::FunctionRef<void(const kernels::Queue&)>
   if (device.is_cpu()) return body({nullptr, allocate});
   const c10::DeviceGuard on_device(device);
   body({CurrentStream(device).native_handle(), allocate});
+}
+
+at::Tensor PinnedZeros(int64_t size, at::ScalarType dtype) {
+  constexpr size_t kPage = 4096;
+  const size_t bytes = (size * c10::elementSize(dtype) / kPage + 1) * kPage;
+  const std::shared_ptr<void> memory(std::aligned_alloc(kPage, bytes), std::free);
+  if (memory == nullptr) throw std::bad_alloc();
+  Pin(memory.get(), bytes);
+  return at::from_blob(memory.get(), {size}, [memory](void* data) { Unpin(data); }, at::dtype(dtype)).zero_();
 }
 
 at::Tensor Upload(const at::Tensor& tensor, at::Device device) {

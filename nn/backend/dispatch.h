@@ -60,6 +60,10 @@ void RunKernel(const kernels::Kernels& backend, const at::Tensor& operand, const
 // need that tracking, and on small tensors it costs more than the arithmetic.
 using Untracked = at::AutoDispatchBelowADInplaceOrView;
 
+// Returns a 1-D tensor of zeros in pinned host memory. LibTorch's own allocator would round the size up to a power of
+// two. The caller must wait for any copies before it frees the tensor.
+at::Tensor PinnedZeros(int64_t size, at::ScalarType dtype);
+
 // Copies a CPU tensor to a device on its current stream, without making the host wait.
 at::Tensor Upload(const at::Tensor& tensor, at::Device device);
 

@@ -171,6 +171,18 @@ struct ColumnSums {
   float* sums;
 };
 
+// Expands a matrix in NF4 (nf4.h), or some of its columns, into the contiguous `result`.
+struct Dequantize {
+  DType dtype;
+  int64_t rows;
+  // The values in a row of `result`, and between the starts of two rows of the matrix. Both are whole blocks.
+  int64_t width;
+  int64_t stride;
+  const uint8_t* codes;
+  const float* absmax;
+  void* result;
+};
+
 // Adds the squared norm of each block of `values` to `bins`, as square_bins.h describes.
 struct SumOfSquares {
   static constexpr int64_t kBlock = 256;

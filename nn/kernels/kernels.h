@@ -32,6 +32,7 @@ class Kernels {
   virtual void Run(const CrossEntropy& args, const Queue& queue) const = 0;
   virtual void Run(const EmbeddingBackward& args, const Queue& queue) const = 0;
   virtual void Run(const ColumnSums& args, const Queue& queue) const = 0;
+  virtual void Run(const Dequantize& args, const Queue& queue) const = 0;
   virtual void Run(const SumOfSquares& args, const Queue& queue) const = 0;
   virtual void Run(const Update& args, const Queue& queue) const = 0;
 };

@@ -1,6 +1,7 @@
 #include "sluice/nn/ops/attention.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "ATen/ops/arange.h"
 #include "ATen/ops/cat.h"
@@ -40,17 +41,30 @@ Qkv Views(const at::Tensor& packed, const AttentionSpec& spec, int64_t kv_heads)
 std::optional<at::Tensor> MaskFor(const AttentionSpec& spec, const at::Tensor& queries, int64_t keys) {
   const int64_t length = queries.size(1);
   const bool windowed = spec.window > 0 && keys > spec.window;
-  if (keys == length && !windowed && !spec.documents) return std::nullopt;
+  if (keys == length && !windowed) return std::nullopt;
   const at::Tensor places = at::arange(keys, queries.options().dtype(at::kInt));
   const at::Tensor distances = places.slice(0, keys - length).unsqueeze(1).sub(places);
-  at::Tensor mask = distances.ge(0);
-  if (windowed) mask = mask.logical_and(distances.lt(spec.window));
-  return spec.documents ? mask.logical_and(distances.le(spec.documents->positions.unsqueeze(1))) : mask;
+  const at::Tensor mask = distances.ge(0);
+  return windowed ? mask.logical_and(distances.lt(spec.window)) : mask;
 }
 
 // Attention through scaled_dot_product_attention(), with the key-value cache while decoding. On a GPU, LibTorch picks
 // its memory-efficient kernel where flash attention does not apply.
 at::Tensor ReferenceAttention(LayerContext& context, const Qkv& input, const AttentionSpec& spec) {
+  if (spec.documents) {
+    // One call for each document, since a mask over the whole row would cost the square of its length.
+    AttentionSpec alone = spec;
+    alone.documents.reset();
+    std::vector<int64_t> lengths(spec.documents->offsets.size());
+    std::adjacent_difference(spec.documents->offsets.begin(), spec.documents->offsets.end(), lengths.begin());
+    const auto cut = [&](const at::Tensor& row) { return row.split_with_sizes(at::IntArrayRef(lengths).slice(1), 1); };
+    Tensors parts = cut(input.queries);
+    const Tensors keys = cut(input.keys);
+    const Tensors values = cut(input.values);
+    for (size_t i = 0; i < parts.size(); ++i)
+      parts[i] = ReferenceAttention(context, {parts[i], keys[i], values[i]}, alone);
+    return at::cat(parts, 1);
+  }
   Tensors seen = {input.keys, input.values};
   if (context.decoding != nullptr) {
     Tensors& memory = context.decoding->memory;

@@ -8,6 +8,7 @@
 #include "sluice/nn/backend/dispatch.h"
 #include "sluice/nn/backend/matmul.h"
 #include "sluice/nn/backend/reference_scope.h"
+#include "sluice/nn/ops/nf4.h"
 
 namespace sluice {
 namespace {
@@ -48,10 +49,15 @@ bool IsTrained(const ParameterStack& stack) { return !stack.empty() && stack[0]-
 
 at::Tensor GradientOf(const ParameterStack& stack) { return Joined(stack, std::mem_fn(&Parameter::gradient)); }
 
+Nf4Matrix QuantizedOf(const LinearWeights& layer) {
+  return {Joined(layer.weights, std::mem_fn(&Parameter::value)), Joined(layer.absmax, std::mem_fn(&Parameter::value))};
+}
+
 at::Tensor ReferenceLinear(const at::Tensor& input, const LinearWeights& layer) {
   Tensors outputs;
   for (size_t i = 0; i < layer.weights.size(); ++i) {
-    const at::Tensor& weight = layer.weights[i]->value;
+    at::Tensor weight = layer.weights[i]->value;
+    if (!layer.absmax.empty()) weight = Nf4Matrix{weight, layer.absmax[i]->value}.Dequantize(input.scalar_type());
     outputs.push_back(at::linear(input, layer.layout == WeightLayout::kInOut ? weight.t() : weight,
                                  layer.biases.empty() ? at::Tensor() : layer.biases[i]->value));
   }
@@ -69,9 +75,13 @@ at::Tensor EmptyRows(const at::Tensor& like, int64_t width) {
 void LinearBackward(WeightGradientQueue& queue, const LinearWeights& layer, at::ScalarType precision,
                     const at::Tensor& input, const at::Tensor& gradient, bool needed, at::Tensor& result) {
   const bool in_out = layer.layout == WeightLayout::kInOut;
-  if (needed) {
+  const at::Tensor so_far = result;
+  if (needed && !layer.absmax.empty()) {
+    const Nf4Matrix matrix = QuantizedOf(layer);
+    if (!result.defined()) result = EmptyRows(gradient, matrix.columns());
+    matrix.Backward(result, gradient, so_far);
+  } else if (needed) {
     const at::Tensor matrix = ValueIn(layer.weights, precision);
-    const at::Tensor so_far = result;
     if (!result.defined()) result = EmptyRows(gradient, matrix.size(in_out ? 0 : 1));
     Matmul(result, gradient, {matrix, in_out}, {.added = so_far});
   }
@@ -87,7 +97,8 @@ void LinearBackward(WeightGradientQueue& queue, const LinearWeights& layer, at::
 }  // namespace
 
 at::Tensor CastForMatmul(const LayerContext& context, const at::Tensor& input, const Parameter& weight) {
-  return context.precision == at::kFloat || weight.spec.dtype != at::kFloat ? input : input.to(context.precision);
+  const bool follows = weight.spec.dtype == at::kFloat || weight.spec.dtype == at::kByte;
+  return context.precision == at::kFloat || !follows ? input : input.to(context.precision);
 }
 
 Tensors ApplyLinears(LayerContext& context, const at::Tensor& given, std::span<const LinearWeights> layers) {
@@ -104,6 +115,11 @@ Tensors ApplyLinears(LayerContext& context, const at::Tensor& given, std::span<c
     const Untracked untracked;
     saved = {trains_weights ? input : at::Tensor()};
     for (const LinearWeights& layer : layers) {
+      if (!layer.absmax.empty()) {
+        const Nf4Matrix matrix = QuantizedOf(layer);
+        matrix.Forward(outputs.emplace_back(EmptyRows(input, matrix.rows())), input, ValueIn(layer.biases, precision));
+        continue;
+      }
       const bool in_out = layer.layout == WeightLayout::kInOut;
       const at::Tensor matrix = ValueIn(layer.weights, precision);
       Matmul(outputs.emplace_back(EmptyRows(input, matrix.size(in_out ? 1 : 0))), input, {matrix, !in_out},

@@ -23,6 +23,8 @@ struct LinearWeights {
   // None, or one for each weight.
   ParameterStack biases;
   WeightLayout layout = WeightLayout::kOutIn;
+  // None, or for weights in NF4 each one's Nf4Matrix::absmax. `weights` then holds the codes, and the layout is kOutIn.
+  ParameterStack absmax;
 };
 
 // Applies each linear layer to the last dimension of `input`, in one matmul each. The backward matmuls all accumulate
@@ -47,7 +49,8 @@ at::Tensor AddLora(LayerContext& context, const at::Tensor& output, const at::Te
 // Adds the sum of `gradient` over all its dimensions but the last to the vector `sums`.
 void AddColumnSums(const at::Tensor& gradient, const at::Tensor& sums);
 
-// Casts the input of a matmul with `weight` to LayerContext::precision, unless the weight was not declared as fp32.
+// Casts the input of a matmul with `weight` to LayerContext::precision, unless the weight was declared in another
+// floating-point dtype than fp32.
 at::Tensor CastForMatmul(const LayerContext& context, const at::Tensor& input, const Parameter& weight);
 
 }  // namespace sluice

@@ -103,7 +103,7 @@ class Chunk {
 // Divides the scored tokens into chunks of nearly equal size.
 struct Chunking {
   Chunking(int64_t tokens, const at::Tensor& matrix, std::optional<int64_t> chunk_bytes) : tokens(tokens) {
-    const int64_t bytes = chunk_bytes.value_or(matrix.is_cpu() ? int64_t{64} << 20 : int64_t{1} << 30);
+    const int64_t bytes = chunk_bytes.value_or(HeadChunkBytes(matrix.is_cpu()));
     // The CPU's 16-bit matmuls go through an fp32 result.
     const int64_t element = std::max<int64_t>(matrix.element_size(), matrix.is_cpu() ? sizeof(float) : 0);
     const int64_t most = std::max<int64_t>(1, bytes / (std::max<int64_t>(1, matrix.size(0)) * element));

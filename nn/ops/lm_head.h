@@ -10,6 +10,9 @@
 
 namespace sluice {
 
+// The default of HeadOptions::chunk_bytes.
+constexpr int HeadChunkBytes(bool on_cpu) { return on_cpu ? 64 << 20 : 1 << 30; }
+
 // The tokens whose target is not `ignored`. Only these get logits, if the targets are available on the CPU.
 class ScoredTokens {
  public:

@@ -97,7 +97,8 @@ def test_a_mix_follows_its_weights_on_every_layout_and_across_a_resume(job, tmp_
     job.write_text(
         job.read_text().replace(
             "path: tokens.bin,",
-            "cache: cache, mix: [{path: a.jsonl, weight: 5}, {path: b.csv, weight: 2, columns: {input_ids: ids}}, {path: tokens.bin}],",
+            "cache: cache, mix: [{path: a.jsonl, weight: 5}, "
+            "{path: b.csv, weight: 2, columns: {input_ids: ids}}, {path: tokens.bin}],",
         )
     )
     single = harness.train(job, tmp_path / "single", "train.batch_size=1", "train.steps=40")

@@ -81,6 +81,16 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function
   return cudaSuccess;
 }
 
+cudaError_t cudaHostRegister(void* memory, size_t bytes, unsigned) {
+  fake::Pin(memory, bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void* memory) {
+  fake::Unpin(memory);
+  return cudaSuccess;
+}
+
 cudaError_t cudaGetDevice(int* device) {
   *device = fake::Stream::CurrentDevice();
   return cudaSuccess;

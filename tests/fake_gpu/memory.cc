@@ -101,9 +101,14 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
     const std::scoped_lock lock(heap().mutex);
     c10::CachingDeviceAllocator::DeviceStats statistics;
-    statistics.allocated_bytes[0].current = heap().used;
+    statistics.allocated_bytes[0].current = statistics.reserved_bytes[0].current = heap().used;
     statistics.allocated_bytes[0].peak = heap().peak;
     return statistics;
+  }
+
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex) override {
+    const std::scoped_lock lock(heap().mutex);
+    return {controls().memory_limit - heap().used, controls().memory_limit};
   }
 
   void copy_data(void*, const void*, size_t) const override { TORCH_CHECK(false, "not implemented by the fake GPU"); }
@@ -138,6 +143,14 @@ c10::Allocator& PinnedMemory() {
   static auto* const kAllocator = new PinnedAllocator;
   return *kAllocator;
 }
+
+void Pin(void* address, size_t bytes) {
+  const std::scoped_lock lock(heap().mutex);
+  char* const first = static_cast<char*>(address);
+  heap().blocks.emplace(first, Block{std::shared_ptr<char>(first, [](char*) {}), bytes, nullptr});
+}
+
+void Unpin(void* address) { Free(address); }
 
 bool IsPinned(const void* address) {
   const std::scoped_lock lock(heap().mutex);

@@ -16,6 +16,8 @@ namespace sluice::fake_gpu {
 c10::DeviceAllocator& DeviceMemory();
 
 c10::Allocator& PinnedMemory();
+void Pin(void* address, size_t bytes);
+void Unpin(void* address);
 bool IsPinned(const void* address);
 
 bool IsDeviceMemory(const void* address);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <memory>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -83,7 +84,22 @@ absl::Status WriteModel(const ModelExport& plan, const std::vector<TensorInfo>& 
   return absl::OkStatus();
 }
 
-absl::StatusOr<at::Tensor> ReadBase(const HfFolder& base, const std::string& name) {
+// Returns the names of the weights that training held in NF4.
+std::set<std::string> QuantizedWeights(const HfFolder& base, const Lora& lora) {
+  std::set<std::string> names;
+  for (const Parameter& parameter : base.model().make(1, lora).DeclaredParameters()) {
+    if (parameter.spec.dtype == at::kByte) names.insert(parameter.spec.name);
+  }
+  return names;
+}
+
+// Returns a weight of the base model as training saw it. It is rounded to NF4 if `quantized` is set.
+absl::StatusOr<at::Tensor> ReadBase(const HfFolder& base, const std::string& name, bool quantized = false) {
+  if (quantized) {
+    SLUICE_ASSIGN_OR_RETURN(const Nf4Matrix matrix, base.weights()->ReadQuantized(name, base.source_shapes().at(name)));
+    const at::Tensor values = matrix.Dequantize(at::kFloat);
+    return base.model().transposed ? values.t().contiguous() : values;
+  }
   at::Tensor tensor = at::empty(base.source_shapes().at(name));
   SLUICE_RETURN_IF_ERROR(base.weights()->CopyTo(name, tensor));
   return tensor;
@@ -96,6 +112,16 @@ void UndoRounding(const HfWeights& base, at::ScalarType precision, Export::Tenso
     const at::Tensor original = at::empty(parts[0].sizes());
     ThrowIfError(base.CopyTo(name, original));
     parts[0] = original.where(original.to(precision).eq(parts[0]), parts[0]);
+    return make ? make(parts) : parts[0];
+  };
+}
+
+// Makes `tensor` take a weight's values in place of its NF4 codes.
+void ExpandCodes(const HfFolder& base, Export::Tensor& tensor) {
+  tensor.make = [&base, name = tensor.sources[0], make = tensor.make](std::vector<at::Tensor> parts) {
+    const absl::StatusOr<at::Tensor> values = ReadBase(base, name, /*quantized=*/true);
+    ThrowIfError(values.status());
+    parts[0] = *values;
     return make ? make(parts) : parts[0];
   };
 }
@@ -113,6 +139,7 @@ Files ModelExport::Pack() const {
   for (const auto& [name, type] : source_dtypes) settings["source_dtypes"][name] = name_of(type);
   if (dtype) settings["dtype"] = name_of(*dtype);
   if (lora) settings.update({{"lora", lora->ToJson()}, {"merged", merged}, {"base_fingerprint", base_fingerprint}});
+  if (lora && lora->quantized) settings["quantized"] = true;
   Files packed = {{kSettingsFile, ToText(settings) + "\n"}};
   // A checkpoint's files have plain names, so a dot stands for the slash after the templates' folder.
   for (const auto& [name, contents] : files) packed[kFilePrefix + absl::StrReplaceAll(name, {{"/", "."}})] = contents;
@@ -129,6 +156,7 @@ absl::StatusOr<ModelExport> ModelExport::Unpack(const Files& packed) {
   plan.dtype = type_of(settings["dtype"]);
   if (settings["lora"].is_object() && settings["base_fingerprint"].is_number_unsigned()) {
     SLUICE_ASSIGN_OR_RETURN(plan.lora, Lora::Parse(settings["lora"]));
+    plan.lora->quantized = settings["quantized"] == true;
     plan.merged = settings["merged"] == true;
     plan.base_fingerprint = settings["base_fingerprint"];
   }
@@ -165,9 +193,14 @@ absl::Status ModelExport::Write(Pipeline& pipeline, const std::filesystem::path&
   std::vector<TensorInfo> all;
   for (const ParameterInfo& info : pipeline.parameters().entries()) all.push_back({info.name, info.dtype, info.shape});
   return WriteModel(*this, all, folder, [&](Export& arranged) {
-    if (const at::ScalarType precision = pipeline.options().precision; lora && merged && precision != at::kFloat) {
-      for (Export::Tensor& tensor : arranged.tensors) {
-        if (Lora::ModuleOf(tensor.sources[0]).empty()) UndoRounding(*base->weights(), precision, tensor);
+    if (!lora || !merged) return arranged.Write(pipeline);
+    const at::ScalarType precision = pipeline.options().precision;
+    const std::set<std::string> quantized = QuantizedWeights(*base, *lora);
+    for (Export::Tensor& tensor : arranged.tensors) {
+      if (quantized.contains(tensor.sources[0])) {
+        ExpandCodes(*base, tensor);
+      } else if (precision != at::kFloat && Lora::ModuleOf(tensor.sources[0]).empty()) {
+        UndoRounding(*base->weights(), precision, tensor);
       }
     }
     return arranged.Write(pipeline);
@@ -179,15 +212,19 @@ absl::Status ModelExport::Write(const Checkpoint& checkpoint, const std::filesys
     return BadInput(checkpoint.folder().string(),
                     ": was saved without its frozen parameters, so it is not a whole model");
   ModelExport plan = *this;
+  std::set<std::string> quantized;
   if (lora && merged) {
+    if (source_dtypes.empty()) return BadInput("the adapter was trained on random weights, so it cannot be merged");
     SLUICE_ASSIGN_OR_RETURN(HfFolder source, HfFolder::Open(lora->base, {}));
     if (source.weights()->Fingerprint() != base_fingerprint)
       return BadInput(lora->base, ": no longer holds the weights that the adapter was trained on");
     plan.base = std::make_shared<HfFolder>(std::move(source));
+    if (!plan.base->quantized()) quantized = QuantizedWeights(*plan.base, *lora);
   }
   return WriteModel(plan, checkpoint.tensors(), folder, [&](const Export& arranged) {
     return arranged.Write([&](const std::string& name) {
-      return checkpoint.Find(name) != nullptr ? checkpoint.Read(name) : ReadBase(*plan.base, name);
+      return checkpoint.Find(name) != nullptr ? checkpoint.Read(name)
+                                              : ReadBase(*plan.base, name, quantized.contains(name));
     });
   });
 }

@@ -18,7 +18,10 @@ void Describe(const JobSpec& job, const Pipeline& pipeline) {
   int64_t parameters = 0;
   int64_t trained = 0;
   for (const ParameterInfo& info : pipeline.parameters().entries()) {
-    parameters += info.buffer ? 0 : info.numel();
+    // A byte of NF4 holds two parameters, and the absolute maxima are none.
+    const bool quantized = job.config.model().quantize() == "nf4";
+    if (quantized && info.name.ends_with(Lora::kAbsmax)) continue;
+    parameters += info.buffer ? 0 : info.numel() * (quantized && info.dtype == at::kByte ? 2 : 1);
     trained += info.trainable ? info.numel() : 0;
   }
   const proto::Config& config = job.config;
@@ -40,10 +43,15 @@ void Describe(const JobSpec& job, const Pipeline& pipeline) {
               << (job.task.takes_tokens() ? absl::StrCat(" (", job.task.data.has_examples ? "up to " : "",
                                                          Count(job.task.sequence_length, "token"), ")")
                                           : "")
-              << " in " << Count(std::min<int64_t>(config.train().batch_size(), job.data.microbatches), "microbatch")
+              << " in "
+              << (config.schedule().has_microbatch_tokens()
+                      ? "microbatches of up to " + Count(config.schedule().microbatch_tokens(), "token")
+                      : Count(std::min<int64_t>(config.train().batch_size(), job.data.microbatches), "microbatch"))
               << "\n";
   }
   if (parallel.pipeline() > 1) std::cout << "Pipeline schedule: " << pipeline.plan().layout.name << "\n";
+  if (const std::string savings = pipeline.plan().layout.savings.Describe(); !savings.empty())
+    std::cout << "To save memory: " << savings << "\n";
   for (const std::string& warning : job.task.warnings) Warn(warning);
 }
 
@@ -55,10 +63,13 @@ std::string PlanToJson(const Plan& plan) {
                       {"recompute", layout.recompute},
                       {"bubble", plan.bubble}};
   if (layout.max_outstanding) json["max_outstanding"] = *layout.max_outstanding;
-  if (plan.measured) {
-    json["step_ms"] = plan.step_time;
-    json["peak_memory_bytes"] = static_cast<int64_t>(std::ranges::max(plan.peak_memory));
-  }
+  if (plan.measured) json["step_ms"] = plan.step_time;
+  if (!plan.memory_limits.empty()) json["peak_memory_bytes"] = static_cast<int64_t>(std::ranges::max(plan.peak_memory));
+  if (!plan.memory_limits.empty())
+    json["peak_memory_bytes_by_rank"] = std::vector<int64_t>(plan.peak_memory.begin(), plan.peak_memory.end());
+  for (const Recomputation& each : layout.savings.recompute) json["recomputed_layers"].push_back(each.layers);
+  json["offload_activations"] = layout.savings.offload_activations;
+  json["offload_optimizer"] = layout.savings.offload_optimizer;
   return json.dump() + "\n";
 }
 
@@ -79,7 +90,8 @@ absl::Status AnnounceJob(const JobSpec& job, const Pipeline& pipeline, const Res
   proto::Config resolved = job.config;
   resolved.mutable_train()->set_threads(at::get_num_threads());
   // A schedule file sets its own number of microbatches, and a small batch may have lowered the config's below that.
-  if (job.layout.custom_schedule) resolved.mutable_schedule()->clear_microbatches();
+  if (job.layout.custom_schedule || job.config.schedule().has_microbatch_tokens())
+    resolved.mutable_schedule()->clear_microbatches();
   // If an epoch-based job were repeated with train.steps set, its short last batch would be filled from the next epoch.
   if (job.data.sampler.limit) resolved.mutable_train()->clear_steps();
   SLUICE_RETURN_IF_ERROR(WriteFileAtomically(folder / "config.yaml", ConfigToYaml(resolved)));

@@ -12,6 +12,7 @@
 #include "sluice/nn/kernels/cpu/norm.h"
 #include "sluice/nn/kernels/cpu/optimizer.h"
 #include "sluice/nn/kernels/cpu/softmax.h"
+#include "sluice/nn/kernels/nf4.h"
 #include "sluice/nn/kernels/square_bins.h"
 
 namespace sluice::kernels {
@@ -232,6 +233,29 @@ void CpuKernels::Run(const ColumnSums& args, const Queue& /*queue*/) const {
     for (int64_t row = start; row < end; ++row) cpu::Add(sums.For(row), rows.Read(row), args.columns, sums.For(row));
   });
   sums.AddToTotal();
+}
+
+void CpuKernels::Run(const Dequantize& args, const Queue& /*queue*/) const {
+  // The two levels that each byte stands for.
+  static const auto kPairs = [] {
+    std::array<std::array<float, 2>, 256> pairs = {};
+    for (int byte = 0; byte < 256; ++byte) pairs[byte] = {Nf4Level(byte >> 4), Nf4Level(byte & 15)};
+    return pairs;
+  }();
+  parallel_for_(args.rows, RowGrain(args.width), [&](int64_t start, int64_t end) {
+    FloatRows results(args.dtype, args.result, args.width, args.width);
+    for (int64_t row = start; row < end; ++row) {
+      float* const result = results.Blank(row);
+      for (int64_t column = 0; column < args.width; column += kNf4Block) {
+        const int64_t first = row * args.stride + column;
+        const float absmax = args.absmax[first / kNf4Block];
+        std::array<std::array<float, 2>, kNf4Block / 2> levels;
+        for (int64_t j = 0; j < kNf4Block / 2; ++j) levels[j] = kPairs[args.codes[first / 2 + j]];
+        for (int64_t j = 0; j < kNf4Block; ++j) result[column + j] = levels[j / 2][j % 2] * absmax;
+      }
+      results.Write(row);
+    }
+  });
 }
 
 void CpuKernels::Run(const SumOfSquares& args, const Queue& /*queue*/) const {

@@ -24,6 +24,7 @@ class CpuKernels final : public Kernels {
   void Run(const CrossEntropy& args, const Queue& queue) const override;
   void Run(const EmbeddingBackward& args, const Queue& queue) const override;
   void Run(const ColumnSums& args, const Queue& queue) const override;
+  void Run(const Dequantize& args, const Queue& queue) const override;
   void Run(const SumOfSquares& args, const Queue& queue) const override;
   void Run(const Update& args, const Queue& queue) const override;
 

@@ -3,6 +3,7 @@
 #include "sluice/nn/kernels/cuda/activation.cuh"
 #include "sluice/nn/kernels/cuda/column_sums.cuh"
 #include "sluice/nn/kernels/cuda/cross_entropy.cuh"
+#include "sluice/nn/kernels/cuda/dequantize.cuh"
 #include "sluice/nn/kernels/cuda/embedding.cuh"
 #include "sluice/nn/kernels/cuda/norm.cuh"
 #include "sluice/nn/kernels/cuda/optimizer.cuh"

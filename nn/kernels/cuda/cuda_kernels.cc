@@ -5,6 +5,7 @@
 
 #include "sluice/nn/kernels/cuda/driver.h"
 #include "sluice/nn/kernels/cuda/grid.h"
+#include "sluice/nn/kernels/nf4.h"
 #include "sluice/nn/kernels/square_bins.h"
 
 namespace sluice::kernels::cuda {
@@ -87,6 +88,11 @@ class Launcher final : public Kernels {
     Launch("sluice_column_sums", {DivideUp(args.columns, kWarp), groups, threads, threads * SizeOf(DType::kFloat)},
            &first, queue.stream);
     if (groups > 1) AddPartialSums(first.sums, groups, args.columns, args.sums, queue);
+  }
+
+  void Run(const Dequantize& args, const Queue& queue) const override {
+    Launch("sluice_dequantize", RowsByTiles(args.rows, args.width, kElementwiseThreads, kNf4Levels * sizeof(float)),
+           &args, queue.stream);
   }
 
   void Run(const SumOfSquares& args, const Queue& queue) const override {

@@ -62,6 +62,13 @@ void Launch(const char* name, const Grid& grid, const void* args, void* stream) 
         "launch", name);
 }
 
+void Pin(void* memory, size_t bytes) {
+  if (const cudaError_t error = cudaHostRegister(memory, bytes, cudaHostRegisterDefault); error != cudaSuccess)
+    throw std::runtime_error(absl::StrCat("CUDA cannot pin ", bytes, " bytes of host memory: error ", error));
+}
+
+void Unpin(void* memory) { cudaHostUnregister(memory); }
+
 const DeviceProperties& PropertiesOf(int device) {
   static std::mutex mutex;
   static auto* const kKnown = new std::map<int, DeviceProperties>;

@@ -20,6 +20,10 @@ struct Grid {
 // std::runtime_error if the driver cannot load or launch it.
 void Launch(const char* name, const Grid& grid, const void* args, void* stream);
 
+// Page-locks host memory, so that copies to and from it are asynchronous. Pin() throws std::runtime_error if it cannot.
+void Pin(void* memory, size_t bytes);
+void Unpin(void* memory);
+
 struct DeviceProperties {
   // Such as "NVIDIA H100 80GB HBM3".
   std::string name;

@@ -1,4 +1,4 @@
-#include "sluice/trainer/report/peak_flops.h"
+#include "sluice/trainer/planning/cards.h"
 
 #include "gtest/gtest.h"
 
