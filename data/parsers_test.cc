@@ -76,7 +76,7 @@ TEST(FuzzTest, LinesAndTheirFiles) {
                                                    "{{ tools }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ "
                                                    "m.content }}{{ m.tool_calls }}<|im_end|>{% endfor %}");
   ASSERT_OK_AND_ASSIGN(const ChatTokenizer chat_tokenizer, ChatTokenizer::Open("", chat));
-  const auto parse = [&](std::string_view line, int64_t = 0) {
+  const auto parse = [&](std::string_view line) {
     return ExampleReader({}, [&] { return &chat_tokenizer; }).Read({.json = std::string(line)}).status();
   };
   Fuzz(R"({"input_ids": [1, 2, 0], "labels": [-100, 2, 0], "attention_mask": [1, 1, 0]})", parse);
@@ -88,8 +88,14 @@ TEST(FuzzTest, LinesAndTheirFiles) {
       parse);
   std::string wide;
   for (const char c : std::string_view("{\"text\": \"1\"}\r\n")) wide += {c, '\0'};
-  Fuzz("\xFF\xFE" + wide,
-       [&](const std::string& bytes) { return ForEachBlock(WriteTestFile("mutant", bytes), parse); });
+  Fuzz("\xFF\xFE" + wide, [&](const std::string& bytes) {
+    std::string text;
+    SLUICE_RETURN_IF_ERROR(ForEachBlock(WriteTestFile("mutant", bytes), [&](std::string_view block, int64_t) {
+      text += block;
+      return absl::OkStatus();
+    }));
+    return parse(text);
+  });
 }
 
 }  // namespace

@@ -66,10 +66,12 @@ absl::StatusOr<Plan> ChoosePlan(const MeshGroups& groups, const Model& model, co
   return std::move(plans[0]);
 }
 
+double HostShare(int neighbours) { return 0.8 * static_cast<double>(HostMemory::Now().available) / neighbours; }
+
 double SpareHostBytes(const MeshGroups& groups, const Plan& plan) {
   const int neighbours =
       groups.world->communicator().session().options().launch.local_size.value_or(groups.world->size());
-  const double share = 0.8 * static_cast<double>(HostMemory::Now().available) / neighbours;
+  const double share = HostShare(neighbours);
   if (!groups.world->device().is_cpu() || plan.memory_limits.empty()) return share;
   const int rank = groups.pipeline->rank();
   return std::min(share, plan.memory_limits[rank] / (1 + MemoryMargin(/*on_cpu=*/true)) - plan.peak_memory[rank]);

@@ -16,7 +16,9 @@ absl::StatusOr<Mesh> CheckPipelineOptions(Session& session, const Model& model, 
 // Collective. Times the layers if that helps, and returns the planner's choice, which is the same on every rank.
 absl::StatusOr<Plan> ChoosePlan(const MeshGroups& groups, const Model& model, const PipelineOptions& options);
 
-// Returns the host memory that this rank can take for a while without crowding the host, or passing its own limit.
+// Returns the host memory that each of `neighbours` ranks on this host can still take without crowding it.
+double HostShare(int neighbours);
+// Like HostShare(), for this rank, and within its own memory limit if it computes on the CPU.
 double SpareHostBytes(const MeshGroups& groups, const Plan& plan);
 
 }  // namespace sluice

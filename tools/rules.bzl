@@ -102,6 +102,8 @@ def python_test(name, data, size = "medium", **kwargs):
     native.sh_test(
         name = name,
         size = size,
+        # CI compiles beside its tests.
+        timeout = "long",
         srcs = ["//tools:run-python"],
         args = ["$(rootpath %s)" % _PYTHON, "-m", "pytest", "-q", "-pno:cacheprovider", "$(rootpath %s.py)" % name],
         data = data + [name + ".py", _PYTHON],

@@ -52,8 +52,13 @@ std::string DevicesOf(const std::string& interface) {
 }
 
 absl::Status Configure(ucp_config_t* config, bool shared_memory_only, const std::string& interface) {
+  // UCX fills a POSIX segment before it unlinks it, so a rank that is killed meanwhile leaves a file in /dev/shm. A
+  // System V segment is marked for removal at once.
+  std::error_code ignored;
+  const bool system_v = std::filesystem::exists("/proc/sysvipc/shm", ignored);
   std::vector<std::pair<std::string, std::string>> settings = {
-      {"TLS", shared_memory_only ? "sm,self" : "^cuda"},
+      {"TLS",
+       shared_memory_only ? (system_v ? "sysv,cma,xpmem,self" : "sm,self") : (system_v ? "^cuda,posix" : "^cuda")},
       // UCX skips shared memory for endpoints that must report a dead peer, unless this option is on.
       {"MM_ERROR_HANDLING", "y"},
       // The registration cache and the memory type cache both depend on the memory hooks, which are disabled.

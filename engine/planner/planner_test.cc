@@ -80,6 +80,54 @@ TEST(PlannerTest, AsMemoryShrinksItSlowsRecomputesAndAtLastSaysWhatWouldFit) {
                       {.memory_limit = std::stod(refusal.substr(refusal.rfind("limit of ") + 9)) * (1 << 20)}));
 }
 
+TEST(PlannerTest, ASlowRankGetsFewerLayers) {
+  std::mt19937 random(8);
+  for (int trial = 0; trial < 8; ++trial) {
+    const int ranks = 2 + trial % 3;
+    ModelProfile profile = UnevenModel(random, 16);
+    profile.slowdowns.assign(ranks, 1);
+    profile.slowdowns[random() % ranks] = 2;
+    LayoutOptions options{.schedule = trial % 2 == 0 ? "1f1b" : "zero_bubble"};
+    const double planned = MakePlans(profile, ranks, 12, options).value()[0].step_time;
+    double best = planned;
+    ForEverySplit(16, ranks, options.split,
+                  [&] { best = std::min(best, MakePlans(profile, ranks, 12, options).value()[0].step_time); });
+    EXPECT_LE(planned, 1.02 * best) << trial;
+  }
+  const ModelProfile even{.layers = std::vector(60, LayerProfile{1, 1, 1}), .slowdowns = {1, 1, 2, 1, 1, 1, 1, 1}};
+  EXPECT_THAT(MakePlans(even, 8, 256, {.schedule = "1f1b"}).value()[0].layout.split,
+              testing::ElementsAre(8, 8, 4, 8, 8, 8, 8, 8));
+}
+
+TEST(PlannerTest, ALargerDeviceGetsMoreLayers) {
+  const ModelProfile profile{std::vector(12, LayerProfile{.forward = 1, .state_bytes = 10})};
+  EXPECT_THAT(MakePlans(profile, 2, 4, {.schedule = "1f1b", .device_memory = {30, 100}}).value()[0].layout.split,
+              testing::ElementsAre(3, 9));
+  EXPECT_THAT(RefusalOf(MakePlans(profile, 2, 4, {.device_memory = {30, 80}})), HasSubstr("no layout fits a rank's"));
+}
+
+TEST(PlannerTest, ItTakesTheCheapestSavingsThatFit) {
+  const LayerProfile layer{.forward = 1,
+                           .input_grad = 1,
+                           .weight_grad = 1,
+                           .held = 10,
+                           .output_bytes = 1,
+                           .state_bytes = 16,
+                           .optimizer_bytes = 10};
+  ModelProfile profile{std::vector(16, layer)};
+  const auto savings = [&](double limit, std::optional<double> host = std::nullopt) {
+    return MakePlans(profile, 1, 4, {.memory_limit = limit, .host_memory = host}).value()[0].layout.savings;
+  };
+  EXPECT_EQ(savings(420).Describe(), "");
+  EXPECT_EQ(savings(400).Describe(), "recomputing 2 layers");
+  profile.host_bandwidth = 1000;
+  EXPECT_EQ(savings(400).Describe(), "offloading the optimizer on 1 pipeline rank");
+  EXPECT_EQ(savings(400, /*host=*/100).Describe(), "recomputing 2 layers");
+  profile.host_bandwidth = 1;
+  EXPECT_EQ(savings(400).Describe(), "recomputing 2 layers");
+  EXPECT_EQ(savings(240).Describe(), "recomputing 2 layers, offloading the optimizer on 1 pipeline rank");
+}
+
 TEST(PlannerTest, WhatIsGivenIsKept) {
   std::mt19937 random(7);
   const ModelProfile profile = UnevenModel(random, 10);

@@ -92,6 +92,20 @@ TEST(Bf16Test, MastersAreTheSameBitsWhereverTheModelIsCut) {
   });
 }
 
+TEST(Bf16Test, OffloadChangesNoBit) {
+  OnRanks(2, [](Session& session) {
+    const Model model = SmallLlama({});
+    for (const int data : {1, 2}) {
+      const Weights plain = Trained(session, model, InBf16({.schedule = "1f1b"}, data));
+      for (const bool recompute : {false, true}) {
+        const LayoutOptions layout{
+            .schedule = "interleaved", .recompute = recompute, .offload_activations = true, .offload_optimizer = true};
+        ExpectSameWeights(Trained(session, model, InBf16(layout, data, /*zero=*/data > 1)), plain);
+      }
+    }
+  });
+}
+
 TEST(Bf16Test, ZeroGivesTheSameMasters) {
   OnRanks(2, [](Session& session) {
     const Weights whole = Trained(session, SmallLlama({}), InBf16({.schedule = "1f1b"}, 2));

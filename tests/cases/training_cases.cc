@@ -102,6 +102,7 @@ INSTANTIATE_TEST_SUITE_P(
         {2, {"schedule.kind=interleaved"}},
         {3, {"schedule.kind=dualpipev"}},
         {2, {"schedule.kind=auto"}},
+        {2, {"schedule.kind=zbv", "schedule.offload=true", "optimizer.offload=true"}},
         {3, {"parallel.data=3", "parallel.bucket_size=8KiB"}},
         {4, {"parallel.tensor=2", "schedule.recompute=true"}},
         {8, {"parallel.data=2", "parallel.tensor=2", "optimizer.shard=true", "schedule.kind=interleaved"}}}));

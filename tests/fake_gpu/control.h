@@ -5,11 +5,14 @@
 
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <set>
 #include <string>
 #include <vector>
 
 namespace sluice::fake_gpu {
+
+class Stream;
 
 enum class Fault : uint8_t {
   kNone,
@@ -65,6 +68,9 @@ struct Launched {
   std::string name;
   // Of a matmul.
   int64_t multiply_adds = 0;
+  // Its stream, and for each stream how much of its work is certain to be over before this ends.
+  const Stream* stream = nullptr;
+  std::map<const Stream*, uint64_t> clock;
 };
 
 void NoteLaunch(Launched launched);

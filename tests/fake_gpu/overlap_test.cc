@@ -37,6 +37,7 @@ struct Layout {
   // A Llama in bf16, in place of GPT-2 in fp32.
   bool llama = false;
   std::optional<Lora> lora;
+  bool offload = false;
 };
 
 class OverlapTest : public testing::TestWithParam<Layout> {};
@@ -63,7 +64,10 @@ TEST_P(OverlapTest, TheHostWaitsOnceAStep) {
                                                       .num_heads = 2,
                                                       .intermediate_size = 16});
     const Model model = family.make(8, layout.lora);
-    const PipelineOptions options{.layout = {.schedule = layout.schedule, .recompute = layout.schedule == "gpipe"},
+    const PipelineOptions options{.layout = {.schedule = layout.schedule,
+                                             .recompute = layout.schedule == "gpipe",
+                                             .offload_activations = layout.offload,
+                                             .offload_optimizer = layout.offload},
                                   .optimizer = {.shard = layout.shard},
                                   .device = TestDevice(session),
                                   .data = layout.data,
@@ -100,7 +104,55 @@ INSTANTIATE_TEST_SUITE_P(Schedules, OverlapTest,
                                          Layout{"1f1b", 4, 2}, Layout{"interleaved", 4, 2, 2, true},
                                          Layout{.schedule = "zbv", .llama = true},
                                          Layout{.schedule = "gpipe", .llama = true, .lora = Lora()},
+                                         Layout{.schedule = "gpipe", .llama = true, .offload = true},
+                                         Layout{.schedule = "zbv", .llama = true, .offload = true},
                                          Layout{"1f1b", 4, 2, 2, true, true}));
+
+// Returns the share of the copies on other streams that may run at the same time as a launch whose name has `work`.
+double ShareOfCopiesBeside(const std::vector<Launched>& launches, std::string_view work) {
+  const auto is_work = [&](const Launched& launch) { return launch.name.find(work) != std::string::npos; };
+  const auto waits = [](const Launched& later, const Launched& earlier) {
+    return later.clock.contains(earlier.stream) && later.clock.at(earlier.stream) >= earlier.clock.at(earlier.stream);
+  };
+  double copies = 0;
+  double beside = 0;
+  for (const Launched& copy : launches) {
+    if (copy.name != "a copy" || copy.stream == std::ranges::find_if(launches, is_work)->stream) continue;
+    ++copies;
+    beside += std::ranges::any_of(
+                  launches,
+                  [&](const Launched& other) { return is_work(other) && !waits(other, copy) && !waits(copy, other); })
+                  ? 1
+                  : 0;
+  }
+  EXPECT_GT(copies, 30);
+  return beside / copies;
+}
+
+TEST(OffloadTest, CopiesOverlapCompute) {
+  OnRanks(1, [](Session& session) {
+    const Model model = Gpt2({.vocabulary_size = 50,
+                              .max_positions = 8,
+                              .hidden_size = 32,
+                              .num_layers = 2,
+                              .num_heads = 2,
+                              .intermediate_size = 64})
+                            .make(8, {});
+    ASSERT_OK_AND_ASSIGN(
+        const auto pipeline,
+        Pipeline::Create(session, model,
+                         {.layout = {.schedule = "gpipe", .offload_activations = true, .offload_optimizer = true},
+                          .device = TestDevice(session),
+                          .precision = at::kBFloat16}));
+    const at::Tensor rows = at::ones({5, 8}, at::kLong);
+    TakeLaunches();
+    ASSERT_OK(pipeline->ForwardBackward(SplitBatch(rows, rows, 5).value()));
+    // Only the first microbatch's tokens and targets have to arrive before anything can run.
+    EXPECT_GT(ShareOfCopiesBeside(TakeLaunches(), "sluice_gelu"), 0.95);
+    ASSERT_OK(pipeline->Step());
+    EXPECT_GT(ShareOfCopiesBeside(TakeLaunches(), "sluice_update"), 0.9);
+  });
+}
 
 TEST(HostWaitTest, PollingAStreamCountsAsOne) {
   OnGroup(1, [](Group& group) {

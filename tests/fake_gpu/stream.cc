@@ -85,9 +85,12 @@ Clock Stream::Tick() {
 }
 
 Clock Stream::Launch(Launched launched) {
+  Clock clock = Tick();
+  launched.stream = this;
+  launched.clock = clock;
   NoteLaunch(std::move(launched));
   new_work_ = true;
-  return Tick();
+  return clock;
 }
 
 void Stream::Enqueue(std::function<void()> task) {

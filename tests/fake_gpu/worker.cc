@@ -1,5 +1,7 @@
 // Usage: worker train|gradients CONFIG [OVERRIDE...], once for each rank. Like `sluice worker` or gradient_worker, on a
-// double that calls itself an H100.
+// double that calls itself an H100. FAKE_GPU_BYTES, if set, is its memory.
+#include <cstdlib>
+#include <string>
 #include <string_view>
 
 #include "sluice/base/status.h"
@@ -20,6 +22,8 @@ int main(int argc, char** argv) {
     SLUICE_RETURN_IF_ERROR(
         sluice::CheckKernelsAtStartUp(session, device, sluice::PrecisionNamed(job.config.train().precision())));
     const sluice::MemoryTracker tracker(device);
+    if (const char* bytes = std::getenv("FAKE_GPU_BYTES"))
+      sluice::fake_gpu::controls().memory_limit = std::stoll(bytes);
     return argv[1] == std::string_view("train") ? sluice::Train(job, session) : sluice::WriteGradients(job, session);
   });
 }

@@ -10,6 +10,7 @@
 #include "sluice/base/json.h"
 #include "sluice/base/status.h"
 #include "sluice/engine/layer_timing.h"
+#include "sluice/engine/start_up.h"
 #include "sluice/nn/backend/dispatch.h"
 #include "sluice/runtime/exceptions.h"
 #include "sluice/runtime/memory_tracker.h"
@@ -47,13 +48,8 @@ absl::Status DescribeDevices(const JobSpec& job, Session& session, PipelineOptio
                             const c10::DeviceGuard on_device(options.device);
                             const double base = BaseBytes(options.device, {options.precision, options.fp32_residual});
                             const Card card = OwnCard(options.device, neighbours);
-                            return Json{card.memory,
-                                        card.flops,
-                                        card.memory_bandwidth,
-                                        card.link_bandwidth,
-                                        card.host_bandwidth,
-                                        base,
-                                        0.9 * static_cast<double>(HostMemory::Now().available) / neighbours}
+                            return Json{card.memory,         card.flops, card.memory_bandwidth, card.link_bandwidth,
+                                        card.host_bandwidth, base,       HostShare(neighbours)}
                                 .dump();
                           }));
   SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> all, session.AllGather(own));

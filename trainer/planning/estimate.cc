@@ -19,7 +19,7 @@ namespace {
 constexpr double kMatmulShare = 0.75;
 constexpr double kBandwidthShare = 0.8;
 constexpr double kFp32Share = 0.2;
-constexpr double kLaunchTime = 5e-6;
+constexpr double kLaunchTime = 2e-6;
 // A host is taken to have at most this many cards, and the network this many bytes a second for each.
 constexpr size_t kCardsInHost = 8;
 constexpr double kNetworkBandwidth = 25e9;

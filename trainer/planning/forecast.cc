@@ -14,6 +14,7 @@
 #include "sluice/engine/layer_timing.h"
 #include "sluice/engine/planner/planner.h"
 #include "sluice/engine/planner/search.h"
+#include "sluice/engine/start_up.h"
 #include "sluice/runtime/device.h"
 #include "sluice/runtime/exceptions.h"
 #include "sluice/trainer/batching.h"
@@ -82,6 +83,7 @@ absl::StatusOr<Forecast> ForThisHost(LoadedConfig config, bool quick) {
   at::set_num_threads(train.has_threads() ? train.threads() : CoreShare(world));
   const at::Device device = DeviceOfRank(job.device_type, 0);
   forecast.cards.assign(world, OwnCard(device, world));
+  if (!device.is_cpu()) job.layout.host_memory = HostShare(world);
   ModelProfile known = EstimateLayers(job.task.model);
   if (job.task.shape) {
     known = EstimateProfile(job, forecast.cards,
@@ -152,7 +154,15 @@ absl::StatusOr<Forecast> ForCards(LoadedConfig config, std::span<const Card> giv
 }
 
 absl::StatusOr<Forecast> Predict(const LoadedConfig& config, std::span<const Card> cards, bool quick) {
-  return cards.empty() ? ForThisHost(config, quick) : ForCards(config, cards, quick);
+  if (cards.empty()) return ForThisHost(config, quick);
+  if (!quick && !config.values.schedule().has_offload()) {
+    // The host's memory is unknown, and offloaded activations can take a great deal of it for a small gain.
+    LoadedConfig frugal = config;
+    frugal.values.mutable_schedule()->set_offload(false);
+    if (absl::StatusOr<Forecast> result = ForCards(frugal, cards, quick); !result.ok() || result->plan().fits)
+      return result;
+  }
+  return ForCards(config, cards, quick);
 }
 
 }  // namespace
