@@ -17,6 +17,7 @@ CASES = {
     "trained": [],
     "frozen, under a LoRA adapter": ["lora.rank=1"],
     "frozen, with the adapter merged": ["lora.rank=1", "lora.export=merged"],
+    "frozen in NF4": ["lora.rank=1", "model.quantize=nf4"],
 }
 
 

@@ -12,7 +12,7 @@ absl::StatusOr<Task> OpenTask(const std::vector<std::string>& settings) {
   for (const auto& [key, origin] : config.origins) {
     const std::string section = key.substr(0, key.find('.'));
     if ((section != "model" && section != "lora" && section != "data" && key != "train.seed") ||
-        key == "data.shuffle" || key == "data.mix")
+        key == "data.shuffle" || key == "data.mix" || key == "data.padding")
       return config.Refuse(key, "is for Sluice's own training loop, and does not apply to OpenTask()");
   }
   SLUICE_RETURN_IF_ERROR(CheckDependentKeys(config));

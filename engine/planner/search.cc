@@ -181,8 +181,11 @@ class Search {
     if (!fastest && !std::ranges::equal(Needs(layout.costs.memory, [&](int stage) { return full_pipeline_[stage]; }),
                                         chooser_.limits(), std::less_equal()))
       layouts.push_back(With(layout, chooser_.Most(layout.split, full_pipeline_)));
+    // A very large job can afford only one seed, so one that suits the placement comes first.
+    std::vector<GreedyPolicy> seeds = GreedyPolicy::Seeds();
+    if (placement_.stage_ranks.back() == 0) std::ranges::reverse(seeds);
     for (const Layout& each : layouts) {
-      for (const GreedyPolicy& policy : GreedyPolicy::Seeds()) {
+      for (const GreedyPolicy& policy : seeds) {
         if (trials_left_ > 0 || pool_.empty()) TryGreedy(each, policy);
       }
     }

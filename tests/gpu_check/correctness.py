@@ -1,13 +1,15 @@
 """The checks that have a right answer. Each takes the machine and a folder of its own, and raises if it fails."""
 
+import dataclasses
 import functools
+import json
 import pathlib
 import re
 import time
 
 import torch
 
-from benchmarks import tensor_file, torch_gpt2, workloads
+from benchmarks import llama_shape, tensor_file, torch_gpt2, workloads
 from tests import harness
 from tests.gpu_check.machine import BUNDLE, TORCH
 
@@ -21,6 +23,11 @@ LAYOUTS = {
     "1f1b": (4, ["schedule.kind=1f1b"]),
     "interleaved": (2, ["schedule.kind=interleaved"]),
     "data 2 with ZeRO, tensor 2": (4, ["parallel.data=2", "parallel.tensor=2", "optimizer.shard=true"]),
+}
+SAVINGS = {
+    "plain": [],
+    "QLoRA, recomputed": ["lora.rank=8", "model.quantize=nf4", "schedule.recompute=true"],
+    "offloaded": ["schedule.kind=gpipe", "schedule.offload=true", "optimizer.offload=true"],
 }
 # The most that a case of device_test starts.
 CASE_RANKS = 8
@@ -93,6 +100,17 @@ def resume(machine, folder):
     assert harness.weights(folder / "out") == harness.weights(folder / "whole")
 
 
+def memory(settings, machine, folder):
+    """The planner's prediction against the allocator's peak, in bf16."""
+    shape = dataclasses.replace(llama_shape.SMOLLM2_135M, blocks=8, length=1024 if machine.gpus else 16)
+    job = workloads.write_job(workloads.Workload(shape, 6, 1, 1, 1, precision="bf16"), folder)
+    machine.run_job([BUNDLE / "cli/sluice", "worker", job, *settings], 1)
+    predicted = json.loads((folder / "out/plan.json").read_text())["peak_memory_bytes"]
+    [measured] = harness.metrics(folder / "out")[-1]["peak_memory_bytes"]
+    assert abs(predicted / measured - 1) < 0.1, (predicted, measured)
+    return f"predicted {predicted / measured:.3f} of {measured >> 20} MiB"
+
+
 def bench(machine, folder):
     """`sluice bench comm` checks its own values."""
     command = [BUNDLE / "cli/sluice", "bench", "comm", "--sizes=1KiB,4MiB", f"--folder={folder}"]
@@ -108,4 +126,5 @@ def checks(machine):
         else:
             found[suite + line.split()[0]] = functools.partial(case, suite + line.split()[0])
     found |= {f"gradients, {name}": functools.partial(gradients, *layout) for name, layout in LAYOUTS.items()}
+    found |= {f"memory, {name}": functools.partial(memory, settings) for name, settings in SAVINGS.items()}
     return found | {f"kill rank {victim}": functools.partial(kill, victim) for victim in (0, 1)}

@@ -107,3 +107,12 @@ def test_a_job_whose_data_is_now_read_differently_resumes_and_says_so(tmp_path):
     assert "reads the data differently" in result.stderr
     assert 'cannot use the field "label"' in result.stderr
     assert [line["step"] for line in harness.metrics(tmp_path / "jobs/chat")] == [4, 5, 6]
+
+
+def test_a_chat_job_keeps_its_padding_through_later_checkpoints(tmp_path):
+    def weights(name, *settings):
+        resumed(tmp_path / name, "chat", "schedule.microbatches=1", *settings)
+        return [path.read_bytes() for path in (tmp_path / name / "chat/model").glob("*.safetensors")]
+
+    weights("twice", "train.steps=4")
+    assert weights("twice") == weights("padded", "data.padding=longest") != weights("packed", "data.padding=none")
