@@ -158,6 +158,8 @@ class LayerProbe {
     if (last) return std::pair(profile, Value());
     SLUICE_ASSIGN_OR_RETURN(const Stage::Result result, stage_->Forward(0, FreshWork()));
     profile.output_bytes = BytesOf(result.output);
+    // The planner adds the output's gradient, where a stage ends.
+    profile.scratch = std::max(0.0, profile.scratch - profile.output_bytes);
     return std::pair(profile, result.output);
   }
 
@@ -332,6 +334,16 @@ ModelProfile EstimateLayers(const Model& model) {
   return profile;
 }
 
+bool CanProbe(const ModelProfile& known, const LayoutOptions& layout) {
+  if (!layout.memory_limit && layout.device_memory.empty()) return true;
+  const double limit = layout.memory_limit ? *layout.memory_limit : std::ranges::min(layout.device_memory);
+  return std::ranges::all_of(known.layers, [&](const LayerProfile& layer) {
+    // The probe also has an input, its copy, the outputs of other kinds of layer, and their gradients.
+    const double activations = layer.held + layer.held_for_weights + layer.scratch + 8 * known.layers[0].output_bytes;
+    return (known.base_bytes + layer.state_bytes + activations) * (1 + known.margin) <= limit;
+  });
+}
+
 ModelProfile WithTimesOf(const ModelProfile& measured, ModelProfile known) {
   for (size_t layer = 0; layer < known.layers.size(); ++layer) {
     for (size_t i = 0; i < kTimeFields; ++i) known.layers[layer].*kFields[i] = measured.layers[layer].*kFields[i];
@@ -412,6 +424,8 @@ absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model
   std::ranges::sort(outputs);
   SLUICE_ASSIGN_OR_RETURN(profile.transfer, TimeLinks(groups.pipeline->communicator(), outputs[outputs.size() / 2]));
   profile.base_bytes = BaseBytes(device, precision);
+  // Resets a GPU's peak, which would otherwise be that of a layer that this rank may not get.
+  const MemoryTracker afresh(device);
   SLUICE_RETURN_IF_ERROR(NoteSlowdowns(groups, profile));
   SLUICE_RETURN_IF_ERROR(CombineProfiles(groups.world->communicator(), profile));
   return profile;

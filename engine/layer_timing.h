@@ -6,7 +6,7 @@
 #include "absl/status/statusor.h"
 #include "sluice/comm/sharding/mesh_groups.h"
 #include "sluice/engine/batch.h"
-#include "sluice/engine/planner/profile.h"
+#include "sluice/engine/planner/plan.h"
 #include "sluice/engine/precision.h"
 #include "sluice/nn/layer.h"
 #include "sluice/optimizer/options.h"
@@ -32,6 +32,9 @@ ModelProfile EstimateLayers(const Model& model);
 // timed too.
 absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model& model, const Microbatch& sample,
                                            const OptimizerOptions& optimizer, int replicas, Precision precision);
+
+// Whether every rank has room to run any one layer of `known` by itself, without offload, as MeasureLayers() does.
+bool CanProbe(const ModelProfile& known, const LayoutOptions& layout);
 
 // Returns `known` with the times of `measured`.
 ModelProfile WithTimesOf(const ModelProfile& measured, ModelProfile known);

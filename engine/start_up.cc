@@ -53,11 +53,14 @@ absl::StatusOr<Plan> ChoosePlan(const MeshGroups& groups, const Model& model, co
   if (options.profile && profile.layers.size() != model.layers.size())
     return BadInput("the profile needs costs for each of the model's layers");
   const int ranks = groups.pipeline->size();
-  if (options.sample &&
-      (options.profile ? ranks > 1 && WantsTimings(layout, ranks) : limited || WantsTimings(layout, ranks))) {
-    SLUICE_ASSIGN_OR_RETURN(const ModelProfile measured,
+  const bool times = options.profile ? ranks > 1 && WantsTimings(layout, ranks) && CanProbe(profile, layout)
+                                     : limited || WantsTimings(layout, ranks);
+  if (options.sample && times) {
+    SLUICE_ASSIGN_OR_RETURN(ModelProfile measured,
                             MeasureLayers(groups, model, *options.sample, options.optimizer, options.data,
                                           {options.precision, options.fp32_residual}));
+    if (options.device.is_cpu() || options.communication.deterministic)
+      measured.AddOrderedReduction(options.data, static_cast<double>(options.bucket_bytes));
     profile = options.profile ? WithTimesOf(measured, *options.profile) : measured;
   }
   groups.world->communicator().session().Work("the planning");

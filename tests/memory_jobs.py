@@ -33,16 +33,6 @@ def llama(hidden, blocks, vocabulary=harness.VOCABULARY, **more):
 def draw(seed, folder, hidden, length, precisions):
     """Returns a job, its number of ranks and its settings."""
     dice = random.Random(seed)
-    blocks, vocabulary = dice.randint(3, 5), dice.choice([2, 8]) * hidden
-    model = dice.choice(
-        [
-            llama(hidden, blocks, vocabulary),
-            llama(hidden, blocks, vocabulary, model_type="qwen3", tie_word_embeddings=True),
-            llama(hidden, blocks, vocabulary, model_type="mistral", sliding_window=length // 2),
-            {"model_type": "gpt2", "vocab_size": vocabulary, "n_embd": hidden, "n_layer": blocks, "n_head": 4},
-        ]
-    )
-    job = write_job(folder, model, length, microbatches=dice.randint(2, 6), rows=dice.randint(1, 2))
     ranks, layout = dice.choice(
         [
             (1, []),
@@ -53,11 +43,23 @@ def draw(seed, folder, hidden, length, precisions):
             (2, ["parallel.tensor=2"]),
         ]
     )
+    blocks, vocabulary = 2 * (1 if layout else ranks) + dice.randint(0, 2), dice.choice([2, 8]) * hidden
+    model = dice.choice(
+        [
+            llama(hidden, blocks, vocabulary),
+            llama(hidden, blocks, vocabulary, model_type="qwen3", tie_word_embeddings=True),
+            llama(hidden, blocks, vocabulary, model_type="mistral", sliding_window=length // 2),
+            {"model_type": "gpt2", "vocab_size": vocabulary, "n_embd": hidden, "n_layer": blocks, "n_head": 4},
+        ]
+    )
+    job = write_job(folder, model, length, microbatches=dice.randint(2, 6), rows=dice.randint(1, 2))
+    # A small model's attention has only one block of NF4 in a row, which tensor parallelism cannot cut.
+    quantize = "none" if "parallel.tensor=2" in layout else "nf4"
     settings = [
         *layout,
         f"train.precision={dice.choice(precisions)}",
         f"schedule.kind={dice.choice(['1f1b', 'gpipe', 'interleaved', 'zero_bubble', 'zbv', 'auto'])}",
-        *dice.choice([[], [], ["lora.rank=8"], ["lora.rank=4", "model.quantize=nf4"]]),
+        *dice.choice([[], [], ["lora.rank=8"], ["lora.rank=4", f"model.quantize={quantize}"]]),
         *(
             f"{key}=true"
             for key in ("schedule.recompute", "schedule.offload", "optimizer.offload")

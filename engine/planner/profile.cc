@@ -15,8 +15,8 @@ MemoryCosts::Stage MemoryOf(std::span<const LayerProfile> layers, double input, 
   // A stage holds its input, besides what its layers keep.
   MemoryCosts::Stage memory{input, 0};
   for (const LayerProfile& layer : layers) memory.held_for_weights += layer.held_for_weights;
-  // The inputs of recomputed segments can be offloaded too. The stage's own input and output count as staying.
-  double offloadable = 0;
+  // The inputs of recomputed segments can be offloaded too. Autograd holds the input and output of any other segment.
+  double offloadable = recompute.layers > 0 ? input : 0;
   double peak = 0;
   double input_grad_peak = 0;
   // What is held at the current layer, and what the later layers keep for their weight gradients.
@@ -26,12 +26,17 @@ MemoryCosts::Stage MemoryOf(std::span<const LayerProfile> layers, double input, 
     input_grad_peak = std::max(input_grad_peak, held + later + layer.output_bytes);
     held += layer.held;
     later -= layer.held_for_weights;
-    peak = std::max(peak, held + layer.scratch);
-    input_grad_peak = std::max(input_grad_peak, held + layer.scratch + later);
-    if (++i > recompute.layers) {
+    const bool recomputed = ++i <= recompute.layers;
+    const bool ends_segment =
+        recomputed ? i % recompute.segment == 0 || i == recompute.layers : i == std::ssize(layers);
+    // Elsewhere the output's gradient takes the place of the output.
+    const double scratch = layer.scratch + (ends_segment || recomputed ? layer.output_bytes : 0);
+    peak = std::max(peak, held + scratch);
+    input_grad_peak = std::max(input_grad_peak, held + scratch + layer.deferred_scratch + later);
+    if (!recomputed) {
       memory.held = held;
-      offloadable += layer.offloadable - (i == std::ssize(layers) ? layer.output_bytes : 0);
-    } else if (i % recompute.segment == 0 || i == recompute.layers) {
+      offloadable += layer.offloadable - (ends_segment ? layer.output_bytes : 0);
+    } else if (ends_segment) {
       held = memory.held += i == std::ssize(layers) ? 0 : layer.output_bytes;
       if (i < recompute.layers) offloadable += layer.output_bytes;
     }
@@ -70,6 +75,7 @@ StageCosts ModelProfile::CostsWith(std::span<const int> stage_ranks, std::span<c
   const std::vector<double> zeros(savings.offload_optimizer.size());
   StageCosts costs{
       {.transfer = transfer}, {.fixed = std::vector(zeros.size(), base_bytes), .step_scratch = zeros}, zeros, zeros};
+  std::vector<double> gradients = zeros;
   for (size_t stage = 0, first = 0; stage < split.size(); first += split[stage++]) {
     const int rank = stage_ranks[stage];
     const double slowdown = slowdowns.empty() ? 1 : slowdowns[rank];
@@ -81,10 +87,14 @@ StageCosts ModelProfile::CostsWith(std::span<const int> stage_ranks, std::span<c
       time.weight_grad += slowdown * layer.weight_grad;
       costs.memory.fixed[rank] += layer.state_bytes;
       costs.steps[rank] += slowdown * layer.step;
+      gradients[rank] += layer.gradient_bytes;
       if (savings.offload_optimizer[rank]) costs.offloaded_state[rank] += layer.optimizer_bytes;
     }
+    // The stage before holds this one's input already, if it is on the same rank and has kept its graph.
+    const bool shares_input =
+        stage > 0 && stage_ranks[stage - 1] == rank && savings.recompute[stage - 1].layers < split[stage - 1];
     const MemoryCosts::Stage& memory =
-        costs.memory.stages.emplace_back(MemoryOf(own, first == 0 ? 0 : layers[first - 1].output_bytes,
+        costs.memory.stages.emplace_back(MemoryOf(own, first == 0 || shares_input ? 0 : layers[first - 1].output_bytes,
                                                   savings.recompute[stage], savings.offload_activations[stage]));
     if (memory.offloaded == 0) continue;
     // Each of the two copies hides behind one action, and slows it a little.
@@ -108,6 +118,8 @@ StageCosts ModelProfile::CostsWith(std::span<const int> stage_ranks, std::span<c
     if (savings.offload_optimizer[rank]) costs.offloaded_state[rank] -= tie.optimizer_bytes;
   }
   for (size_t rank = 0; rank < zeros.size(); ++rank) {
+    costs.memory.step_scratch[rank] =
+        std::max(costs.memory.step_scratch[rank], reduction_share * std::min(gradients[rank], largest_bucket));
     const double moved = costs.offloaded_state[rank];
     if (moved == 0) continue;
     costs.memory.fixed[rank] -= moved;
@@ -117,6 +129,11 @@ StageCosts ModelProfile::CostsWith(std::span<const int> stage_ranks, std::span<c
         std::max(costs.memory.step_scratch[rank], std::min(3 * moved / 32, 240.0 * (1 << 20)));
   }
   return costs;
+}
+
+void ModelProfile::AddOrderedReduction(int replicas, double bucket_bytes) {
+  reduction_share = (replicas - 1.0) / replicas;
+  largest_bucket = bucket_bytes + std::ranges::max(layers, {}, &LayerProfile::gradient_bytes).gradient_bytes;
 }
 
 std::vector<double> ModelProfile::LayerTimes() const {

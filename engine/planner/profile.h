@@ -31,6 +31,8 @@ struct LayerProfile {
   double optimizer_bytes = 0;
   // The part of `held` that activation offload can move.
   double offloadable = 0;
+  // What `scratch` grows by in a split backward pass, which frees nothing that the weight gradients need.
+  double deferred_scratch = 0;
 };
 
 // Activation recomputation in one stage. Each run of `segment` layers, among the stage's first `layers`, keeps only its
@@ -76,6 +78,8 @@ struct ModelProfile {
   // Like CostsOf(), with any savings.
   StageCosts CostsWith(std::span<const int> stage_ranks, std::span<const int> split,
                        const MemorySavings& savings) const;
+  // Counts the buffer of a gradient all-reduce that sums in the order of the ranks, as on the CPU.
+  void AddOrderedReduction(int replicas, double bucket_bytes);
   // Each layer's total time for the forward pass, the input gradient and the weight gradient.
   std::vector<double> LayerTimes() const;
 
@@ -108,6 +112,9 @@ struct ModelProfile {
   double margin = 0;
   // Whether a stage can only be recomputed whole, as with Model::build_stage.
   bool opaque_stages = false;
+  // The all-reduce of a bucket of gradients, which is at most `largest_bucket`, needs a buffer of this share of it.
+  double reduction_share = 0;
+  double largest_bucket = 0;
 };
 
 }  // namespace sluice

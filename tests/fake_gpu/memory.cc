@@ -24,7 +24,7 @@ struct Block {
   size_t bytes;
   // Null for pinned memory.
   Stream* home;
-  std::set<const Stream*> recorded;
+  std::set<Stream*> recorded;
   // By stream, and then by first byte, end and whether it wrote.
   std::map<const Stream*, std::map<std::tuple<const char*, const char*, bool>, Last>> accesses;
 };
@@ -67,10 +67,14 @@ void Free(void* address) {
   const Block block = std::move(heap().blocks.extract(static_cast<char*>(address)).mapped());
   if (block.home == nullptr) return;
   heap().used -= static_cast<int64_t>(block.bytes);
-  const Clock clock = block.home->Tick();
+  // The memory is reused only after the work so far on its own stream and on the recorded ones.
+  Clock clock = block.home->Tick();
+  for (Stream* recorded : block.recorded) {
+    for (const auto& [stream, tick] : recorded->Tick()) clock[stream] = std::max(clock[stream], tick);
+  }
   for (const auto& [stream, accesses] : block.accesses) {
     for (const auto& [range, last] : accesses) {
-      if (block.recorded.contains(stream) || IsOver(stream, last.tick, clock)) continue;
+      if (IsOver(stream, last.tick, clock)) continue;
       return Violation(
           absl::StrCat("memory was freed for reuse while ", last.what, " may still use it on another stream"));
     }

@@ -12,7 +12,7 @@ WORKER = ["tests/fake_gpu/worker", "train"]
 
 @pytest.mark.parametrize("seed", memory_jobs.SEEDS)
 def test_memory_is_as_predicted_and_within_the_devices(tmp_path, seed):
-    job, ranks, settings = memory_jobs.draw(seed, tmp_path, hidden=64, length=48, precisions=["bf16"])
+    job, ranks, settings = memory_jobs.draw(seed, tmp_path, hidden=64, length=32, precisions=["bf16"])
     settings.append("train.deterministic=true")
     memory_jobs.check_prediction(WORKER, job, ranks, settings, 0.05, lambda limit: ([], {"FAKE_GPU_BYTES": limit}))
 

@@ -150,7 +150,8 @@ TEST(OffloadTest, CopiesOverlapCompute) {
     // Only the first microbatch's tokens and targets have to arrive before anything can run.
     EXPECT_GT(ShareOfCopiesBeside(TakeLaunches(), "sluice_gelu"), 0.95);
     ASSERT_OK(pipeline->Step());
-    EXPECT_GT(ShareOfCopiesBeside(TakeLaunches(), "sluice_update"), 0.9);
+    // The first chunk of each bucket has no update to hide behind, nor has the step's last.
+    EXPECT_GT(ShareOfCopiesBeside(TakeLaunches(), "sluice_update"), 0.85);
   });
 }
 

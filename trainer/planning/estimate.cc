@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "sluice/base/text.h"
 #include "sluice/engine/layer_timing.h"
 #include "sluice/optimizer/buckets.h"
 #include "sluice/trainer/batching.h"
@@ -106,9 +107,13 @@ ModelProfile EstimateProfile(const JobSpec& job, std::span<const Card> cards, do
                               .held_for_weights = largest[i].held_for_weights,
                               .scratch = largest[i].scratch,
                               .output_bytes = largest[i].output_bytes,
-                              .offloadable = largest[i].offloadable});
+                              .offloadable = largest[i].offloadable,
+                              .deferred_scratch = largest[i].deferred_scratch});
   }
   AddState(setting, OptimizerOptionsOf(job.config), replicas, profile);
+  if (setting.on_cpu || job.config.train().deterministic())
+    profile.AddOrderedReduction(replicas,
+                                static_cast<double>(ParseBytes(job.config.parallel().bucket_size()).value_or(0)));
 
   double link = std::ranges::min(cards, {}, &Card::link_bandwidth).link_bandwidth;
   if (cards.size() > kCardsInHost) link = std::min(link, kNetworkBandwidth);
@@ -123,8 +128,8 @@ ModelProfile EstimateProfile(const JobSpec& job, std::span<const Card> cards, do
     double& slowdown = profile.slowdowns[rank * ranks / cards.size()];
     slowdown = std::max(slowdown, TotalTime(mean, cards[rank], setting) / TotalTime(mean, first, setting));
   }
-  // A rank also holds the messages that are under way, and the rotary embedding's table.
-  profile.base_bytes = base_bytes + (setting.on_cpu ? kCpuGrowth : 0) + (ranks > 1 ? 2 * largest[0].output_bytes : 0) +
+  // A rank also holds a message that is under way, and the rotary embedding's table.
+  profile.base_bytes = base_bytes + (setting.on_cpu ? kCpuGrowth : 0) + (ranks > 1 ? largest[0].output_bytes : 0) +
                        (task.shape->rope ? 4.0 * static_cast<double>(task.sequence_length * task.shape->head_dim) : 0);
   return profile;
 }

@@ -91,7 +91,9 @@ absl::StatusOr<Forecast> ForThisHost(LoadedConfig config, bool quick) {
     forecast.profile = known;
     SLUICE_RETURN_IF_ERROR(Search(forecast, quick ? kQuick : 1, /*only_1f1b=*/quick));
     const std::vector<double> times = known.LayerTimes();
-    if (quick || !forecast.plan().fits || std::reduce(times.begin(), times.end()) > kLongestTimed) return forecast;
+    if (quick || !forecast.plan().fits || !CanProbe(known, job.layout) ||
+        std::reduce(times.begin(), times.end()) > kLongestTimed)
+      return forecast;
   }
   SLUICE_ASSIGN_OR_RETURN(const ModelProfile measured, MeasureAlone(job));
   forecast.profile = job.task.shape ? WithTimesOf(measured, known) : measured;

@@ -72,8 +72,9 @@ class Estimator {
         stream_(batch_.tokens * hidden_ * static_cast<double>(c10::elementSize(setting.precision.residual))) {}
 
   LayerWork Embedding(const LayerWeights& weights) const {
-    LayerWork work{
-        .forward = {.moved = 2 * stream_, .launches = 2}, .held = stream_, .scratch = stream_, .output_bytes = stream_};
+    LayerWork work{.forward = {.moved = 2 * stream_, .launches = 2}, .scratch = stream_, .output_bytes = stream_};
+    // The next layer's norm saves the output only if that needs a gradient.
+    if (weights.second.trained || weights.second.adapters > 0) Keep(work, stream_);
     if (weights.second.trained) work.weight_grad = {.moved = 5 * stream_, .launches = 4};
     if (weights.second.trained) work.held_for_weights = stream_;
     if (setting_.tensor > 1) work.forward.reduced = stream_;
@@ -114,7 +115,7 @@ class Estimator {
       // Without flash attention, the keys and values are expanded to all heads.
       if (!setting_.on_cpu && element_ == 4) work.held += Rows(2 * queries);
     }
-    work.scratch = stream_ + std::max({during, Rows(qkv) + in.workspace, Rows(queries + hidden_) + out.workspace});
+    work.scratch = std::max({during, Rows(qkv) + in.workspace, Rows(queries + hidden_) + out.workspace});
     return work;
   }
 
@@ -127,9 +128,13 @@ class Estimator {
     work.forward.moved += Rows(up + inner);
     work.input_grad.moved += Rows(2 * up + inner);
     Keep(work, Rows(up));
-    const double freed = out.keeps_input ? Rows(inner) : 0;
-    work.scratch = stream_ + std::max({Rows(up + inner) - freed, in.workspace + Rows(hidden_) - freed,
-                                       Rows(inner + hidden_) + out.workspace});
+    // The most of the activation's backward pass and of the two matmuls, once `freed` bytes of `held` are gone.
+    const auto scratch = [&](double freed) {
+      return std::max(
+          {Rows(up + inner) - freed, in.workspace + Rows(hidden_) - freed, Rows(inner + hidden_) + out.workspace});
+    };
+    work.scratch = scratch(out.keeps_input ? Rows(inner) : 0);
+    work.deferred_scratch = scratch(0) - work.scratch;
     return work;
   }
 

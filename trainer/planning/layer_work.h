@@ -31,6 +31,7 @@ struct LayerWork {
   double scratch = 0;
   double output_bytes = 0;
   double offloadable = 0;
+  double deferred_scratch = 0;
 };
 
 struct WorkSetting {
