@@ -1,4 +1,4 @@
-"""Takes QLoRA steps on a model of Mistral 7B's shape, with random weights, on two CPU workers, and prints its memory."""
+"""Takes QLoRA steps on Mistral 7B's shape, with random weights, on two CPU workers, and prints their memory."""
 
 import concurrent.futures
 import dataclasses

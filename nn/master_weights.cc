@@ -36,7 +36,7 @@ void StoredWeight::Set(const at::Tensor& source) const {
   const at::Tensor flat = source.detach().reshape(-1);
   for (int64_t start = 0; start < value.numel(); start += kChunk) {
     const StoredWeight chunk = Slice(start, start + kChunk);
-    const at::Tensor masters = flat.slice(0, start, start + kChunk).to(value.device(), at::kFloat);
+    const at::Tensor masters = flat.slice(0, start, start + kChunk).to(remainder.device(), at::kFloat);
     const at::Tensor bits = masters.masked_fill(masters.isnan(), NAN).view(at::kInt);
     chunk.remainder.copy_(bits);
     chunk.value.view(at::kShort).copy_(bits.add_(0x8000).bitwise_right_shift_(16));

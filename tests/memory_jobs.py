@@ -1,5 +1,6 @@
 """Seeded jobs of many kinds, for comparing the planner's predicted memory with that of real runs."""
 
+import itertools
 import json
 import os
 import random
@@ -70,7 +71,7 @@ def draw(seed, folder, hidden, length, precisions):
 
 
 def run(program, job, output, ranks, settings, **variables):
-    """Returns each rank's predicted and measured peak, or None if the job was refused for its memory."""
+    """Returns each pipeline rank's predicted and measured peak, or None if the job was refused for its memory."""
     command = [*program, job, f"output={output}", *settings]
     with harness.workers(command, ranks, variables_of=lambda rank: variables) as processes:
         endings = [harness.finish(process) for process in processes]
@@ -79,7 +80,8 @@ def run(program, job, output, ranks, settings, **variables):
     assert [code for code, _ in endings] == [0] * ranks, endings
     predicted = json.loads((output / "plan.json").read_text())["peak_memory_bytes_by_rank"]
     measured = harness.metrics(output)[-1]["peak_memory_bytes"]
-    return [predicted[rank * len(predicted) // ranks] for rank in range(ranks)], measured
+    # A replica with fewer microbatches than another needs less.
+    return predicted, [max(copies) for copies in itertools.batched(measured, ranks // len(predicted), strict=True)]
 
 
 def results(output):

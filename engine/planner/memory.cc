@@ -24,7 +24,7 @@ std::vector<double> PeakMemory(const Schedule& schedule, const MemoryCosts& memo
       ++index;
       const MemoryCosts::Stage& stage = memory.stages[action.stage];
       if (action.kind == ActionKind::kForward) now += stage.held;
-      if (action.kind != ActionKind::kWeightGrad) peaks[rank] = std::max(peaks[rank], now + stage.scratch);
+      peaks[rank] = std::max(peaks[rank], now + (action.kind == ActionKind::kWeightGrad ? 0 : stage.scratch));
       if (action.kind == ActionKind::kInputGrad) {
         peaks[rank] = std::max(peaks[rank], now + stage.input_grad_scratch);
         now += stage.held_for_weights;
