@@ -52,6 +52,7 @@ class RankPipeline final : public Pipeline {
   absl::Status Start(const Model& model) {
     return Guarded([&] {
       SLUICE_ASSIGN_OR_RETURN(const Mesh mesh, CheckPipelineOptions(session_, model, options_));
+      SLUICE_ASSIGN_OR_RETURN(ranks_on_host_, RanksOnHost(session_));
       if (options_.precision == at::kHalf) loss_scale_.emplace();
       session_.Await("its connections");
       SLUICE_ASSIGN_OR_RETURN(groups_, MeshGroups::Open(session_, mesh, options_.device, options_.communication));
@@ -243,8 +244,8 @@ class RankPipeline final : public Pipeline {
       session_.Await("its device");
       SLUICE_RETURN_IF_ERROR(groups_.world->communicator().Synchronize());
       session_.Work("the copying of its state for a checkpoint");
-      const bool copies =
-          options.background && static_cast<double>(snapshot->Bytes()) <= SpareHostBytes(groups_, plan_);
+      const bool copies = options.background &&
+                          static_cast<double>(snapshot->Bytes()) <= SpareHostBytes(groups_, plan_, ranks_on_host_);
       writer_ = std::make_unique<CheckpointWriter>(session_, folder, *std::move(snapshot), copies);
       // FinishSave() reports the outcome.
       if (!copies) writer_->Wait().IgnoreError();
@@ -480,6 +481,7 @@ class RankPipeline final : public Pipeline {
   const PipelineOptions options_;
   const LossTable losses_;
   const std::set<std::string> side_inputs_;
+  int ranks_on_host_ = 1;
   Plan plan_;
   const Layout& layout_ = plan_.layout;
   std::unique_ptr<LocalModel> local_;

@@ -69,11 +69,14 @@ absl::StatusOr<Plan> ChoosePlan(const MeshGroups& groups, const Model& model, co
   return std::move(plans[0]);
 }
 
+absl::StatusOr<int> RanksOnHost(Session& session) {
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> hosts, session.AllGather(HostName()));
+  return static_cast<int>(std::ranges::count(hosts, hosts[session.rank()]));
+}
+
 double HostShare(int neighbours) { return 0.8 * static_cast<double>(HostMemory::Now().available) / neighbours; }
 
-double SpareHostBytes(const MeshGroups& groups, const Plan& plan) {
-  const int neighbours =
-      groups.world->communicator().session().options().launch.local_size.value_or(groups.world->size());
+double SpareHostBytes(const MeshGroups& groups, const Plan& plan, int neighbours) {
   const double share = HostShare(neighbours);
   if (!groups.world->device().is_cpu() || plan.memory_limits.empty()) return share;
   const int rank = groups.pipeline->rank();

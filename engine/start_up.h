@@ -16,10 +16,12 @@ absl::StatusOr<Mesh> CheckPipelineOptions(Session& session, const Model& model, 
 // Collective. Times the layers if that helps, and returns the planner's choice, which is the same on every rank.
 absl::StatusOr<Plan> ChoosePlan(const MeshGroups& groups, const Model& model, const PipelineOptions& options);
 
+// Collective. Returns the number of ranks on this host, whether or not the launcher has said.
+absl::StatusOr<int> RanksOnHost(Session& session);
 // Returns the host memory that each of `neighbours` ranks on this host can still take without crowding it.
 double HostShare(int neighbours);
 // Like HostShare(), for this rank, and within its own memory limit if it computes on the CPU.
-double SpareHostBytes(const MeshGroups& groups, const Plan& plan);
+double SpareHostBytes(const MeshGroups& groups, const Plan& plan, int neighbours);
 
 }  // namespace sluice
 

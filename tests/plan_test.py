@@ -54,6 +54,14 @@ def test_stalls_during_the_timing_do_not_move_the_split(job):
     assert "5: table to d" in result.stdout, result.stdout + result.stderr
 
 
+def test_a_rank_that_is_half_as_fast_gets_half_the_layers(job, tmp_path):
+    settings = ["model.name=lopsided", "model.path=null", "parallel.pipeline=2", "schedule.memory_limit=10GiB"]
+    sizes = ["train.steps=1", "train.batch_size=16", "schedule.microbatches=16"]
+    assert harness.sluice("run", job, *settings, *sizes, program=harness.REGISTERED).returncode == 0
+    # The first stage also has the table.
+    assert json.loads((tmp_path / "out/plan.json").read_text())["split"][0] == 1 + 8
+
+
 def test_a_run_says_how_many_microbatches_its_batch_fills(job):
     result = harness.sluice("run", job, "train.steps=1", "train.batch_size=3")
     assert "1 step, each of 3 samples (16 tokens) in 3 microbatches\n" in result.stdout

@@ -53,6 +53,20 @@ Task Stalling() {
   return task;
 }
 
+// Twelve equal layers, which take twice as long on rank 1.
+Task Lopsided() {
+  Task task = Bigram([](const at::Tensor& x) { return x; });
+  for (int i = 0; i < 12; ++i) {
+    LayerSpec layer = FunctionLayer("nap " + std::to_string(i), [](const at::Tensor& x) {
+      absl::SleepFor(absl::Milliseconds(DetectLaunch()->rank == 1 ? 20 : 10));
+      return x;
+    });
+    layer.kind = "nap";
+    task.model.layers.insert(task.model.layers.begin() + 1, layer);
+  }
+  return task;
+}
+
 }  // namespace
 }  // namespace sluice
 
@@ -60,6 +74,7 @@ int main(int argc, char** argv) {
   using sluice::TaskSettings;
   sluice::RegisterModel("planted", [](const TaskSettings&) { return sluice::Bigram(sluice::WrongGradient); });
   sluice::RegisterModel("stalling", [](const TaskSettings&) { return sluice::Stalling(); });
+  sluice::RegisterModel("lopsided", [](const TaskSettings&) { return sluice::Lopsided(); });
   // Its gradient is not finite for as long as model.path exists.
   sluice::RegisterModel("poisoned", [](const TaskSettings& settings) {
     return sluice::Bigram(

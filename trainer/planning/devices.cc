@@ -43,7 +43,7 @@ absl::Status DescribeDevices(const JobSpec& job, Session& session, PipelineOptio
   // Another model's memory has to be measured. On the CPU that is not worth building its layers twice.
   if (!job.task.shape && (!options.sample || (options.device.is_cpu() && !WantsTimings(options.layout, pipeline))))
     return absl::OkStatus();
-  const int neighbours = session.options().launch.local_size.value_or(session.world_size());
+  SLUICE_ASSIGN_OR_RETURN(const int neighbours, RanksOnHost(session));
   SLUICE_ASSIGN_OR_RETURN(const std::string own, CatchExceptions([&]() -> absl::StatusOr<std::string> {
                             const c10::DeviceGuard on_device(options.device);
                             const double base = BaseBytes(options.device, {options.precision, options.fp32_residual});
