@@ -9,6 +9,7 @@
 #include "sluice/nn/backend/reference_scope.h"
 #include "sluice/nn/module.h"
 #include "sluice/nn/ops.h"
+#include "sluice/rpc/launch/launcher.h"
 #include "sluice/runtime/gradient_rule.h"
 #include "sluice/trainer/task.h"
 
