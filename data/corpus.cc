@@ -130,7 +130,7 @@ class Tokeniser {
     const auto count_known = [&](const std::vector<std::string>& names) {
       return own_.reader.columns().CountKnown(names);
     };
-    const absl::Status read = corpus_.files[file].format->read(path, {take, count_known, meter_, scratch});
+    absl::Status read = corpus_.files[file].format->read(path, {take, count_known, meter_, scratch});
     SLUICE_RETURN_IF_ERROR(submit());
     return read;
   }
@@ -161,7 +161,8 @@ class Tokeniser {
     size_t wanted = kTaskBytes;
     SLUICE_RETURN_IF_ERROR(ForEachBlock(corpus_.files[file].path, [&](std::string_view block, int64_t bytes) {
       meter_.Add(bytes);
-      if ((text += block).size() < wanted) return absl::OkStatus();
+      text += block;
+      if (text.size() < wanted) return absl::OkStatus();
       const size_t cut = tokenizer->tokenizer().FindCut(text, continues);
       wanted = cut == 0 ? 2 * text.size() : kTaskBytes;
       return cut == 0 ? absl::OkStatus() : submit(cut, /*ends=*/false);

@@ -196,7 +196,7 @@ absl::StatusOr<TokenCache> TokenCache::Read(const fs::path& path, uint64_t stamp
   Summary& summary = cache.summary_;
   if (bytes.size() >= sizeof(Summary))
     std::memcpy(&summary, bytes.data() + bytes.size() - sizeof(Summary), sizeof(Summary));
-  const absl::Status stale = absl::DataLossError(path.string() + " is not the cache that was expected");
+  absl::Status stale = absl::DataLossError(path.string() + " is not the cache that was expected");
   const size_t entries_end = EntriesStart(summary.numbers) + summary.examples * sizeof(Entry);
   if (summary.stamp != stamp || bytes.size() != entries_end + summary.remarks_bytes + sizeof(Summary)) return stale;
   SLUICE_ASSIGN_OR_RETURN(const Json json, ParseJsonObject(bytes.substr(entries_end, summary.remarks_bytes)));

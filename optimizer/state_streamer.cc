@@ -1,7 +1,6 @@
 #include "sluice/optimizer/state_streamer.h"
 
 #include <algorithm>
-#include <optional>
 #include <utility>
 
 #include "ATen/ops/empty.h"
@@ -42,10 +41,12 @@ void StateStreamer::Retire(size_t most) {
 
 void StateStreamer::Stream(const std::vector<at::Tensor>& state, const Update& update) {
   Retire(kSlots - 2);
-  for (std::optional<Chunk> next = Upload(state, 0); next;) {
-    Chunk chunk = *std::exchange(next, std::nullopt);
+  std::vector<Chunk> uploading;
+  for (uploading.push_back(Upload(state, 0)); !uploading.empty();) {
+    Chunk chunk = std::move(uploading.back());
+    uploading.pop_back();
     Retire(kSlots - 2);
-    if (chunk.range.end < state[0].numel()) next = Upload(state, chunk.range.end);
+    if (chunk.range.end < state[0].numel()) uploading.push_back(Upload(state, chunk.range.end));
     chunk.copied.block(ComputeStream());
     update(chunk.range, chunk.on_device);
     Download(downloading_.emplace_back(std::move(chunk)));

@@ -52,7 +52,7 @@ CASES = [
     ({}, ["schedule.memory_limit=20MiB"], "no layout fits the memory limit of 20.0 MiB; a limit of "),
     ({}, ["network.tls_key=job.yaml"], "needs a certificate, a private key and a CA certificate"),
     ({}, ["lora.alpha=8"], "lora.rank is needed"),
-    ({}, ["lora.rank=8"], "lora.rank needs pretrained weights"),
+    ({}, ["lora.rank=8", "lora.export=merged"], "lora.export needs pretrained weights"),
     ({}, ["eval.every=8"], "eval.every needs eval.path or eval.fraction"),
     ({}, ["eval.fraction=0.99"], "leaves none of 31 samples to train on"),
     ({}, ["train.device=cuda"], "train.device is cuda, but"),

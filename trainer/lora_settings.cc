@@ -96,15 +96,15 @@ absl::StatusOr<std::optional<Lora>> ResolveLora(LoadedConfig& config, const HfFo
   if (!given.has_alpha()) given.set_alpha(2.0 * given.rank());
   // PEFT does not accept OWNER/NAME@REVISION as a base model, so the downloaded folder is recorded for such a name.
   const std::string& path = config.values.model().path();
-  const Lora lora{given.rank(),
-                  given.alpha(),
-                  given.dropout(),
-                  {given.targets().begin(), given.targets().end()},
-                  absl::StrContains(path, '@') ? folder.path().string() : path,
-                  folder.model().transposed,
-                  {given.modules_to_save().begin(), given.modules_to_save().end()},
-                  model.quantize() == "nf4",
-                  folder.wide_modules()};
+  Lora lora{given.rank(),
+            given.alpha(),
+            given.dropout(),
+            {given.targets().begin(), given.targets().end()},
+            absl::StrContains(path, '@') ? folder.path().string() : path,
+            folder.model().transposed,
+            {given.modules_to_save().begin(), given.modules_to_save().end()},
+            model.quantize() == "nf4",
+            folder.wide_modules()};
   for (const Parameter& parameter : folder.model().make(1, Lora()).DeclaredParameters()) {
     const ParameterSpec& spec = parameter.spec;
     if (lora.quantized && spec.name.ends_with(Lora::kA) && spec.shape[1] % kNf4Block != 0)

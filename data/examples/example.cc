@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "sluice/base/ordered_json.h"
 #include "sluice/base/status.h"
+#include "sluice/text/chat/spellings.h"
 
 namespace sluice {
 namespace {
@@ -38,7 +39,7 @@ absl::StatusOr<Example> FromIds(Fields& fields) {
   example.labels = example.ids;
   size_t unpadded = example.ids.size();
   for (const Field field : {kLabels, kCompletionMask, kAssistantMasks, kLossMask, kAttentionMask}) {
-    if (fields[field].is_null() || fields[field] == "") continue;
+    if (fields[field].is_null() || IsEmptyString(fields[field])) continue;
     SLUICE_ASSIGN_OR_RETURN(std::vector<int32_t> numbers, TakeNumbers(fields, field));
     if (numbers.size() != example.ids.size())
       return BadInput("it has ", example.ids.size(), " input_ids, but ", numbers.size(), " ",
@@ -106,8 +107,8 @@ std::optional<Shape> ShapeOf(Fields& fields) {
     bool fits;
     std::vector<Field> own;
   } candidates[] = {
-      {Shape::kIds, !fields[kInputIds].is_null() && fields[kInputIds] != "", {kInputIds}},
-      {Shape::kMessages, !fields[kMessages].is_null() && fields[kMessages] != "", {kMessages}},
+      {Shape::kIds, !fields[kInputIds].is_null() && !IsEmptyString(fields[kInputIds]), {kInputIds}},
+      {Shape::kMessages, !fields[kMessages].is_null() && !IsEmptyString(fields[kMessages]), {kMessages}},
       {Shape::kPair, is_side(kPrompt) && is_side(kCompletion), {kPrompt, kCompletion}},
       {Shape::kText, fields[kText].is_string(), {kText}},
       {Shape::kAlpaca,

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "sluice/base/ordered_json.h"
 #include "sluice/base/status.h"
+#include "sluice/text/chat/spellings.h"
 
 namespace sluice {
 namespace {
@@ -140,7 +141,7 @@ class Reader {
       has_content = has_content || is_content;
       if (value.is_null() || std::ranges::count(keys_.ignored, name) > 0 || (value.is_array() && value.empty()))
         continue;
-      if (is_role || (is_content && message["content"] == "")) {
+      if (is_role || (is_content && IsEmptyString(message["content"]))) {
         message[is_role ? "role" : "content"] = std::move(value);
       } else if (!ReadFlag(name, value, trained)) {
         message[key] = std::move(value);
@@ -192,7 +193,7 @@ class Reader {
     }
     if (!message.contains("tool_calls")) return absl::OkStatus();
     OrderedJson& calls = message["tool_calls"] = Unpacked(message["tool_calls"]);
-    if (calls.empty() || calls == "") {
+    if (calls.empty() || IsEmptyString(calls)) {
       message.erase("tool_calls");
       return absl::OkStatus();
     }

@@ -132,7 +132,7 @@ absl::Status ReadRows(const Database& database, const fs::path& path, const Head
     for (size_t i = 0; OrderedJson& cell : row) {
       // Spreadsheets pad a table on the right, and pandas puts an index without a name on its left.
       const bool unnamed = i == width || header.names[i].empty();
-      if (unnamed && !cell.is_null() && cell != "" && !named.empty())
+      if (unnamed && !cell.is_null() && !cell.get_ref<const std::string&>().empty() && !named.empty())
         return taken =
                    BadInput(place.In(path),
                             ": has more cells than the header; put a cell in double quotes if it holds the separator");
@@ -142,7 +142,7 @@ absl::Status ReadRows(const Database& database, const fs::path& path, const Head
     return taken = sink.take({.place = place, .value = std::move(named), .bytes = bytes});
   });
   SLUICE_RETURN_IF_ERROR(taken);
-  if (read.ok() && ended) return read;
+  if (read.ok() && ended) return absl::OkStatus();
   return BadInput(path.string(), ": a row after row ", place.number,
                   " has more cells than the header, or a quote that does not end with its cell",
                   read.ok() ? "" : absl::StrCat(" (", read.message(), ")"));
@@ -177,7 +177,8 @@ absl::Status ReadCsvRecords(const fs::path& path, const RecordSink& sink) {
   size_t enough = kPortionBytes;
   SLUICE_RETURN_IF_ERROR(ForEachBlock(path, [&](std::string_view block, int64_t stored) {
     sink.progress.Add(stored);
-    if ((text += block).size() < enough) return absl::OkStatus();
+    text += block;
+    if (text.size() < enough) return absl::OkStatus();
     SLUICE_RETURN_IF_ERROR(flush(/*last=*/false));
     enough = text.size() + kPortionBytes;
     if (text.size() <= kMaxRecordBytes) return absl::OkStatus();

@@ -171,6 +171,7 @@ absl::Status Database::Query(const std::string& sql, const std::filesystem::path
   while (duckdb_data_chunk chunk = duckdb_stream_fetch_chunk(result)) {
     const absl::Cleanup release = [&] { duckdb_destroy_data_chunk(&chunk); };
     std::vector<Column> columns;
+    columns.reserve(duckdb_data_chunk_get_column_count(chunk));
     for (idx_t i = 0; i < duckdb_data_chunk_get_column_count(chunk); ++i)
       columns.emplace_back(duckdb_column_name(&result, i), duckdb_data_chunk_get_vector(chunk, i));
     for (idx_t row = 0; row < duckdb_data_chunk_get_size(chunk); ++row) {

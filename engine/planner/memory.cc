@@ -8,6 +8,7 @@ namespace sluice {
 
 std::vector<double> PeakMemory(const Schedule& schedule, const MemoryCosts& memory) {
   std::vector<bool> offloads;
+  offloads.reserve(memory.stages.size());
   for (const MemoryCosts::Stage& stage : memory.stages) offloads.push_back(stage.offloaded > 0);
   if (std::ranges::count(offloads, true) == 0) offloads.clear();
   std::vector<double> peaks = memory.fixed;

@@ -112,7 +112,8 @@ MemorySavings SavingsChooser::For(std::span<const int> split, const Schedule& sc
     if (std::ranges::count(consider(choices), true) == 0) continue;
     // A binary search for the least share that fits.
     std::vector<bool> fits(ranks, true);
-    for (double move = 0.5; move * std::ranges::max(split) >= 0.5; move /= 2) {
+    for (int parts = 1; parts <= std::ranges::max(split); parts *= 2) {
+      const double move = 0.5 / parts;
       for (size_t rank = 0; rank < ranks; ++rank)
         choices[rank].recomputed = std::min(1.0, choices[rank].recomputed + (fits[rank] ? -move : move));
       fits = consider(choices);

@@ -74,6 +74,7 @@ class Search {
     std::vector<std::vector<int>> splits = {options_.split};
     if (options_.split.empty()) {
       std::vector<double> slowdowns;
+      slowdowns.reserve(stages_);
       for (const int rank : placement_.stage_ranks)
         slowdowns.push_back(profile_.slowdowns.empty() ? 1 : profile_.slowdowns[rank]);
       splits =
@@ -196,7 +197,7 @@ class Search {
   Plan TryReadyMade(size_t index, Layout layout) {
     std::tie(layout.name, layout.family) = placement_.families[index];
     const Schedule& schedule = ready_made_[index];
-    std::optional<Plan> best;
+    std::vector<Plan> tried;
     const auto under = [&](std::optional<int> cap, bool saves) {
       Layout trial = layout;
       trial.max_outstanding = cap;
@@ -209,12 +210,9 @@ class Search {
         trials_left_ -= 2;
       }
       const Schedule& fitted = capped ? *capped : schedule;
-      Plan plan = Record(index, trial, fitted, Makespan(fitted, trial.costs.times).value());
-      const bool fits = plan.fits;
-      if (!best || Beats(plan, *best)) best = std::move(plan);
-      return fits;
+      return tried.emplace_back(Record(index, trial, fitted, Makespan(fitted, trial.costs.times).value())).fits;
     };
-    if (under(options_.max_outstanding, /*saves=*/false)) return *best;
+    if (under(options_.max_outstanding, /*saves=*/false)) return tried[0];
     const int most =
         std::min(options_.max_outstanding.value_or(microbatches_), std::ranges::max(PeakOutstandingByStage(schedule)));
     for (const bool saves : {false, true}) {
@@ -225,7 +223,7 @@ class Search {
         (under(cap, saves) ? fitting : too_high) = cap;
       }
     }
-    return *best;
+    return std::ranges::min(tried, [](const Plan& a, const Plan& b) { return !Beats(b, a); });
   }
 
   void TryGreedy(Layout layout, const GreedyPolicy& policy) {

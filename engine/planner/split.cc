@@ -34,7 +34,8 @@ std::vector<int> BalancedSplit(std::span<const double> costs, std::span<const do
   std::vector<double> prefix(layers + 1);
   std::inclusive_scan(costs.begin(), costs.end(), prefix.begin() + 1);
   double limit = 2 * prefix.back() * std::ranges::max(slowdowns);
-  for (double low = 0, round = 0; round < 60; ++round) {
+  double low = 0;
+  for (int round = 0; round < 60; ++round) {
     const std::vector<int> split = FillUpTo(prefix, slowdowns, (low + limit) / 2);
     (std::reduce(split.begin(), split.end()) == layers ? limit : low) = (low + limit) / 2;
   }

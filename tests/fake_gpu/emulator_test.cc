@@ -44,7 +44,7 @@ TEST(EmulatorTest, LeavingOutAnyBarrierIsCaught) {
   OnRanks(1, [](Session&) {
     constexpr CaseSizes kSizes{1, 20, 520, 8, 1, 1, 8, 600};
     ASSERT_LE(WorstError(kSizes), 1);
-    ASSERT_EQ(controls().barriers.size(), 5);
+    ASSERT_EQ(controls().barriers.size(), 6);
     for (const std::string& place : std::set(controls().barriers)) {
       controls().skipped_barrier = place;
       double worst = 0;

@@ -111,7 +111,7 @@ def test_a_job_whose_data_is_now_read_differently_resumes_and_says_so(tmp_path):
 
 def test_a_chat_job_keeps_its_padding_through_later_checkpoints(tmp_path):
     def weights(name, *settings):
-        resumed(tmp_path / name, "chat", "schedule.microbatches=1", *settings)
+        resumed(tmp_path / name, "chat", "schedule.microbatches=2", *settings)
         return [path.read_bytes() for path in (tmp_path / name / "chat/model").glob("*.safetensors")]
 
     weights("twice", "train.steps=4")

@@ -38,9 +38,11 @@ bool DumpContent(OrderedJson& message) {
 bool ParseArguments(OrderedJson& function) {
   const OrderedJson& given = At(function, "arguments");
   if (!given.is_string()) return false;
-  absl::StatusOr<OrderedJson> parsed = ParseOrderedJson(given == "" ? "{}" : given.get_ref<const std::string&>());
-  if (parsed.ok()) function["arguments"] = *std::move(parsed);
-  return parsed.ok();
+  absl::StatusOr<OrderedJson> parsed =
+      ParseOrderedJson(IsEmptyString(given) ? "{}" : given.get_ref<const std::string&>());
+  if (!parsed.ok()) return false;
+  function["arguments"] = *std::move(parsed);
+  return true;
 }
 
 bool DumpArguments(OrderedJson& function) {

@@ -10,6 +10,10 @@
 
 namespace sluice {
 
+inline bool IsEmptyString(const OrderedJson& value) {
+  return value.is_string() && value.get_ref<const std::string&>().empty();
+}
+
 // Renders `chat` as it is, or if the template refuses, drops or misreads that, in another spelling, which then replaces
 // it. If no spelling is flawless, returns the one with the fewest faults.
 absl::StatusOr<Rendering> RenderInBestSpelling(const Renderer& renderer, Chat& chat, bool add_generation_prompt);

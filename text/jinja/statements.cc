@@ -290,8 +290,8 @@ Statement StatementParser::Macro() {
     Function& function = state.functions.emplace_back();
     state.Set(variable, &function);
     std::vector closure(state.locals.begin() + static_cast<int64_t>(state.frame), state.locals.end());
-    function = [&state, macro, charge = Charge(256 + closure.size() * sizeof(closure[0])),
-                closure = std::move(closure)](const Arguments& arguments) {
+    const size_t bytes = 256 + closure.size() * sizeof(closure[0]);
+    function = [&state, macro, charge = Charge(bytes), closure = std::move(closure)](const Arguments& arguments) {
       return macro->Call(state, closure, arguments);
     };
     return Flow::kNext;
