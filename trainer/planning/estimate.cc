@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/log/check.h"
 #include "sluice/base/text.h"
 #include "sluice/engine/layer_timing.h"
 #include "sluice/optimizer/buckets.h"
@@ -84,11 +85,14 @@ Card NominalCard(at::DeviceType type, int threads) {
 
 ModelProfile EstimateProfile(const JobSpec& job, std::span<const Card> cards, double base_bytes) {
   const JobTask& task = job.task;
+  CHECK(task.shape && task.work) << "only a built-in model can be estimated";
+  const ModelShape& shape = *task.shape;
+  const ModelFlops& flops = *task.work;
   const std::deque<Parameter> parameters = task.model.DeclaredParameters();
   const int replicas = job.mesh.size(Axis::kData);
   const int ranks = job.mesh.size(Axis::kPipeline);
-  const WorkSetting setting{task.shape.value(),
-                            task.work.value(),
+  const WorkSetting setting{shape,
+                            flops,
                             parameters,
                             job.config.lora().dropout() > 0,
                             {PrecisionNamed(job.config.train().precision()), job.fp32_residual()},
@@ -130,7 +134,7 @@ ModelProfile EstimateProfile(const JobSpec& job, std::span<const Card> cards, do
   }
   // A rank also holds a message that is under way, and the rotary embedding's table.
   profile.base_bytes = base_bytes + (setting.on_cpu ? kCpuGrowth : 0) + (ranks > 1 ? largest[0].output_bytes : 0) +
-                       (task.shape->rope ? 4.0 * static_cast<double>(task.sequence_length * task.shape->head_dim) : 0);
+                       (shape.rope ? 4.0 * static_cast<double>(task.sequence_length * shape.head_dim) : 0);
   return profile;
 }
 
