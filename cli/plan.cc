@@ -89,7 +89,8 @@ absl::Status Show(const std::vector<Plan>& plans, int microbatches, const JobSpe
   if (output.csv || output.json) return absl::OkStatus();
   std::cout << heading << "\n\n";
   if (job != nullptr && job->mesh.world_size() > compiled.schedule.ranks())
-    std::cout << job->mesh.Describe() << "\nBelow, ranks are counted within one pipeline group.\n\n";
+    std::cout << (in_full ? job->mesh.Describe() + "\n" : "")
+              << "Below, ranks are counted within one pipeline group.\n\n";
   if (job != nullptr) PrintStages(layout, compiled.schedule, job->task.model);
   if (!in_full) return absl::OkStatus();
   std::cout << (job != nullptr ? "\n" : "");

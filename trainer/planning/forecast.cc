@@ -135,8 +135,11 @@ absl::StatusOr<Forecast> ForCards(LoadedConfig config, std::span<const Card> giv
     }
     return fixed ? std::vector{value} : all;
   };
+  // Of layouts that are about as fast, the first wins, and a shallow pipeline is the simplest.
+  std::vector<int> replicas = degrees(parallel.has_data(), parallel.data(), world);
+  if (!quick) std::ranges::reverse(replicas);
   for (const int tensor : degrees(parallel.has_tensor(), parallel.tensor(), kMostTensorRanks)) {
-    for (const int data : degrees(parallel.has_data(), parallel.data(), world)) {
+    for (const int data : replicas) {
       LoadedConfig trial = config;
       trial.values.mutable_parallel()->set_data(data);
       trial.values.mutable_parallel()->set_tensor(tensor);
