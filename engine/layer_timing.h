@@ -17,7 +17,7 @@ namespace sluice {
 inline constexpr double kHostBandwidth = 22e6;
 
 // ModelProfile::margin for a profile in bytes, which covers the error of its predictions.
-constexpr double MemoryMargin(bool on_cpu) { return on_cpu ? 0.08 : 0.04; }
+constexpr double MemoryMargin(bool on_cpu) { return on_cpu ? 0.12 : 0.04; }
 
 // Returns the memory that a rank has in use now, once the libraries have their workspaces.
 double BaseBytes(at::Device device, Precision precision);

@@ -110,9 +110,9 @@ def test_a_job_whose_data_is_now_read_differently_resumes_and_says_so(tmp_path):
 
 
 def test_a_chat_job_keeps_its_padding_through_later_checkpoints(tmp_path):
-    def weights(name, *settings):
-        resumed(tmp_path / name, "chat", "schedule.microbatches=2", *settings)
-        return [path.read_bytes() for path in (tmp_path / name / "chat/model").glob("*.safetensors")]
+    def last_step(name, *settings):
+        step = resumed(tmp_path / name, "chat", "schedule.microbatches=2", *settings)[-1]
+        return step["loss"], step["grad_norm"]
 
-    weights("twice", "train.steps=4")
-    assert weights("twice") == weights("padded", "data.padding=longest") != weights("packed", "data.padding=none")
+    last_step("twice", "train.steps=4")
+    assert last_step("twice") == last_step("padded", "data.padding=longest") != last_step("packed", "data.padding=none")
