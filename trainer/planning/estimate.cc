@@ -25,8 +25,10 @@ constexpr double kLaunchTime = 2e-6;
 // A host is taken to have at most this many cards, and the network this many bytes a second for each.
 constexpr size_t kCardsInHost = 8;
 constexpr double kNetworkBandwidth = 25e9;
-// What a CPU rank's connections, threads and kernels add to its memory once it trains.
-constexpr double kCpuGrowth = 24 << 20;
+// What a CPU rank's connections, threads and kernels add to its memory once it trains, and in 16 bits the gaps that the
+// fp32 copies leave in its heap.
+constexpr double kCpuGrowth = 30 << 20;
+constexpr double kCpuGrowthIn16Bits = 40 << 20;
 
 double AllReduceTime(double bytes, int ranks, double bandwidth) { return 2 * bytes * (ranks - 1) / ranks / bandwidth; }
 
@@ -132,8 +134,9 @@ ModelProfile EstimateProfile(const JobSpec& job, std::span<const Card> cards, do
     double& slowdown = profile.slowdowns[rank * ranks / cards.size()];
     slowdown = std::max(slowdown, TotalTime(mean, cards[rank], setting) / TotalTime(mean, first, setting));
   }
+  const double growth = setting.precision.matmul == at::kFloat ? kCpuGrowth : kCpuGrowthIn16Bits;
   // A rank also holds a message that is under way, and the rotary embedding's table.
-  profile.base_bytes = base_bytes + (setting.on_cpu ? kCpuGrowth : 0) + (ranks > 1 ? largest[0].output_bytes : 0) +
+  profile.base_bytes = base_bytes + (setting.on_cpu ? growth : 0) + (ranks > 1 ? largest[0].output_bytes : 0) +
                        (shape.rope ? 4.0 * static_cast<double>(task.sequence_length * shape.head_dim) : 0);
   return profile;
 }
