@@ -75,9 +75,15 @@ absl::Status Checkpoint::Index() {
   const std::string manifest = folder_ / kManifestFile;
   for (const Manifest::Tensor& tensor : manifest_.tensors()) {
     const std::optional<TensorInfo> info = InfoOf(tensor);
-    if (!info || !stored_.try_emplace({tensor.name(), ""}, static_cast<int>(tensors_.size())).second)
+    if (!info || !stored_.try_emplace({tensor.name(), ""}, tensor, *info).second)
       return BadInput(manifest, ": the entry for ", tensor.name(), " is malformed");
     tensors_.push_back(*info);
+  }
+  for (const Manifest::Slot& slot : manifest_.slots()) {
+    const std::optional<TensorInfo> info = InfoOf(slot.layout());
+    if (!info || !stored_.contains({info->name, ""}) ||
+        !stored_.try_emplace({info->name, slot.name()}, slot.layout(), *info).second)
+      return BadInput(manifest, ": the entry for the ", slot.name(), " of ", slot.layout().name(), " is malformed");
   }
   for (int index = 0; index < manifest_.pieces_size(); ++index) {
     const Manifest::Piece& piece = manifest_.pieces(index);
@@ -89,11 +95,13 @@ absl::Status Checkpoint::Index() {
     }
     const SafetensorsFile& shard = shards_[piece.file()];
     const auto entry = shard.entries().find(KeyOf(piece));
-    if (entry == shard.entries().end() || entry->second.info.dtype != tensors_[whole->second.tensor].dtype ||
+    Stored& stored =
+        stored_.try_emplace({piece.tensor(), piece.slot()}, whole->second.layout, whole->second.info).first->second;
+    if (entry == shard.entries().end() || entry->second.info.dtype != stored.info.dtype ||
         entry->second.info.shape != std::vector{piece.end() - piece.start()}) {
       return BadInput(shard.path().string(), ": lacks the piece of ", KeyOf(piece), " that the manifest lists");
     }
-    stored_.try_emplace({piece.tensor(), piece.slot()}, whole->second.tensor).first->second.pieces.push_back(index);
+    stored.pieces.push_back(index);
   }
   for (auto& [key, stored] : stored_) SLUICE_RETURN_IF_ERROR(CheckCover(key.first, stored));
   return absl::OkStatus();
@@ -101,8 +109,8 @@ absl::Status Checkpoint::Index() {
 
 // Sorts `stored.pieces` by tensor-parallel shard and offset, and checks that they cover the tensor exactly once.
 absl::Status Checkpoint::CheckCover(const std::string& name, Stored& stored) const {
-  const Manifest::Tensor& tensor = manifest_.tensors(stored.tensor);
-  const TensorInfo& info = tensors_[stored.tensor];
+  const Manifest::Tensor& tensor = stored.layout;
+  const TensorInfo& info = stored.info;
   const auto place = [&](int index) {
     return std::pair(manifest_.pieces(index).part(), manifest_.pieces(index).start());
   };
@@ -137,13 +145,20 @@ absl::Status Checkpoint::Verify(int share, int shares) const {
 
 const TensorInfo* Checkpoint::Find(const std::string& name, const std::string& slot) const {
   const auto found = stored_.find({name, slot});
-  return found == stored_.end() ? nullptr : &tensors_[found->second.tensor];
+  return found == stored_.end() ? nullptr : &found->second.info;
+}
+
+std::vector<std::string> Checkpoint::SlotsOf(const std::string& name) const {
+  std::vector<std::string> slots;
+  for (auto next = stored_.upper_bound({name, ""}); next != stored_.end() && next->first.first == name; ++next)
+    slots.push_back(next->first.second);
+  return slots;
 }
 
 at::Tensor Checkpoint::Read(const std::string& name, const std::string& slot) const {
   const Stored& stored = stored_.at({name, slot});
-  const Manifest::Tensor& tensor = manifest_.tensors(stored.tensor);
-  const TensorInfo& info = tensors_[stored.tensor];
+  const Manifest::Tensor& tensor = stored.layout;
+  const TensorInfo& info = stored.info;
   at::Tensor whole = at::empty(info.shape, info.dtype);
   at::Tensor part = whole;
   for (const int index : stored.pieces) {

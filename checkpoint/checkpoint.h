@@ -37,6 +37,8 @@ class Checkpoint {
   // Returns null if the checkpoint has no such tensor, or no such `slot` for it. A slot names an optimizer state, such
   // as "exp_avg", and the empty slot is the tensor itself.
   const TensorInfo* Find(const std::string& name, const std::string& slot = "") const;
+  // Returns the names of a tensor's optimizer states.
+  std::vector<std::string> SlotsOf(const std::string& name) const;
   // Returns the full, unsharded tensor on the CPU. Find() must succeed for the same arguments.
   at::Tensor Read(const std::string& name, const std::string& slot = "") const;
   // Returns the extra files that were saved with the checkpoint, as a map from name to contents. Verifies their
@@ -45,8 +47,8 @@ class Checkpoint {
 
  private:
   struct Stored {
-    // Index into `tensors_`.
-    int tensor = 0;
+    proto::Manifest::Tensor layout;
+    TensorInfo info;
     // Indices into the manifest's pieces.
     std::vector<int> pieces;
   };

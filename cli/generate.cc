@@ -105,6 +105,7 @@ absl::Status Sample(const GenerateFlags& flags, const HfFolder& folder, const st
   const bool chats = chat_tokenizer.has_chat_template() && !flags.raw;
   SLUICE_ASSIGN_OR_RETURN(std::vector<int32_t> tokens, Opening(flags, chat_tokenizer, chats));
   const LanguageModel& model = folder.model();
+  if (model.foreign) return BadInput(flags.model, ": is not a built-in model, so generate from it with transformers");
   const int64_t room = model.max_sequence_length - std::ssize(tokens) + 1;
   if (room < 1)
     return BadInput("the prompt has ", tokens.size(), " tokens, but the model takes at most ",

@@ -20,6 +20,7 @@
 #include "sluice/runtime/tensor_arena.h"
 #include "sluice/trainer/planning/forecast.h"
 #include "sluice/trainer/report/forecast_report.h"
+#include "sluice/trainer/report/plan_report.h"
 
 namespace sluice {
 namespace {
@@ -29,11 +30,6 @@ struct Units {
   std::function<std::string(double)> time;
   std::function<std::string(double)> memory;
 };
-
-std::string Heading(const Layout& layout, const Schedule& schedule) {
-  return absl::StrCat(layout.name, ": ", Count(schedule.ranks(), "rank"), ", ", Count(schedule.stages(), "stage"), ", ",
-                      Count(schedule.microbatches, "microbatch"));
-}
 
 void PrintCandidates(const std::vector<Plan>& plans, const Units& units) {
   int width = 0;
@@ -56,30 +52,13 @@ void PrintCandidates(const std::vector<Plan>& plans, const Units& units) {
   }
 }
 
-void PrintStages(const Layout& layout, const Schedule& schedule, const Model& model) {
-  const std::vector<int> peaks = PeakOutstandingByStage(schedule);
-  std::cout << "stage  rank  forward (ms)  outstanding  recompute  layers\n";
-  for (int stage = 0; stage < layout.stages(); ++stage) {
-    const int first = layout.FirstLayer(stage);
-    const int count = layout.split[stage];
-    const int recomputed = layout.savings.recompute[stage].layers;
-    std::cout << absl::StrFormat("%5d  %4d  %12.2f  %11d  %9s  %d: %s%s\n", stage, layout.RankOfStage(stage),
-                                 layout.costs.times.stages[stage].forward, peaks[stage],
-                                 recomputed == 0       ? "no"
-                                 : recomputed == count ? "yes"
-                                                       : absl::StrCat("first ", recomputed),
-                                 count, model.layers[first].name,
-                                 count == 1 ? "" : " to " + model.layers[first + count - 1].name);
-  }
-}
-
 // Prints the chosen plan, which is the first, and the table of candidates. `job` is null for a schedule without a
 // model. The timeline and the candidates are left out unless `in_full` is set.
 absl::Status Show(const std::vector<Plan>& plans, int microbatches, const JobSpec* job, const Units& units,
                   const PlanOutput& output, bool in_full = true) {
   const Layout& layout = plans[0].layout;
   SLUICE_ASSIGN_OR_RETURN(const CompiledSchedule compiled, layout.Compile(microbatches));
-  const std::string heading = Heading(layout, compiled.schedule);
+  const std::string heading = PlanHeading(layout, compiled.schedule);
   if (!output.svg.empty()) {
     const absl::Status written =
         WriteFileAtomically(output.svg, DrawSvg(compiled.schedule, compiled.timeline, heading));
@@ -91,15 +70,14 @@ absl::Status Show(const std::vector<Plan>& plans, int microbatches, const JobSpe
   if (job != nullptr && job->mesh.world_size() > compiled.schedule.ranks())
     std::cout << (in_full ? job->mesh.Describe() + "\n" : "")
               << "Below, ranks are counted within one pipeline group.\n\n";
-  if (job != nullptr) PrintStages(layout, compiled.schedule, job->task.model);
+  if (job != nullptr) std::cout << DescribeStages(layout, compiled.schedule, job->task.model);
   if (!in_full) return absl::OkStatus();
   std::cout << (job != nullptr ? "\n" : "");
   winsize window = {};
   const bool terminal = ioctl(STDOUT_FILENO, TIOCGWINSZ, &window) == 0;
   std::cout << DrawTimeline(compiled.schedule, compiled.timeline, terminal && window.ws_col > 0 ? window.ws_col : 120,
                             terminal && std::getenv("NO_COLOR") == nullptr)
-            << "\nF forward, B backward, I input gradient, W weight gradient, . idle\n"
-               "2F0 is stage 2's forward pass of microbatch 0. A short action shows only its letter, repeated.\n";
+            << kTimelineLegend;
   PrintCandidates(plans, units);
   if (job == nullptr) std::cout << "Times are in the unit of --costs, and memory is in microbatches of activations.\n";
   return absl::OkStatus();

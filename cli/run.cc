@@ -9,6 +9,8 @@ namespace sluice {
 
 absl::Status RunLocally(std::vector<std::string> command, const std::string& config_file,
                         const std::vector<std::string>& overrides, JobSpec::Purpose purpose) {
+  if (config_file.ends_with(".py"))
+    return BadInput(config_file, ": a script needs `sluice run` from the Python package; see docs/python.md");
   SLUICE_ASSIGN_OR_RETURN(LoadedConfig config, LoadConfig(config_file, overrides));
   if (std::error_code ignored; !is_regular_file(config.file, ignored)) {
     return BadInput(config_file, ": not a regular file, so the workers cannot each read it");

@@ -31,6 +31,11 @@ absl::Status RunRank(LoadedConfig config, const VerifyFlags& flags, const Launch
   }
   if (job.config.train().precision() != "fp32" && launch.rank == 0)
     std::cout << "The check runs in fp32, so that rounding cannot hide a fault.\n";
+  if (job.config.train().precision() != "fp32" && job.task.foreign) {
+    // Such a model is built for one precision.
+    config.values.mutable_train()->set_precision("fp32");
+    SLUICE_ASSIGN_OR_RETURN(job, ResolveJob(config, launch.world_size));
+  }
   const std::string folder = flags.folder.empty() ? job.config.output() + "/verify" : flags.folder;
   return AsRank(job, launch, folder, [&](Session& session) {
     const absl::StatusOr<VerifyReport> report = Check(job, session, flags.tolerance);

@@ -37,11 +37,18 @@ constexpr double kNotableSlowdown = 1.3;
 
 // The first kTimeFields are times, and the others sizes.
 constexpr size_t kTimeFields = 4;
-constexpr std::array kFields = {
-    &LayerProfile::forward,        &LayerProfile::input_grad,     &LayerProfile::weight_grad,
-    &LayerProfile::step,           &LayerProfile::held,           &LayerProfile::held_for_weights,
-    &LayerProfile::scratch,        &LayerProfile::output_bytes,   &LayerProfile::state_bytes,
-    &LayerProfile::gradient_bytes, &LayerProfile::optimizer_bytes};
+constexpr std::array kFields = {&LayerProfile::forward,
+                                &LayerProfile::input_grad,
+                                &LayerProfile::weight_grad,
+                                &LayerProfile::step,
+                                &LayerProfile::held,
+                                &LayerProfile::held_for_weights,
+                                &LayerProfile::scratch,
+                                &LayerProfile::output_bytes,
+                                &LayerProfile::state_bytes,
+                                &LayerProfile::gradient_bytes,
+                                &LayerProfile::optimizer_bytes,
+                                &LayerProfile::offloadable};
 
 // Returns the 20th percentile of the times. Other load on the machine only ever adds time, and may do so to most of a
 // few passes.
@@ -134,6 +141,7 @@ class LayerProbe {
                            }).status());
     profile.scratch = std::max(0.0, static_cast<double>(tracker->peak()) - profile.held - CastBytes());
     profile.state_bytes += CastBytes();
+    if (model.divisible_stages) profile.offloadable = profile.held;
     tracker.reset();
 
     const auto wanted = static_cast<int64_t>(kBudgetMs / (first_pass.Lap() + 1e-3));
@@ -176,6 +184,7 @@ class LayerProbe {
     options.lr = options.min_lr = 0;
     // The user's own optimizer is taken to cost what AdamW does.
     options.torch = nullptr;
+    options.external = nullptr;
     optimizer_ = std::make_unique<Optimizer>(buckets_, options);
     for (const ParameterInfo& info : table_.entries()) {
       if (info.numel() <= kLargestInitialised || info.buffer)
@@ -328,7 +337,7 @@ absl::Status CombineProfiles(Communicator& world, ModelProfile& profile) {
 }  // namespace
 
 ModelProfile EstimateLayers(const Model& model) {
-  ModelProfile profile{.opaque_stages = static_cast<bool>(model.build_stage)};
+  ModelProfile profile{.opaque_stages = model.build_stage && !model.divisible_stages};
   for (const LayerSpec& layer : model.layers)
     profile.layers.push_back({layer.cost, layer.cost, layer.cost, layer.cost, layer.cost});
   return profile;
@@ -392,7 +401,7 @@ absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model
                        .measured = true,
                        .host_bandwidth = device.is_cpu() ? 0 : kHostBandwidth,
                        .margin = MemoryMargin(device.is_cpu()),
-                       .opaque_stages = static_cast<bool>(model.build_stage)};
+                       .opaque_stages = model.build_stage && !model.divisible_stages};
 
   std::map<std::string, std::pair<LayerProfile, Value>> kinds;
   std::pair<LayerProfile, Value> last(LayerProfile(), MapTensors(sample.input, upload));
@@ -402,6 +411,7 @@ absl::StatusOr<ModelProfile> MeasureLayers(const MeshGroups& groups, const Model
     if (kinds.contains(spec.kind) && !is_last) {
       last = kinds[spec.kind];
     } else {
+      if (spec.sample_input) last.second = spec.sample_input(MapTensors(sample.input, upload));
       SLUICE_ASSIGN_OR_RETURN(
           last, LayerProbe(groups, precision, others, last.second,
                            {{}, is_last ? sample.target : Value(), sample.side_inputs})

@@ -68,7 +68,7 @@ class RankPipeline final : public Pipeline {
       bucketing_ = {layout_.LayerStages(),
                     groups_.data->rank(),
                     groups_.data->size(),
-                    options_.optimizer.shard,
+                    options_.optimizer.shard && !options_.optimizer.external,
                     options_.bucket_bytes,
                     options_.precision,
                     /*fp32_weights=*/static_cast<bool>(options_.optimizer.torch),
@@ -416,7 +416,8 @@ class RankPipeline final : public Pipeline {
     const double lr =
         Timed("the optimizer step", [&] { return optimizer_->Step((waits_first ? on_host : totals).divisor()); });
     session_.Await("the other ranks' parameters");
-    if (optimizer_->steps_owners_only()) SLUICE_RETURN_IF_ERROR(BroadcastTiedWeights(pipeline, local_->table));
+    if (optimizer_->external() != nullptr) SLUICE_RETURN_IF_ERROR(optimizer_->external()->ShareWeights());
+    if (waits_first) SLUICE_RETURN_IF_ERROR(BroadcastTiedWeights(pipeline, local_->table, /*trained_only=*/true));
     SLUICE_RETURN_IF_ERROR(replicas_->EndStep());
     if (const std::vector<at::Tensor> buffers = local_->Buffers(); options_.data > 1 && !buffers.empty())
       SLUICE_RETURN_IF_ERROR(BroadcastCoalesced(*groups_.data, buffers, /*root=*/0));
@@ -435,7 +436,7 @@ class RankPipeline final : public Pipeline {
     // `options` may belong to the old optimizer, which is freed first, since the two may not fit in memory together.
     const OptimizerOptions kept = options;  // NOLINT(performance-unnecessary-copy-initialization)
     optimizer_.reset();
-    optimizer_ = std::make_unique<Optimizer>(buckets_, kept);
+    optimizer_ = std::make_unique<Optimizer>(buckets_, kept, groups_.data.get());
   }
 
   // Wraps the body of every public call: runs it on the rank's device and without autograd, and fails the job if it

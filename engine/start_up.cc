@@ -18,8 +18,8 @@ absl::Status CheckAgreement(Session& session, const PipelineOptions& options) {
       "data ", options.data, ", tensor ", options.tensor, ", buckets of ", options.bucket_bytes, " bytes, a plan for ",
       options.microbatches, " microbatches", options.sample ? " and a sample" : "",
       options.optimizer.shard ? ", shard" : "", options.optimizer.torch ? ", a torch::optim optimizer" : "",
-      options.load ? ", a loader" : "", ", seed ", options.seed, ", ", c10::toString(options.precision),
-      options.fp32_residual ? ", an fp32 residual stream" : "",
+      options.optimizer.external ? ", an optimizer of its own" : "", options.load ? ", a loader" : "", ", seed ",
+      options.seed, ", ", c10::toString(options.precision), options.fp32_residual ? ", an fp32 residual stream" : "",
       options.communication.deterministic ? ", deterministic" : "", options.communication.check ? ", check" : "");
   SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> all, session.AllGather(own));
   for (size_t rank = 1; rank < all.size(); ++rank) {
@@ -46,7 +46,8 @@ absl::StatusOr<Plan> ChoosePlan(const MeshGroups& groups, const Model& model, co
   LayoutOptions layout = options.layout;
   const bool limited = layout.memory_limit || !layout.device_memory.empty();
   if (limited && !options.sample && !options.profile) return BadInput("a memory limit needs a sample microbatch");
-  if (options.optimizer.torch && std::exchange(layout.offload_optimizer, false) == true && !options.device.is_cpu())
+  if ((options.optimizer.torch || options.optimizer.external) &&
+      std::exchange(layout.offload_optimizer, false) == true && !options.device.is_cpu())
     return BadInput("optimizer offload needs the built-in AdamW or SGD");
   ModelProfile profile = options.profile.value_or(EstimateLayers(model));
   if (!options.profile && !options.device.is_cpu()) profile.host_bandwidth = kHostBandwidth;

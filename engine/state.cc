@@ -26,6 +26,41 @@ absl::Status Describe(const ParameterInfo& info, int parts, proto::Manifest::Ten
   return absl::OkStatus();
 }
 
+// Adds the state of an external optimizer, each tensor as one piece.
+absl::Status AddExternalState(const Optimizer& optimizer, Snapshot& snapshot) {
+  if (optimizer.external() == nullptr || !optimizer.external()->saves()) return absl::OkStatus();
+  auto info = optimizer.external()->parameters().begin();
+  for (const ExternalOptimizer::State& state : optimizer.options().external->Save()) {
+    for (const auto& [slot, tensor] : state) {
+      if (tensor.sizes() != at::IntArrayRef((*info)->shape) || tensor.scalar_type() != (*info)->dtype ||
+          tensor.numel() == 0) {
+        proto::Manifest::Slot& listed = *snapshot.manifest.add_slots();
+        listed.set_name(slot);
+        SLUICE_RETURN_IF_ERROR(
+            Describe({(*info)->name, tensor.sizes().vec(), tensor.scalar_type()}, 1, *listed.mutable_layout()));
+      }
+      if (tensor.numel() == 0) continue;
+      proto::Manifest::Piece& piece = *snapshot.manifest.add_pieces();
+      piece.set_tensor((*info)->name);
+      piece.set_slot(slot);
+      piece.set_end(tensor.numel());
+      snapshot.pieces.push_back({{tensor.contiguous().view(-1)}, tensor.scalar_type()});
+    }
+    ++info;
+  }
+  return absl::OkStatus();
+}
+
+void RestoreExternalState(const Optimizer& optimizer, const Checkpoint& checkpoint) {
+  if (optimizer.external() == nullptr) return;
+  std::vector<ExternalOptimizer::State> states;
+  for (const ParameterInfo* info : optimizer.external()->parameters()) {
+    ExternalOptimizer::State& state = states.emplace_back();
+    for (const std::string& slot : checkpoint.SlotsOf(info->name)) state[slot] = checkpoint.Read(info->name, slot);
+  }
+  optimizer.options().external->Restore(states);
+}
+
 }  // namespace
 
 absl::StatusOr<Snapshot> RankState::Share(int64_t step, bool without_frozen) const {
@@ -68,6 +103,7 @@ absl::StatusOr<Snapshot> RankState::Share(int64_t step, bool without_frozen) con
   for (const Optimizer::StatePart& state : optimizer->State())
     add(*state.member->info, state.slot, {state.flat}, state.elements.start,
         state.member->ElementsIn(state.bucket->shard));
+  SLUICE_RETURN_IF_ERROR(AddExternalState(*optimizer, snapshot));
   const Optimizer::Progress progress = optimizer->progress();
   proto::Manifest::Optimizer& saved = *manifest.mutable_optimizer();
   saved.set_steps(progress.steps);
@@ -100,8 +136,9 @@ absl::Status RankState::Check(const Checkpoint& checkpoint) const {
     return BadInput(folder, ": holds only weights, so load it with weights_only");
   SLUICE_ASSIGN_OR_RETURN(const auto slots, optimizer->Slots());
   for (const auto& [info, slot] : slots) {
+    const TensorInfo* stored = checkpoint.Find(info->name, slot);
     if (checkpoint.manifest().optimizer().updates() == 0 || info->numel() == 0 ||
-        checkpoint.Find(info->name, slot) != nullptr)
+        (stored != nullptr && (optimizer->external() != nullptr || stored->shape == info->shape)))
       continue;
     return BadInput(folder, ": was saved with another optimizer: it has no ", slot, " for ", info->name);
   }
@@ -124,6 +161,7 @@ void RankState::Restore(const Checkpoint& checkpoint) const {
                     saved.updates(),
                     saved.has_fixed_lr() ? std::optional(saved.fixed_lr()) : std::nullopt,
                     {saved.rates().begin(), saved.rates().end()}});
+  RestoreExternalState(*optimizer, checkpoint);
   for (const Optimizer::StatePart& state : optimizer->State()) {
     const ParameterInfo& info = *state.member->info;
     if (checkpoint.Find(info.name, state.slot) == nullptr) continue;

@@ -11,15 +11,36 @@
 
 namespace sluice {
 
-absl::StatusOr<LanguageModel> DescribeModel(const Json& json, std::optional<double> dropout) {
-  const std::map<std::string, decltype(&DescribeModel)> families = {
-      {"gpt2", Gpt2FromJson},   {"llama", LlamaFromJson}, {"mistral", LlamaFromJson},
-      {"qwen2", LlamaFromJson}, {"qwen3", LlamaFromJson},
-  };
+namespace {
+
+std::map<std::string, decltype(&DescribeModel)> Families() {
+  return {{"gpt2", Gpt2FromJson},
+          {"llama", LlamaFromJson},
+          {"mistral", LlamaFromJson},
+          {"qwen2", LlamaFromJson},
+          {"qwen3", LlamaFromJson}};
+}
+
+}  // namespace
+
+std::function<LanguageModel(const ForeignRequest&)>& ForeignFamily() {
+  static auto* const family = new std::function<LanguageModel(const ForeignRequest&)>;
+  return *family;
+}
+
+bool IsBuiltIn(const Json& json) {
   const Json type = json.value("model_type", Json());
-  if (type.is_string() && families.contains(type)) return families.at(type)(json, dropout);
-  return BadInput(type.is_null() ? "model_type is missing" : "the model_type " + type.dump() + " is not supported",
-                  "; the supported ones are ", absl::StrJoin(std::views::keys(families), ", "));
+  return type.is_string() && Families().contains(type);
+}
+
+absl::StatusOr<LanguageModel> DescribeModel(const Json& json, std::optional<double> dropout) {
+  const auto families = Families();
+  const Json type = json.value("model_type", Json());
+  if (IsBuiltIn(json)) return families.at(type)(json, dropout);
+  return BadInput(
+      type.is_null() ? "model_type is missing" : "the model_type " + type.dump() + " is not supported",
+      "; the built-in ones are ", absl::StrJoin(std::views::keys(families), ", "),
+      ". The `sluice` command of the Python package trains any other through transformers; see docs/python.md");
 }
 
 }  // namespace sluice

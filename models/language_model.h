@@ -16,7 +16,21 @@
 
 namespace sluice {
 
+// What a model that is not built in has in place of HfWeights' own lookup by name. The functions may throw.
+struct ForeignWeights {
+  // Checks the weight files against the model. Returns the dtype in which they hold each parameter, and appends the
+  // names of their other tensors to `unused`.
+  std::function<std::map<std::string, at::ScalarType>(std::vector<std::string>& unused)> check;
+  std::function<at::Tensor(const std::string& name)> read;
+};
+
 struct LanguageModel {
+  // Returns the declarations of the model's parameters. The embedding comes first, and again last if the head shares
+  // it.
+  std::deque<Parameter> Parameters(const std::optional<Lora>& lora) const {
+    return declare ? declare(lora) : make(1, lora).DeclaredParameters();
+  }
+
   int64_t vocabulary_size = 0;
   int64_t max_sequence_length = 0;
   // Builds the model, whose input is int64 tokens [batch, length]. The layers' cost estimates assume `sequence_length`.
@@ -33,6 +47,12 @@ struct LanguageModel {
   std::function<bool(std::string_view name)> is_redundant;
   ModelFlops work;
   ModelShape shape;
+
+  // These are set only for a model that is not built in, which has no `work` and no `shape`. `declare` gives
+  // Parameters() more cheaply than `make` could. `files` join or replace the files of an export.
+  std::optional<ForeignWeights> foreign;
+  std::function<std::deque<Parameter>(const std::optional<Lora>& lora)> declare;
+  std::map<std::string, std::string> files;
 };
 
 // A target token that does not count towards the loss, like `ignore_index` in PyTorch.

@@ -91,7 +91,12 @@ std::vector<BuiltLayer> Model::Build(int first, int end, at::Device device, uint
       if (added->spec.buffer) layer.buffers.push_back(&*added);
     }
   }
-  return built;
+  if (!build_stage || !divisible_stages) return built;
+  std::vector<BuiltLayer> parts;
+  for (int index = first; index < end; ++index)
+    parts.push_back({.name = layers[index].name, .layer = built[0].layer, .index = index, .divisible = true});
+  for (const Parameter* buffer : built[0].buffers) parts[buffer->layer - first].buffers.push_back(buffer);
+  return parts;
 }
 
 std::deque<Parameter> Model::DeclaredParameters() const {

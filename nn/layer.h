@@ -86,6 +86,14 @@ struct LayerContext {
   const SideInputs* side_inputs = nullptr;
   const SideInputs* host_side_inputs = nullptr;
   std::vector<std::pair<std::string, LossTerms>> added_terms;
+
+  // With Model::divisible_stages: the layers to run, from `first_layer` to just before `end_layer`.
+  int first_layer = 0;
+  int end_layer = 0;
+  // With Model::divisible_stages: returns a result of `layer` as the next stage would receive it, so that the bits do
+  // not depend on where the stage ends. Set `later_layers_done` only if all later layers have added their parameters'
+  // gradients by the time that this result gets its own. Their all-reduce then starts.
+  std::function<Value(const Value& result, int layer, bool later_layers_done)> boundary;
 };
 
 // A layer's forward function: any differentiable LibTorch code, which may throw. While it runs, the default generators
@@ -140,6 +148,9 @@ struct LayerSpec {
   std::string kind;
   // Whether to train none of the layer's parameters.
   bool frozen = false;
+  // Returns the input on which to time the layer, given the first layer's on the device. If unset, the layer is timed
+  // on the previous one's output.
+  std::function<Value(const Value& model_input)> sample_input;
 };
 
 // A loss or metric function. All ranks of a tensor-parallel group must return the same terms.
@@ -169,6 +180,8 @@ struct BuiltLayer {
   // The number of the model's layers that it runs.
   int count = 1;
   std::vector<const Parameter*> buffers;
+  // Whether `layer` is the function of a divisible stage, which all of that stage's entries share.
+  bool divisible = false;
 };
 
 // A whole model, described so that each rank can build only its own layers.
@@ -201,6 +214,10 @@ struct Model {
   // cannot see between those layers. So for the same bits on every layout, each must seed its own random numbers, from
   // LayerBuilder::random_key() and LayerContext::microbatch_key, and pass on only contiguous tensors.
   std::function<Layer(std::span<LayerBuilder> layers)> build_stage;
+  // Whether the function from `build_stage` can run any consecutive part of its stage, as LayerContext::first_layer and
+  // end_layer say. The engine can then recompute some of the layers. The function names the layer in its own errors,
+  // and must keep what it saves for the backward pass in the current ActivationStore, if there is one.
+  bool divisible_stages = false;
 };
 
 }  // namespace sluice

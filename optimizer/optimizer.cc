@@ -39,8 +39,12 @@ absl::Status CheckGroups(const OptimizerOptions& options, const ParameterTable& 
   return absl::OkStatus();
 }
 
-Optimizer::Optimizer(const std::vector<Bucket>& buckets, const OptimizerOptions& options)
+Optimizer::Optimizer(const std::vector<Bucket>& buckets, const OptimizerOptions& options, Group* replicas)
     : options_(options), buckets_(buckets) {
+  if (options.external) {
+    external_ = std::make_unique<ExternalStepper>(buckets, *options.external, *replicas, options.shard);
+    return;
+  }
   if (options.torch) {
     AddTorchOptimizers();
     return;
@@ -154,7 +158,11 @@ absl::StatusOr<std::vector<std::pair<const ParameterInfo*, std::string>>> Optimi
     SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> names, each.state.Slots());
     for (const std::string& name : names) slots.emplace_back(each.member->info, name);
   }
-  if (options_.torch) return slots;
+  if (external_) {
+    for (const ParameterInfo* info : external_->parameters())
+      slots.emplace_back(info, options_.external->Signature(info->name));
+  }
+  if (steps_owners_only()) return slots;
   for (const StatePart& part : State()) slots.emplace_back(part.member->info, part.slot);
   return slots;
 }
@@ -193,17 +201,18 @@ void Optimizer::Reset(const Progress& progress) {
 }
 
 double Optimizer::Step(const at::Tensor& divisor) {
-  const double lr = fixed_lr_.value_or(options_.torch ? NAN : options_.LearningRate(steps_));
+  const double lr = fixed_lr_.value_or(steps_owners_only() ? NAN : options_.LearningRate(steps_));
   for (const auto& [rule, scale] : rules_) rule(lr * scale, divisor, updates_ + 1);
   if (streamer_ != nullptr) streamer_->Finish();
-  if (options_.torch && !std::isnan(divisor.item<double>())) {
+  if (steps_owners_only() && !std::isnan(divisor.item<double>())) {
     AttachGradients(buckets_);
     for (const Bucket& bucket : buckets_) bucket.gradients.div_(divisor.item<double>());
     for (const auto& optimizer : torch_) optimizer->step();
+    if (external_) external_->Step();
   }
   for (const Bucket& bucket : buckets_) {
     // The update rules have already zeroed the gradients that they applied.
-    const Range done = options_.torch || !bucket.values.defined() ? Range() : bucket.stepped;
+    const Range done = steps_owners_only() || !bucket.values.defined() ? Range() : bucket.stepped;
     for (const Range rest : {Range{0, done.start}, Range{done.end, bucket.gradients.numel()}}) {
       if (rest.size() > 0) Within(bucket.gradients, rest).zero_();
     }

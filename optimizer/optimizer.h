@@ -12,6 +12,7 @@
 
 #include "sluice/nn/parameter_table.h"
 #include "sluice/optimizer/buckets.h"
+#include "sluice/optimizer/external_optimizer.h"
 #include "sluice/optimizer/options.h"
 #include "sluice/optimizer/state_streamer.h"
 #include "sluice/optimizer/torch_state.h"
@@ -46,7 +47,8 @@ class Optimizer {
   };
 
   // Allocates the state for the `stepped` ranges of `buckets`, which must outlive the optimizer.
-  Optimizer(const std::vector<Bucket>& buckets, const OptimizerOptions& options);
+  // `replicas` is needed only with OptimizerOptions::external.
+  Optimizer(const std::vector<Bucket>& buckets, const OptimizerOptions& options, Group* replicas = nullptr);
 
   // Divides the gradients by `divisor`, updates the weights and zeroes the gradients. `divisor` is a double on the
   // gradients' device, or on the CPU if steps_owners_only(). If it is NaN, the gradients are only zeroed. The host does
@@ -60,9 +62,11 @@ class Optimizer {
   // Replaces the learning rate schedule by a constant.
   void SetLearningRate(double lr);
 
-  // True with a torch::optim optimizer, which updates only the first use of a tied parameter. The other ranks that hold
-  // the parameter then need BroadcastTiedWeights().
-  bool steps_owners_only() const { return static_cast<bool>(options_.torch); }
+  // True with a torch::optim or an external optimizer, which update only the first use of a tied parameter. The other
+  // ranks that hold the parameter then need BroadcastTiedWeights().
+  bool steps_owners_only() const { return options_.torch || external_; }
+  // Null without OptimizerOptions::external, whose state is not in State().
+  const ExternalStepper* external() const { return external_.get(); }
 
   const OptimizerOptions& options() const { return options_; }
   Progress progress() const;
@@ -97,6 +101,7 @@ class Optimizer {
   // For each bucket with update rules, the state tensors of its `stepped` range, in the order of OwnSlots().
   std::vector<std::pair<const Bucket*, std::vector<at::Tensor>>> state_;
   std::vector<std::shared_ptr<torch::optim::Optimizer>> torch_;
+  std::unique_ptr<ExternalStepper> external_;
   // Null without optimizer offload.
   std::unique_ptr<StateStreamer> streamer_;
   std::optional<double> fixed_lr_;

@@ -19,6 +19,8 @@ class Optimizer;
 
 namespace sluice {
 
+class ExternalOptimizer;
+
 struct ParameterGroup {
   // Patterns for the parameters' full names, with shell wildcards, such as "head.*".
   std::vector<std::string> patterns;
@@ -77,6 +79,8 @@ struct OptimizerOptions {
   // A factory for any torch::optim optimizer, which replaces the built-in AdamW and SGD. It is called for each of this
   // rank's stages that has parameters to update. Of the other settings, only `clip_norm` then applies.
   std::function<std::shared_ptr<torch::optim::Optimizer>(const StageParameters&)> torch;
+  // For the Python package: an optimizer outside the engine, in place of all of the above but `clip_norm` and `shard`.
+  std::shared_ptr<ExternalOptimizer> external;
 };
 
 }  // namespace sluice

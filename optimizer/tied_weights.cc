@@ -55,10 +55,10 @@ absl::Status SumTiedGradients(Communicator& communicator, const ParameterTable& 
   return absl::OkStatus();
 }
 
-absl::Status BroadcastTiedWeights(Communicator& communicator, const ParameterTable& table) {
+absl::Status BroadcastTiedWeights(Communicator& communicator, const ParameterTable& table, bool trained_only) {
   for (const ParameterInfo& info : table.entries()) {
     const Parameter* first = info.FirstLocal();
-    if (first == nullptr) continue;
+    if (first == nullptr || (trained_only && !info.trainable)) continue;
     for (const at::Tensor& half : {first->value, first->remainder}) {
       if (!half.defined()) continue;
       if (info.owner() != communicator.rank()) {

@@ -24,7 +24,7 @@ absl::Status SumTiedGradients(Communicator& communicator, const ParameterTable& 
                               const std::vector<Bucket>& buckets);
 
 // Collective over a pipeline. Broadcasts each tied parameter from the rank of its first use to its other holders.
-absl::Status BroadcastTiedWeights(Communicator& communicator, const ParameterTable& table);
+absl::Status BroadcastTiedWeights(Communicator& communicator, const ParameterTable& table, bool trained_only = false);
 
 }  // namespace sluice
 

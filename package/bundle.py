@@ -36,11 +36,11 @@ def forget(prefix: pathlib.Path, file: pathlib.Path) -> None:
 
 
 class Bundle:
-    """Fills lib/sluice beside `library`, which still finds its libraries where it was built."""
+    """Fills the folder `name` beside `library`, which still finds its libraries where it was built."""
 
-    def __init__(self, library: pathlib.Path) -> None:
+    def __init__(self, library: pathlib.Path, name: str = "sluice") -> None:
         self.library = library
-        self.folder = library.parent / "sluice"
+        self.folder = library.parent / name
         self.found = elf.resolve(library)
         self.torch = self.found["libtorch_cpu.so"].parent.parent
         # Each library's copy, by its source.
@@ -91,33 +91,52 @@ class Bundle:
                     if texts.is_dir():
                         shutil.copytree(texts, folder, dirs_exist_ok=True)
 
-    def _make_private(self) -> None:
-        """The loader takes a symbol from the first library that has it, which may be a program's own protobuf."""
+    def _copy_own_needs(self) -> list[str]:
+        """Copies all but LibTorch's libraries, and returns the names of those."""
+        direct = elf.needed(self.library)
+        of_torch = [name for name in direct if OF_TORCH.match(name)]
+        self._copy_with_needs([name for name in direct if name not in of_torch], self.folder, self.folder)
+        for module in UCX_MODULES:
+            self._copy(self.found["libucp.so.0"].with_name("ucx") / f"libuct_{module}.so.0", self.folder / "ucx")
+        return of_torch
+
+    def _relocate_copies(self) -> None:
+        for source, file in self.copies.items():
+            # MKL already looks beside itself.
+            if not file.name.startswith("libmkl"):
+                forget(conda_prefix(source), file)
+                up = os.path.relpath(self.folder, file.parent)
+                elf.set_search_path(file, dict.fromkeys([".", up, f"{up}/runtime"]))
+
+    def _make_private(self, in_python: bool = False) -> None:
+        """The loader takes a symbol from the first library that has it, which may be a program's own protobuf.
+
+        In Python, Abseil is private too, and so is the C++ runtime's file. Its symbols keep their names.
+        """
         files = [self.library, *(file for file in self.copies.values() if not file.name.startswith("libmkl"))]
         private = [file for file in self.copies.values() if not SHARED.match(file.name)]
+        private += [file for file in self.copies.values() if in_python and file.name.startswith("libabsl_")]
+        runtime = [file for file in self.copies.values() if in_python and RUNTIME.match(file.name)]
         names = {name for file in private for name, kind in elf.symbols(file).items() if kind in "TDBRi"}
         names |= {name for file in files for name in elf.symbols(file) if PRIVATE_NAMESPACES.search(name)}
+        names |= {name for file in files for name in elf.symbols(file) if in_python and "4absl" in name}
         # Our own interface may mention them.
         names -= {name for name, kind in elf.symbols(self.library).items() if kind not in "Uwv"}
-        libraries = {file.name: file.name.replace("lib", "libsluice_", 1) for file in private}
+        libraries = {file.name: file.name.replace("lib", "libsluice_", 1) for file in private + runtime}
         renamed = {name: f"{name}.sluice" for name in names}
         for file in files:
             elf.rename(file, libraries, renamed)
 
     def fill(self, licences: pathlib.Path, own_torch: bool) -> None:
         """Without `own_torch`, lib/sluice/torch is a link to the LibTorch that the library was built against."""
-        direct = elf.needed(self.library)
-        of_torch = [name for name in direct if OF_TORCH.match(name)]
-        self._copy_with_needs([name for name in direct if name not in of_torch], self.folder, self.folder)
-        for module in UCX_MODULES:
-            self._copy(self.found["libucp.so.0"].with_name("ucx") / f"libuct_{module}.so.0", self.folder / "ucx")
+        of_torch = self._copy_own_needs()
         abseil = next(path for name, path in self.found.items() if name.startswith("libabsl_")).parent.parent
         shutil.copytree(abseil / "include/absl", self.folder / "include/absl")
 
         torch = self.folder / "torch"
         if not own_torch:
             torch.symlink_to(self.torch)
-        elif "libtorch_cuda.so" in direct:
+        elif "libtorch_cuda.so" in of_torch:
             self._copy_wheel(licences)
         else:
             kernels = [file.name for file in (self.torch / "lib").iterdir() if MKL_KERNELS.match(file.name)]
@@ -128,12 +147,21 @@ class Bundle:
             shutil.copytree(self.torch / "include" / name, torch / "include" / name)
         self._copy_licences(licences)
 
-        for source, file in self.copies.items():
-            # MKL already looks beside itself.
-            if not file.name.startswith("libmkl"):
-                forget(conda_prefix(source), file)
-                up = os.path.relpath(self.folder, file.parent)
-                elf.set_search_path(file, dict.fromkeys([".", up, f"{up}/runtime"]))
+        self._relocate_copies()
         folders = (f"sluice/torch/{os.path.relpath(self.found[name].parent, self.torch)}" for name in of_torch)
         elf.set_search_path(self.library, dict.fromkeys(["sluice", "sluice/runtime", *folders]))
         self._make_private()
+
+    def fill_for_python(self, licences: pathlib.Path) -> None:
+        """For an extension module. `import torch` has loaded LibTorch before it, and a C++ runtime that may be old.
+
+        That runtime comes first in the search for symbols, so the process keeps one set of streams, locales and
+        exception state. Our newer copy supplies only what it lacks.
+        """
+        elf.change_needs(self.library, "remove", [name for name in elf.needed(self.library) if "nvrtc" in name])
+        self._copy_own_needs()
+        self._copy_licences(licences)
+        self._relocate_copies()
+        elf.set_search_path(self.library, [self.folder.name, f"{self.folder.name}/runtime"])
+        self._make_private(in_python=True)
+        elf.change_needs(self.library, "add", ["libgcc_s.so.1", "libstdc++.so.6"])

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Mapping
+from typing import Literal
 
 PROGRAMS = pathlib.Path(sys.prefix) / "bin"
 
@@ -38,6 +39,12 @@ def symbols(file: pathlib.Path) -> dict[str, str]:
 def set_search_path(file: pathlib.Path, folders: Iterable[str]) -> None:
     """The folders are relative to the file's own. They come before LD_LIBRARY_PATH, which may hold another LibTorch."""
     _output("patchelf", "--force-rpath", "--set-rpath", ":".join(f"$ORIGIN/{folder}" for folder in folders), file)
+
+
+def change_needs(file: pathlib.Path, action: Literal["add", "remove"], libraries: Iterable[str]) -> None:
+    """An added library comes first."""
+    for name in libraries:
+        _output("patchelf", f"--{action}-needed", name, file)
 
 
 def rename(file: pathlib.Path, libraries: Mapping[str, str], names: Mapping[str, str]) -> None:

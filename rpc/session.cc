@@ -143,6 +143,12 @@ class GrpcSession final : public Session {
   absl::Status Leave() override {
     Await("the other ranks to finish");
     proto::Report report;
+    {
+      // The coordinator compares this rank's last step with the other ranks'.
+      const absl::MutexLock lock(mutex_);
+      *report.mutable_heartbeat() = activity_;
+      client_->Send(report);
+    }
     report.mutable_leave();
     client_->Send(std::move(report));
     const absl::MutexLock lock(mutex_);

@@ -19,6 +19,7 @@ _ORDER = [
     "data",
     "trainer",
     "cli",
+    "python",
     "examples",
     "package",
     "benchmarks",
@@ -39,7 +40,7 @@ def prelude_group():
     if package.startswith("nn/kernels"):
         return None
     folder = _ORDER[_own_place()]
-    if folder in ("checkpoint", "driver", "models", "data", "trainer", "cli"):
+    if folder in ("checkpoint", "driver", "models", "data", "trainer", "cli", "python"):
         return "trainer"
     if _own_place() >= _ORDER.index("runtime") and package != "runtime/allocator":
         return "torch"

@@ -12,6 +12,20 @@
 namespace sluice {
 namespace {
 
+absl::Status CheckPartitions(const LoadedConfig& loaded, const Model& model) {
+  const int ranks = loaded.values.parallel().tensor();
+  if (ranks == 1) return absl::OkStatus();
+  for (const Parameter& parameter : model.DeclaredParameters()) {
+    const ParameterSpec& spec = parameter.spec;
+    const absl::Status fits = spec.partition ? spec.partition->Check(spec.shape, ranks) : absl::OkStatus();
+    if (!fits.ok())
+      return loaded.Refuse("parallel.tensor", absl::StrCat("is too large for ", spec.name, ": ", fits.message()));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
 absl::Status ResolveMachine(LoadedConfig& loaded, JobSpec::Purpose purpose, at::DeviceType& device_type) {
   proto::Config& config = loaded.values;
   const absl::StatusOr<at::DeviceType> chosen = ChooseDeviceType(config.train().device());
@@ -26,20 +40,6 @@ absl::Status ResolveMachine(LoadedConfig& loaded, JobSpec::Purpose purpose, at::
   const absl::Status found = InterfaceIp(config.network().interface()).status();
   return found.ok() ? found : loaded.Refuse("network.interface", absl::StrCat("cannot be used: ", found.message()));
 }
-
-absl::Status CheckPartitions(const LoadedConfig& loaded, const Model& model) {
-  const int ranks = loaded.values.parallel().tensor();
-  if (ranks == 1) return absl::OkStatus();
-  for (const Parameter& parameter : model.DeclaredParameters()) {
-    const ParameterSpec& spec = parameter.spec;
-    const absl::Status fits = spec.partition ? spec.partition->Check(spec.shape, ranks) : absl::OkStatus();
-    if (!fits.ok())
-      return loaded.Refuse("parallel.tensor", absl::StrCat("is too large for ", spec.name, ": ", fits.message()));
-  }
-  return absl::OkStatus();
-}
-
-}  // namespace
 
 absl::StatusOr<JobSpec> OpenJob(LoadedConfig& loaded, JobSpec::Purpose purpose) {
   using enum JobTask::Needs;

@@ -82,10 +82,23 @@ absl::Status ExportStopTokens(const proto::DataConfig& data, JobTask& task) {
              : absl::OkStatus();
 }
 
+// Refuses what a model that trains through `transformers` cannot do.
+absl::Status RefuseNativeSettings(const LoadedConfig& config) {
+  const proto::Config& values = config.values;
+  for (const auto& [key, set] : {std::pair("model.quantize", values.model().quantize() == "nf4"),
+                                 std::pair("parallel.tensor", values.parallel().tensor() > 1),
+                                 std::pair("data.padding", values.data().padding() == "none"),
+                                 std::pair("train.fp32_residual", values.train().fp32_residual())}) {
+    if (set) return config.Refuse(key, "is for the built-in models, and this one trains through transformers");
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<JobTask> OpenFolder(LoadedConfig& config, Needs needs) {
   proto::ModelConfig& model = *config.values.mutable_model();
   const std::optional<double> dropout = model.has_dropout() ? std::optional(model.dropout()) : std::nullopt;
-  const HfFolder::Options options{model.init() == "pretrained" && needs != Needs::kShapes, dropout};
+  const HfFolder::Options options{model.init() == "pretrained" && needs != Needs::kShapes, dropout,
+                                  model.implementation(), config.values.train().precision(), model.trust_remote_code()};
   std::optional<Adapter> start;
   if (config.values.lora().has_path()) {
     if (model.init() == "random")
@@ -98,16 +111,21 @@ absl::StatusOr<JobTask> OpenFolder(LoadedConfig& config, Needs needs) {
   SLUICE_ASSIGN_OR_RETURN(const HfFolder folder, start ? start->base() : HfFolder::Open(model.path(), options));
   JobTask task;
   task.takes_weights = true;
-  task.respects_documents = true;
-  task.shape = folder.model().shape;
+  task.foreign = folder.model().foreign.has_value();
+  if (task.foreign) {
+    SLUICE_RETURN_IF_ERROR(RefuseNativeSettings(config));
+  } else {
+    task.respects_documents = true;
+    task.shape = folder.model().shape;
+    task.work = folder.model().work;
+  }
   task.vocabulary_size = folder.model().vocabulary_size;
   task.max_sequence_length = folder.model().max_sequence_length;
   task.tokenizer_folder = start ? start->TokenizerFolder() : folder.path();
   SLUICE_ASSIGN_OR_RETURN(const std::optional<Lora> lora, ResolveLora(config, folder, start));
   SLUICE_RETURN_IF_ERROR(AttachTokens(config, needs, model.path() + "/config.json", task));
   task.model = folder.model().make(task.sequence_length, lora);
-  task.work = folder.model().work;
-  for (const Parameter& parameter : lora ? task.model.DeclaredParameters() : std::deque<Parameter>()) {
+  for (const Parameter& parameter : lora&& task.work ? task.model.DeclaredParameters() : std::deque<Parameter>()) {
     // A lookup is no matmul, and the head's own matmul is counted already.
     const std::string& name = parameter.spec.name;
     if (parameter.spec.trainable && !name.ends_with(Lora::kEmbeddingA) && !name.ends_with(Lora::kSaved))
@@ -201,7 +219,7 @@ absl::StatusOr<JobTask> OpenNamed(LoadedConfig& config, Needs needs) {
   proto::ModelConfig& model = *config.values.mutable_model();
   if (!model.has_name() && !model.has_path() && !config.values.lora().has_path() && registered.size() == 1)
     model.set_name(registered.begin()->first);
-  if (!model.has_name()) return OpenFolder(config, needs);
+  if (!model.has_name()) return CatchExceptions([&] { return OpenFolder(config, needs); });
   if (registered.contains(model.name())) return OpenRegistered(config, needs, registered.at(model.name()));
   const auto names = std::views::keys(registered);
   return config.Refuse("model.name",
@@ -215,7 +233,9 @@ absl::StatusOr<JobTask> OpenNamed(LoadedConfig& config, Needs needs) {
 absl::StatusOr<JobTask> JobTask::Open(LoadedConfig& config, Needs needs) {
   SLUICE_ASSIGN_OR_RETURN(JobTask task, OpenNamed(config, needs));
   const proto::ModelConfig& model = config.values.model();
-  task.identity.model = model.has_name() ? model.name() : "a Hugging Face folder";
+  task.identity.model = model.has_name() ? model.name()
+                        : task.foreign   ? "a Hugging Face folder, through transformers"
+                                         : "a Hugging Face folder";
   task.model_export.dtype = ExportDtype(model.export_dtype());
   task.uses_model_export = !task.save;
   if (task.uses_model_export) {

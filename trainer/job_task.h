@@ -35,6 +35,8 @@ struct JobTask : Task {
   // The FLOP counts for MFU, and the sizes for the planner. Only a built-in model has them.
   std::optional<ModelFlops> work;
   std::optional<ModelShape> shape;
+  // Whether the model trains through its class in `transformers`.
+  bool foreign = false;
   std::filesystem::path tokenizer_folder;
   // How `sluice export` turns a checkpoint into a model folder. Task::save uses it too, unless the task has its own.
   ModelExport model_export;

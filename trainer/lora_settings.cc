@@ -18,7 +18,7 @@ using Names = google::protobuf::RepeatedPtrField<std::string>;
 
 std::set<std::string> AdapterParameters(const HfFolder& folder, const Lora& lora) {
   std::set<std::string> names;
-  for (const Parameter& parameter : folder.model().make(1, lora).DeclaredParameters()) {
+  for (const Parameter& parameter : folder.model().Parameters(lora)) {
     if (parameter.spec.trainable) names.insert(parameter.spec.name);
   }
   return names;
@@ -105,7 +105,7 @@ absl::StatusOr<std::optional<Lora>> ResolveLora(LoadedConfig& config, const HfFo
             {given.modules_to_save().begin(), given.modules_to_save().end()},
             model.quantize() == "nf4",
             folder.wide_modules()};
-  for (const Parameter& parameter : folder.model().make(1, Lora()).DeclaredParameters()) {
+  for (const Parameter& parameter : folder.model().Parameters(Lora())) {
     const ParameterSpec& spec = parameter.spec;
     if (lora.quantized && spec.name.ends_with(Lora::kA) && spec.shape[1] % kNf4Block != 0)
       return config.Refuse("model.quantize",

@@ -46,11 +46,6 @@ absl::StatusOr<std::unique_ptr<Child>> Child::Start(std::vector<std::string> arg
   std::array<int, 2> ends;
   if (pipe2(ends.data(), O_CLOEXEC) != 0) return absl::ErrnoToStatus(errno, "cannot start a worker");
   fcntl(ends[0], F_SETFL, O_NONBLOCK);
-  // Run the program by its real path if that still exists, so that ps shows its name.
-  std::error_code error;
-  std::string program = std::filesystem::canonical("/proc/self/exe", error);
-  if (error) program = "/proc/self/exe";
-  arguments.insert(arguments.begin(), program);
   variables[kReportPipeVariable] = absl::StrCat(ends[1]);
   std::vector<std::string> environment = Environment(variables);
   const std::vector<char*> argv = Pointers(arguments);

@@ -17,8 +17,9 @@ namespace sluice {
 
 class Child {
  public:
-  // Runs this program again with `arguments`, and with `variables` added to the environment. The child is killed when
-  // the calling thread ends. If `sheltered`, the child ignores Ctrl-C, and starts with RelayedSignals() blocked.
+  // Runs `arguments`, which start with the path of a program, with `variables` added to the environment. The child is
+  // killed when the calling thread ends. If `sheltered`, the child ignores Ctrl-C, and starts with RelayedSignals()
+  // blocked.
   static absl::StatusOr<std::unique_ptr<Child>> Start(std::vector<std::string> arguments,
                                                       std::map<std::string, std::string> variables, bool sheltered);
   Child(const Child&) = delete;

@@ -34,17 +34,19 @@ constexpr int kTickMs = 20;
 // One launch of all workers. Destroying the Attempt kills them.
 class Attempt {
  public:
-  explicit Attempt(const std::optional<Recovery>& recovery) : recovery_(recovery) {}
+  Attempt(const std::optional<Recovery>& recovery, bool is_script) : recovery_(recovery), is_script_(is_script) {}
 
   absl::Status Run(const std::vector<std::string>& arguments, int world_size,
                    std::map<std::string, std::string> variables) {
     for (int rank = 0; rank < world_size; ++rank) {
       variables["RANK"] = variables["LOCAL_RANK"] = absl::StrCat(rank);
-      SLUICE_ASSIGN_OR_RETURN(std::unique_ptr<Child> child, Child::Start(arguments, variables, recovery_.has_value()));
+      SLUICE_ASSIGN_OR_RETURN(std::unique_ptr<Child> child,
+                              Child::Start(arguments, variables, recovery_ || is_script_));
       workers_.push_back({std::move(child)});
     }
     for (bool told = false; ended_.size() < workers_.size() && patience_ > absl::ZeroDuration();) {
       SLUICE_RETURN_IF_ERROR(Tick());
+      if (is_script_ && StopSignals::reason()) return StopScripts();
       if (!recovery_) continue;
       if (StopSignals::insistent()) return Interrupted();
       if (!StopSignals::reason() || std::exchange(told, true)) continue;
@@ -89,6 +91,16 @@ class Attempt {
     return absl::OkStatus();
   }
 
+  // Passes a stop signal on to a user's scripts, and waits until they end, one fails, or a second Ctrl-C comes.
+  absl::Status StopScripts() {
+    const bool interrupt = StopSignals::reason() == "Ctrl-C";
+    for (const Worker& worker : workers_) worker.child->Signal(interrupt ? kRelayedInterrupt : SIGTERM);
+    while (ended_.size() < workers_.size() && patience_ > absl::ZeroDuration() && !StopSignals::insistent())
+      SLUICE_RETURN_IF_ERROR(Tick());
+    if (ended_.size() == workers_.size() && Verdict().ok()) return absl::OkStatus();
+    return absl::CancelledError("interrupted by " + StopSignals::reason().value_or(""));
+  }
+
   // Returns the job's result. The workers all report the job's first failure, but only the supervisor knows the exit
   // code or signal of a worker that reported nothing.
   absl::Status Verdict() const {
@@ -112,12 +124,43 @@ class Attempt {
   }
 
   const std::optional<Recovery> recovery_;
+  const bool is_script_;
   std::vector<Worker> workers_;
   // The ranks of the workers that have ended, in the order in which they ended.
   std::vector<int> ended_;
   // How much longer the remaining workers may take to end.
   absl::Duration patience_ = absl::InfiniteDuration();
 };
+
+std::vector<std::string>& OwnCommand() {
+  static auto* const command = new std::vector<std::string>;
+  return *command;
+}
+
+// `script_port` is MASTER_PORT for a user's script, and 0 for Sluice's own workers.
+absl::Status RunAttempts(const std::vector<std::string>& command, int world_size,
+                         const std::optional<Recovery>& recovery, int script_port) {
+  const std::string size = absl::StrCat(world_size);
+  std::map<std::string, std::string> variables = {{"WORLD_SIZE", size},
+                                                  {"LOCAL_WORLD_SIZE", size},
+                                                  {"TORCHELASTIC_USE_AGENT_STORE", "False"},
+                                                  {"MASTER_ADDR", "127.0.0.1"},
+                                                  {"MASTER_PORT", absl::StrCat(script_port)},
+                                                  {kTokenVariable, GetEnv(kTokenVariable).value_or(NewToken())},
+                                                  {kStartVariable, absl::StrCat(absl::ToUnixMillis(JobStart()))}};
+  // If the parent process left SIGCHLD ignored, the kernel would discard the workers' exit codes.
+  std::signal(SIGCHLD, SIG_DFL);
+  std::optional<StopSignals> signals;
+  if (recovery || script_port != 0) signals.emplace(/*interrupts=*/true);
+  for (int restarts = 0;; ++restarts) {
+    variables[kAttemptVariable] = absl::StrCat(restarts);
+    absl::Status status = Attempt(recovery, script_port != 0).Run(command, world_size, variables);
+    if (!recovery || restarts == recovery->max_restarts || !IsRestartable(status) || StopSignals::reason())
+      return status;
+    std::cerr << absl::StrCat("sluice: ", Printable(status.message()), "; restart ", restarts + 1, " of ",
+                              recovery->max_restarts, "\n");
+  }
+}
 
 }  // namespace
 
@@ -130,28 +173,23 @@ absl::Status InScratchFolder(const std::function<absl::Status(const std::string&
   return status;
 }
 
+void SetOwnCommand(std::vector<std::string> command) { OwnCommand() = std::move(command); }
+
 absl::Status Supervise(const std::vector<std::string>& arguments, int world_size,
                        const std::optional<Recovery>& recovery) {
-  const std::string size = absl::StrCat(world_size);
-  std::map<std::string, std::string> variables = {{"WORLD_SIZE", size},
-                                                  {"LOCAL_WORLD_SIZE", size},
-                                                  {"TORCHELASTIC_USE_AGENT_STORE", "False"},
-                                                  {"MASTER_ADDR", "127.0.0.1"},
-                                                  {"MASTER_PORT", "0"},
-                                                  {kTokenVariable, GetEnv(kTokenVariable).value_or(NewToken())},
-                                                  {kStartVariable, absl::StrCat(absl::ToUnixMillis(JobStart()))}};
-  // If the parent process left SIGCHLD ignored, the kernel would discard the workers' exit codes.
-  std::signal(SIGCHLD, SIG_DFL);
-  std::optional<StopSignals> signals;
-  if (recovery) signals.emplace(/*interrupts=*/true);
-  for (int restarts = 0;; ++restarts) {
-    variables[kAttemptVariable] = absl::StrCat(restarts);
-    absl::Status status = Attempt(recovery).Run(arguments, world_size, variables);
-    if (!recovery || restarts == recovery->max_restarts || !IsRestartable(status) || StopSignals::reason())
-      return status;
-    std::cerr << absl::StrCat("sluice: ", Printable(status.message()), "; restart ", restarts + 1, " of ",
-                              recovery->max_restarts, "\n");
+  std::vector<std::string> command = OwnCommand();
+  if (command.empty()) {
+    // Run the program by its real path if that still exists, so that ps shows its name.
+    std::error_code error;
+    command = {std::filesystem::canonical("/proc/self/exe", error)};
+    if (error) command = {"/proc/self/exe"};
   }
+  command.insert(command.end(), arguments.begin(), arguments.end());
+  return RunAttempts(command, world_size, recovery, /*script_port=*/0);
+}
+
+absl::Status SuperviseScript(const std::vector<std::string>& command, int world_size, int port) {
+  return RunAttempts(command, world_size, std::nullopt, port);
 }
 
 }  // namespace sluice

@@ -25,6 +25,13 @@ struct Recovery {
 absl::Status Supervise(const std::vector<std::string>& arguments, int world_size,
                        const std::optional<Recovery>& recovery = std::nullopt);
 
+// Makes Supervise() start `command` and not this process's executable, for a program that an interpreter runs.
+void SetOwnCommand(std::vector<std::string> command);
+
+// Like Supervise(), for a `command` that runs a user's script, with `port` as MASTER_PORT. The script's process starts
+// as a sheltered Child. It gets Ctrl-C as kRelayedInterrupt, and other stop signals as SIGTERM. It is never restarted.
+absl::Status SuperviseScript(const std::vector<std::string>& command, int world_size, int port);
+
 // Calls `body` with a new temporary folder, and removes the folder afterwards.
 absl::Status InScratchFolder(const std::function<absl::Status(const std::string& folder)>& body);
 

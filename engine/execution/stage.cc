@@ -85,21 +85,31 @@ absl::StatusOr<Stage::Result> Stage::RunLayers(InFlightMicrobatch& in_flight, Se
   LayerState* state = nullptr;
   if (in_flight.work.sequence)
     state = states_.try_emplace(*in_flight.work.sequence, layers_.size() * layers_[0].count).first->second.data();
+  const auto boundary = [&in_flight, last = layers_.back().index](const Value& result, int index, bool later_done) {
+    return CrossBoundary(result, [&in_flight, index, last, later_done] {
+      if (later_done && index < last) in_flight.Reach(index + 1);
+      in_flight.weight_gradients.set_layer(index);
+    });
+  };
+  std::span<const BuiltLayer> layers = LayersOf(segment);
+  if (layers[0].divisible) {
+    context.first_layer = layers.front().index;
+    context.end_layer = layers.back().index + 1;
+    context.boundary = boundary;
+    // One call runs them all.
+    layers = layers.last(1);
+  }
   Value value = CrossBoundary(input, [] {});
-  for (const BuiltLayer& named : LayersOf(segment)) {
+  for (const BuiltLayer& named : layers) {
     context.random_key = HashText(in_flight.work.random_key, named.name);
     random.Seed(context.random_key);
     if (state != nullptr) context.decoding = state++;
     context.ends_stage = &named == &layers_[segment.end - 1];
-    const absl::Status status = CatchExceptions([&] {
-      value =
-          CrossBoundary(named.layer(value, context), [&in_flight, index = named.index, last = layers_.back().index] {
-            if (index < last) in_flight.Reach(index + 1);
-            in_flight.weight_gradients.set_layer(index);
-          });
+    absl::Status status = CatchExceptions([&] {
+      value = boundary(named.layer(value, context), named.index, /*later_done=*/true);
       return absl::OkStatus();
     });
-    if (!status.ok()) return WithContext(status, "layer " + named.name);
+    if (!status.ok()) return named.divisible ? status : WithContext(status, "layer " + named.name);
   }
   if (!ends_model) segment.outputs = TensorsOf(value);
   if (mode == Mode::kOutputOnly || (!ends_model && context.added_terms.empty())) return Result{AsLeaves(value)};

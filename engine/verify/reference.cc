@@ -9,14 +9,24 @@
 #include "c10/core/DeviceGuard.h"
 #include "c10/core/GradMode.h"
 #include "sluice/base/hash.h"
+#include "sluice/engine/execution/autocast.h"
 #include "sluice/engine/execution/loss_table.h"
 #include "sluice/nn/backend/reference_scope.h"
 #include "sluice/nn/random.h"
+#include "sluice/optimizer/buckets.h"
 
 namespace sluice {
+namespace {
+
+// Each layer's input is made contiguous, as in the engine, since dropout draws in the order of memory.
+Value Contiguous(const Value& value) {
+  return MapTensors(value, [](const at::Tensor& tensor) { return tensor.contiguous(); });
+}
+
+}  // namespace
 
 MeanLoss ReferenceLoss(Session& session, const Model& model, const TensorsByName& weights, const Batch& batch,
-                       uint64_t seed, at::Device device) {
+                       uint64_t seed, at::Device device, int64_t step, at::ScalarType precision) {
   const c10::DeviceGuard on_device(device);
   const c10::AutoGradMode record(true);
   const ReferenceScope plain;
@@ -32,8 +42,12 @@ MeanLoss ReferenceLoss(Session& session, const Model& model, const TensorsByName
   const std::vector<BuiltLayer> layers =
       model.Build(0, static_cast<int>(model.layers.size()), device, seed, parameters);
   for (Parameter& parameter : parameters) {
-    parameter.Bind(upload(weights.at(parameter.spec.name)));
-    if (parameter.spec.trainable) parameter.value.mutable_grad() = parameter.gradient = at::zeros_like(parameter.value);
+    const ParameterSpec& spec = parameter.spec;
+    const ParameterInfo info{
+        .dtype = spec.dtype, .trainable = spec.trainable, .buffer = spec.buffer, .compact = spec.compact};
+    parameter.Bind(upload(weights.at(spec.name)).to(StoredDtype(info, {.precision = precision})));
+    if (spec.trainable)
+      parameter.value.mutable_grad() = parameter.gradient = at::zeros_like(parameter.value, spec.dtype);
   }
 
   const LossTable table(model);
@@ -51,14 +65,17 @@ MeanLoss ReferenceLoss(Session& session, const Model& model, const TensorsByName
     WeightGradientQueue at_once;
     LayerContext context{.weight_gradients = at_once,
                          .target = &target,
-                         .microbatch_key = MicrobatchKey(seed, 0, position),
+                         .precision = precision,
+                         .microbatch_key = MicrobatchKey(seed, step, position),
                          .side_inputs = &side_inputs,
-                         .host_side_inputs = &batch[position].side_inputs};
-    for (const BuiltLayer& layer : layers) {
+                         .host_side_inputs = &batch[position].side_inputs,
+                         .end_layer = static_cast<int>(model.layers.size()),
+                         .boundary = [](const Value& result, int, bool) { return Contiguous(result); }};
+    for (const BuiltLayer& layer : std::span(layers).first(layers[0].divisible ? 1 : layers.size())) {
+      const AutocastScope autocast(device.type(), precision);
       context.random_key = HashText(context.microbatch_key, layer.name);
       random.Seed(context.random_key);
-      // Each layer's input is made contiguous, as in the engine, since dropout draws in the order of memory.
-      value = layer.layer(MapTensors(value, [](const at::Tensor& tensor) { return tensor.contiguous(); }), context);
+      value = layer.layer(Contiguous(value), context);
     }
     const LossTerms terms = model.loss(value, target, context);
     at::Tensor total = terms.sum;

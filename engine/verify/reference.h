@@ -21,9 +21,10 @@ struct MeanLoss {
 };
 
 // Returns the mean of the main loss over `batch` at `weights`, and the gradients, which include the auxiliary losses'.
-// The random numbers are those of a pipeline's first step. Throws on failure.
+// The random numbers are those of a pipeline that has taken `step` steps. A 16-bit `precision` means autocast. Throws
+// on failure.
 MeanLoss ReferenceLoss(Session& session, const Model& model, const TensorsByName& weights, const Batch& batch,
-                       uint64_t seed, at::Device device);
+                       uint64_t seed, at::Device device, int64_t step = 0, at::ScalarType precision = at::kFloat);
 
 }  // namespace sluice
 

@@ -42,6 +42,11 @@ absl::StatusOr<Outcome> RunLayout(Pipeline& pipeline, const Batch& batch, Verify
 
 double Largest(const at::Tensor& tensor) { return tensor.numel() == 0 ? 0 : tensor.abs().max().item<double>(); }
 
+// Eight times the epsilon of a 16-bit dtype.
+double RoundingAllowance(at::ScalarType dtype) {
+  return dtype == at::kBFloat16 ? 0x1p-4 : dtype == at::kHalf ? 0x1p-7 : 0;
+}
+
 void Compare(const MeanLoss& actual, const MeanLoss& expected, double tolerance, VerifyReport& report) {
   // The 0.01 allows some error in a loss that is near zero.
   report.loss = {"loss", std::abs(actual.value - expected.value), std::abs(expected.value),
@@ -50,12 +55,12 @@ void Compare(const MeanLoss& actual, const MeanLoss& expected, double tolerance,
   for (const auto& [name, gradient] : expected.gradients) overall = std::max(overall, Largest(gradient));
   for (VerifyReport::Row& row : report.gradients) {
     const at::Tensor& gradient = expected.gradients.at(row.name);
-    const at::ScalarType dtype = gradient.scalar_type();
-    const double rounding = dtype == at::kBFloat16 ? 0x1p-7 : dtype == at::kHalf ? 0x1p-10 : 0;
     row.difference = Largest(actual.gradients.at(row.name).sub(gradient));
     row.largest = Largest(gradient);
     // An infinite gradient must not allow everything.
-    row.allowed = std::isfinite(overall) ? std::max(tolerance, 8 * rounding) * (row.largest + overall / 100) : 0;
+    row.allowed = std::isfinite(overall)
+                      ? std::max(tolerance, RoundingAllowance(gradient.scalar_type())) * (row.largest + overall / 100)
+                      : 0;
   }
 }
 
@@ -72,6 +77,27 @@ absl::Status Share(Session& session, VerifyReport& report) {
   for (size_t i = 0; i < figures.size(); ++i) std::memcpy(figures[i], &all[0][i * sizeof(double)], sizeof(double));
   session.Idle();
   return absl::OkStatus();
+}
+
+// Compares `outcome` with the reference on rank 0, and gives all ranks the completed report.
+absl::StatusOr<VerifyReport> Conclude(Session& session, const Model& model, const PipelineOptions& options,
+                                      int64_t step, const Batch& batch, double tolerance, const Outcome& outcome,
+                                      VerifyReport report) {
+  if (session.rank() == 0) {
+    const auto compare_on = [&](at::Device device) {
+      return CatchExceptions([&] {
+        Compare(outcome.loss,
+                ReferenceLoss(session, model, outcome.weights, batch, options.seed, device, step, options.precision),
+                tolerance, report);
+        return absl::OkStatus();
+      });
+    };
+    absl::Status status = compare_on(options.device);
+    if (absl::IsResourceExhausted(status) && !options.device.is_cpu()) status = compare_on(at::kCPU);
+    if (!status.ok()) return session.Fail(status);
+  }
+  SLUICE_RETURN_IF_ERROR(Share(session, report));
+  return report;
 }
 
 }  // namespace
@@ -109,20 +135,17 @@ absl::StatusOr<VerifyReport> Verify(Session& session, const Model& model, const 
   SLUICE_RETURN_IF_ERROR(session.AllGather("").status());
   pipeline.reset();
   SLUICE_RETURN_IF_ERROR(outcome.status());
-  if (session.rank() == 0) {
-    const auto compare_on = [&](at::Device device) {
-      return CatchExceptions([&] {
-        Compare(outcome->loss, ReferenceLoss(session, model, outcome->weights, batch, options.seed, device), tolerance,
-                report);
-        return absl::OkStatus();
-      });
-    };
-    absl::Status status = compare_on(options.device);
-    if (absl::IsResourceExhausted(status) && !options.device.is_cpu()) status = compare_on(at::kCPU);
-    if (!status.ok()) return session.Fail(status);
-  }
-  SLUICE_RETURN_IF_ERROR(Share(session, report));
-  return report;
+  return Conclude(session, model, exact, /*step=*/0, batch, tolerance, *outcome, report);
+}
+
+absl::StatusOr<VerifyReport> Verify(Pipeline& pipeline, const Model& model, const Batch& batch, double tolerance) {
+  VerifyReport report{.loss = {"loss"}};
+  const absl::StatusOr<Outcome> outcome = RunLayout(pipeline, batch, report);
+  SLUICE_RETURN_IF_ERROR(pipeline.ZeroGradients());
+  SLUICE_RETURN_IF_ERROR(outcome.status());
+  const PipelineOptions& options = pipeline.options();
+  return Conclude(pipeline.session(), model, options, pipeline.steps(), batch,
+                  std::max(tolerance, RoundingAllowance(options.precision)), *outcome, report);
 }
 
 }  // namespace sluice

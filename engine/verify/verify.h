@@ -47,6 +47,11 @@ struct VerifyReport {
 absl::StatusOr<VerifyReport> Verify(Session& session, const Model& model, const PipelineOptions& options,
                                     const Batch& batch, double tolerance = 1e-4);
 
+// Like the other Verify(), for a running pipeline of `model`, at its present weights and in its own precision. Call it
+// between two steps. It leaves no gradients, but buffers change as in any forward pass.
+absl::StatusOr<VerifyReport> Verify(Pipeline& pipeline, const Model& model, const Batch& batch,
+                                    double tolerance = 1e-4);
+
 }  // namespace sluice
 
 #endif  // SLUICE_ENGINE_VERIFY_VERIFY_H_

@@ -17,7 +17,7 @@ namespace fs = std::filesystem;
 
 std::set<std::string> ModulesOf(const LanguageModel& model, const Lora& lora) {
   std::set<std::string> modules;
-  for (const Parameter& parameter : model.make(1, lora).DeclaredParameters()) {
+  for (const Parameter& parameter : model.Parameters(lora)) {
     if (parameter.spec.trainable) modules.emplace(Lora::ModuleOf(parameter.spec.name));
   }
   return modules;
@@ -83,7 +83,7 @@ absl::Status Adapter::Match() {
   lora_.saved.clear();
   for (const std::string& module : saved) lora_.saved.push_back(module.substr(module.rfind('.') + 1));
   std::map<std::string, std::string> unmatched = stored_names_;
-  for (const Parameter& parameter : model.make(1, lora_).DeclaredParameters()) {
+  for (const Parameter& parameter : model.Parameters(lora_)) {
     const ParameterSpec& spec = parameter.spec;
     if (!spec.trainable) continue;
     if (!stored_names_.contains(spec.name)) return BadInput("lacks ", Lora::kFilePrefix, spec.name);

@@ -8,6 +8,7 @@
 #include "sluice/models/families.h"
 #include "sluice/models/hf/files.h"
 #include "sluice/models/hf/hub.h"
+#include "sluice/runtime/exceptions.h"
 
 namespace sluice {
 namespace {
@@ -22,6 +23,22 @@ const char* TorchName(at::ScalarType dtype) {
   if (dtype == at::kHalf) return "float16";
   if (dtype == at::kBFloat16) return "bfloat16";
   return dtype == at::kDouble ? "float64" : "float32";
+}
+
+absl::StatusOr<LanguageModel> Describe(const Json& json, bool quantized, const std::filesystem::path& path,
+                                       const std::string& name, const HfFolder::Options& options) {
+  const bool asked = options.implementation == "transformers";
+  const bool available = static_cast<bool>(ForeignFamily());
+  if (asked && !available)
+    return BadInput(
+        "model.implementation is transformers, which needs the `sluice` command of the Python package; see "
+        "docs/python.md");
+  if (!asked && (!available || options.implementation == "native" || IsBuiltIn(json)))
+    return DescribeModel(json, options.dropout);
+  if (quantized) return BadInput("the model is quantized, which only the built-in models may be");
+  return CatchExceptions([&]() -> absl::StatusOr<LanguageModel> {
+    return ForeignFamily()({path, name, options.dropout, options.precision, options.trust_remote_code});
+  });
 }
 
 }  // namespace
@@ -44,7 +61,8 @@ absl::StatusOr<HfFolder> HfFolder::Open(const std::filesystem::path& name, const
     SLUICE_RETURN_IF_ERROR(WithContext(RefuseOtherWeights(path), "there is no config.json"));
   SLUICE_ASSIGN_OR_RETURN(Json json, ReadJsonObject(path / "config.json"));
   const absl::StatusOr<bool> quantized = TakeQuantizationConfig(json);
-  absl::StatusOr<LanguageModel> model = quantized.ok() ? DescribeModel(json, options.dropout) : quantized.status();
+  absl::StatusOr<LanguageModel> model =
+      quantized.ok() ? Describe(json, *quantized, path, name, options) : quantized.status();
   if (!model.ok()) return WithContext(model.status(), (path / "config.json").string());
   HfFolder folder;
   folder.path_ = path;
@@ -52,14 +70,17 @@ absl::StatusOr<HfFolder> HfFolder::Open(const std::filesystem::path& name, const
   folder.config_text_ = json.dump();
   SLUICE_ASSIGN_OR_RETURN(folder.companion_files_, ReadCompanionFiles(path));
   folder.quantized_ = *quantized;
-  const std::deque<Parameter> parameters = folder.model_.make(1, std::nullopt).DeclaredParameters();
+  const std::deque<Parameter> parameters = folder.model_.Parameters(std::nullopt);
   folder.embedding_name_ = parameters.front().spec.name;
   folder.ties_head_ = parameters.back().spec.name == folder.embedding_name_;
   if (options.pretrained) {
     SLUICE_ASSIGN_OR_RETURN(HfWeights weights,
                             HfWeights::Open(path, folder.model_.base_prefix, folder.model_.transposed));
+    const std::optional<ForeignWeights>& foreign = folder.model_.foreign;
+    if (foreign) weights.ReadThrough(foreign->read);
     folder.weights_ = std::make_shared<HfWeights>(std::move(weights));
-    SLUICE_RETURN_IF_ERROR(folder.CheckWeights(parameters));
+    SLUICE_RETURN_IF_ERROR(foreign ? folder.CheckForeignWeights(*foreign, parameters)
+                                   : folder.CheckWeights(parameters));
   }
   return folder;
 }
@@ -90,6 +111,14 @@ absl::Status HfFolder::CheckWeights(const std::deque<Parameter>& parameters) {
   return absl::OkStatus();
 }
 
+absl::Status HfFolder::CheckForeignWeights(const ForeignWeights& foreign, const std::deque<Parameter>& parameters) {
+  for (const Parameter& parameter : parameters) source_shapes_[parameter.spec.name] = parameter.spec.shape;
+  return CatchExceptions([&] {
+    source_dtypes_ = foreign.check(unused_weights_);
+    return absl::OkStatus();
+  });
+}
+
 std::set<int32_t> HfFolder::EosTokenIds() const {
   std::set<int32_t> ids;
   for (const Json& id : GenerationConfig(companion_files_).value("eos_token_id", Json())) {
@@ -103,6 +132,7 @@ std::map<std::string, std::string> HfFolder::ExportFiles() const {
   config["architectures"] = Json::array({model_.architecture});
   std::map<std::string, std::string> files = companion_files_;
   files["config.json"] = config.dump(2) + "\n";
+  for (const auto& [name, contents] : model_.files) files[name] = contents;
   return files;
 }
 

@@ -23,6 +23,10 @@ class HfFolder {
     bool pretrained = true;
     // Replaces all of the model's dropout rates, for this run only.
     std::optional<double> dropout;
+    // The config's model.implementation, and what a model that goes through `transformers` needs besides.
+    std::string implementation;
+    std::string precision = "fp32";
+    bool trust_remote_code = false;
   };
 
   // Opens a folder, given its absolute path or its hub name. Checks config.json, and that the weights' names and shapes
@@ -57,6 +61,7 @@ class HfFolder {
 
  private:
   absl::Status CheckWeights(const std::deque<Parameter>& parameters);
+  absl::Status CheckForeignWeights(const ForeignWeights& foreign, const std::deque<Parameter>& parameters);
 
   std::filesystem::path path_;
   LanguageModel model_;

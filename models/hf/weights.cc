@@ -8,6 +8,7 @@
 #include "sluice/base/hash.h"
 #include "sluice/base/status.h"
 #include "sluice/models/hf/files.h"
+#include "sluice/runtime/exceptions.h"
 
 namespace sluice {
 
@@ -60,6 +61,12 @@ absl::StatusOr<HfWeights::Source> HfWeights::Find(const std::string& name, at::I
 }
 
 absl::Status HfWeights::CopyTo(const std::string& name, const at::Tensor& destination) const {
+  if (read_) {
+    return CatchExceptions([&] {
+      destination.copy_(read_(name));
+      return absl::OkStatus();
+    });
+  }
   SLUICE_ASSIGN_OR_RETURN(const Source source, Find(name, destination.sizes()));
   if (source.quantized) {
     (transposed_ ? destination.t() : destination).copy_(source.quantized->Read().Dequantize(at::kFloat));

@@ -3,6 +3,7 @@
 #define SLUICE_MODELS_HF_WEIGHTS_H_
 
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <set>
 #include <string>
@@ -32,6 +33,9 @@ class HfWeights {
   static absl::StatusOr<HfWeights> Open(const std::filesystem::path& folder, std::string base_prefix,
                                         bool transposed = false);
 
+  // Makes CopyTo() take its tensors from `read`, which may throw.
+  void ReadThrough(std::function<at::Tensor(const std::string& name)> read) { read_ = std::move(read); }
+
   // Locates a parameter. Returns bad input unless the folder has it in this shape, as floating-point numbers or in NF4.
   absl::StatusOr<Source> Find(const std::string& name, at::IntArrayRef shape) const;
   absl::Status CopyTo(const std::string& name, const at::Tensor& destination) const;
@@ -49,6 +53,7 @@ class HfWeights {
   std::string base_prefix_;
   bool transposed_ = false;
   std::vector<SafetensorsFile> files_;
+  std::function<at::Tensor(const std::string&)> read_;
 };
 
 }  // namespace sluice

@@ -202,6 +202,14 @@ absl::Status FailureDetector::CheckArrivals() const {
 }
 
 absl::Status FailureDetector::CheckProgress() const {
+  const Rank& ahead = *std::ranges::max_element(ranks_, {}, [](const Rank& rank) { return rank.activity.step(); });
+  for (const Rank& rank : ranks_) {
+    if (rank.left && !ahead.left && rank.activity.step() < ahead.activity.step()) {
+      return absl::FailedPreconditionError(absl::StrCat(NameOf(rank.join.member()), " has finished, but ",
+                                                        NameOf(ahead.join.member()), " went on to step ",
+                                                        ahead.activity.step(), "; all ranks must take the same steps"));
+    }
+  }
   const auto overdue = [&](const Rank& rank) { return rank.unchanged_for > timeouts_.action; };
   const auto in_state = [](proto::Activity::State state) {
     return [state](const Rank& rank) { return rank.activity.state() == state; };

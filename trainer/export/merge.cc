@@ -58,7 +58,7 @@ Merge::Merge(const Lora& lora, const HfFolder& base, const std::vector<TensorInf
   };
   const std::string head = absl::StrCat(Lora::kHead, ".weight");
   unties_ = base.ties_head() && (additions.contains(head) || additions.contains(base.embedding_name()));
-  const std::deque<Parameter> parameters = base.model().make(1, std::nullopt).DeclaredParameters();
+  const std::deque<Parameter> parameters = base.model().Parameters(std::nullopt);
   std::set<std::string> added;
   for (const Parameter& parameter : parameters) {
     if (added.insert(parameter.spec.name).second) add(parameter.spec.name, parameter.spec);

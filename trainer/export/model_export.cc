@@ -87,7 +87,7 @@ absl::Status WriteModel(const ModelExport& plan, const std::vector<TensorInfo>& 
 // Returns the names of the weights that training held in NF4.
 std::set<std::string> QuantizedWeights(const HfFolder& base, const Lora& lora) {
   std::set<std::string> names;
-  for (const Parameter& parameter : base.model().make(1, lora).DeclaredParameters()) {
+  for (const Parameter& parameter : base.model().Parameters(lora)) {
     if (parameter.spec.dtype == at::kByte) names.insert(parameter.spec.name);
   }
   return names;

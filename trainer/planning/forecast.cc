@@ -119,7 +119,8 @@ absl::StatusOr<Forecast> ForCards(LoadedConfig config, std::span<const Card> giv
   if (train.precision() == "auto") train.set_precision(has_bf16 ? "bf16" : "fp32");
   SLUICE_ASSIGN_OR_RETURN(JobSpec opened, OpenJob(config, JobSpec::Purpose::kPlan));
   if (!opened.task.shape)
-    return config.Refuse("model.name", "names a model whose costs must be measured, so leave out --devices");
+    return config.Refuse(opened.task.foreign ? "model.path" : "model.name",
+                         "names a model whose costs must be measured, so leave out --devices");
   opened.device_type = at::kCUDA;
   std::vector<Card> cards(given.begin(), given.end());
   for (Card& card : cards) card.memory = UsableBytes(std::max(card.memory / 2, card.memory - kContextBytes));
@@ -267,7 +268,9 @@ std::vector<std::string> ChangesThatFit(const LoadedConfig& config, std::span<co
       c.mutable_data()->set_sequence_length(length);
       if (c.schedule().has_microbatch_tokens()) c.mutable_schedule()->set_microbatch_tokens(length);
     };
-    if (attempt(absl::StrCat("data.sequence_length=", length), shorten, cards)) break;
+    const std::string budget =
+        schedule.has_microbatch_tokens() ? absl::StrCat(" schedule.microbatch_tokens=", length) : "";
+    if (attempt(absl::StrCat("data.sequence_length=", length, budget), shorten, cards)) break;
   }
   const bool adapts = resolved.lora().has_rank();
   const auto add_lora = [&](proto::Config& c) {

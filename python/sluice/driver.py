@@ -1,0 +1,98 @@
+"""A client for a job that was started with --serve. docs/driver.md describes the calls."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from torch import Tensor
+
+from sluice import settings
+from sluice.errors import InputError
+from sluice.extension import native
+from sluice.optimizers import AdamW
+from sluice.rank import interruptibly
+from sluice.results import Evaluation, StepResult
+
+
+class Driver:
+    """Controls a served job from one process, with tensors in and out. Connecting takes over from any earlier driver."""
+
+    def __init__(
+        self, folder: str | os.PathLike[str] = "", *, address: str = "", token: str = "", patience: float = 60
+    ) -> None:
+        """`folder` is the job's output. `patience` is the seconds to keep trying a job that does not answer."""
+        self._native = interruptibly(lambda: native.Driver(os.fspath(folder), address, token, patience))
+        self._interrupted = False
+        # The shape of each parameter and buffer, by name.
+        self.parameters = {name: tuple(shape) for name, shape, _ in self._native.parameters()}
+
+    @property
+    def steps(self) -> int:
+        return self._native.steps
+
+    def init_optimizer(self, optimizer: AdamW | Mapping[str, object], clip_norm: float | None = 1.0) -> None:
+        """Starts a new optimizer. A mapping has the config's `optimizer` keys, such as {"kind": "sgd", "lr": 0.1}."""
+        own = optimizer.settings() if isinstance(optimizer, AdamW) else {f"optimizer.{k}": v for k, v in optimizer.items()}
+        self._call("init_optimizer", settings.as_arguments({"optimizer.clip_norm": clip_norm or 0} | own))
+
+    def set_learning_rate(self, lr: float) -> None:
+        self._call("set_learning_rate", lr)
+
+    def forward_backward(
+        self,
+        input: Any,
+        target: Any = None,
+        weights: Tensor | None = None,
+        *,
+        reduction: Literal["mean", "sum"] = "mean",
+        microbatches: int = 0,
+        more_before_step: bool = False,
+    ) -> Evaluation:
+        """Adds the batch's gradients to those since the last `step`. `weights` has a loss weight for each target."""
+        if reduction not in ("mean", "sum"):
+            raise InputError(f'reduction must be "mean" or "sum", not {reduction!r}')
+        entries = [(input, target, weights)]
+        return Evaluation(*self._call("forward_backward", entries, microbatches, more_before_step, reduction == "sum"))
+
+    def forward(
+        self, input: Any, target: Any = None, weights: Tensor | None = None, *, microbatches: int = 0
+    ) -> Evaluation:
+        """Without dropout or gradients. A language model's output is each target's log-probability."""
+        (total, weight), outputs = self._call("forward", [(input, target, weights)], microbatches, True, target is not None)
+        return Evaluation(total, weight, outputs[0])
+
+    def step(self) -> StepResult:
+        return StepResult.of(self._call("step"))
+
+    def zero_grad(self) -> None:
+        self._call("zero_gradients")
+
+    def parameter(self, name: str) -> Tensor:
+        tensor: Tensor = self._call("fetch_parameter", name)
+        return tensor
+
+    def gradient(self, name: str) -> Tensor | None:
+        """What `step` would use before clipping, or None for a parameter that is not trained."""
+        tensor: Tensor | None = self._call("fetch_gradient", name)
+        return tensor
+
+    def save(self) -> None:
+        """Writes a checkpoint to the job's output folder."""
+        self._call("save")
+
+    def load(self, step: int | None = None) -> None:
+        """Goes back to the checkpoint of `step`, or to the newest."""
+        self._call("load", step)
+
+    def finish(self) -> None:
+        """Makes the job export its model and end."""
+        self._call("finish")
+
+    def _call(self, method: str, *args: Any) -> Any:
+        if self._interrupted:
+            raise InputError("an earlier call was interrupted and may still be running, so connect a new Driver")
+        try:
+            return interruptibly(lambda: getattr(self._native, method)(*args))
+        except KeyboardInterrupt:
+            self._interrupted = True
+            raise
