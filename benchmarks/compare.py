@@ -15,6 +15,7 @@ from benchmarks import blas, llama_shape, peer, runs, tuning, workloads
 
 LOSS_TOLERANCES = {"fp32": 1e-3, "bf16": 2e-2}
 PIPELINING, TRANSFORMERS = "pipelining", "transformers"
+PYTHON_WORKLOADS = ["llama", "smollm2"]
 
 # By a table's title, its rows.
 Tables = dict[str, list[dict[str, str]]]
@@ -39,9 +40,9 @@ def peer_settings(runner: runs.Runner, name: str, file: pathlib.Path | None) -> 
     return runs.PeerSettings(**known[key] | {"split": tuple(known[key]["split"])})
 
 
-def alternate(runner: runs.Runner, peers: dict[str, runs.Settings], rounds: int) -> dict[str, list[runs.Run]]:
+def alternate(runner: runs.Runner, peers: dict[str, runs.Settings], rounds: int, python: bool) -> dict[str, list[runs.Run]]:
     steps = runner.workload.steps
-    sides = {"Sluice": functools.partial(runner.sluice, steps)}
+    sides = {"Sluice": functools.partial(runner.python if python else runner.sluice, steps)}
     sides |= {name: functools.partial(runner.peer, steps, settings) for name, settings in peers.items()}
     results: dict[str, list[runs.Run]] = {name: [] for name in sides}
     for number in range(rounds):
@@ -61,10 +62,10 @@ def spread(values: list[float]) -> str:
 
 
 def compare(
-    runner: runs.Runner, peers: dict[str, runs.Settings], rounds: int, peak_flops: float, tables: Tables
+    runner: runs.Runner, peers: dict[str, runs.Settings], rounds: int, peak_flops: float, tables: Tables, python: bool
 ) -> None:
     workload = runner.workload
-    results = alternate(runner, peers, rounds)
+    results = alternate(runner, peers, rounds, python)
     ours = results["Sluice"]
     rates = {
         name: 1000 * workload.tokens_per_step / statistics.median(run.step_ms for run in each)
@@ -89,6 +90,8 @@ def compare(
                 "Largest loss gap": f"{max(gaps):.0e}",
             }
         )
+    if python:
+        return
     tables.setdefault("The pipeline and the planner", []).append(
         {
             "Workload": f"`{runner.name}`",
@@ -126,7 +129,10 @@ def main() -> None:
     parser.add_argument(
         "--peer-settings", type=pathlib.Path, help="an absolute path at which to keep the peers' tuning"
     )
+    parser.add_argument("--python", action="store_true", help="time sluice.Pipeline on the peer's Python model")
     arguments = parser.parse_args()
+    if arguments.python and not (arguments.workloads and set(arguments.workloads) <= set(PYTHON_WORKLOADS)):
+        parser.error(f"--python needs some of the workloads {', '.join(PYTHON_WORKLOADS)}")
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: peer.RANKS])
     peak_flops = float(subprocess.check_output(["benchmarks/matmul_peak"]).split()[-1]) * 1e9
     peer_blas = blas.fastest()
@@ -134,9 +140,10 @@ def main() -> None:
     for name in arguments.workloads or [name for name, each in workloads.WORKLOADS.items() if each.precision == "fp32"]:
         with tempfile.TemporaryDirectory() as folder:
             runner = runs.Runner(name, workloads.WORKLOADS[name], pathlib.Path(folder), peer_blas)
-            peers = {each: peer_settings(runner, each, arguments.peer_settings) for each in peer_names(runner.workload)}
+            names = [PIPELINING] if arguments.python else peer_names(runner.workload)
+            peers = {each: peer_settings(runner, each, arguments.peer_settings) for each in names}
             if arguments.rounds:
-                compare(runner, peers, arguments.rounds, peak_flops, tables)
+                compare(runner, peers, arguments.rounds, peak_flops, tables, arguments.python)
     for title, rows in tables.items():
         print(f"\n{title}\n\n| {' | '.join(rows[0])} |\n|{'---|' * len(rows[0])}")
         for row in rows:

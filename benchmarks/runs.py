@@ -115,6 +115,14 @@ class Runner:
         shutil.rmtree(self.folder / "out")
         return run
 
+    def python(self, steps: int) -> Run:
+        """The workload's `transformers` model through sluice.Pipeline. Its own operations get the peer's BLAS."""
+        script = ["benchmarks/python_rank.py", str(self.folder), f"--steps={steps}"]
+        settings = [f"parallel.pipeline={peer.RANKS}", "train.threads=1", "train.device=cpu"]
+        environment = os.environ | {"LD_PRELOAD": blas.preload(self.peer_blas)}
+        command = [sys.executable, "-m", "sluice", "run", *script, *settings]
+        return self._parse(subprocess.check_output(command, text=True, env=environment, timeout=RUN_TIMEOUT_S), {})
+
     def peer(self, steps: int, settings: Settings) -> Run:
         common = [str(self.folder), f"--steps={steps}", *["--compile"] * settings.compiled]
         if isinstance(settings, TransformersSettings):

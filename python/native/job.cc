@@ -1,6 +1,8 @@
 #include "sluice/python/native/job.h"
 
 #include <algorithm>
+#include <cmath>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -87,7 +89,7 @@ Job::Job(const std::vector<std::string>& settings, const Launch& launch, const s
     SessionOptions options = SessionOptionsOf(spec_, launch);
     options.folder = folder;
     SLUICE_ASSIGN_OR_RETURN(session_, JoinJob(std::move(options)));
-    watch_.emplace(*session_);
+    watch_ = std::make_unique<CallWatch>(*session_);
     return absl::OkStatus();
   });
 }
@@ -123,7 +125,7 @@ void Job::Start(const py::object& program, const Value& sample, int microbatches
   options_.microbatches = microbatches;
   options_.load = [source = Object(program), seed = options_.seed](const ParameterInfo& info,
                                                                    const at::Tensor& destination) {
-    destination.copy_(source.Call<at::Tensor>("take_value", info.name, HashText(seed, info.name)));
+    destination.copy_(source.Call<at::Tensor>("initial_value", info.name, HashText(seed, info.name)));
     return absl::OkStatus();
   };
   Run([&]() -> absl::Status {
@@ -153,21 +155,24 @@ absl::Status Job::Unify() const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<std::string>> Job::Reached() const {
+absl::StatusOr<std::pair<std::vector<std::string>, double>> Job::Reached(double rate) const {
   const std::vector<ParameterInfo>& entries = pipeline_->parameters().entries();
   std::string own(entries.size(), '0');
   for (size_t i = 0; i < entries.size(); ++i) own[i] = VersionOf(entries[i]) == versions_[i] ? '0' : '1';
   session_->Await("the other ranks' backward passes");
   const absl::StatusOr<std::vector<Value>> all =
-      AllGatherValues(pipeline_->groups().world->communicator(), "the parameters that have a gradient", own);
+      AllGatherValues(pipeline_->groups().world->communicator(), "the parameters that have a gradient", c10::ivalue::Tuple::create(own, rate));
   if (!all.ok()) return session_->Fail(all.status());
   session_->Idle();
   std::vector<std::string> names;
   for (size_t i = 0; i < entries.size(); ++i) {
-    if (std::ranges::any_of(*all, [i](const Value& flags) { return flags.toStringRef().at(i) == '1'; }))
+    if (std::ranges::any_of(*all, [i](const Value& word) { return word.toTupleRef().elements()[0].toStringRef().at(i) == '1'; }))
       names.push_back(entries[i].name);
   }
-  return names;
+  for (const Value& word : std::views::reverse(*all)) {
+    if (const double theirs = word.toTupleRef().elements()[1].toDouble(); !std::isnan(theirs)) rate = theirs;
+  }
+  return std::pair(names, rate);
 }
 
 void Job::ForgetReached() {

@@ -10,7 +10,7 @@
 
 #include "sluice/engine/pipeline.h"
 #include "sluice/python/native/calls.h"
-#include "sluice/python/native/interrupts.h"
+#include "sluice/python/native/call_watch.h"
 #include "sluice/trainer/job_spec.h"
 
 namespace sluice::python {
@@ -36,8 +36,7 @@ class Job {
   // Runs `body` as Unlocked() does. With `interruptible`, Ctrl-C meanwhile fails the job.
   template <typename Body>
   auto Run(const Body& body) const {
-    std::optional<InterruptWatch::Scope> scope;
-    if (interruptible) scope.emplace();
+    const CallWatch::Scope scope(*watch_, interruptible);
     return Unlocked(body);
   }
 
@@ -48,7 +47,8 @@ class Job {
   void Start(const py::object& program, const Value& sample, int microbatches, const py::object& optimizer, bool recompute);
 
   // Collective. Returns the names of the parameters that any rank's backward pass has reached since ForgetReached().
-  absl::StatusOr<std::vector<std::string>> Reached() const;
+  // Also returns the `rate` of the first rank on which that is not NaN.
+  absl::StatusOr<std::pair<std::vector<std::string>, double>> Reached(double rate) const;
   void ForgetReached();
 
   // Frees the pipeline and the session. Unless the session has been left, that fails the job.
@@ -62,7 +62,7 @@ class Job {
   JobSpec spec_;
   PipelineOptions options_;
   std::unique_ptr<Session> session_;
-  std::optional<InterruptWatch> watch_;
+  std::unique_ptr<CallWatch> watch_;
   Model model_;
   std::unique_ptr<Pipeline> pipeline_;
   // For each entry of the parameter table, the sum of its local gradients' versions at ForgetReached().

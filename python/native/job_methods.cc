@@ -98,7 +98,7 @@ void BindTraining(py::class_<Job>& job) {
            })
       .def("set_learning_rate",
            [](const Job& self, double lr) { self.Run([&] { return self.pipeline().SetLearningRate(lr); }); })
-      .def("reached", [](const Job& self) { return self.Run([&] { return self.Reached(); }); })
+      .def("reached", [](const Job& self, double rate) { return self.Run([&] { return self.Reached(rate); }); })
       .def("verify",
            [](Job& self, const std::vector<Value>& inputs, double tolerance) {
              const VerifyReport report =

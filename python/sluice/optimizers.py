@@ -84,8 +84,9 @@ class TorchOptimizer:
             self.schedulers = {optimizer: self._schedule(optimizer) for optimizer in self.optimizers}
 
     def learning_rate(self) -> float:
-        """That of the first parameter group."""
-        return float(self.optimizers[0].param_groups[0].get("lr") or 0) if self.optimizers else math.nan
+        """That of the first group that has parameters, or NaN."""
+        groups = (group for each in self.optimizers for group in each.param_groups if group["params"])
+        return next((float(group.get("lr") or 0) for group in groups), math.nan)
 
     def step(self) -> None:
         for name, weight in self._parameters.named():

@@ -104,7 +104,10 @@ class Pipeline:
         self._accumulating = False
         values = Values(self.model, None if weights is None else os.fspath(weights))
         _check_files(values, weights)
-        self._rank = Rank(arguments, "" if kind in ("auto", "cuda", "cpu") else kind)
+        try:
+            self._rank = Rank(arguments, "" if kind in ("auto", "cuda", "cpu") else kind)
+        except InputError as error:
+            raise keys.reworded(error) from None
         self._job = self._rank.job
         self.rank, self.world_size = self._rank.rank, self._rank.world_size
         self.device = torch.device(self._job.device)
@@ -133,7 +136,8 @@ class Pipeline:
                 raise InputError("step() needs a forward_backward() before it")
             lr = None
             if self._torch is not None:
-                self._torch.reached, lr = self._reached_names(), self._learning_rate(self._torch)
+                reached, lr = self._job.reached(self._torch.learning_rate())
+                self._torch.reached = set(reached)
             result = StepResult.of(self._job.step())
         self._reached, self._accumulating = set(), False
         return result if lr is None else dataclasses.replace(result, lr=lr)
@@ -281,7 +285,6 @@ class Pipeline:
         for entry in program.entries:
             entry.original = None
         bind_all(program.entries, self._local)
-        self._all_have_optimizers = all(job.all_gather("yes" if self.optimizers else ""))
         self.plan: Plan = describe_plan(job.plan(), program)
 
     @contextlib.contextmanager
@@ -311,14 +314,8 @@ class Pipeline:
 
     def _reached_names(self) -> set[str]:
         if self._reached is None:
-            self._reached = set(self._job.reached())
+            self._reached = set(self._job.reached(math.nan)[0])
         return self._reached
-
-    def _learning_rate(self, optimizer: TorchOptimizer) -> float:
-        if self._all_have_optimizers:
-            return optimizer.learning_rate()
-        rates = map(float, self._job.all_gather(repr(optimizer.learning_rate())))
-        return next((rate for rate in rates if not math.isnan(rate)), math.nan)
 
 
 def _bridge(optimizer: AdamW | OptimizerFactory, scheduler: SchedulerFactory | None) -> TorchOptimizer | None:

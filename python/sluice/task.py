@@ -58,6 +58,9 @@ class ModelTask:
             return self._model(*args, **kwargs)
 
     def score(self, output: Any, context: native.Context | None) -> Any:
+        if context is None:
+            # Rank 0 can rebuild only the kinds of container that it has seen.
+            Recorder([]).finish(output)
         if self._predicts:
             recorder = Recorder([])
             return torch.zeros(()), torch.zeros(()), recorder.finish(output), tuple(recorder.tensors)

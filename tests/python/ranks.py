@@ -1,14 +1,19 @@
 """Runs a test's function in real processes, one for each rank, and compares a pipeline with plain autograd."""
 
 import copy
+import functools
 import importlib
 import inspect
+import json
 import os
 import pathlib
 import pickle
 import sys
 import tempfile
+import traceback
+import warnings
 
+import pytest
 import torch
 
 import sluice
@@ -32,6 +37,44 @@ def on_ranks(count, function, *arguments, timeout=600):
             errors = [process.communicate(timeout=timeout)[1] for process in processes]
             assert [process.returncode for process in processes] == [0] * count, "\n".join(errors)
         return torch.load(f"{folder}/result", weights_only=False)
+
+
+def _run_cases(module, names):
+    warnings.simplefilter("ignore")
+    failures = {}
+    for name in names:
+        torch.manual_seed(0)
+        try:
+            getattr(importlib.import_module(module), name)()
+            failures[name] = ""
+        except (Exception, pytest.fail.Exception):
+            failures[name] = traceback.format_exc()
+    pathlib.Path(f"{os.environ['RESULT']}.{RANK}").write_text(json.dumps(failures))
+    with sluice.Pipeline(torch.nn.Sequential(*map(torch.nn.LayerNorm, [1] * 8)), torch.ones(1, 1), loss=lambda y, _: y.sum()):
+        return [json.loads(file.read_text()) for file in pathlib.Path(os.environ["RESULT"]).parent.glob("result.*")]
+
+
+def cases_on(count, namespace):
+    """A test for each function `case_*` of a module. They share one launch, since starting Python takes seconds.
+
+    SLUICE_CASES, if set, selects those whose names contain it.
+    """
+    names = [name for name in namespace if name.startswith("case_") and os.environ.get("SLUICE_CASES", "") in name]
+    module = "tests.python." + pathlib.Path(namespace["__file__"]).stem
+    run = functools.cache(lambda: on_ranks(count, _run_cases, module, names))
+
+    @pytest.mark.parametrize("name", names)
+    def test(name):
+        assert len(run()) == count
+        if failures := [each[name] for each in run() if each[name]]:
+            pytest.fail("\n".join(dict.fromkeys(failures)), pytrace=False)
+
+    return test
+
+
+def shared_folder(name):
+    """The same on all ranks of a launch."""
+    return pathlib.Path(os.environ["RESULT"]).with_name(name)
 
 
 def own_loss(output, _):

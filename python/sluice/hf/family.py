@@ -1,6 +1,5 @@
 """Any causal language model of `transformers`, as a model family for jobs with a config file."""
 
-import contextlib
 import copy
 import functools
 import json
@@ -40,7 +39,6 @@ class CausalModel:
         if dropout is not None:
             _set_dropout(self._config, dropout)
         self._values: dict[str | None, Values] = {}
-        self._engaged = contextlib.ExitStack()
         model = self._described(None).model
         text = self._config.get_text_config(decoder=True)
         self.vocabulary_size = text.vocab_size
@@ -75,7 +73,7 @@ class CausalModel:
         tokens = torch.arange(min(sequence_length, _DRY_RUN_TOKENS)).remainder(self.vocabulary_size)[None]
         task = _NextTokenTask(values.model, self.router_loss is not None)
         program = Program(values, task, tokens, torch.device("cpu"), self._precision)
-        self._engaged.enter_context(program.engaged(torch.device("cpu")))
+        program.engage_for_good()
         return program
 
     def check_weights(self) -> tuple[dict[str, Tensor], list[str]]:

@@ -83,7 +83,7 @@ class Layering:
         for user, sources in [*findings.reads.items(), (None, findings.between)]:
             for maker in sorted({each.call for each in sources if isinstance(each, Inside) and each.call != user}):
                 reader = "the code between modules" if user is None else calls[user].name
-                how = "through a hook, an object or an argument that it changes in place"
+                how = "through a hook, a global, a nested object or an argument that it changes in place"
                 yield maker, last if user is None else user, f"{calls[maker].name} passes a tensor to {reader} {how}"
         for name in sorted(self._trace.changed_buffers | {each for each in findings.changed if isinstance(each, str)}):
             key = self._state.entries[name].keys[0]

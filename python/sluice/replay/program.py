@@ -68,6 +68,11 @@ class Program:
         with patches.attributes(self._patches), patches.attributes(self._uncompiled), modeling.without_caches(self._configs):
             yield
 
+    def engage_for_good(self) -> None:
+        """For a model that nothing but the engine calls."""
+        self._engagement = self.engaged(self._device)
+        self._engagement.__enter__()
+
     def placeholders_on(self, device: torch.device) -> dict[Entry, Tensor]:
         """If the last pass was on another device, also binds them, and moves the constant buffers."""
         if not self._placeholders or device != self._device:
@@ -85,12 +90,6 @@ class Program:
 
     def initial_value(self, name: str, seed: int) -> Tensor:
         return self.values.value(self.state.entries[name], seed)
-
-    def take_value(self, name: str, seed: int) -> Tensor:
-        """Like `initial_value`, for the last time that it is needed."""
-        value = self.initial_value(name, seed)
-        self.state.entries[name].original = None
-        return value
 
     def sample_input(self, layer: int, feed: Any) -> Message:
         """What a stage that begins with `layer` would receive, for timing it. Large tensors have random values."""

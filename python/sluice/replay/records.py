@@ -1,7 +1,7 @@
 """Describes what a unit's call has done, so that another stage can do the same without computing.
 
-A record is one line of JSON. It holds the structure of the call's result, the call's changes to the lists and dicts that
-it could reach, and each tensor's dtype and shape. The tensors themselves, its slots, travel beside it. Nothing is pickled.
+A record is one line of JSON. It holds the structure of the call's result, the call's changes to the lists, dicts and
+objects among its arguments, and each tensor's dtype and shape. The tensors themselves, its slots, travel beside it. Nothing is pickled.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ from sluice import trees
 from sluice.errors import InputError
 
 # The containers that this process has seen a unit return, by their qualified names.
-_KINDS: dict[str, type] = {}
+_KINDS: dict[str, type] = {f"builtins.{kind.__name__}": kind for kind in (tuple, list, dict)}
 
 
 class Unsendable:
@@ -76,7 +76,7 @@ class Record:
             return trees.build(_KINDS[node[0]], [(decode(key), decode(child)) for key, child in node[1]])
 
         for index, kept, added in self.changes:
-            container = reachable[index]
+            container = _state_of(reachable[index])
             if isinstance(container, list):
                 container[kept:] = map(decode, added)
                 continue
@@ -93,7 +93,7 @@ class Recorder:
         self.tensors: list[Tensor] = []
         self.others: list[Any] = []
         self._reachable = reachable
-        self._before = [_contents(each) for each in reachable]
+        self._before = [_copy(_state_of(each)) for each in reachable]
         self._refers = False
 
     def finish(self, result: Any) -> str:
@@ -103,7 +103,7 @@ class Recorder:
         return json.dumps([encoded, changes, slots, self._refers or bool(changes)], separators=(",", ":"))
 
     def _change(self, index: int) -> list[Any] | None:
-        before, now = self._before[index], self._reachable[index]
+        before, now = self._before[index], _state_of(self._reachable[index])
         if isinstance(before, list):
             common = min(len(before), len(now))
             kept = next((i for i in range(common) if before[i] is not now[i]), common)
@@ -136,7 +136,14 @@ class Recorder:
         return [name, self._encode_items(items)]
 
 
-def _contents(value: Any) -> list[Any] | dict[Any, Any] | None:
+def _state_of(value: Any) -> Any:
+    """The list or mapping in which an object keeps what a unit may change, or None."""
+    if isinstance(value, list | MutableMapping):
+        return value
+    return None if callable(value) else getattr(value, "__dict__", None)
+
+
+def _copy(value: Any) -> list[Any] | dict[Any, Any] | None:
     return list(value) if isinstance(value, list) else dict(value) if isinstance(value, MutableMapping) else None
 
 
