@@ -97,12 +97,12 @@ def test_the_python_driver_moves_the_preference(tmp_path):
     assert scores["Nay"] + 3 < scores["Aye"] < 0
 
 
-@pytest.mark.parametrize("page", ["communication", "driver", "layers", "library", "workers"])
+@pytest.mark.parametrize("page", ["communication", "driver", "layers", "library", "python", "workers"])
 def test_the_docs_quote_the_examples(page):
     def lines(text):
         return "\n".join(line.strip() for line in text.splitlines())
 
-    sources = [lines(path.read_text()) for path in pathlib.Path("examples").glob("*.*")]
+    sources = [lines(path.read_text()) for path in pathlib.Path("examples").rglob("*.*") if path.suffix in (".cc", ".py", ".yaml")]
     blocks = re.findall(r"```(?:cpp|python|yaml)\n(.*?)```", pathlib.Path(f"docs/{page}.md").read_text(), re.DOTALL)
     assert blocks
     for block in blocks:

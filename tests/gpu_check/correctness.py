@@ -5,13 +5,15 @@ import functools
 import json
 import pathlib
 import re
+import sys
+import sysconfig
 import time
 
 import torch
 
 from benchmarks import llama_shape, tensor_file, torch_gpt2, workloads
 from tests import harness
-from tests.gpu_check.machine import BUNDLE, TORCH
+from tests.gpu_check.machine import BUNDLE, TORCH, NotRunError
 
 WORKLOAD = workloads.Workload(torch_gpt2.Shape(4, 64, 4, 101, 32), 5, 2, warm_up_steps=0, timed_steps=1)
 # By name: the number of ranks, and the settings.
@@ -117,8 +119,19 @@ def bench(machine, folder):
     machine.run_job(command, 2, device_flag="--device")
 
 
+def python(machine, folder):
+    """The Python package, on a model of plain PyTorch."""
+    # The bundle's C++ runtime is loaded first, which an installed package has no need of.
+    variables = {"PYTHONPATH": str(BUNDLE / "python"), "LD_PRELOAD": str(BUNDLE / "lib/libstdc++.so.6")}
+    release = sysconfig.get_python_version()
+    if (BUNDLE / "python/release.txt").read_text().strip() != release:
+        raise NotRunError(f"the bundle is for another Python; make it with SLUICE_PYTHON_RELEASE={release}")
+    script = [sys.executable, BUNDLE / "tests/python/device_cases.py", machine.device, folder]
+    machine.run_job(["env", *(f"{name}={value}" for name, value in variables.items()), *script], 2)
+
+
 def checks(machine):
-    found = {"libraries": libraries, "bench comm": bench, "verify": verify, "resume": resume}
+    found = {"libraries": libraries, "bench comm": bench, "verify": verify, "resume": resume, "python": python}
     found |= {f"kernels in {name}": functools.partial(kernels, name) for name in ("bf16", "fp16", "fp32")}
     for line in machine.run([BUNDLE / "tests/device_test", "--gtest_list_tests"], 120).splitlines():
         if not line.startswith(" "):

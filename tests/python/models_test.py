@@ -137,7 +137,7 @@ def lora_with_checkpointing(reentrant):
     base = build("llama", tie_word_embeddings=True)
     base.gradient_checkpointing_enable({"use_reentrant": reentrant})
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False, modules_to_save=["norm"])
-    assert "yes" in str(ranks.check(peft.get_peft_model(base, config), token_batch()))
+    assert "recomputing" in str(ranks.check(peft.get_peft_model(base, config), token_batch()))
 
 
 def case_lora_with_the_models_own_checkpointing():

@@ -315,10 +315,10 @@ def case_a_memory_limit_brings_recomputation_or_a_refusal():
 
     batch = token_batch(64, 64)
     with sluice.Pipeline(make(), batch, microbatches=8, schedule="gpipe", memory_limit="100GiB") as pipe:
-        assert "yes" not in str(pipe.plan)
+        assert "recomputing" not in str(pipe.plan)
         peak = max(pipe.plan.peak_memory_bytes)
     with sluice.Pipeline(make(), batch, microbatches=8, schedule="gpipe", memory_limit=int(peak)) as pipe:
-        assert "yes" in str(pipe.plan) or "first" in str(pipe.plan), (peak, str(pipe.plan))
+        assert "recomputing" in str(pipe.plan), (peak, str(pipe.plan))
     with pytest.raises(sluice.Error, match="memory"):
         sluice.Pipeline(make(), batch, memory_limit="1MiB")
 
