@@ -19,6 +19,8 @@
 
 namespace sluice {
 
+class Communicator;
+
 // The state that one layer keeps for one sequence between forward passes, such as its key-value cache. The state starts
 // empty, and only the layer changes it.
 struct Decoding {
@@ -94,6 +96,12 @@ struct LayerContext {
   // not depend on where the stage ends. Set `later_layers_done` only if all later layers have added their parameters'
   // gradients by the time that this result gets its own. Their all-reduce then starts.
   std::function<Value(const Value& result, int layer, bool later_layers_done)> boundary;
+
+  // The data-parallel replicas over which a layer's experts are spread. Null without expert parallelism. All of them run
+  // the layer together, on a microbatch each. See ParameterSpec::expert.
+  Group* expert_group = nullptr;
+  // For a layer that must wait for the device: its Synchronize() ends when the job fails. Null outside a pipeline.
+  Communicator* communicator = nullptr;
 };
 
 // A layer's forward function: any differentiable LibTorch code, which may throw. While it runs, the default generators
@@ -218,6 +226,13 @@ struct Model {
   // end_layer say. The engine can then recompute some of the layers. The function names the layer in its own errors,
   // and must keep what it saves for the backward pass in the current ActivationStore, if there is one.
   bool divisible_stages = false;
+
+  // Returns further side inputs, given a microbatch's target on the CPU, unless that is None. The rank that has the
+  // targets sends them to the other stages. The microbatch's own side inputs take precedence.
+  std::function<SideInputs(const Value& target)> side_inputs_from_target;
+  // The input and target of a microbatch that adds nothing to any loss or gradient. Under expert parallelism, a replica
+  // with fewer microbatches than others runs this one in their place. If it is unset, such a batch is refused.
+  std::optional<std::pair<Value, Value>> filler;
 };
 
 }  // namespace sluice

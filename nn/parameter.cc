@@ -14,6 +14,12 @@ Initializer Normal(double deviation) {
   return [deviation](at::Tensor& tensor, const at::Generator& generator) { tensor.normal_(0, deviation, generator); };
 }
 
+int ExpertIndex::Holder(int ranks) const {
+  int rank = 0;
+  while (rank + 1 < ranks && EvenPart(count, ranks, rank).end <= index) ++rank;
+  return rank;
+}
+
 void Parameter::Bind(const at::Tensor& memory) {
   if (value.defined()) {
     value.mutable_grad().reset();

@@ -21,6 +21,15 @@ using Initializer = std::function<void(at::Tensor& tensor, const at::Generator& 
 Initializer Constant(double value);
 Initializer Normal(double deviation);
 
+// One of a layer's `count` experts.
+struct ExpertIndex {
+  // Returns which of `ranks` expert-parallel ranks holds the expert. They have consecutive experts, as EvenPart() says.
+  int Holder(int ranks) const;
+
+  int index = 0;
+  int count = 1;
+};
+
 struct ParameterSpec {
   // The global name. Layers that declare the same name share the parameter, wherever they run: that is how weights are
   // tied.
@@ -47,6 +56,9 @@ struct ParameterSpec {
   // declarations, so that one fused matmul can read them all. They must agree in dtype, trainability and `compact`, and
   // cannot be tied.
   std::string stack;
+  // The expert that the parameter belongs to. Every rank of LayerContext::expert_group declares all experts, but gets
+  // tensors only for those that it holds. Such a parameter cannot be tied, adopted or a buffer.
+  std::optional<ExpertIndex> expert;
 };
 
 // One layer's use of a parameter. The engine sets the tensors after all layers are built.

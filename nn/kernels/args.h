@@ -38,6 +38,8 @@ struct NormForward {
   // standard deviation.
   float* mean;
   float* rstd;
+  // What is added to each element of `weight`, which is 1 in Gemma.
+  float weight_offset;
 };
 
 // The backward pass of NormForward.
@@ -59,6 +61,7 @@ struct NormBackward {
   // The kernel accumulates into `weight_gradient` and `bias_gradient`. Either may be null.
   float* weight_gradient;
   float* bias_gradient;
+  float weight_offset;
 };
 
 // An optional RMSNorm of each head (QK norm), and then rotary position embedding (RoPE) in Hugging Face's half-split
@@ -87,6 +90,7 @@ struct Rope {
 
   // On a GPU, one warp has to hold a head.
   static constexpr int64_t kMaxHeadDim = 512;
+  static constexpr int64_t kPartialRotaryUnit = 16;
 
   DType dtype;
   bool backward;
@@ -98,6 +102,11 @@ struct Rope {
   int64_t length;
   float epsilon;
   Part parts[3];
+  // As in NormForward.
+  float weight_offset;
+  // Only a head's first `rotary_dim` elements are rotated, by the start of each half of the table's row. Unless it is
+  // `head_dim`, it must be a multiple of kPartialRotaryUnit.
+  int64_t rotary_dim;
 };
 
 // The forward or backward pass of an MLP's activation function.
@@ -107,6 +116,8 @@ struct Activation {
     kGelu,
     // silu(gate) * up, where a row of the input holds `width` gate values and then `width` up-projection values.
     kSwiGlu,
+    // Like kSwiGlu, with GELU in its tanh form in place of SiLU.
+    kGeGlu,
   };
 
   SLUICE_HOST_DEVICE int64_t input_width() const { return kind == Kind::kGelu ? width : 2 * width; }
@@ -123,6 +134,9 @@ struct Activation {
   const void* output_gradient;
   // The output, or in the backward pass the input's gradient.
   void* result;
+  // For kSwiGlu only: a factor on each row of the output, or null. The backward pass writes the factors' gradient.
+  const float* factors;
+  float* factor_gradient;
 };
 
 // tanh-GELU is x * sigmoid(x * (kGeluLinear + kGeluCubic * x^2)).
@@ -146,6 +160,65 @@ struct CrossEntropy {
   float scale;
   // The weight of each row's loss, or null for ones.
   const float* weights;
+  // Unless it is 0, each logit x counts as soft_cap * tanh(x / soft_cap).
+  float soft_cap;
+};
+
+// A router's softmax over the experts, and its choice of each token's `top_k` most probable ones. Of equal logits, the
+// lower expert comes first.
+struct Route {
+  int64_t tokens;
+  int64_t experts;
+  int64_t top_k;
+  // Whether a token's weights are scaled to add up to 1.
+  bool renormalise;
+  // How many of each `length` consecutive tokens are not padding, or null for all. Padding chooses the expert -1, and its
+  // weights and probabilities are zero.
+  const int32_t* row_lengths;
+  int64_t length;
+  // The logits [tokens, experts], which are replaced by the probabilities.
+  float* scores;
+  // Each token's experts and their weights, [tokens, top_k].
+  int32_t* chosen;
+  float* weights;
+};
+
+// The backward pass of Route, whose results it reads.
+struct RouteBackward {
+  Route forward;
+  const float* weight_gradient;
+  // The gradient of each expert's probabilities' sum over the tokens, or null.
+  const float* sum_gradient;
+  // The gradient of the logits.
+  float* result;
+};
+
+// A stable counting sort of the tokens' choices by expert. Choice i belongs to token i / `top_k`.
+struct SortByExpert {
+  int64_t choices;
+  int64_t experts;
+  int64_t top_k;
+  const int32_t* chosen;
+  // The number of choices of each expert.
+  int32_t* counts;
+  // Each choice's row in the sorted order, or -1 for padding.
+  int32_t* rows;
+  // Each row's choice and token. Only as many rows are written as `counts` add up to.
+  int32_t* row_choices;
+  int32_t* row_tokens;
+};
+
+// Sets each row of `result` to the sum, in order, of `terms` rows of `source`. With one term it permutes tokens for the
+// experts, and with several it combines the experts' outputs.
+struct SumRows {
+  DType dtype;
+  int64_t rows;
+  int64_t terms;
+  int64_t width;
+  // The rows of `source`, [rows, terms]. An index of -1 stands for zeros.
+  const int32_t* indices;
+  const void* source;
+  void* result;
 };
 
 // The embedding's backward pass. Adds each token's row of `gradient` to the row of its id in `table_gradient`, in token

@@ -30,6 +30,10 @@ class Kernels {
   virtual void Run(const Rope& args, const Queue& queue) const = 0;
   virtual void Run(const Activation& args, const Queue& queue) const = 0;
   virtual void Run(const CrossEntropy& args, const Queue& queue) const = 0;
+  virtual void Run(const Route& args, const Queue& queue) const = 0;
+  virtual void Run(const RouteBackward& args, const Queue& queue) const = 0;
+  virtual void Run(const SortByExpert& args, const Queue& queue) const = 0;
+  virtual void Run(const SumRows& args, const Queue& queue) const = 0;
   virtual void Run(const EmbeddingBackward& args, const Queue& queue) const = 0;
   virtual void Run(const ColumnSums& args, const Queue& queue) const = 0;
   virtual void Run(const Dequantize& args, const Queue& queue) const = 0;

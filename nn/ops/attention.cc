@@ -5,6 +5,7 @@
 
 #include "ATen/ops/arange.h"
 #include "ATen/ops/cat.h"
+#include "ATen/ops/dropout.h"
 #include "ATen/ops/scaled_dot_product_attention.h"
 #include "ATen/ops/tensor.h"
 #include "sluice/nn/backend/dispatch.h"
@@ -37,11 +38,11 @@ Qkv Views(const at::Tensor& packed, const AttentionSpec& spec, int64_t kv_heads)
   return {view(0, heads), view(heads, kv_heads), view(heads + kv_heads, kv_heads)};
 }
 
-// Returns a mask of the keys that each query attends to, or nothing if the plain causal mask is enough.
+// Returns a mask of the keys that each query attends to, or nothing if SDPA's own causal mask is enough.
 std::optional<at::Tensor> MaskFor(const AttentionSpec& spec, const at::Tensor& queries, int64_t keys) {
   const int64_t length = queries.size(1);
   const bool windowed = spec.window > 0 && keys > spec.window;
-  if (keys == length && !windowed) return std::nullopt;
+  if (keys == length && !windowed && spec.soft_cap == 0) return std::nullopt;
   const at::Tensor places = at::arange(keys, queries.options().dtype(at::kInt));
   const at::Tensor distances = places.slice(0, keys - length).unsqueeze(1).sub(places);
   const at::Tensor mask = distances.ge(0);
@@ -76,6 +77,15 @@ at::Tensor ReferenceAttention(LayerContext& context, const Qkv& input, const Att
   // The memory-efficient kernel does not take grouped keys and values.
   for (at::Tensor& each : seen)
     each = each.unsqueeze(3).expand({-1, -1, -1, spec.group_size, -1}).flatten(2, 3).transpose(1, 2);
+  if (spec.soft_cap != 0) {
+    const at::Tensor scores = input.queries.transpose(1, 2).matmul(seen[0].mT());
+    const at::Tensor capped = scores.to(c10::promoteTypes(scores.scalar_type(), at::kFloat))
+                                  .mul(spec.scale / spec.soft_cap)
+                                  .tanh()
+                                  .mul(spec.soft_cap);
+    const at::Tensor weights = capped.masked_fill(mask.value().logical_not(), -INFINITY).softmax(-1);
+    return at::dropout(weights.to(scores.scalar_type()), spec.dropout, /*train=*/true).matmul(seen[1]).transpose(1, 2).flatten(2);
+  }
   return at::scaled_dot_product_attention(input.queries.transpose(1, 2), seen[0], seen[1], mask, spec.dropout,
                                           /*is_causal=*/!mask, spec.scale)
       .transpose(1, 2)
@@ -86,6 +96,7 @@ bool Rotates(const AttentionSpec& spec) { return spec.rope_table.defined() || sp
 
 bool SuitsRopeKernel(const at::Tensor& qkv, const AttentionSpec& spec) {
   if (spec.head_dim % 2 != 0 || spec.head_dim > kernels::Rope::kMaxHeadDim) return false;
+  if (spec.RotaryDim() != spec.head_dim && spec.rotary_dim % kernels::Rope::kPartialRotaryUnit != 0) return false;
   return spec.query_norm == nullptr || (IsFloatVector(*spec.query_norm, spec.head_dim, qkv.device()) &&
                                         IsFloatVector(*spec.key_norm, spec.head_dim, qkv.device()));
 }

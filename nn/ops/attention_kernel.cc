@@ -147,6 +147,7 @@ class FlashAttention final : public AttentionKernel {
 const AttentionKernel* AttentionKernelFor(const at::Tensor& operand, const AttentionSpec& spec) {
   static const auto* const kCpu = new CpuAttention;
   static const auto* const kFlash = new FlashAttention;
+  if (spec.soft_cap != 0) return spec.dropout == 0 ? &CappedAttention() : nullptr;
   if (operand.is_cpu()) return spec.dropout == 0 && spec.scale > 0 ? kCpu : nullptr;
   // Consumer GPUs lack the shared memory for the backward pass at most head dimensions above 192.
   const bool fits = spec.head_dim % 8 == 0 && (spec.head_dim <= 192 || (spec.head_dim == 256 && spec.dropout == 0));

@@ -25,6 +25,7 @@ struct Documents {
 struct AttentionSpec {
   // Returns each token's position for the rotary embedding, or an undefined tensor if each row simply counts from zero.
   at::Tensor TokenPositions() const { return positions.defined() || !documents ? positions : documents->positions; }
+  int64_t RotaryDim() const { return rotary_dim == 0 ? head_dim : rotary_dim; }
 
   int64_t head_dim;
   // The number of query heads that share each key and value head (grouped-query attention).
@@ -45,6 +46,12 @@ struct AttentionSpec {
   // Each token's row of `rope_table`, as int32 [batch * length] on the device. If undefined, positions count from the
   // start of a document or row.
   at::Tensor positions;
+  // NormWeights::offset of the query and key norms.
+  double norm_offset = 0;
+  // How many of a head's first elements the rotary embedding turns. 0 means all.
+  int64_t rotary_dim = 0;
+  // Unless it is 0, each scaled score x counts as soft_cap * tanh(x / soft_cap).
+  double soft_cap = 0;
 };
 
 // Queries, keys and values, each [batch, length, heads, head_dim]. In each tensor the tokens are evenly spaced, and a

@@ -6,26 +6,11 @@
 #include <cstdint>
 #include <span>
 
-#include "absl/container/inlined_vector.h"
 #include "sluice/nn/layer.h"
-#include "sluice/nn/weight_layout.h"
+#include "sluice/nn/ops/linear_weights.h"
 #include "sluice/runtime/gradient_rule.h"
 
 namespace sluice {
-
-// One parameter, or several that were declared with one ParameterSpec::stack. They act as their concatenation along the
-// first dimension.
-using ParameterStack = absl::InlinedVector<const Parameter*, 3>;
-
-struct LinearWeights {
-  // With kInOut, the stack must have only one weight.
-  ParameterStack weights;
-  // None, or one for each weight.
-  ParameterStack biases;
-  WeightLayout layout = WeightLayout::kOutIn;
-  // None, or for weights in NF4 each one's Nf4Matrix::absmax. `weights` then holds the codes, and the layout is kOutIn.
-  ParameterStack absmax;
-};
 
 // Applies each linear layer to the last dimension of `input`, in one matmul each. The backward matmuls all accumulate
 // into one gradient for the input. A result is no view to autograd, so the caller may change it in place.

@@ -21,8 +21,8 @@ namespace {
 class Chunk {
  public:
   // The logits are a sum of terms, each the matmul of one of `inputs` and one of `matrices`, in the same precision.
-  Chunk(Tensors matrices, Tensors inputs, at::Tensor targets, int64_t ignored)
-      : matrices_(std::move(matrices)), inputs_(std::move(inputs)), targets_(std::move(targets)), ignored_(ignored) {}
+  Chunk(Tensors matrices, Tensors inputs, at::Tensor targets, const HeadOptions& options)
+      : matrices_(std::move(matrices)), inputs_(std::move(inputs)), targets_(std::move(targets)), ignored_(options.ignored), soft_cap_(options.soft_cap) {}
 
   // Writes each token's loss to `losses` unless that is undefined. With a `scale`, also turns the logits in place into
   // the gradient of the losses' sum, in which each loss is multiplied by `scale` and by its entry in `weights`.
@@ -35,7 +35,7 @@ class Chunk {
     RunKernel(*backend, logits_,
               kernels::CrossEntropy{KernelDtype(logits_), logits_.size(0), logits_.size(1), Address(logits_),
                                     logits_.stride(0), Address<int64_t>(targets_), ignored_, Address<float>(losses),
-                                    scale.has_value(), static_cast<float>(scale.value_or(0)), Address<float>(factors)});
+                                    scale.has_value(), static_cast<float>(scale.value_or(0)), Address<float>(factors), static_cast<float>(soft_cap_)});
   }
 
   // WriteInputGradient() and AddTableGradient() need CrossEntropy() to have turned the logits into their gradient.
@@ -83,19 +83,23 @@ class Chunk {
   void ReferenceCrossEntropy(const at::Tensor& losses, std::optional<double> scale, const at::Tensor& weights) const {
     const at::Tensor left_out = targets_.eq(ignored_).unsqueeze(1);
     const at::Tensor places = targets_.unsqueeze(1).masked_fill(left_out, 0);
-    const at::Tensor scores = logits_.log_softmax(1, c10::promoteTypes(logits_.scalar_type(), at::kFloat));
+    const at::Tensor capped = SoftCap(logits_, soft_cap_);
+    const at::Tensor scores = capped.log_softmax(1, c10::promoteTypes(logits_.scalar_type(), at::kFloat));
     if (losses.defined()) losses.copy_(scores.gather(1, places).neg().masked_fill(left_out, 0).squeeze(1));
     if (!scale) return;
     const at::Tensor each =
         weights.defined() ? weights.to(scores.scalar_type()).unsqueeze(1) : scores.new_ones(places.sizes());
     const at::Tensor factors = each.mul(*scale).masked_fill(left_out, 0);
-    logits_.copy_(scores.exp_().mul_(factors).scatter_add_(1, places, factors.neg()));
+    scores.exp_().mul_(factors).scatter_add_(1, places, factors.neg());
+    if (soft_cap_ != 0) scores.addcmul_(scores.clone(), capped.square(), -1 / (soft_cap_ * soft_cap_));
+    logits_.copy_(scores);
   }
 
   const Tensors matrices_;
   const Tensors inputs_;
   const at::Tensor targets_;
   const int64_t ignored_;
+  const double soft_cap_;
   // The logits, or their gradient after CrossEntropy() with a scale.
   at::Tensor logits_;
 };
@@ -165,6 +169,10 @@ at::Tensor ScoredTokens::Scatter(const at::Tensor& rows) const {
   return rows_.defined() ? rows.index_select(0, rows_) : rows;
 }
 
+at::Tensor SoftCap(const at::Tensor& logits, double cap) {
+  return cap == 0 ? logits : logits.to(c10::promoteTypes(logits.scalar_type(), at::kFloat)).div(cap).tanh().mul(cap);
+}
+
 at::Tensor LmHeadLosses(LayerContext& context, const at::Tensor& given, const Parameter& table,
                         const at::Tensor& targets, const HeadOptions& options) {
   const at::Tensor input = CastForMatmul(context, given, table);
@@ -182,7 +190,7 @@ at::Tensor LmHeadLosses(LayerContext& context, const at::Tensor& given, const Pa
   if (ReferenceScope::active()) {
     at::Tensor logits = rows_of(input).matmul(table.value.t());
     if (options.adapter) logits = logits.add(rows_of(terms[1]).matmul(tables[1]->value.t()));
-    return at::cross_entropy_loss(logits, targets.flatten(), {}, at::Reduction::None, options.ignored)
+    return at::cross_entropy_loss(SoftCap(logits, options.soft_cap), targets.flatten(), {}, at::Reduction::None, options.ignored)
         .view(targets.sizes());
   }
   Tensors matrices;
@@ -216,7 +224,7 @@ at::Tensor LmHeadLosses(LayerContext& context, const at::Tensor& given, const Pa
     saved = eager ? Each(terms, room_for) : terms;
     for (int64_t i = 0; i < chunking.chunks; ++i) {
       Chunk chunk(matrices, Each(inputs, [&](const at::Tensor& rows) { return chunking.Part(rows, i); }),
-                  chunking.Part(wanted, i), options.ignored);
+                  chunking.Part(wanted, i), options);
       chunk.CrossEntropy(chunking.Part(losses, i), options.known_gradient, chunking.Part(weights, i));
       if (eager) write_input_gradients(chunk, i, saved);
       if (eager) add_table_gradients(chunk);

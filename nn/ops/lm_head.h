@@ -60,7 +60,12 @@ struct HeadOptions {
   at::Tensor weights;
 
   std::optional<HeadAdapter> adapter;
+  // See SoftCap().
+  double soft_cap = 0;
 };
+
+// Returns cap * tanh(logits / cap) in at least fp32, or the logits themselves if `cap` is 0.
+at::Tensor SoftCap(const at::Tensor& logits, double cap);
 
 // Returns each token's cross-entropy, in the shape of the int64 `targets`, for the logits that are the matmul of
 // `input` and `table` [vocabulary, hidden_size].

@@ -12,6 +12,8 @@ struct NormWeights {
   // Null for RMSNorm.
   const Parameter* bias;
   double epsilon;
+  // What is added to the weight of an RMSNorm, which is 1 in Gemma.
+  double offset = 0;
 };
 
 struct NormResult {

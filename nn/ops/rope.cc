@@ -26,7 +26,7 @@ kernels::Rope MakeArgs(const Qkv& input, const AttentionSpec& spec, const Qkv& g
                      .head_dim = spec.head_dim,
                      .positions = Address<int32_t>(spec.TokenPositions()),
                      .length = queries.size(1),
-                     .epsilon = static_cast<float>(spec.norm_epsilon)};
+                     .epsilon = static_cast<float>(spec.norm_epsilon), .weight_offset = static_cast<float>(spec.norm_offset), .rotary_dim = spec.RotaryDim()};
   const std::array<const Parameter*, 3> norms = {spec.query_norm, spec.key_norm, nullptr};
   for (size_t i = 0; i < kParts.size(); ++i) {
     const at::Tensor& to = result.*kParts[i];
@@ -55,7 +55,7 @@ const at::Tensor& RotaryEmbedding::Table(at::Device device, int64_t positions) {
   // The angles are rounded to fp32, as in `transformers`. The host computes them, so that all devices have the same
   // table.
   const at::Tensor angles = at::arange(count, at::kFloat).unsqueeze(1).mul(at::tensor(frequencies_)).to(at::kDouble);
-  table = Upload(at::cat({angles.cos(), angles.sin()}, 1).to(at::kFloat), device);
+  table = Upload(at::cat({angles.cos(), angles.sin()}, 1).mul_(magnitude_).to(at::kFloat), device);
   return table;
 }
 
@@ -63,18 +63,19 @@ Qkv ReferenceRope(const LayerContext& context, const Qkv& input, const Attention
   const auto rotate = [&](const at::Tensor& heads, const Parameter* norm) {
     at::Tensor x = norm == nullptr
                        ? heads
-                       : ReferenceRmsNorm(heads, EnterShards(context.tensor_group, norm->value), spec.norm_epsilon);
+                       : ReferenceRmsNorm(heads, EnterShards(context.tensor_group, norm->value).add(spec.norm_offset), spec.norm_epsilon);
     if (spec.rope_table.defined()) {
       const int64_t first = context.decoding == nullptr ? 0 : context.decoding->position;
       const at::Tensor positions = spec.TokenPositions();
       const at::Tensor rows = positions.defined()
                                   ? spec.rope_table.index_select(0, positions).view({x.size(0), x.size(1), -1})
                                   : spec.rope_table.narrow(0, first, x.size(1));
-      const std::vector<at::Tensor> factors = rows.unsqueeze(-2).chunk(2, -1);
-      const std::vector<at::Tensor> halves = x.chunk(2, -1);
-      x = at::cat({halves[0].mul(factors[0]).sub(halves[1].mul(factors[1])),
-                   halves[1].mul(factors[0]).add(halves[0].mul(factors[1]))},
-                  -1);
+      const int64_t half = spec.RotaryDim() / 2;
+      const at::Tensor cosines = rows.unsqueeze(-2).narrow(-1, 0, half);
+      const at::Tensor sines = rows.unsqueeze(-2).narrow(-1, spec.head_dim / 2, half);
+      const std::vector<at::Tensor> parts = x.split_with_sizes({half, half, spec.head_dim - 2 * half}, -1);
+      const at::Tensor lower = parts[0].mul(cosines).sub(parts[1].mul(sines));
+      x = at::cat({lower, parts[1].mul(cosines).add(parts[0].mul(sines)), parts[2].to(lower.scalar_type())}, -1);
     }
     return x.to(heads.scalar_type());
   };

@@ -18,13 +18,16 @@ namespace sluice {
 class RotaryEmbedding {
  public:
   // `frequencies` is `inv_freq` in `transformers`: the radians per position for each pair of elements of a head.
-  explicit RotaryEmbedding(std::vector<float> frequencies) : frequencies_(std::move(frequencies)) {}
+  // `magnitude` multiplies the cosines and sines, like `attention_factor` there.
+  explicit RotaryEmbedding(std::vector<float> frequencies, double magnitude = 1)
+      : frequencies_(std::move(frequencies)), magnitude_(magnitude) {}
 
   // Returns a table of [at least `positions`, head_dim] in fp32. Each row has a position's cosines, and then its sines.
   const at::Tensor& Table(at::Device device, int64_t positions);
 
  private:
   const std::vector<float> frequencies_;
+  const double magnitude_;
   std::map<std::string, at::Tensor> tables_;
 };
 

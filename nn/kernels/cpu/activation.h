@@ -1,4 +1,4 @@
-// GELU and SwiGLU of one row, in fp32.
+// GELU, SwiGLU and GeGLU of one row, in fp32.
 
 #ifndef SLUICE_NN_KERNELS_CPU_ACTIVATION_H_
 #define SLUICE_NN_KERNELS_CPU_ACTIVATION_H_
@@ -9,11 +9,20 @@
 
 namespace sluice::kernels::cpu {
 
-// The forward and backward pass for one row. `width` is the size of the forward output. `bias`, which is added to the
-// input first, may be null. ActivateBackward() takes the output's `gradient` and writes the input's to `result`.
-void Activate(Activation::Kind kind, const float* input, const float* bias, int64_t width, float* output);
-void ActivateBackward(Activation::Kind kind, const float* input, const float* bias, const float* gradient,
-                      int64_t width, float* result);
+struct ActivationRow {
+  Activation::Kind kind;
+  const float* input;
+  // What is added to the input first, or null.
+  const float* bias;
+  // The size of the output.
+  int64_t width;
+  // A factor on the output of a gated activation.
+  float factor;
+};
+
+void Activate(const ActivationRow& row, float* output);
+// Takes the output's `gradient`, and writes the input's to `result`. For a gated activation, returns the factor's.
+float ActivateBackward(const ActivationRow& row, const float* gradient, float* result);
 
 }  // namespace sluice::kernels::cpu
 

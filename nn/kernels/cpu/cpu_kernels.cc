@@ -5,6 +5,8 @@
 #include <atomic>
 #include <bit>
 #include <cmath>
+#include <numeric>
+#include <span>
 #include <vector>
 
 #include "sluice/nn/kernels/cpu/activation.h"
@@ -13,6 +15,7 @@
 #include "sluice/nn/kernels/cpu/optimizer.h"
 #include "sluice/nn/kernels/cpu/softmax.h"
 #include "sluice/nn/kernels/nf4.h"
+#include "sluice/nn/kernels/route.h"
 #include "sluice/nn/kernels/square_bins.h"
 
 namespace sluice::kernels {
@@ -77,11 +80,28 @@ class PartialSums {
   std::vector<float> sums_;
 };
 
+// Returns a norm's weight plus `offset`, or nothing for a null weight.
+std::vector<float> GainsOf(const float* weight, int64_t width, float offset) {
+  std::vector<float> gains(weight, weight == nullptr ? weight : weight + width);
+  for (float& gain : gains) gain += offset;
+  return gains;
+}
+
+// For route.h: one thread does all of a token.
+struct OneLane {
+  static constexpr int64_t kCount = 1;
+  static int64_t Index() { return 0; }
+  static float Sum(float value) { return value; }
+  static float Max(float value) { return value; }
+};
+
 // Runs the Rope kernel, forward or backward, on all heads of `part` for the tokens in [start, end).
 void RotateTokens(const Rope& args, const Rope::Part& part, int64_t start, int64_t end, PartialSums& of_weight) {
   const int64_t head_dim = args.head_dim;
   const int64_t width = part.heads * head_dim;
   const bool has_norm = part.norm_weight != nullptr;
+  const int64_t rotated = part.table == nullptr ? 0 : args.rotary_dim;
+  const std::vector<float> gains = GainsOf(part.norm_weight, head_dim, args.weight_offset);
   FloatRows inputs(args.dtype, !args.backward || has_norm ? part.input : nullptr, part.input_stride, width);
   FloatRows gradients(args.dtype, part.output_gradient, part.gradient_stride, width);
   FloatRows results(args.dtype, part.result, part.result_stride, width);
@@ -95,16 +115,16 @@ void RotateTokens(const Rope& args, const Rope::Part& part, int64_t start, int64
           has_norm ? cpu::MomentsOf(input + j, head_dim, /*centred=*/false, args.epsilon) : cpu::Moments();
       const float* head = source + j;
       if (has_norm && !args.backward) {
-        cpu::Normalise(head, head_dim, moments, part.norm_weight, nullptr, result + j);
+        cpu::Normalise(head, head_dim, moments, gains.data(), nullptr, result + j);
         head = result + j;
       }
-      if (part.table != nullptr) {
-        cpu::ApplyRope(head, part.table + position * head_dim, head_dim / 2, args.backward ? -1 : 1, result + j);
-      } else if (head != result + j) {
-        std::copy_n(head, head_dim, result + j);
+      if (rotated > 0) {
+        const float* const cosines = part.table + position * head_dim;
+        cpu::ApplyRope(head, cosines, cosines + head_dim / 2, rotated / 2, args.backward ? -1 : 1, result + j);
       }
+      if (head != result + j) std::copy(head + rotated, head + head_dim, result + j + rotated);
       if (has_norm && args.backward) {
-        cpu::NormaliseBackward(input + j, head_dim, /*centred=*/false, moments, part.norm_weight,
+        cpu::NormaliseBackward(input + j, head_dim, /*centred=*/false, moments, gains.data(),
                                {.output = result + j, .input = result + j, .weight = of_weight.For(token)});
       }
     }
@@ -116,6 +136,7 @@ void RotateTokens(const Rope& args, const Rope::Part& part, int64_t start, int64
 
 void CpuKernels::Run(const NormForward& args, const Queue& /*queue*/) const {
   const int64_t width = args.width;
+  const std::vector<float> gains = GainsOf(args.weight, width, args.weight_offset);
   parallel_for_(args.rows, RowGrain(width), [&](int64_t start, int64_t end) {
     FloatRows residuals(args.residual_dtype, args.residual, width, width);
     FloatRows updates(args.dtype, args.update, width, width);
@@ -132,7 +153,7 @@ void CpuKernels::Run(const NormForward& args, const Queue& /*queue*/) const {
       const cpu::Moments moments = cpu::MomentsOf(input, width, args.mean != nullptr, args.epsilon);
       args.rstd[row] = moments.rstd;
       if (args.mean != nullptr) args.mean[row] = moments.mean;
-      cpu::Normalise(input, width, moments, args.weight, args.bias, outputs.Blank(row));
+      cpu::Normalise(input, width, moments, gains.data(), args.bias, outputs.Blank(row));
       outputs.Write(row);
     }
   });
@@ -141,6 +162,7 @@ void CpuKernels::Run(const NormForward& args, const Queue& /*queue*/) const {
 void CpuKernels::Run(const NormBackward& args, const Queue& /*queue*/) const {
   const int64_t width = args.width;
   const bool centred = args.mean != nullptr;
+  const std::vector<float> gains = GainsOf(args.weight, width, args.weight_offset);
   PartialSums of_weight(args.weight_gradient, args.rows, width);
   PartialSums of_bias(args.bias_gradient, args.rows, width);
   parallel_for_(args.rows, PartialSums::Grain(width), [&](int64_t start, int64_t end) {
@@ -151,7 +173,7 @@ void CpuKernels::Run(const NormBackward& args, const Queue& /*queue*/) const {
     for (int64_t row = start; row < end; ++row) {
       const float* const outer = outers.Read(row);
       cpu::NormaliseBackward(sums.Read(row), width, centred, {centred ? args.mean[row] : 0, args.rstd[row]},
-                             args.weight, {outer, extras.Read(row), results.Blank(row), of_weight.For(row)});
+                             gains.data(), {outer, extras.Read(row), results.Blank(row), of_weight.For(row)});
       results.Write(row);
       if (float* const sum = of_bias.For(row)) cpu::Add(sum, outer, width, sum);
     }
@@ -181,10 +203,13 @@ void CpuKernels::Run(const Activation& args, const Queue& /*queue*/) const {
     FloatRows outers(args.dtype, args.output_gradient, args.width, args.width);
     FloatRows results(args.dtype, args.result, out, out);
     for (int64_t row = start; row < end; ++row) {
+      const cpu::ActivationRow operands{args.kind, inputs.Read(row), bias, args.width,
+                                        args.factors == nullptr ? 1 : args.factors[row]};
       if (backward) {
-        cpu::ActivateBackward(args.kind, inputs.Read(row), bias, outers.Read(row), args.width, results.Blank(row));
+        const float of_factor = cpu::ActivateBackward(operands, outers.Read(row), results.Blank(row));
+        if (args.factors != nullptr) args.factor_gradient[row] = of_factor;
       } else {
-        cpu::Activate(args.kind, inputs.Read(row), bias, args.width, results.Blank(row));
+        cpu::Activate(operands, results.Blank(row));
       }
       results.Write(row);
     }
@@ -196,6 +221,7 @@ void CpuKernels::Run(const CrossEntropy& args, const Queue& /*queue*/) const {
     FloatRows rows(args.dtype, args.logits, args.stride, args.classes);
     // Softmax() works in place, so it gets a copy if the logits are not to be overwritten with their gradient.
     std::vector<float> copy;
+    std::vector<float> slopes(args.soft_cap == 0 ? 0 : args.classes);
     for (int64_t row = start; row < end; ++row) {
       const int64_t target = args.targets[row];
       float* logits = rows.Read(row);
@@ -208,12 +234,57 @@ void CpuKernels::Run(const CrossEntropy& args, const Queue& /*queue*/) const {
         std::fill_n(logits, args.classes, loss);
       } else {
         const float factor = args.weights != nullptr ? args.scale * args.weights[row] : args.scale;
+        if (!slopes.empty()) cpu::SoftCap(logits, args.classes, args.soft_cap, slopes.data());
         const float chosen = logits[target];
         loss = cpu::Softmax(logits, args.classes, 1, factor) - chosen;
         logits[target] -= factor;
+        for (size_t j = 0; j < slopes.size(); ++j) logits[j] *= slopes[j];
       }
       if (args.losses != nullptr) args.losses[row] = loss;
       if (args.differentiate) rows.Write(row);
+    }
+  });
+}
+
+void CpuKernels::Run(const Route& args, const Queue& /*queue*/) const {
+  parallel_for_(args.tokens, RowGrain(args.experts * args.top_k), [&](int64_t start, int64_t end) {
+    for (int64_t token = start; token < end; ++token) RouteToken<OneLane>(args, token);
+  });
+}
+
+void CpuKernels::Run(const RouteBackward& args, const Queue& /*queue*/) const {
+  parallel_for_(args.forward.tokens, RowGrain(args.forward.experts * args.forward.top_k),
+                [&](int64_t start, int64_t end) {
+                  for (int64_t token = start; token < end; ++token) RouteTokenBackward<OneLane>(args, token);
+                });
+}
+
+void CpuKernels::Run(const SortByExpert& args, const Queue& /*queue*/) const {
+  std::fill_n(args.counts, args.experts, 0);
+  for (int64_t choice = 0; choice < args.choices; ++choice) {
+    if (args.chosen[choice] >= 0) ++args.counts[args.chosen[choice]];
+  }
+  std::vector<int32_t> next(args.experts);
+  std::exclusive_scan(args.counts, args.counts + args.experts, next.begin(), 0);
+  for (int32_t choice = 0; choice < args.choices; ++choice) {
+    const int32_t row = args.rows[choice] = args.chosen[choice] < 0 ? -1 : next[args.chosen[choice]]++;
+    if (row < 0) continue;
+    args.row_choices[row] = choice;
+    args.row_tokens[row] = static_cast<int32_t>(choice / args.top_k);
+  }
+}
+
+void CpuKernels::Run(const SumRows& args, const Queue& /*queue*/) const {
+  parallel_for_(args.rows, RowGrain(args.width * args.terms), [&](int64_t start, int64_t end) {
+    FloatRows sources(args.dtype, args.source, args.width, args.width);
+    FloatRows results(args.dtype, args.result, args.width, args.width);
+    for (int64_t row = start; row < end; ++row) {
+      float* const sum = results.Blank(row);
+      std::fill_n(sum, args.width, 0);
+      for (const int32_t index : std::span(args.indices + row * args.terms, args.terms)) {
+        if (index >= 0) cpu::Add(sum, sources.Read(index), args.width, sum);
+      }
+      results.Write(row);
     }
   });
 }

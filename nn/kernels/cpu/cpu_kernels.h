@@ -22,6 +22,10 @@ class CpuKernels final : public Kernels {
   void Run(const Rope& args, const Queue& queue) const override;
   void Run(const Activation& args, const Queue& queue) const override;
   void Run(const CrossEntropy& args, const Queue& queue) const override;
+  void Run(const Route& args, const Queue& queue) const override;
+  void Run(const RouteBackward& args, const Queue& queue) const override;
+  void Run(const SortByExpert& args, const Queue& queue) const override;
+  void Run(const SumRows& args, const Queue& queue) const override;
   void Run(const EmbeddingBackward& args, const Queue& queue) const override;
   void Run(const ColumnSums& args, const Queue& queue) const override;
   void Run(const Dequantize& args, const Queue& queue) const override;

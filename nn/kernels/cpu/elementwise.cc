@@ -50,12 +50,12 @@ void Add(const float* a, const float* b, int64_t count, float* sum) {
   Fill(sum, count, [=](int64_t j, int64_t lanes) SLUICE_LAMBDA { return Load(a + j, lanes) + Load(b + j, lanes); });
 }
 
-void ApplyRope(const float* head, const float* table, int64_t half, float sign, float* result) {
+void ApplyRope(const float* head, const float* cosines, const float* sines, int64_t half, float sign, float* result) {
   for (int64_t j = 0; j < half; j += kLanes) {
     const Vector lower = Load(head + j, half - j);
     const Vector upper = Load(head + half + j, half - j);
-    const Vector cosine = Load(table + j, half - j);
-    const Vector sine = Load(table + half + j, half - j) * Splat(sign);
+    const Vector cosine = Load(cosines + j, half - j);
+    const Vector sine = Load(sines + j, half - j) * Splat(sign);
     Store(hn::MulSub(lower, cosine, upper * sine), result + j, half - j);
     Store(hn::MulAdd(upper, cosine, lower * sine), result + half + j, half - j);
   }
@@ -82,8 +82,8 @@ void CastFromFloat(DType dtype, const float* from, int64_t count, uint16_t* to) 
 
 void Add(const float* a, const float* b, int64_t count, float* sum) { HWY_DYNAMIC_DISPATCH(Add)(a, b, count, sum); }
 
-void ApplyRope(const float* head, const float* table, int64_t half, float sign, float* result) {
-  HWY_DYNAMIC_DISPATCH(ApplyRope)(head, table, half, sign, result);
+void ApplyRope(const float* head, const float* cosines, const float* sines, int64_t half, float sign, float* result) {
+  HWY_DYNAMIC_DISPATCH(ApplyRope)(head, cosines, sines, half, sign, result);
 }
 
 }  // namespace sluice::kernels::cpu

@@ -5,6 +5,7 @@
 #define HWY_TARGET_INCLUDE "nn/kernels/cpu/softmax.cc"
 #include "hwy/foreach_target.h"
 // These includes must follow foreach_target.h, which compiles this file once for each Highway target.
+#include "hwy/contrib/math/math-inl.h"
 #include "sluice/nn/kernels/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -48,6 +49,16 @@ void SoftmaxBackward(const float* probabilities, float* gradient, int64_t count,
   }
 }
 
+void SoftCap(float* row, int64_t count, float cap, float* slopes) {
+  for (int64_t j = 0; j < count; j += kLanes) {
+    const Vector x = Load(row + j, count - j);
+    // Highway's Tanh() does not promise to keep a NaN.
+    const Vector share = hn::IfThenElse(hn::IsNaN(x), x, hn::Tanh(kTag, x * Splat(1 / cap)));
+    Store(share * Splat(cap), row + j, count - j);
+    Store(hn::NegMulAdd(share, share, Splat(1)), slopes + j, count - j);
+  }
+}
+
 }  // namespace sluice::kernels::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -57,6 +68,7 @@ namespace sluice::kernels::cpu {
 HWY_EXPORT(Softmax);
 HWY_EXPORT(Exponentiate);
 HWY_EXPORT(SoftmaxBackward);
+HWY_EXPORT(SoftCap);
 
 float Softmax(float* row, int64_t count, float scale, float factor) {
   return HWY_DYNAMIC_DISPATCH(Softmax)(row, count, scale, factor);
@@ -68,6 +80,10 @@ void Exponentiate(float* row, int64_t count, float scale, float shift) {
 
 void SoftmaxBackward(const float* probabilities, float* gradient, int64_t count, float scale) {
   HWY_DYNAMIC_DISPATCH(SoftmaxBackward)(probabilities, gradient, count, scale);
+}
+
+void SoftCap(float* row, int64_t count, float cap, float* slopes) {
+  HWY_DYNAMIC_DISPATCH(SoftCap)(row, count, cap, slopes);
 }
 
 }  // namespace sluice::kernels::cpu

@@ -5,6 +5,7 @@
 #include "sluice/nn/kernels/cuda/cross_entropy.cuh"
 #include "sluice/nn/kernels/cuda/dequantize.cuh"
 #include "sluice/nn/kernels/cuda/embedding.cuh"
+#include "sluice/nn/kernels/cuda/experts.cuh"
 #include "sluice/nn/kernels/cuda/norm.cuh"
 #include "sluice/nn/kernels/cuda/optimizer.cuh"
 #include "sluice/nn/kernels/cuda/rope.cuh"

@@ -2,6 +2,7 @@
 #include "sluice/nn/kernels/cuda/cuda_kernels.h"
 
 #include <algorithm>
+#include <array>
 
 #include "sluice/nn/kernels/cuda/driver.h"
 #include "sluice/nn/kernels/cuda/grid.h"
@@ -68,12 +69,32 @@ class Launcher final : public Kernels {
   }
 
   void Run(const Activation& args, const Queue& queue) const override {
-    Launch(args.kind == Activation::Kind::kGelu ? "sluice_gelu" : "sluice_swiglu",
-           RowsByTiles(args.rows, args.width, kElementwiseThreads), &args, queue.stream);
+    if (args.factors != nullptr)
+      return Launch("sluice_weighted_swiglu", BlockPerRow(args.rows, args.width, kElementwiseThreads), &args, queue.stream);
+    constexpr std::array kByKind = {"sluice_gelu", "sluice_swiglu", "sluice_geglu"};
+    Launch(kByKind[static_cast<int>(args.kind)], RowsByTiles(args.rows, args.width, kElementwiseThreads), &args, queue.stream);
   }
 
   void Run(const CrossEntropy& args, const Queue& queue) const override {
-    Launch("sluice_cross_entropy", BlockPerRow(args.rows, args.classes, kCrossEntropyThreads), &args, queue.stream);
+    Launch(args.soft_cap == 0 ? "sluice_cross_entropy" : "sluice_capped_cross_entropy", BlockPerRow(args.rows, args.classes, kCrossEntropyThreads), &args, queue.stream);
+  }
+
+  void Run(const Route& args, const Queue& queue) const override {
+    Launch("sluice_route", {args.tokens, 1, kWarp}, &args, queue.stream);
+  }
+
+  void Run(const RouteBackward& args, const Queue& queue) const override {
+    Launch("sluice_route_backward", {args.forward.tokens, 1, kWarp}, &args, queue.stream);
+  }
+
+  void Run(const SortByExpert& args, const Queue& queue) const override {
+    const int64_t threads = RowsByTiles(1, args.choices, kSortThreads).threads;
+    Launch("sluice_sort_by_expert", {args.experts, 1, threads, 2 * threads * int64_t{sizeof(int32_t)}}, &args,
+           queue.stream);
+  }
+
+  void Run(const SumRows& args, const Queue& queue) const override {
+    Launch("sluice_sum_rows", RowsByTiles(args.rows, args.width, kElementwiseThreads), &args, queue.stream);
   }
 
   void Run(const EmbeddingBackward& args, const Queue& queue) const override {

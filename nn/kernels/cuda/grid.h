@@ -18,6 +18,7 @@ inline constexpr int kNormThreads = 512;
 inline constexpr int kRopeThreads = 256;
 inline constexpr int kCrossEntropyThreads = 1024;
 inline constexpr int kColumnSumsThreads = 1024;
+inline constexpr int kSortThreads = 512;
 inline constexpr int kElementwiseThreads = 256;
 
 // The lanes that share a head in RoPE: a power of two, each with a pack from both halves of the head.

@@ -46,7 +46,7 @@ SLUICE_DEVICE void NormaliseRow(const NormForward& args) {
     const Floats weight = Floats::Load(args.weight, j, args.width - j);
     const Floats bias = Floats::Load(args.bias, j, centred ? args.width - j : 0);
     Pack<T> output;
-    SLUICE_UNROLL for (int i = 0; i < kPack; ++i) output.Set(i, (x[i] - mean) * rstd * weight[i] + bias[i]);
+    SLUICE_UNROLL for (int i = 0; i < kPack; ++i) output.Set(i, (x[i] - mean) * rstd * (weight[i] + args.weight_offset) + bias[i]);
     output.Store(args.output, start + j, args.width - j);
   }
 }
@@ -69,8 +69,9 @@ SLUICE_DEVICE void NormaliseRowsBackward(const NormBackward& args) {
       const Pack<T> outer = Pack<T>::Load(args.output_gradient, start + j, args.width - j);
       const Floats weight = Floats::Load(args.weight, j, args.width - j);
       SLUICE_UNROLL for (int i = 0; i < kPack; ++i) {
-        plain += outer[i] * weight[i];
-        along += outer[i] * weight[i] * ((x[i] - mean) * rstd);
+        const float of_normalised = outer[i] * (weight[i] + args.weight_offset);
+        plain += of_normalised;
+        along += of_normalised * ((x[i] - mean) * rstd);
       }
     }
     Pack<R> result = Pack<R>::Load(args.sum_gradient, start + column, args.sum_gradient != nullptr ? count : 0);
@@ -82,7 +83,7 @@ SLUICE_DEVICE void NormaliseRowsBackward(const NormBackward& args) {
     const Floats weight = Floats::Load(args.weight, column, count);
     SLUICE_UNROLL for (int i = 0; i < kPack; ++i) {
       const float normalised = (x[i] - mean) * rstd;
-      result.Set(i, result[i] + (outer[i] * weight[i] - plain - normalised * along) * rstd);
+      result.Set(i, result[i] + (outer[i] * (weight[i] + args.weight_offset) - plain - normalised * along) * rstd);
       of_weight.Set(i, of_weight[i] + outer[i] * normalised);
       if (kCentred) of_bias.Set(i, of_bias[i] + outer[i]);
     }

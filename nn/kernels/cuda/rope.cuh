@@ -16,6 +16,9 @@ SLUICE_DEVICE void RotateHeads(const Rope& args) {
   const int lanes = LanesPerHead(args.head_dim);
   const int64_t half = args.head_dim / 2;
   const int64_t column = threadIdx.x % lanes * kPack;
+  // Where this lane's two packs lie in a head. The lanes past the rotated elements share the rest.
+  const int64_t rotated = args.rotary_dim / 2;
+  const int64_t places[2] = {column < rotated ? column : rotated + column, column + (column < rotated ? rotated : half)};
   const int64_t heads_in_block = blockDim.x / lanes;
   const int64_t total = args.tokens * part.heads;
   Floats of_weight[2];
@@ -24,16 +27,18 @@ SLUICE_DEVICE void RotateHeads(const Rope& args) {
     const int64_t index = first + threadIdx.x / lanes;
     const int64_t count = index < total ? half - column : 0;
     const int64_t token = index / part.heads;
-    const int64_t offset = (index - token * part.heads) * args.head_dim + column;
+    const int64_t offset = (index - token * part.heads) * args.head_dim;
 
     Pack<T> x[2];
     Pack<T> outer[2];
     Floats weight[2];
     SLUICE_UNROLL for (int side = 0; side < 2; ++side) {
-      const int64_t at = offset + side * half;
+      const int64_t at = offset + places[side];
       if (!kBackward || has_norm) x[side] = Pack<T>::Load(part.input, token * part.input_stride + at, count);
       if (kBackward) outer[side] = Pack<T>::Load(part.output_gradient, token * part.gradient_stride + at, count);
-      if (has_norm) weight[side] = Floats::Load(part.norm_weight, column + side * half, count);
+      if (!has_norm) continue;
+      weight[side] = Floats::Load(part.norm_weight, places[side], count);
+      SLUICE_UNROLL for (int i = 0; i < kPack; ++i) weight[side].Set(i, weight[side][i] + args.weight_offset);
     }
     float rstd = 1;
     if (has_norm) {
@@ -48,7 +53,7 @@ SLUICE_DEVICE void RotateHeads(const Rope& args) {
                                                                       : has_norm ? x[side][i] * rstd * weight[side][i]
                                                                                  : x[side][i];
     }
-    if (part.table != nullptr && count > 0) {
+    if (part.table != nullptr && count > 0 && column < rotated) {
       const int64_t position = args.positions != nullptr ? args.positions[token] : token % args.length;
       const Floats cosines = Floats::Load(part.table, position * args.head_dim + column, count);
       const Floats sines = Floats::Load(part.table, position * args.head_dim + half + column, count);
@@ -79,7 +84,7 @@ SLUICE_DEVICE void RotateHeads(const Rope& args) {
     SLUICE_UNROLL for (int side = 0; side < 2; ++side) {
       Pack<T> result;
       SLUICE_UNROLL for (int i = 0; i < kPack; ++i) result.Set(i, values[side][i]);
-      result.Store(part.result, token * part.result_stride + offset + side * half, count);
+      result.Store(part.result, token * part.result_stride + offset + places[side], count);
     }
   }
 
@@ -88,7 +93,7 @@ SLUICE_DEVICE void RotateHeads(const Rope& args) {
   SLUICE_UNROLL for (int side = 0; side < 2; ++side) {
     SLUICE_UNROLL for (int i = 0; i < kPack; ++i) of_weight[side].Set(i, WarpReduce<Plus>(of_weight[side][i], lanes));
     if (threadIdx.x % kWarp < lanes)
-      of_weight[side].Store(part.weight_gradient, warp * args.head_dim + side * half + column, half - column);
+      of_weight[side].Store(part.weight_gradient, warp * args.head_dim + places[side], half - column);
   }
 }
 
