@@ -17,7 +17,9 @@ namespace {
 using Manifest = proto::Manifest;
 
 Partition PartitionOf(const Manifest::Tensor& tensor) {
-  return {tensor.partition().dim(), tensor.partition().sections(), tensor.partition().unit()};
+  const Manifest::Tensor::Partition& saved = tensor.partition();
+  if (saved.first_section() == 0) return {saved.dim(), saved.sections(), saved.unit()};
+  return {saved.dim(), int64_t{1} + saved.other_sections(), saved.unit(), saved.first_section()};
 }
 
 int PartsOf(const Manifest::Tensor& tensor) { return tensor.has_partition() ? tensor.partition().parts() : 1; }
@@ -36,7 +38,7 @@ std::optional<TensorInfo> InfoOf(const Manifest::Tensor& tensor) {
   }
   if (!tensor.has_partition()) return info;
   const Partition partition = PartitionOf(tensor);
-  if (PartsOf(tensor) < 1 || __builtin_mul_overflow(partition.sections, partition.unit, &size) ||
+  if (PartsOf(tensor) < 1 || __builtin_add_overflow(partition.sections, partition.first_section, &size) || __builtin_mul_overflow(size, partition.unit, &size) ||
       !partition.Check(info.shape, PartsOf(tensor)).ok()) {
     return std::nullopt;
   }

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "ATen/ops/tensor.h"
 #include "sluice/base/status.h"
+#include "sluice/models/side_inputs.h"
 
 namespace sluice {
 namespace {
@@ -27,6 +29,15 @@ absl::StatusOr<Batch> DataSource::ReadGlobalBatch(int64_t step) const {
 absl::StatusOr<Batch> DataSource::ReadReplicaBatch(int64_t step, const Pipeline& pipeline) const {
   const Group& replicas = *pipeline.groups().data;
   return ReadShare(*this, step, replicas.rank(), replicas.size(), pipeline.needs_inputs() || pipeline.needs_targets());
+}
+
+absl::StatusOr<Microbatch> DataSource::Read(std::span<const int64_t> samples) const {
+  absl::StatusOr<Microbatch> data = packing ? ReadAsOneRow(dataset, samples) : dataset.read(samples);
+  if (!data.ok() || !gives_row_lengths) return data;
+  std::vector<int32_t> lengths(packing ? 1 : samples.size());
+  for (size_t i = 0; i < samples.size(); ++i) lengths[packing ? 0 : i] += static_cast<int32_t>(dataset.size_of(samples[i]).tokens);
+  data->side_inputs[kRowLengths] = at::tensor(lengths);
+  return data;
 }
 
 std::vector<std::vector<int64_t>> DataSource::Divide(int64_t step) const {

@@ -25,9 +25,7 @@ struct DataSource {
   std::vector<SequenceSize> Sizes(int64_t step) const;
   // Returns the samples of each microbatch, over all replicas.
   std::vector<std::vector<int64_t>> Divide(int64_t step) const;
-  absl::StatusOr<Microbatch> Read(std::span<const int64_t> samples) const {
-    return packing ? ReadAsOneRow(dataset, samples) : dataset.read(samples);
-  }
+  absl::StatusOr<Microbatch> Read(std::span<const int64_t> samples) const;
 
   Dataset dataset;
   Sampler sampler;
@@ -35,6 +33,8 @@ struct DataSource {
   int64_t microbatches = 1;
   // If set, a microbatch is one row without padding, and a step may need more than `microbatches`.
   std::optional<Packing> packing;
+  // Whether a microbatch has the side input kRowLengths.
+  bool gives_row_lengths = false;
 };
 
 }  // namespace sluice

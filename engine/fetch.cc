@@ -3,6 +3,7 @@
 #include "ATen/ops/cat.h"
 #include "ATen/ops/empty.h"
 #include "ATen/ops/zeros.h"
+#include "c10/util/accumulate.h"
 #include "sluice/base/status.h"
 #include "sluice/comm/collectives/value_collectives.h"
 #include "sluice/comm/value_codec.h"
@@ -22,50 +23,56 @@ absl::StatusOr<at::Tensor> CopyToHost(Communicator& communicator, const at::Tens
   return HostCopy(tensor);
 }
 
-// Whether this rank is the first along every axis over which the parameter is replicated.
-bool HoldsFirstCopy(const MeshGroups& groups, const ParameterInfo& info) {
-  return std::ranges::none_of(groups.mesh.axes(),
-                              [&](Axis axis) { return info.IsReplicatedOver(axis) && groups.Along(axis).rank() != 0; });
-}
-
-// Fetches a whole tensor to rank 0. `collect` brings a tensor-parallel shard to the first rank of its pipeline. The
-// first pipeline ranks of data-parallel replica 0 then all-gather their shards.
-template <typename Collector>
-absl::StatusOr<at::Tensor> Fetch(const MeshGroups& groups, const ParameterInfo& info, const Collector& collect) {
-  if (!HoldsFirstCopy(groups, info)) return at::Tensor();
-  Communicator& pipeline = groups.pipeline->communicator();
-  // Holds the senders back until the pipeline's first rank is ready, since a transport that buffers would pile the
-  // whole model up there.
-  SLUICE_RETURN_IF_ERROR(BroadcastValue(pipeline, "request for " + info.name, Value()).status());
-  SLUICE_ASSIGN_OR_RETURN(at::Tensor tensor, collect(pipeline));
-  SLUICE_RETURN_IF_ERROR(pipeline.Flush());
-  if (pipeline.rank() == 0 && info.partition && groups.tensor->size() > 1) {
-    SLUICE_ASSIGN_OR_RETURN(tensor, info.partition->Join(*groups.tensor, tensor.detach(), info.shape));
-  }
-  return groups.world->rank() == 0 ? CopyToHost(pipeline, tensor) : at::Tensor();
-}
-
-// Brings `own`, which is defined on the parameter's owner, to the first rank of the pipeline, on the device `to`. It
-// goes in pieces, so that a GPU needs no room for a whole parameter of another stage.
-absl::StatusOr<at::Tensor> Collect(Communicator& pipeline, const ParameterInfo& info, const at::Tensor& own,
-                                   at::Device to) {
+// Brings `own`, which is defined on the rank `sender` and has `shape`, to rank 0 of `communicator`, on the device `to`.
+// It goes in pieces, so that a GPU needs no room for a whole parameter of another rank.
+absl::StatusOr<at::Tensor> Collect(Communicator& communicator, int sender, const std::string& name, at::IntArrayRef shape, const at::Tensor& own, at::Device to) {
   constexpr int64_t kPiece = 1 << 23;
-  if (pipeline.rank() != 0 && pipeline.rank() != info.owner()) return at::Tensor();
-  if (info.owner() == 0) return to.is_cpu() ? own : own.to(to);
+  if (communicator.rank() != 0 && communicator.rank() != sender) return at::Tensor();
+  if (sender == 0) return to.is_cpu() ? own : own.to(to);
   at::Tensor whole;
-  for (int64_t start = 0; start == 0 || start < info.local_numel(); start += kPiece) {
-    if (pipeline.rank() != 0) {
+  for (int64_t start = 0; start == 0 || start < c10::multiply_integers(shape); start += kPiece) {
+    if (communicator.rank() != 0) {
       const at::Tensor piece = own.detach().reshape(-1).slice(0, start, start + kPiece);
-      SLUICE_RETURN_IF_ERROR(SendValue(pipeline, 0, info.name, piece.to(pipeline.device())));
-      SLUICE_RETURN_IF_ERROR(pipeline.Flush());
+      SLUICE_RETURN_IF_ERROR(SendValue(communicator, 0, name, piece.to(communicator.device())));
+      SLUICE_RETURN_IF_ERROR(communicator.Flush());
       continue;
     }
-    SLUICE_ASSIGN_OR_RETURN(const Value piece, ReceiveValue(pipeline, info.owner(), info.name));
-    SLUICE_RETURN_IF_ERROR(pipeline.Synchronize());
-    if (start == 0) whole = at::empty(info.local_shape, piece.toTensor().options().device(to));
+    SLUICE_ASSIGN_OR_RETURN(const Value piece, ReceiveValue(communicator, sender, name));
+    SLUICE_RETURN_IF_ERROR(communicator.Synchronize());
+    if (start == 0) whole = at::empty(shape, piece.toTensor().options().device(to));
     whole.view(-1).slice(0, start, start + kPiece).copy_(piece.toTensor());
   }
   return whole;
+}
+
+// Fetches a whole tensor to rank 0, from the first data-parallel replica that holds it. There, `collect` brings a
+// tensor-parallel shard to the first rank of its pipeline, and those ranks then all-gather their shards.
+template <typename Collector>
+absl::StatusOr<at::Tensor> Fetch(const MeshGroups& groups, const ParameterInfo& info, const Collector& collect) {
+  const int holder = info.expert_rank.value_or(0);
+  const bool holds = groups.data->rank() == holder && (info.partition || groups.tensor->rank() == 0);
+  if (!holds && groups.world->rank() != 0) return at::Tensor();
+  Communicator& pipeline = groups.pipeline->communicator();
+  const bool relays = holder != 0 && pipeline.rank() == 0 && groups.tensor->rank() == 0;
+  // Holds the senders back until rank 0 is ready, since a transport that buffers would pile the whole model up there.
+  const std::string request = "request for " + info.name;
+  if (relays) {
+    Communicator& replicas = groups.data->communicator();
+    SLUICE_RETURN_IF_ERROR(holds ? ReceiveValue(replicas, 0, request).status() : SendValue(replicas, holder, request, Value()));
+  }
+  at::Tensor tensor;
+  if (holds) {
+    SLUICE_RETURN_IF_ERROR(BroadcastValue(pipeline, request, Value()).status());
+    SLUICE_ASSIGN_OR_RETURN(tensor, collect(pipeline));
+    SLUICE_RETURN_IF_ERROR(pipeline.Flush());
+  }
+  if (holds && pipeline.rank() == 0 && info.partition && groups.tensor->size() > 1) {
+    SLUICE_ASSIGN_OR_RETURN(tensor, info.partition->Join(*groups.tensor, tensor.detach(), info.shape));
+  }
+  if (relays) {
+    SLUICE_ASSIGN_OR_RETURN(tensor, Collect(groups.data->communicator(), holder, info.name, info.shape, tensor, at::kCPU));
+  }
+  return groups.world->rank() == 0 ? CopyToHost(pipeline, tensor) : at::Tensor();
 }
 
 }  // namespace
@@ -73,7 +80,7 @@ absl::StatusOr<at::Tensor> Collect(Communicator& pipeline, const ParameterInfo& 
 absl::StatusOr<at::Tensor> FetchValue(const MeshGroups& groups, const ParameterInfo& info, bool has_remainder) {
   const auto fetch = [&](at::Tensor Parameter::* half) {
     return Fetch(groups, info, [&](Communicator& pipeline) {
-      return Collect(pipeline, info, pipeline.rank() == info.owner() ? info.FirstLocal()->*half : at::Tensor(),
+      return Collect(pipeline, info.owner(), info.name, info.local_shape, pipeline.rank() == info.owner() ? info.FirstLocal()->*half : at::Tensor(),
                      info.partition && groups.tensor->size() > 1 ? pipeline.device() : at::kCPU);
     });
   };

@@ -4,7 +4,9 @@
 #include <array>
 #include <numeric>
 
+#include "ATen/CPUGeneratorImpl.h"
 #include "ATen/ops/ones.h"
+#include "ATen/ops/randn.h"
 #include "ATen/ops/zeros.h"
 #include "c10/util/accumulate.h"
 #include "sluice/base/clock.h"
@@ -64,13 +66,13 @@ double BytesOf(const Value& value) {
 }
 
 // Returns the bucket options for a probe, which holds a single layer.
-BucketOptions BucketingFor(const OptimizerOptions& options, int replicas, Precision precision) {
+BucketOptions BucketingFor(const OptimizerOptions& options, int replicas, int expert, Precision precision) {
   return {.stages = {0},
           .replicas = replicas,
           .zero = options.shard,
           .bytes = INT64_MAX,
           .precision = precision.matmul,
-          .fp32_weights = static_cast<bool>(options.torch)};
+          .fp32_weights = static_cast<bool>(options.torch), .expert = expert};
 }
 
 // Measures the milliseconds from one Lap() to the next, and synchronises the device at each.
@@ -173,23 +175,28 @@ class LayerProbe {
 
  private:
   absl::Status Build(const Model& model, int index, bool last, OptimizerOptions options, int replicas) {
-    Group& tensor = *groups_.tensor;
     stage_ = std::make_unique<Stage>(model.Build(index, index + 1, device_, 0, parameters_), LossTable(model), last,
-                                     device_, tensor.size() > 1 ? &tensor : nullptr, precision_);
+groups_, precision_);
     // The probe's layer is the only one that its buckets know.
     for (Parameter& parameter : parameters_) parameter.layer = 0;
-    SLUICE_ASSIGN_OR_RETURN(table_, ParameterTable::Merge({ParameterTable::Declare(parameters_)}, 0, parameters_,
-                                                          tensor.rank(), tensor.size()));
-    buckets_ = AllocateParameters(table_, device_, BucketingFor(options, replicas, precision_));
+    SLUICE_ASSIGN_OR_RETURN(table_, MergeTable(groups_, {ParameterTable::Declare(parameters_)}, 0, parameters_));
+    buckets_ = AllocateParameters(table_, device_, BucketingFor(options, replicas, groups_.mesh.expert_size(), precision_));
     options.lr = options.min_lr = 0;
     // The user's own optimizer is taken to cost what AdamW does.
     options.torch = nullptr;
     options.external = nullptr;
     optimizer_ = std::make_unique<Optimizer>(buckets_, options);
     for (const ParameterInfo& info : table_.entries()) {
-      if (info.numel() <= kLargestInitialised || info.buffer)
-        SetLocalPart(info, info.FirstLocal()->InitialValue(0), tensor);
+      const Parameter* own = info.FirstLocal();
+      if (own != nullptr && !own->spec.expert && (info.numel() <= kLargestInitialised || info.buffer))
+        SetLocalPart(info, own->InitialValue(0), *groups_.tensor);
     }
+    if (std::ranges::none_of(parameters_, [](const Parameter& each) { return each.spec.expert.has_value(); })) return absl::OkStatus();
+    // Parameters that stay zero may have made all tokens alike, and those would all choose the same experts.
+    input_ = MapTensors(input_, [generator = at::detail::createCPUGenerator(0)](const at::Tensor& tensor) {
+      if (!tensor.is_floating_point()) return tensor;
+      return at::randn(tensor.sizes(), generator).to(tensor.options()).requires_grad_(tensor.requires_grad());
+    });
     return absl::OkStatus();
   }
 
@@ -238,7 +245,7 @@ class LayerProbe {
   const Precision precision_;
   const at::Tensor& others_;
   const at::Device device_;
-  const Value input_;
+  Value input_;
   // The microbatch without its input, which FreshWork() adds.
   Stage::Work work_;
   std::deque<Parameter> parameters_;

@@ -1,5 +1,6 @@
 #include "sluice/engine/local_model.h"
 
+#include <algorithm>
 #include <set>
 #include <string>
 #include <utility>
@@ -18,7 +19,7 @@ absl::Status CheckAgreement(Session& session, const Model& model, const Layout& 
   std::string own = absl::StrCat(absl::StrJoin(layout.split, ","), ";", absl::StrJoin(layout.LayerRanks(), ","), ";",
                                  layout.max_outstanding.value_or(0), ";", layout.name);
   for (const LayerSpec& layer : model.layers) absl::StrAppend(&own, ";", layer.name, "=", layer.cost);
-  absl::StrAppend(&own, ";", absl::StrJoin(LossTable(model).names(), ","), ";", absl::StrJoin(model.side_inputs, ","));
+  absl::StrAppend(&own, ";", absl::StrJoin(LossTable(model).names(), ","), ";", absl::StrJoin(model.side_inputs, ","), model.side_inputs_from_target ? ";derived" : "", model.filler ? ";filler" : "");
   for (const auto& [name, term] : model.auxiliary_losses)
     absl::StrAppend(&own, ";", term.coefficient, term.weight ? "w" : "");
   SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> all, session.AllGather(own));
@@ -71,6 +72,10 @@ absl::Status CheckModel(const Model& model) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<ParameterTable> MergeTable(const MeshGroups& groups, const std::vector<std::string>& declarations, int rank, std::deque<Parameter>& local) {
+  return ParameterTable::Merge(declarations, rank, local, groups.tensor->rank(), groups.tensor->size(), groups.expert ? groups.expert->rank() : 0, groups.mesh.expert_size());
+}
+
 void SetLocalPart(const ParameterInfo& info, const at::Tensor& whole, const Group& tensor_group) {
   const Parameter& own = *info.FirstLocal();
   if (whole.is_same(own.value)) return;
@@ -83,21 +88,20 @@ absl::StatusOr<std::unique_ptr<LocalModel>> LocalModel::Build(const MeshGroups& 
                                                               Precision precision) {
   const Group& pipeline = *groups.pipeline;
   Session& session = pipeline.communicator().session();
-  const at::Device device = pipeline.device();
   SLUICE_RETURN_IF_ERROR(CheckAgreement(session, model, layout));
   auto local = std::make_unique<LocalModel>();
   for (int stage = 0; stage < layout.stages(); ++stage) {
     if (layout.RankOfStage(stage) != pipeline.rank()) continue;
     session.Work(absl::StrCat("the building of stage ", stage));
     local->stages.try_emplace(
-        stage, model.Build(layout.FirstLayer(stage), layout.FirstLayer(stage + 1), device, seed, local->parameters),
-        LossTable(model), /*last=*/stage + 1 == layout.stages(), device,
-        groups.tensor->size() > 1 ? groups.tensor.get() : nullptr, precision);
+        stage, model.Build(layout.FirstLayer(stage), layout.FirstLayer(stage + 1), pipeline.device(), seed, local->parameters),
+        LossTable(model), /*last=*/stage + 1 == layout.stages(), groups, precision);
   }
   SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> declarations,
                           ShareDeclarations(session, pipeline.size(), local->parameters));
-  SLUICE_ASSIGN_OR_RETURN(local->table, ParameterTable::Merge(declarations, pipeline.rank(), local->parameters,
-                                                              groups.tensor->rank(), groups.tensor->size()));
+  SLUICE_ASSIGN_OR_RETURN(local->table, MergeTable(groups, declarations, pipeline.rank(), local->parameters));
+  if (groups.expert != nullptr && std::ranges::none_of(local->table.entries(), [](const ParameterInfo& info) { return info.expert_rank.has_value(); }))
+    return BadInput("expert parallelism needs a model with experts");
   for (const ParameterInfo& info : local->table.entries()) {
     if (info.uses.size() > 1 || info.FirstLocal() == nullptr || !info.FirstLocal()->spec.must_be_tied) continue;
     return BadInput("layer ", model.layers[info.uses[0].layer].name, " ties a parameter to ", info.name,

@@ -20,6 +20,9 @@ namespace sluice {
 // fails LossTable::Check() in another way.
 absl::Status CheckModel(const Model& model);
 
+// ParameterTable::Merge() for this rank's place in `groups`.
+absl::StatusOr<ParameterTable> MergeTable(const MeshGroups& groups, const std::vector<std::string>& declarations, int rank, std::deque<Parameter>& local);
+
 // Sets this rank's shard of a parameter from the whole tensor. This rank must hold the parameter.
 void SetLocalPart(const ParameterInfo& info, const at::Tensor& whole, const Group& tensor_group);
 

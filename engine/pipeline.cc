@@ -1,7 +1,6 @@
 #include "sluice/engine/pipeline.h"
 
 #include <cmath>
-#include <map>
 #include <utility>
 
 #include "ATen/ops/empty.h"
@@ -16,6 +15,7 @@
 #include "sluice/base/status.h"
 #include "sluice/comm/collectives/coalesced.h"
 #include "sluice/comm/collectives/value_collectives.h"
+#include "sluice/engine/admission.h"
 #include "sluice/engine/execution/executor.h"
 #include "sluice/engine/execution/side_inputs.h"
 #include "sluice/engine/fetch.h"
@@ -44,7 +44,7 @@ class RankPipeline final : public Pipeline {
       : session_(session),
         options_(options),
         losses_(model),
-        side_inputs_(model.side_inputs),
+        side_inputs_{model.side_inputs, model.side_inputs_from_target},
         limiter_(options.layout.max_outstanding),
         timer_(options.device),
         prefetcher_(options.device) {}
@@ -59,6 +59,7 @@ class RankPipeline final : public Pipeline {
       SLUICE_RETURN_IF_ERROR(CheckKernelsAtStartUp(session_, options_.device, options_.precision));
       SLUICE_ASSIGN_OR_RETURN(plan_, ChoosePlan(groups_, model, options_));
       SLUICE_ASSIGN_OR_RETURN(local_, LocalModel::Build(groups_, model, layout_, options_.seed, precision()));
+      admission_.emplace(groups_, layout_, model, local_->table);
       SLUICE_RETURN_IF_ERROR(CheckGroups(options_.optimizer, local_->table));
       session_.Await("its connections");
       SLUICE_RETURN_IF_ERROR(groups_.pipeline->communicator().Connect(local_->peers));
@@ -72,9 +73,9 @@ class RankPipeline final : public Pipeline {
                     options_.bucket_bytes,
                     options_.precision,
                     /*fp32_weights=*/static_cast<bool>(options_.optimizer.torch),
-                    layout_.savings.offload_optimizer[groups_.pipeline->rank()]};
+                    layout_.savings.offload_optimizer[groups_.pipeline->rank()], options_.expert};
       buckets_ = AllocateParameters(local_->table, options_.device, bucketing_);
-      replicas_ = std::make_unique<DataParallelReducer>(*groups_.data, buckets_, bucketing_);
+      replicas_ = std::make_unique<DataParallelReducer>(groups_, buckets_, bucketing_);
       reducer_ = std::make_unique<StepReducer>(groups_, buckets_);
       terms_ = at::zeros({losses_.size()}, at::device(options_.device).dtype(at::kDouble));
       SLUICE_RETURN_IF_ERROR(local_->Fill(groups_, options_.seed, options_.load));
@@ -101,7 +102,7 @@ class RankPipeline final : public Pipeline {
     const bool weighs_first = losses_.has_own_weights() && options.reduction == LossReduction::kMean;
     if (weighs_first && microbatches_in_step_ > 0)
       return BadInput("an auxiliary loss with its own weight needs the step's whole batch in one ForwardBackward()");
-    SLUICE_ASSIGN_OR_RETURN(const Share share, Admit(batch));
+    SLUICE_ASSIGN_OR_RETURN(const AdmittedBatch share, Admit(batch, /*forward_only=*/false));
     return Guarded([&]() -> absl::Status {
       if (weighs_first) {
         SLUICE_ASSIGN_OR_RETURN(known_weights_,
@@ -110,14 +111,14 @@ class RankPipeline final : public Pipeline {
       }
       SLUICE_RETURN_IF_ERROR(replicas_->ResumeAccumulation());
       AttachGradients(buckets_);
-      Pass pass = MakePass(batch, share, options_.seed, microbatches_in_step_);
+      Pass pass = MakePass(share, options_.seed, microbatches_in_step_);
       if (!options.more_before_step && options_.data > 1)
         pass.listener = [this](int layer) { ThrowIfError(replicas_->StartFrom(layer)); };
       pass.loss_scale = LossFactor();
       pass.auxiliary_scales = losses_.GradientScales(known_weights_, options.reduction);
       microbatches_in_step_ += share.total;
       reduction_ = options.reduction;
-      SLUICE_ASSIGN_OR_RETURN(results_, Run(batch, pass));
+      SLUICE_ASSIGN_OR_RETURN(results_, Run(batch, share, pass));
       for (const Stage::Result& result : results_) {
         if (result.terms.defined()) terms_.add_(result.terms);
       }
@@ -126,13 +127,13 @@ class RankPipeline final : public Pipeline {
   }
 
   absl::StatusOr<Evaluation> Forward(const Batch& batch, const ForwardOptions& options) override {
-    SLUICE_ASSIGN_OR_RETURN(const Share share, Admit(batch));
+    SLUICE_ASSIGN_OR_RETURN(const AdmittedBatch share, Admit(batch, /*forward_only=*/true));
     return Guarded([&]() -> absl::StatusOr<Evaluation> {
-      Pass pass = MakePass(batch, share, HashText(options_.seed, "forward only"), 0);
+      Pass pass = MakePass(share, HashText(options_.seed, "forward only"), 0);
       pass.forward_only = options;
       if (!options.sequences.empty() && options.sequences.size() != batch.size())
         return BadInput("ForwardOptions::sequences needs one id for each microbatch");
-      SLUICE_ASSIGN_OR_RETURN(const std::vector<Stage::Result> results, Run(batch, pass));
+      SLUICE_ASSIGN_OR_RETURN(const std::vector<Stage::Result> results, Run(batch, share, pass));
       session_.Await("the results of a forward pass");
       Evaluation evaluation;
       if (options.loss) {
@@ -200,6 +201,7 @@ class RankPipeline final : public Pipeline {
   absl::Status SetOptimizer(const OptimizerOptions& options) override {
     SLUICE_RETURN_IF_ERROR(options.Check());
     SLUICE_RETURN_IF_ERROR(CheckGroups(options, local_->table));
+    if (options.external && options_.expert > 1) return BadInput("expert parallelism cannot use an external optimizer");
     if (options.shard != options_.optimizer.shard)
       return BadInput("optimizer.shard cannot change after Pipeline::Create()");
     for (const ParameterInfo& info : local_->table.entries()) {
@@ -340,47 +342,28 @@ class RankPipeline final : public Pipeline {
   }
 
  private:
-  // Where this data-parallel replica's microbatches lie among those of all replicas in one call.
-  struct Share {
-    int64_t first = 0;
-    int64_t total = 0;
-    // The largest number of microbatches that any replica has.
-    int most = 0;
-  };
-
-  // All-gathers the replicas' numbers of microbatches, and compiles a schedule for the largest. A refusal is the same
-  // on all ranks, and leaves the job running.
-  absl::StatusOr<Share> Admit(const Batch& batch) {
-    SLUICE_ASSIGN_OR_RETURN(const std::vector<Value> counts, Guarded([&] {
+  // A refusal is the same on all ranks, and leaves the job running.
+  absl::StatusOr<AdmittedBatch> Admit(const Batch& batch, bool forward_only) {
+    SLUICE_ASSIGN_OR_RETURN(const std::vector<Value> announced, Guarded([&] {
                               session_.SetStep(steps_ + 1);
                               session_.Await("the other replicas' batches");
-                              return AllGatherValues(groups_.data->communicator(), "batch size", std::ssize(batch));
+                              return admission_->Announce(batch, forward_only);
                             }));
-    Share share;
-    for (int replica = 0; replica < options_.data; ++replica) {
-      if (replica == groups_.data->rank()) share.first = share.total;
-      share.total += counts[replica].toInt();
-      share.most = std::max(share.most, static_cast<int>(counts[replica].toInt()));
-    }
-    if (share.total == 0) return BadInput("a batch needs at least one microbatch");
-    if (!schedules_.contains(share.most)) {
-      SLUICE_ASSIGN_OR_RETURN(CompiledSchedule compiled, layout_.Compile(share.most));
-      schedules_.emplace(share.most, std::move(compiled));
-    }
-    return share;
+    return admission_->Admit(batch, announced);
   }
 
   // `earlier` counts the microbatches of the step's earlier calls.
-  Pass MakePass(const Batch& batch, const Share& share, uint64_t seed, int64_t earlier) {
-    return {schedules_.at(share.most), static_cast<int>(batch.size()), prefetcher_,
-            [=, this](int microbatch) { return MicrobatchKey(seed, steps_, earlier + share.first + microbatch); },
+  Pass MakePass(const AdmittedBatch& share, uint64_t seed, int64_t earlier) {
+    return {*share.compiled, static_cast<int>(share.batch.size()), prefetcher_,
+            [seed, first = earlier + share.first, this](int microbatch) { return MicrobatchKey(seed, steps_, first + microbatch); },
             layout_.savings};
   }
 
-  absl::StatusOr<std::vector<Stage::Result>> Run(const Batch& batch, const Pass& pass) {
+  // Returns a result for each microbatch of `batch`, which is `share` without its fillers.
+  absl::StatusOr<std::vector<Stage::Result>> Run(const Batch& batch, const AdmittedBatch& share, const Pass& pass) {
     session_.Work("the preparation of a batch");
     Communicator& pipeline = groups_.pipeline->communicator();
-    SLUICE_ASSIGN_OR_RETURN(const Batch whole, ShareSideInputs(pipeline, layout_.RankOfStage(0), side_inputs_, batch));
+    SLUICE_ASSIGN_OR_RETURN(const Batch whole, side_inputs_.Share(pipeline, layout_.RankOfStage(0), needs_targets(), share.batch));
     prefetcher_.Load(whole, needs_inputs(), needs_targets());
     const absl::Cleanup unload = [&] {
       prefetcher_.Clear();
@@ -388,6 +371,7 @@ class RankPipeline final : public Pipeline {
     };
     SLUICE_ASSIGN_OR_RETURN(std::vector<Stage::Result> results,
                             Execute({session_, pipeline, local_->stages, limiter_, timer_}, pass));
+    results.resize(batch.size());
     for (size_t i = 0; i < batch.size() && losses_.has_own_weights() && needs_inputs(); ++i) {
       const std::vector<double> weights =
           losses_.KnownWeights({&batch[i], 1}, /*from_inputs=*/true, /*from_targets=*/false);
@@ -458,7 +442,7 @@ class RankPipeline final : public Pipeline {
     if (!absl::IsResourceExhausted(failure)) return failure;
     std::string remedies;
     // Until the first pass, all that is held is the parameters and their state.
-    if (!schedules_.empty()) {
+    if (admission_ && admission_->has_admitted()) {
       remedies =
           absl::StrCat("cut the batch into more microbatches, ",
                        options_.layout.recompute == true ? "" : "turn on recompute, ", "lower max_outstanding, ");
@@ -481,7 +465,7 @@ class RankPipeline final : public Pipeline {
   Session& session_;
   const PipelineOptions options_;
   const LossTable losses_;
-  const std::set<std::string> side_inputs_;
+  const SideInputSharing side_inputs_;
   int ranks_on_host_ = 1;
   Plan plan_;
   const Layout& layout_ = plan_.layout;
@@ -493,8 +477,7 @@ class RankPipeline final : public Pipeline {
   std::unique_ptr<Optimizer> optimizer_;
   std::optional<LossScale> loss_scale_;
   std::unique_ptr<CheckpointWriter> writer_;
-  // The compiled schedules, by number of microbatches.
-  std::map<int, CompiledSchedule> schedules_;
+  std::optional<Admission> admission_;
   Limiter limiter_;
   BusyTimer timer_;
   InputPrefetcher prefetcher_;

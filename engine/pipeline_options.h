@@ -44,6 +44,8 @@ struct PipelineOptions {
   // The layers' costs, in bytes and milliseconds, if they are known beforehand. They must be the same on all ranks. The
   // planner takes memory from here, so a limit needs no sample, and times too unless it measures them.
   std::optional<ModelProfile> profile;
+  // The expert-parallel degree: over how many data-parallel replicas a layer's experts are spread. It divides `data`.
+  int expert = 1;
 };
 
 }  // namespace sluice

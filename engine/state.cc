@@ -20,7 +20,12 @@ absl::Status Describe(const ParameterInfo& info, int parts, proto::Manifest::Ten
   if (!info.partition || parts == 1) return absl::OkStatus();
   proto::Manifest::Tensor::Partition& partition = *tensor.mutable_partition();
   partition.set_dim(info.partition->dim);
-  partition.set_sections(info.partition->sections);
+  if (info.partition->first_section == 1) {
+    partition.set_sections(info.partition->sections);
+  } else {
+    partition.set_first_section(static_cast<int>(info.partition->first_section));
+    partition.set_other_sections(static_cast<int>(info.partition->sections - 1));
+  }
   partition.set_unit(info.partition->unit);
   partition.set_parts(parts);
   return absl::OkStatus();
@@ -89,8 +94,8 @@ absl::StatusOr<Snapshot> RankState::Share(int64_t step, bool without_frozen) con
     if (groups.world->rank() == 0)
       SLUICE_RETURN_IF_ERROR(Describe(info, groups.tensor->size(), *manifest.add_tensors()));
     if (info.trainable || info.FirstLocal() == nullptr) continue;
-    add(info, "", {info.FirstLocal()->value.contiguous()}, 0,
-        EvenPart(info.local_numel(), groups.data->size(), groups.data->rank()));
+    const Group& copies = info.expert_rank ? *groups.expert_data : *groups.data;
+    add(info, "", {info.FirstLocal()->value.contiguous()}, 0, EvenPart(info.local_numel(), copies.size(), copies.rank()));
   }
   for (const Bucket& bucket : buckets) {
     if (!bucket.values.defined()) continue;

@@ -17,9 +17,9 @@
 
 namespace sluice {
 
-NormWeights ParameterFactory::DeclareNorm(const std::string& name, int64_t size, bool biased, double epsilon) const {
-  const Parameter& weight = Declare({name + ".weight", {size}, Constant(1)});
-  return {&weight, biased ? &Declare({name + ".bias", {size}}) : nullptr, epsilon};
+NormWeights ParameterFactory::DeclareNorm(const std::string& name, int64_t size, bool biased, double epsilon, double offset) const {
+  const Parameter& weight = Declare({name + ".weight", {size}, Constant(1 - offset)});
+  return {&weight, biased ? &Declare({name + ".bias", {size}}) : nullptr, epsilon, offset};
 }
 
 int64_t ParameterFactory::UnitsTogether(int64_t size) const {
@@ -35,18 +35,21 @@ Initializer LoraInitializer(int64_t in) {
 Projection::Projection(const ParameterFactory& factory, const Spec& spec)
     : column_parallel_(spec.column_parallel), base_{.layout = spec.layout} {
   const bool in_out = spec.layout == WeightLayout::kInOut;
-  const auto stack = [&](const char* kind) { return spec.outputs.size() > 1 ? spec.outputs[0].name + kind : ""; };
+  const auto stack = [&](const char* kind) {
+    if (spec.expert) return absl::StrCat(column_parallel_ ? "experts.up" : "experts.down", kind);
+    return spec.outputs.size() > 1 ? spec.outputs[0].name + kind : "";
+  };
   const bool quantized =
-      factory.lora && factory.lora->quantized && std::ranges::none_of(spec.outputs, [&](const Output& output) {
-        return Lora::MatchesAny(factory.lora->wide, output.name);
+      factory.lora && std::ranges::all_of(spec.outputs, [&](const Output& output) {
+        return factory.lora->Quantizes(output.name);
       });
   for (const Output& output : spec.outputs) {
     const auto cut = [&](bool wanted, int dim) {
-      return wanted ? std::optional(Partition{dim, output.sections, output.unit}) : std::nullopt;
+      return wanted ? std::optional(Partition{dim, output.sections, output.unit, output.first_section}) : std::nullopt;
     };
     if (quantized) {
       DeclareQuantized(factory, spec, output, stack(".weight"),
-                       {column_parallel_ ? 0 : 1, output.sections, output.unit});
+                       {column_parallel_ ? 0 : 1, output.sections, output.unit, output.first_section});
     } else {
       base_.weights.push_back(
           &factory.Declare({.name = output.name + ".weight",
@@ -54,7 +57,7 @@ Projection::Projection(const ParameterFactory& factory, const Spec& spec)
                             .initializer = Normal(spec.init_std),
                             .partition = cut(true, column_parallel_ == in_out ? 1 : 0),
                             .compact = true,
-                            .stack = stack(".weight")}));
+                            .stack = stack(".weight"), .expert = spec.expert}));
     }
     if (spec.biased) {
       base_.biases.push_back(&factory.Declare({.name = output.name + ".bias",
@@ -64,7 +67,7 @@ Projection::Projection(const ParameterFactory& factory, const Spec& spec)
                                                .stack = stack(".bias")}));
     }
     const Parameter*& lora_b = lora_b_.emplace_back();
-    if (!factory.lora) continue;
+    if (!factory.lora || spec.expert) continue;
     const Lora& lora = *factory.lora;
     if (!lora.targets.empty() && !Lora::MatchesAny(lora.targets, output.name)) continue;
     lora_a_.weights.push_back(&factory.builder.Declare({.name = output.name + Lora::kA,
@@ -91,8 +94,8 @@ void Projection::DeclareQuantized(const ParameterFactory& factory, const Spec& s
                              .shape = {output.size, spec.in / values_each},
                              .initializer = std::move(initializer),
                              .dtype = dtype,
-                             .partition = Partition{cut.dim, cut.sections, cut.unit / (cut.dim == 1 ? values_each : 1)},
-                             .stack = stack.empty() ? stack : stack + suffix});
+                             .partition = Partition{cut.dim, cut.sections, cut.unit / (cut.dim == 1 ? values_each : 1), cut.first_section},
+                             .stack = stack.empty() ? stack : stack + suffix, .expert = spec.expert});
   };
   // The levels are quantiles of a normal distribution, so uniform codes give nearly normal weights.
   constexpr double kLevelsDeviation = 0.5276;

@@ -25,7 +25,7 @@ struct ParameterFactory {
 
   // Declares a norm's weight, and for LayerNorm its bias. Both stay in fp32, because in bf16 a small update to a weight
   // near 1 would be rounded away.
-  NormWeights DeclareNorm(const std::string& name, int64_t size, bool biased, double epsilon) const;
+  NormWeights DeclareNorm(const std::string& name, int64_t size, bool biased, double epsilon, double offset = 0) const;
 
   // Returns how many units of `size` inputs tensor parallelism must keep together, so that it cuts no block of NF4.
   int64_t UnitsTogether(int64_t size) const;
@@ -50,6 +50,8 @@ class Projection {
     // It splits the output of a column-parallel projection, and the input of a row-parallel one.
     int64_t unit = 1;
     int64_t sections = 1;
+    // See Partition::first_section.
+    int64_t first_section = 1;
   };
 
   struct Spec {
@@ -60,6 +62,8 @@ class Projection {
     double init_std;
     bool column_parallel;
     WeightLayout layout = WeightLayout::kOutIn;
+    // An expert's projection has no adapters, and is in one stack with those of the layer's other experts.
+    std::optional<ExpertIndex> expert;
   };
 
   Projection(const ParameterFactory& factory, const Spec& spec);
@@ -67,6 +71,7 @@ class Projection {
   // Applies the projection and its adapters. If `with_bias` is false, the caller must add bias() itself.
   at::Tensor operator()(LayerContext& context, const at::Tensor& input, bool with_bias = true) const;
 
+  const LinearWeights& base() const { return base_; }
   // Returns the bias of a projection that has one output.
   const Parameter* bias() const { return base_.biases.at(0); }
 

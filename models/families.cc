@@ -7,18 +7,17 @@
 #include "absl/strings/str_join.h"
 #include "sluice/base/status.h"
 #include "sluice/models/gpt2.h"
-#include "sluice/models/llama.h"
+#include "sluice/models/decoder/decoder.h"
+#include "sluice/models/decoder/family_table.h"
 
 namespace sluice {
 
 namespace {
 
 std::map<std::string, decltype(&DescribeModel)> Families() {
-  return {{"gpt2", Gpt2FromJson},
-          {"llama", LlamaFromJson},
-          {"mistral", LlamaFromJson},
-          {"qwen2", LlamaFromJson},
-          {"qwen3", LlamaFromJson}};
+  std::map<std::string, decltype(&DescribeModel)> families = {{"gpt2", Gpt2FromJson}};
+  for (const DecoderFamily& family : DecoderFamilies()) families.emplace(family.model_type, DecoderFromJson);
+  return families;
 }
 
 }  // namespace

@@ -20,7 +20,7 @@ struct ModelFlops {
   // causal mask and the sliding window let a query see.
   double Flops(SequenceSize sequence) const;
 
-  // The number of weights in the blocks' linear projections, and in the LM head.
+  // The number of weights that a token goes through in the blocks' linear projections, and in the LM head.
   int64_t block_weights = 0;
   int64_t head_weights = 0;
   // The number of query heads times the head dimension.

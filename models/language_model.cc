@@ -9,19 +9,9 @@
 namespace sluice {
 namespace {
 
-// Splits a target into its tokens and their loss weights. The weights are None if the target has none.
-std::pair<Value, Value> Unpack(const Value& target) {
-  if (!target.isTuple() || target.toTupleRef().size() != 2) return {target, Value()};
-  return {target.toTupleRef().elements()[0], target.toTupleRef().elements()[1]};
-}
-
-bool IsTokenMatrix(const Value& value) {
-  return value.isTensor() && value.toTensor().dim() == 2 && value.toTensor().scalar_type() == at::kLong;
-}
-
 // Like LmHeadLosses(), for an LM head whose vocabulary is sharded over the tensor-parallel group.
 at::Tensor ShardedLosses(LayerContext& context, const at::Tensor& input, const Parameter& table,
-                         const std::optional<HeadAdapter>& adapter, const at::Tensor& targets,
+                         const std::optional<HeadAdapter>& adapter, double soft_cap, const at::Tensor& targets,
                          const at::Tensor& host_targets) {
   const int64_t vocabulary_size = table.spec.shape[0];
   const ScoredTokens scored(targets, host_targets, kIgnoredTarget, vocabulary_size);
@@ -30,38 +20,47 @@ at::Tensor ShardedLosses(LayerContext& context, const at::Tensor& input, const P
     logits =
         logits.add(ColumnParallelLinear(context, scored.Gather(adapter->hidden.flatten(0, -2)), *adapter->up, nullptr));
   const at::Tensor losses = VocabularyParallelCrossEntropy(
-      context, logits.to(table.spec.dtype), scored.Gather(targets.flatten()), vocabulary_size, kIgnoredTarget);
+      context, SoftCap(logits.to(table.spec.dtype), soft_cap), scored.Gather(targets.flatten()), vocabulary_size, kIgnoredTarget);
   return scored.Scatter(scored.count() == targets.numel() ? losses : at::constant_pad_nd(losses, {0, 1}))
       .view(targets.sizes());
 }
 
 }  // namespace
 
+std::pair<Value, Value> UnpackTarget(const Value& target) {
+  if (!target.isTuple() || target.toTupleRef().size() != 2) return {target, Value()};
+  return {target.toTupleRef().elements()[0], target.toTupleRef().elements()[1]};
+}
+
+bool IsTokenMatrix(const Value& value) {
+  return value.isTensor() && value.toTensor().dim() == 2 && value.toTensor().scalar_type() == at::kLong;
+}
+
 at::Tensor TargetLogProbabilities(LayerContext& context, const at::Tensor& input, const Parameter& table,
-                                  const std::optional<HeadAdapter>& adapter) {
+                                  const std::optional<HeadAdapter>& adapter, double soft_cap) {
   if (context.decoding != nullptr) {
     TORCH_CHECK(context.tensor_group == nullptr, "generation does not support tensor parallelism");
     const at::Tensor logits = Linear(context, input.select(1, -1), table, nullptr);
-    return adapter ? logits.add(Linear(context, adapter->hidden.select(1, -1), *adapter->up, nullptr)) : logits;
+    return SoftCap(adapter ? logits.add(Linear(context, adapter->hidden.select(1, -1), *adapter->up, nullptr)) : logits, soft_cap);
   }
   TORCH_CHECK(context.target != nullptr && !context.target->isNone(), "the head needs targets");
-  const auto [tokens, weights] = Unpack(*context.target);
+  const auto [tokens, weights] = UnpackTarget(*context.target);
   const at::Tensor& targets = tokens.toTensor();
   const at::Tensor on_host = context.host_target == nullptr || context.host_target->isNone()
                                  ? at::Tensor()
-                                 : Unpack(*context.host_target).first.toTensor();
-  if (context.tensor_group != nullptr) return ShardedLosses(context, input, table, adapter, targets, on_host).neg();
+                                 : UnpackTarget(*context.host_target).first.toTensor();
+  if (context.tensor_group != nullptr) return ShardedLosses(context, input, table, adapter, soft_cap, targets, on_host).neg();
   return LmHeadLosses(context, input, table, targets,
                       {.ignored = kIgnoredTarget,
                        .host_targets = on_host,
                        .known_gradient = context.ends_stage ? context.loss_gradient : std::nullopt,
                        .weights = weights.isNone() ? at::Tensor() : weights.toTensor(),
-                       .adapter = adapter})
+                       .adapter = adapter, .soft_cap = soft_cap})
       .neg();
 }
 
 LossTerms NextTokenLoss(const Value& log_probabilities, const Value& target, LayerContext& /*context*/) {
-  const auto [tokens, weights] = Unpack(target);
+  const auto [tokens, weights] = UnpackTarget(target);
   const at::Tensor counted = tokens.toTensor().ne(kIgnoredTarget);
   const at::Tensor& terms = log_probabilities.toTensor();
   if (weights.isNone()) return {terms.sum().neg(), counted.sum()};
@@ -80,7 +79,7 @@ absl::Status CheckTokens(const Value& input, const Value& target, int64_t vocabu
   if (ids.size(1) < 1 || ids.size(1) > max_sequence_length)
     return BadInput("the input has a length of ", ids.size(1), ", but the model takes 1 to ", max_sequence_length);
   const std::string shape = absl::StrCat("[", absl::StrJoin(ids.sizes(), ", "), "]");
-  const auto [tokens, weights] = Unpack(target);
+  const auto [tokens, weights] = UnpackTarget(target);
   if (!IsTokenMatrix(tokens) || tokens.toTensor().sizes() != ids.sizes())
     return BadInput("the target must be int64 tokens in the input's shape, ", shape);
   if (!weights.isNone() &&

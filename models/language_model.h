@@ -11,6 +11,7 @@
 #include "sluice/models/flops.h"
 #include "sluice/models/lora.h"
 #include "sluice/models/model_shape.h"
+#include "sluice/models/stacked_tensor.h"
 #include "sluice/nn/layer.h"
 #include "sluice/nn/ops/lm_head.h"
 
@@ -33,8 +34,8 @@ struct LanguageModel {
 
   int64_t vocabulary_size = 0;
   int64_t max_sequence_length = 0;
-  // Builds the model, whose input is int64 tokens [batch, length]. The layers' cost estimates assume `sequence_length`.
-  // If `lora` is set, only the adapter is trained.
+  // Builds the model, whose input is int64 tokens [batch, length]. The layers' cost estimates assume `sequence_length`,
+  // which also chooses LongRoPE's factors. If `lora` is set, only the adapter is trained.
   std::function<Model(int64_t sequence_length, const std::optional<Lora>& lora)> make;
   // The name of the model's class in `transformers`. The parameters have the same names as in that class.
   std::string architecture;
@@ -47,6 +48,8 @@ struct LanguageModel {
   std::function<bool(std::string_view name)> is_redundant;
   ModelFlops work;
   ModelShape shape;
+  // The other forms in which weight files may hold the parameters.
+  std::vector<StackedTensor> stacks;
 
   // These are set only for a model that is not built in, which has no `work` and no `shape`. `declare` gives
   // Parameters() more cheaply than `make` could. `files` join or replace the files of an export.
@@ -58,15 +61,24 @@ struct LanguageModel {
 // A target token that does not count towards the loss, like `ignore_index` in PyTorch.
 inline constexpr int64_t kIgnoredTarget = -100;
 
+// The auxiliary loss and the metric of a model with experts. The metric is the share of a layer's rows that its most
+// loaded expert gets, averaged over layers and microbatches.
+inline constexpr char kRouterLoss[] = "router_loss";
+inline constexpr char kMaxExpertShare[] = "max_expert_share";
+
 // A microbatch's input is int64 tokens [batch, length]. Its target is the int64 next token for each position, in the
 // same shape, or a tuple of those tokens and a floating-point loss weight for each.
+
+// Splits a target into its tokens and their loss weights. The weights are None if the target has none.
+std::pair<Value, Value> UnpackTarget(const Value& target);
+bool IsTokenMatrix(const Value& value);
 
 // The LM head. From the normalised hidden states `input`, returns the log-probability of each of the context's targets,
 // or zero for kIgnoredTarget. `table` is the head's weight, which tensor parallelism shards by vocabulary row. While
 // decoding, returns the logits of the last position instead. With NextTokenLoss() and no tensor parallelism, the head
 // computes its gradients during the forward pass, so nothing else may then use its output.
 at::Tensor TargetLogProbabilities(LayerContext& context, const at::Tensor& input, const Parameter& table,
-                                  const std::optional<HeadAdapter>& adapter = std::nullopt);
+                                  const std::optional<HeadAdapter>& adapter = std::nullopt, double soft_cap = 0);
 
 // Returns the weighted sum of the targets' cross-entropies, and the sum of their weights.
 LossTerms NextTokenLoss(const Value& log_probabilities, const Value& target, LayerContext& context);

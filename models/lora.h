@@ -39,6 +39,7 @@ struct Lora {
   // Returns whether `target` is the module's whole name, or a suffix of the name that follows a dot.
   static bool Matches(std::string_view target, std::string_view module);
   static bool MatchesAny(const std::vector<std::string>& targets, std::string_view module);
+  bool Quantizes(std::string_view module) const { return quantized && !MatchesAny(wide, module); }
   // Returns the module of an adapter's parameter, or nothing for a parameter of the base model.
   static std::string_view ModuleOf(std::string_view parameter);
   // Returns what the A matrix called `name`, `a`, and its `b` add to their module's weight, in fp32.

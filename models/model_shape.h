@@ -22,6 +22,12 @@ struct ModelShape {
   bool attention_dropout = false;
   bool residual_dropout = false;
   bool embedding_dropout = false;
+  // Whether each layer's update goes through a norm of its own.
+  bool post_norms = false;
+  bool attention_soft_cap = false;
+  // The number of experts in a layer that has any, and how many each token chooses.
+  int64_t experts = 0;
+  int64_t top_k = 0;
 };
 
 struct MicrobatchShape {

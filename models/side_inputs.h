@@ -1,4 +1,4 @@
-// The names of the side inputs that the built-in models take. Both are optional.
+// The names of the side inputs that the built-in models take. All are optional.
 
 #ifndef SLUICE_MODELS_SIDE_INPUTS_H_
 #define SLUICE_MODELS_SIDE_INPUTS_H_
@@ -11,6 +11,10 @@ inline constexpr char kDocumentLengths[] = "document_lengths";
 
 // An int64 tensor [batch, length]: each token's position, like `position_ids` in `transformers`.
 inline constexpr char kPositions[] = "positions";
+
+// For a model with experts, an integer tensor [batch]: how many tokens each row has before its padding. Padding goes to no
+// expert, and does not count in the balancing loss. Without this input, a row ends at its last target.
+inline constexpr char kRowLengths[] = "row_lengths";
 
 }  // namespace sluice
 

@@ -44,8 +44,8 @@ at::Tensor TokenEmbedding::operator()(LayerContext& context, const at::Tensor& i
   return rows.add(ApplyLinear(context, hidden, {{lora_b_}}), scale_);
 }
 
-LmHead::LmHead(const ParameterFactory& factory, const ParameterSpec& spec)
-    : table_(&DeclareTable(factory, spec, Lora::kHead)) {
+LmHead::LmHead(const ParameterFactory& factory, const ParameterSpec& spec, double soft_cap)
+    : table_(&DeclareTable(factory, spec, Lora::kHead)), soft_cap_(soft_cap) {
   if (!factory.lora || !Lora::MatchesAny(factory.lora->targets, Lora::kHead)) return;
   const Lora& lora = *factory.lora;
   const std::string module = Lora::kHead;
@@ -60,9 +60,9 @@ LmHead::LmHead(const ParameterFactory& factory, const ParameterSpec& spec)
 }
 
 at::Tensor LmHead::operator()(LayerContext& context, const at::Tensor& input) const {
-  if (lora_a_ == nullptr) return TargetLogProbabilities(context, input, *table_);
+  if (lora_a_ == nullptr) return TargetLogProbabilities(context, input, *table_, std::nullopt, soft_cap_);
   const at::Tensor hidden = ApplyLinear(context, at::dropout(input, dropout_, context.training), {{lora_a_}});
-  return TargetLogProbabilities(context, input, *table_, HeadAdapter{hidden.mul(scale_), lora_b_});
+  return TargetLogProbabilities(context, input, *table_, HeadAdapter{hidden.mul(scale_), lora_b_}, soft_cap_);
 }
 
 }  // namespace sluice

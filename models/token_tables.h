@@ -32,7 +32,7 @@ class LmHead {
  public:
   // In a model with tied embeddings, `spec` is the embedding's. As in PEFT, an adapter or a trained copy of either does
   // not affect the other.
-  LmHead(const ParameterFactory& factory, const ParameterSpec& spec);
+  LmHead(const ParameterFactory& factory, const ParameterSpec& spec, double soft_cap = 0);
 
   // Returns TargetLogProbabilities() of the normalised hidden states.
   at::Tensor operator()(LayerContext& context, const at::Tensor& input) const;
@@ -43,6 +43,7 @@ class LmHead {
   const Parameter* lora_b_ = nullptr;
   double scale_ = 1;
   double dropout_ = 0;
+  double soft_cap_;
 };
 
 }  // namespace sluice

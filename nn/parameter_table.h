@@ -25,12 +25,14 @@ struct ParameterInfo {
   struct Use {
     int layer = 0;
     int rank = 0;
-    // Null unless `rank` is this process's pipeline rank.
+    // Null unless `rank` is this process's pipeline rank, and this replica holds the parameter's expert if it has one.
     Parameter* local = nullptr;
   };
 
-  // Whether the ranks along an axis of the mesh all hold the same values of the parameter.
-  bool IsReplicatedOver(Axis axis) const { return axis != Axis::kPipeline && (axis != Axis::kTensor || !partition); }
+  // Whether the ranks along one of the mesh's three named axes all hold the same values of the parameter.
+  bool IsReplicatedOver(Axis axis) const {
+    return axis != Axis::kPipeline && (axis != Axis::kTensor || !partition) && (axis != Axis::kData || !expert_rank);
+  }
   int64_t numel() const;
   int64_t local_numel() const;
   // Returns this rank's first use of the parameter, or null.
@@ -53,6 +55,8 @@ struct ParameterInfo {
   // See ParameterSpec::compact and ParameterSpec::stack.
   bool compact = false;
   std::string stack;
+  // For an expert's parameter under expert parallelism, the rank of the expert group that holds it.
+  std::optional<int> expert_rank;
 };
 
 // Fills `destination` with a whole parameter or buffer. `destination` may be on any device, and has the parameter's
@@ -65,9 +69,9 @@ class ParameterTable {
   static std::string Declare(const std::deque<Parameter>& local);
   // Builds the table from every rank's result of Declare(). `local` holds the parameters of `rank`, and must outlive
   // the table. Tied uses that differ in shape, dtype, trainability or partition are bad input, and so is a partition
-  // that does not fit the tensor-parallel group.
+  // that does not fit the tensor-parallel group, or a layer with fewer experts than `expert_size`.
   static absl::StatusOr<ParameterTable> Merge(const std::vector<std::string>& declarations, int rank,
-                                              std::deque<Parameter>& local, int tensor_rank, int tensor_size);
+                                              std::deque<Parameter>& local, int tensor_rank, int tensor_size, int expert_rank = 0, int expert_size = 1);
 
   // The parameters in their global order, which is by first use, whatever the layout.
   const std::vector<ParameterInfo>& entries() const { return entries_; }

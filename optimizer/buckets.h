@@ -55,6 +55,8 @@ struct Bucket {
   Range stepped;
   // Whether `remainders` and the optimizer's state are in pinned host memory.
   bool offloaded = false;
+  // Whether the members have a ParameterInfo::expert_rank. The replicas are then those that hold the same experts.
+  bool of_experts = false;
 };
 
 struct BucketOptions {
@@ -71,6 +73,8 @@ struct BucketOptions {
   bool fp32_weights = false;
   // Optimizer offload, which needs a GPU.
   bool offload = false;
+  // The expert-parallel degree.
+  int expert = 1;
 };
 
 // The dtype in which Parameter::value is stored. A trainable parameter that is not stored in its declared dtype also
@@ -78,7 +82,7 @@ struct BucketOptions {
 at::ScalarType StoredDtype(const ParameterInfo& info, const BucketOptions& options);
 
 // Allocates this rank's parameters, as zeros, and sets the tensors of all their uses. The buckets are the same on all
-// replicas, and come in the order in which a backward pass completes them.
+// replicas that hold the same experts, and come in the order in which a backward pass completes them.
 std::vector<Bucket> AllocateParameters(const ParameterTable& table, at::Device device, const BucketOptions& options);
 
 // Sets the grad() of each parameter's value to its gradient in the bucket, so that autograd accumulates there in place.

@@ -48,26 +48,28 @@ absl::Status DataParallelReducer::AllGatherRemainders() {
 }
 
 absl::Status DataParallelReducer::Start(size_t index) {
-  if (group_.size() == 1 || started_[index]) return absl::OkStatus();
+  Group& group = ReplicasOf(buckets_[index]);
+  if (group.size() == 1 || started_[index]) return absl::OkStatus();
   started_[index] = true;
   const at::Tensor& gradients = buckets_[index].gradients;
   SLUICE_ASSIGN_OR_RETURN(
-      Work work, group_.Start(options_.zero ? ReduceScatter({gradients}, Within(gradients, buckets_[index].shard))
+      Work work, group.Start(options_.zero ? ReduceScatter({gradients}, Within(gradients, buckets_[index].shard))
                                             : AllReduce(gradients)));
   unfinished_.push_back(std::move(work));
   return absl::OkStatus();
 }
 
 absl::Status DataParallelReducer::ShareShards(at::Tensor Bucket::* tensor) {
-  if (group_.size() == 1 || !options_.zero) return absl::OkStatus();
+  if (!options_.zero) return absl::OkStatus();
   for (const Bucket& bucket : buckets_) {
     const at::Tensor& flat = bucket.*tensor;
-    if (!flat.defined()) continue;
+    Group& group = ReplicasOf(bucket);
+    if (!flat.defined() || group.size() == 1) continue;
     // Offloaded remainders pass through the device.
-    const at::Tensor on_device = flat.to(group_.device());
-    SLUICE_RETURN_IF_ERROR(group_.Run(AllGather(Within(on_device, bucket.shard), {on_device})));
+    const at::Tensor on_device = flat.to(group.device());
+    SLUICE_RETURN_IF_ERROR(group.Run(AllGather(Within(on_device, bucket.shard), {on_device})));
     if (on_device.is_same(flat)) continue;
-    SLUICE_RETURN_IF_ERROR(group_.communicator().Synchronize());
+    SLUICE_RETURN_IF_ERROR(group.communicator().Synchronize());
     flat.copy_(on_device);
   }
   return absl::OkStatus();

@@ -7,17 +7,17 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "sluice/comm/collectives/group.h"
+#include "sluice/comm/sharding/mesh_groups.h"
 #include "sluice/optimizer/buckets.h"
 
 namespace sluice {
 
 // One rank's communication with its data-parallel replicas. All calls are collective, and do nothing with one replica.
-// `group` and `buckets` must outlive this object.
+// `groups` and `buckets` must outlive this object.
 class DataParallelReducer {
  public:
-  DataParallelReducer(Group& group, const std::vector<Bucket>& buckets, BucketOptions options)
-      : group_(group), buckets_(buckets), options_(std::move(options)), started_(buckets.size()) {}
+  DataParallelReducer(const MeshGroups& groups, const std::vector<Bucket>& buckets, BucketOptions options)
+      : groups_(groups), buckets_(buckets), options_(std::move(options)), started_(buckets.size()) {}
 
   // Starts the asynchronous reduction of the buckets that are complete, now that `layer` and the later layers of its
   // stage have finished their last backward pass of the step.
@@ -40,11 +40,12 @@ class DataParallelReducer {
   absl::Status AllGatherRemainders();
 
  private:
+  Group& ReplicasOf(const Bucket& bucket) const { return bucket.of_experts ? *groups_.expert_data : *groups_.data; }
   absl::Status Start(size_t index);
   absl::Status ShareShards(at::Tensor Bucket::* tensor);
   absl::Status Wait();
 
-  Group& group_;
+  const MeshGroups& groups_;
   const std::vector<Bucket>& buckets_;
   const BucketOptions options_;
   std::vector<bool> started_;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "sluice/base/status.h"
+#include "sluice/models/side_inputs.h"
 #include "sluice/trainer/settings.h"
 
 namespace sluice {
@@ -91,6 +92,7 @@ absl::StatusOr<DataSource> ResolveBatches(LoadedConfig& config, const JobTask& t
     schedule.set_microbatches(
         static_cast<int>(DivideUp(sampler.batch_size, replicas * (budget / task.sequence_length))));
   DataSource data{task.data.training, sampler, replicas * schedule.microbatches()};
+  data.gives_row_lengths = task.data.has_examples && task.model.side_inputs.contains(kRowLengths);
 
   const std::string& padding = config.values.data().padding();
   const bool packs = padding.empty() ? task.work && !task.data.began_padded : padding == "none";

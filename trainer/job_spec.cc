@@ -1,6 +1,9 @@
 #include "sluice/trainer/job_spec.h"
 
+#include <algorithm>
+
 #include "sluice/base/status.h"
+#include "sluice/base/text.h"
 #include "sluice/engine/local_model.h"
 #include "sluice/engine/planner/planner.h"
 #include "sluice/rpc/launch/address.h"
@@ -22,6 +25,18 @@ absl::Status CheckPartitions(const LoadedConfig& loaded, const Model& model) {
       return loaded.Refuse("parallel.tensor", absl::StrCat("is too large for ", spec.name, ": ", fits.message()));
   }
   return absl::OkStatus();
+}
+
+absl::Status CheckExperts(const LoadedConfig& loaded, const Model& model) {
+  const int ranks = loaded.values.parallel().expert();
+  if (ranks <= 1) return absl::OkStatus();
+  int fewest = INT32_MAX;
+  for (const Parameter& parameter : model.DeclaredParameters()) {
+    if (parameter.spec.expert) fewest = std::min(fewest, parameter.spec.expert->count);
+  }
+  if (fewest == INT32_MAX) return loaded.Refuse("parallel.expert", "is for a model with experts");
+  if (fewest >= ranks) return absl::OkStatus();
+  return loaded.Refuse("parallel.expert", absl::StrCat("is ", ranks, ", but a layer has only ", Count(fewest, "expert")));
 }
 
 }  // namespace
@@ -58,6 +73,7 @@ absl::StatusOr<JobSpec> LayOutJob(JobSpec job, LoadedConfig loaded, std::optiona
   const proto::Config& config = loaded.values;
   const Model& model = job.task.model;
   const std::optional<ScheduleFamily> file = job.layout.custom_schedule;
+  if (config.parallel().has_expert() && !config.parallel().has_data()) loaded.values.mutable_parallel()->set_data(config.parallel().expert());
   // A plan without data needs no number of steps.
   if (job.purpose == JobSpec::Purpose::kPlan && job.task.samples == 0)
     loaded.values.mutable_optimizer()->clear_lr_schedule();
@@ -66,10 +82,11 @@ absl::StatusOr<JobSpec> LayOutJob(JobSpec job, LoadedConfig loaded, std::optiona
   job.held_out = {held_out,
                   {held_out.samples, job.data.sampler.batch_size, std::nullopt, held_out.samples},
                   job.data.microbatches,
-                  job.data.packing};
+                  job.data.packing, job.data.gives_row_lengths};
 
   SLUICE_ASSIGN_OR_RETURN(job.mesh, ResolveRanks(loaded, world_size, DeviceCount(job.device_type), file));
   SLUICE_RETURN_IF_ERROR(CatchExceptions([&] { return CheckPartitions(loaded, model); }));
+  SLUICE_RETURN_IF_ERROR(CatchExceptions([&] { return CheckExperts(loaded, model); }));
   job.layout = LayoutOptionsOf(config);
   job.layout.custom_schedule = file;
   const auto check = [&](int count) {

@@ -87,6 +87,8 @@ absl::Status RefuseNativeSettings(const LoadedConfig& config) {
   const proto::Config& values = config.values;
   for (const auto& [key, set] : {std::pair("model.quantize", values.model().quantize() == "nf4"),
                                  std::pair("parallel.tensor", values.parallel().tensor() > 1),
+                                 std::pair("parallel.expert", values.parallel().expert() > 1),
+                                 std::pair("train.router_loss", values.train().has_router_loss()),
                                  std::pair("data.padding", values.data().padding() == "none"),
                                  std::pair("train.fp32_residual", values.train().fp32_residual())}) {
     if (set) return config.Refuse(key, "is for the built-in models, and this one trains through transformers");
@@ -233,6 +235,11 @@ absl::StatusOr<JobTask> OpenNamed(LoadedConfig& config, Needs needs) {
 absl::StatusOr<JobTask> JobTask::Open(LoadedConfig& config, Needs needs) {
   SLUICE_ASSIGN_OR_RETURN(JobTask task, OpenNamed(config, needs));
   const proto::ModelConfig& model = config.values.model();
+  if (config.values.train().has_router_loss()) {
+    const auto term = task.model.auxiliary_losses.find(kRouterLoss);
+    if (term == task.model.auxiliary_losses.end()) return config.Refuse("train.router_loss", "is for a model with experts");
+    term->second.coefficient = config.values.train().router_loss();
+  }
   task.identity.model = model.has_name() ? model.name()
                         : task.foreign   ? "a Hugging Face folder, through transformers"
                                          : "a Hugging Face folder";

@@ -90,7 +90,7 @@ absl::StatusOr<std::optional<Lora>> ResolveLora(LoadedConfig& config, const HfFo
                                            Lora::kHead};
   modules.insert(modules.end(), tables.begin(), tables.end());
   SLUICE_RETURN_IF_ERROR(
-      CheckNames(config, "lora.targets", given.targets(), modules, "a linear layer or the embedding"));
+      CheckNames(config, "lora.targets", given.targets(), modules, folder.model().shape.experts > 0 ? "a linear layer outside the routed experts and their router, or the embedding," : "a linear layer or the embedding"));
   SLUICE_RETURN_IF_ERROR(
       CheckNames(config, "lora.modules_to_save", given.modules_to_save(), tables, "the embedding or the head"));
   if (!given.has_alpha()) given.set_alpha(2.0 * given.rank());
@@ -107,10 +107,10 @@ absl::StatusOr<std::optional<Lora>> ResolveLora(LoadedConfig& config, const HfFo
             folder.wide_modules()};
   for (const Parameter& parameter : folder.model().Parameters(Lora())) {
     const ParameterSpec& spec = parameter.spec;
-    if (lora.quantized && spec.name.ends_with(Lora::kA) && spec.shape[1] % kNf4Block != 0)
+    if (lora.quantized && (spec.name.ends_with(Lora::kA) || spec.expert) && spec.shape[1] % kNf4Block != 0)
       return config.Refuse("model.quantize",
                            absl::StrCat("needs sizes that are multiples of ", kNf4Block, ", but ",
-                                        Lora::ModuleOf(spec.name), " has ", spec.shape[1], " inputs"));
+                                        spec.expert ? absl::StripSuffix(spec.name, ".weight") : Lora::ModuleOf(spec.name), " has ", spec.shape[1], " inputs"));
   }
   for (const std::string& table : tables) {
     if (Lora::MatchesAny(lora.targets, table) && Lora::MatchesAny(lora.saved, table))

@@ -146,6 +146,8 @@ absl::StatusOr<Mesh> ResolveRanks(LoadedConfig& config, std::optional<int> world
                                 : absl::StrCat(", which with data ", parallel.data(), " and tensor ", parallel.tensor(),
                                                " leaves ", mesh->size(Axis::kPipeline))));
   }
+  if (!mesh->SpreadExperts(std::max(1, parallel.expert())).ok())
+    return config.Refuse("parallel.expert", absl::StrCat("is ", parallel.expert(), ", which does not divide parallel.data (", parallel.data(), ")"));
   parallel.set_pipeline(mesh->size(Axis::kPipeline));
   return mesh;
 }

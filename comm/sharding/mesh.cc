@@ -29,6 +29,14 @@ absl::StatusOr<Axis> Mesh::Subdivide(Axis parent, std::string name, int size) {
   return axes().back();
 }
 
+absl::Status Mesh::SpreadExperts(int size) {
+  if (size == 1) return absl::OkStatus();
+  SLUICE_ASSIGN_OR_RETURN(expert_axis_, Subdivide(Axis::kData, "expert", size));
+  axes_.push_back({"expert data", this->size(Axis::kData) / size, Stride(Axis::kData) * size});
+  expert_data_axis_ = axes().back();
+  return absl::OkStatus();
+}
+
 std::vector<Axis> Mesh::axes() const {
   std::vector<Axis> all(axes_.size());
   for (size_t i = 0; i < all.size(); ++i) all[i] = static_cast<Axis>(i);

@@ -26,6 +26,14 @@ class Mesh {
   // the data axis. A name that is taken, or a size that does not divide the parent's, is bad input.
   absl::StatusOr<Axis> Subdivide(Axis parent, std::string name, int size);
 
+  // Adds the axes of expert parallelism, unless `size` is 1. Runs of `size` data-parallel replicas share out the experts
+  // along the expert axis, and the replicas that hold the same experts lie along the expert-data axis.
+  absl::Status SpreadExperts(int size);
+  // Both are unset without expert parallelism.
+  std::optional<Axis> expert_axis() const { return expert_axis_; }
+  std::optional<Axis> expert_data_axis() const { return expert_data_axis_; }
+  int expert_size() const { return expert_axis_ ? size(*expert_axis_) : 1; }
+
   std::vector<Axis> axes() const;
   int world_size() const { return Stride(Axis::kPipeline) * size(Axis::kPipeline); }
   int size(Axis axis) const { return axes_[static_cast<int>(axis)].size; }
@@ -58,6 +66,8 @@ class Mesh {
   std::optional<int> Neighbour(int rank, int step) const;
 
   std::vector<NamedAxis> axes_ = {{"tensor"}, {"data"}, {"pipeline"}};
+  std::optional<Axis> expert_axis_;
+  std::optional<Axis> expert_data_axis_;
 };
 
 }  // namespace sluice

@@ -28,6 +28,9 @@ struct MeshGroups {
   // A group for each of the mesh's axes, the three above included.
   std::vector<std::shared_ptr<Group>> by_axis;
   Mesh mesh;
+  // The groups along Mesh::expert_axis() and expert_data_axis(). Both are null without expert parallelism.
+  std::shared_ptr<Group> expert;
+  std::shared_ptr<Group> expert_data;
 };
 
 }  // namespace sluice

@@ -42,6 +42,9 @@ struct Partition {
   int dim = 0;
   int64_t sections = 1;
   int64_t unit = 1;
+  // The first section and its units are this many times as large as the others, like the queries of grouped-query
+  // attention. ViewShape() needs it to be 1.
+  int64_t first_section = 1;
 };
 
 }  // namespace sluice

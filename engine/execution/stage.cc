@@ -50,13 +50,13 @@ at::Tensor InFloat(const at::Tensor& sum) { return sum.scalar_type() == at::kHal
 
 }  // namespace
 
-Stage::Stage(std::vector<BuiltLayer> layers, LossTable losses, bool last, at::Device device, Group* tensor_group,
+Stage::Stage(std::vector<BuiltLayer> layers, LossTable losses, bool last, const MeshGroups& groups,
              Precision precision)
     : layers_(std::move(layers)),
       losses_(std::move(losses)),
       last_(last),
-      device_(device),
-      tensor_group_(tensor_group),
+      device_(groups.world->device()),
+      groups_(groups),
       precision_(precision) {}
 
 absl::StatusOr<Stage::Result> Stage::RunLayers(InFlightMicrobatch& in_flight, Segment& segment, const Value& input,
@@ -70,7 +70,7 @@ absl::StatusOr<Stage::Result> Stage::RunLayers(InFlightMicrobatch& in_flight, Se
   const ActivationStore::Scope keeping(mode == Mode::kTrain ? in_flight.store.get() : nullptr);
   RandomScope random(device_);
   LayerContext context{.weight_gradients = in_flight.weight_gradients,
-                       .tensor_group = tensor_group_,
+                       .tensor_group = groups_.tensor->size() > 1 ? groups_.tensor.get() : nullptr,
                        .target = last_ ? &in_flight.work.target : nullptr,
                        .training = training,
                        .precision = precision_.matmul,
@@ -81,7 +81,8 @@ absl::StatusOr<Stage::Result> Stage::RunLayers(InFlightMicrobatch& in_flight, Se
                                             : std::nullopt,
                        .microbatch_key = in_flight.work.random_key,
                        .side_inputs = &in_flight.work.side_inputs,
-                       .host_side_inputs = &in_flight.work.host_side_inputs};
+                       .host_side_inputs = &in_flight.work.host_side_inputs,
+ .expert_group = groups_.expert.get(), .communicator = &(groups_.expert ? groups_.expert : groups_.world)->communicator()};
   LayerState* state = nullptr;
   if (in_flight.work.sequence)
     state = states_.try_emplace(*in_flight.work.sequence, layers_.size() * layers_[0].count).first->second.data();

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "sluice/comm/sharding/mesh_groups.h"
 #include "sluice/engine/execution/loss_table.h"
 #include "sluice/engine/planner/profile.h"
 #include "sluice/engine/precision.h"
@@ -60,8 +61,8 @@ class Stage {
   // Called when a layer, and those after it in the stage, have added a microbatch's gradients to their parameters.
   using LayerListener = std::function<void(int layer)>;
 
-  // Only the `last` stage computes the main loss and Model::metrics. `tensor_group` is null without tensor parallelism.
-  Stage(std::vector<BuiltLayer> layers, LossTable losses, bool last, at::Device device, Group* tensor_group,
+  // Only the `last` stage computes the main loss and Model::metrics. `groups` must outlive the stage.
+  Stage(std::vector<BuiltLayer> layers, LossTable losses, bool last, const MeshGroups& groups,
         Precision precision);
 
   int first_layer() const { return layers_[0].index; }
@@ -133,7 +134,7 @@ class Stage {
   const LossTable losses_;
   const bool last_;
   const at::Device device_;
-  Group* const tensor_group_;
+  const MeshGroups& groups_;
   const Precision precision_;
   // Made by the first activation offload.
   std::optional<CopyStreams> copy_streams_;

@@ -2,6 +2,9 @@
 #ifndef SLUICE_ENGINE_SCHEDULE_VALIDATOR_H_
 #define SLUICE_ENGINE_SCHEDULE_VALIDATOR_H_
 
+#include <cstdint>
+#include <set>
+#include <span>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -17,6 +20,22 @@ absl::Status CheckActions(const Schedule& schedule);
 // Proves that the programs finish even if every send and receive is unbuffered and blocks until the peer posts the
 // matching call. If they would deadlock, the error gives each rank's blocked instruction.
 absl::Status CheckPrograms(const Schedule& schedule, const std::vector<Program>& programs);
+
+// How one data-parallel replica runs a schedule.
+struct ReplicaPass {
+  bool operator==(const ReplicaPass&) const = default;
+
+  // The actions of any further microbatches are skipped.
+  int microbatches = 0;
+  bool forward_only = false;
+  // For each stage, how many layers run again in the backward pass.
+  std::vector<int64_t> recomputed;
+};
+
+// Under expert parallelism, F, B, I and recomputation of the stages in `with_experts` block on all-to-alls with the same
+// rank of other replicas. Checks that all replicas come to the same ones in the same order. Each group of such ranks then
+// advances like a single rank, so that the proof of CheckPrograms() holds for the whole job.
+absl::Status CheckAllToAlls(const Schedule& schedule, const std::set<int>& with_experts, std::span<const ReplicaPass> replicas);
 
 }  // namespace sluice
 

@@ -76,6 +76,7 @@ absl::StatusOr<HfFolder> HfFolder::Open(const std::filesystem::path& name, const
   if (options.pretrained) {
     SLUICE_ASSIGN_OR_RETURN(HfWeights weights,
                             HfWeights::Open(path, folder.model_.base_prefix, folder.model_.transposed));
+    SLUICE_RETURN_IF_ERROR(weights.Unstack(folder.model_.stacks));
     const std::optional<ForeignWeights>& foreign = folder.model_.foreign;
     if (foreign) weights.ReadThrough(foreign->read);
     folder.weights_ = std::make_shared<HfWeights>(std::move(weights));

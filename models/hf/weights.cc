@@ -5,12 +5,24 @@
 #include "ATen/ops/empty.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "c10/util/accumulate.h"
 #include "sluice/base/hash.h"
 #include "sluice/base/status.h"
 #include "sluice/models/hf/files.h"
 #include "sluice/runtime/exceptions.h"
 
 namespace sluice {
+namespace {
+
+absl::Status CheckTensor(const SafetensorsFile& file, const TensorInfo& info, at::IntArrayRef shape) {
+  if (at::IntArrayRef(info.shape) != shape) {
+    return BadInput(file.path().string(), ": ", info.name, " has shape [", absl::StrJoin(info.shape, ", "),
+                    "], but config.json makes it [", absl::StrJoin(shape, ", "), "]");
+  }
+  return at::isFloatingType(info.dtype) ? absl::OkStatus() : BadInput(file.path().string(), ": ", info.name, " is not floating-point");
+}
+
+}  // namespace
 
 absl::StatusOr<HfWeights> HfWeights::Open(const std::filesystem::path& folder, std::string base_prefix,
                                           bool transposed) {
@@ -37,25 +49,45 @@ absl::StatusOr<HfWeights> HfWeights::Open(const std::filesystem::path& folder, s
   return weights;
 }
 
+const SafetensorsFile::Entry* HfWeights::EntryIn(const SafetensorsFile& file, const std::string& name) const {
+  auto found = file.entries().find(name);
+  if (found == file.entries().end()) found = file.entries().find(std::string(absl::StripPrefix(name, base_prefix_)));
+  return found == file.entries().end() ? nullptr : &found->second;
+}
+
+absl::Status HfWeights::Unstack(std::span<const StackedTensor> stacks) {
+  for (const StackedTensor& stack : stacks) {
+    for (size_t file = 0; file < files_.size(); ++file) {
+      const SafetensorsFile::Entry* whole = EntryIn(files_[file], stack.name);
+      if (whole == nullptr || stack.parts[0] == stack.name) continue;
+      SLUICE_RETURN_IF_ERROR(CheckTensor(files_[file], whole->info, stack.shape));
+      const int64_t rows = c10::multiply_integers(stack.shape) / stack.shape.back() / std::ssize(stack.parts);
+      const size_t bytes = whole->bytes.size() / stack.parts.size();
+      for (size_t i = 0; i < stack.parts.size(); ++i)
+        parts_[stack.parts[i]] = {file, {{whole->info.name, whole->info.dtype, {rows, stack.shape.back()}}, whole->bytes.substr(i * bytes, bytes)}};
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<HfWeights::Source> HfWeights::Find(const std::string& name, at::IntArrayRef shape) const {
+  if (const auto part = parts_.find(name); part != parts_.end()) {
+    const auto& [file, entry] = part->second;
+    SLUICE_RETURN_IF_ERROR(CheckTensor(files_[file], entry.info, shape));
+    return Source{&files_[file], &entry};
+  }
   for (const SafetensorsFile& file : files_) {
-    auto found = file.entries().find(name);
-    if (found == file.entries().end()) found = file.entries().find(std::string(absl::StripPrefix(name, base_prefix_)));
-    if (found == file.entries().end()) continue;
-    const TensorInfo& info = found->second.info;
+    const SafetensorsFile::Entry* entry = EntryIn(file, name);
+    if (entry == nullptr) continue;
+    const TensorInfo& info = entry->info;
     if (shape.size() == 2 && StoredNf4::Exists(files_, info.name)) {
       const absl::StatusOr<StoredNf4> stored =
           StoredNf4::Open(files_, info.name, {shape[transposed_ ? 1 : 0], shape[transposed_ ? 0 : 1]});
       SLUICE_RETURN_IF_ERROR(WithContext(stored.status(), absl::StrCat(file.path().string(), ": ", info.name)));
-      return Source{&file, &found->second, *stored};
+      return Source{&file, entry, *stored};
     }
-    if (at::IntArrayRef(info.shape) != shape) {
-      return BadInput(file.path().string(), ": ", info.name, " has shape [", absl::StrJoin(info.shape, ", "),
-                      "], but config.json makes it [", absl::StrJoin(shape, ", "), "]");
-    }
-    if (!at::isFloatingType(info.dtype))
-      return BadInput(file.path().string(), ": ", info.name, " is not floating-point");
-    return Source{&file, &found->second};
+    SLUICE_RETURN_IF_ERROR(CheckTensor(file, info, shape));
+    return Source{&file, entry};
   }
   return BadInput(path_.string(), ": lacks ", name, ", which config.json calls for");
 }

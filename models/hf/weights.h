@@ -4,14 +4,17 @@
 
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "sluice/checkpoint/safetensors.h"
 #include "sluice/models/hf/bitsandbytes.h"
+#include "sluice/models/stacked_tensor.h"
 
 namespace sluice {
 
@@ -33,6 +36,9 @@ class HfWeights {
   static absl::StatusOr<HfWeights> Open(const std::filesystem::path& folder, std::string base_prefix,
                                         bool transposed = false);
 
+  // Lets Find() locate the parts of those of `stacks` that the files have. Returns bad input for one of another shape.
+  absl::Status Unstack(std::span<const StackedTensor> stacks);
+
   // Makes CopyTo() take its tensors from `read`, which may throw.
   void ReadThrough(std::function<at::Tensor(const std::string& name)> read) { read_ = std::move(read); }
 
@@ -48,11 +54,16 @@ class HfWeights {
   std::set<std::string> Names() const;
 
  private:
+  // Returns null unless `file` has the tensor, with or without the base prefix.
+  const SafetensorsFile::Entry* EntryIn(const SafetensorsFile& file, const std::string& name) const;
+
   // The path of model.safetensors, or of the index if the weights are sharded.
   std::filesystem::path path_;
   std::string base_prefix_;
   bool transposed_ = false;
   std::vector<SafetensorsFile> files_;
+  // The index of the file and the entry for each part of a stacked tensor. The entry has that tensor's name.
+  std::map<std::string, std::pair<size_t, SafetensorsFile::Entry>> parts_;
   std::function<at::Tensor(const std::string&)> read_;
 };
 

@@ -48,7 +48,7 @@ class PythonOptimizer final : public ExternalOptimizer {
 bool AppliesToScripts(const std::string& key) {
   const std::set<std::string> wanted = {"train.seed",    "train.precision",     "train.device",
                                         "train.threads", "train.deterministic", "train.steps"};
-  const std::set<std::string> unwanted = {"parallel.tensor", "schedule.microbatch_tokens", "failure.max_restarts",
+  const std::set<std::string> unwanted = {"parallel.tensor", "parallel.expert", "train.router_loss", "schedule.microbatch_tokens", "failure.max_restarts",
                                           "network.profile"};
   const std::set<std::string> sections = {"parallel", "schedule", "optimizer", "failure", "network"};
   return wanted.contains(key) || (sections.contains(key.substr(0, key.find('.'))) && !unwanted.contains(key));

@@ -19,6 +19,7 @@
 #include "sluice/runtime/exceptions.h"
 #include "sluice/trainer/export/chat_files.h"
 #include "sluice/trainer/export/merge.h"
+#include "sluice/trainer/export/stacks.h"
 
 namespace sluice {
 namespace {
@@ -53,9 +54,10 @@ void CheckRange(bool allows_infinity, Export::Tensor& tensor) {
   };
 }
 
-// Writes the export of a model with the parameters `all`, by calling `write`.
+// Writes the export of a model with the parameters `all`, by calling `write`. `adjust` may first change how each
+// parameter's tensor is made.
 absl::Status WriteModel(const ModelExport& plan, const std::vector<TensorInfo>& all,
-                        const std::filesystem::path& folder, absl::FunctionRef<absl::Status(Export&)> write) {
+                        const std::filesystem::path& folder, absl::FunctionRef<absl::Status(const Export&)> write, const std::function<void(Export::Tensor&)>& adjust = nullptr) {
   Export result{folder, {}, kWeightsFile, plan.files};
   std::optional<Merge> merge;
   if (plan.lora && plan.merged) {
@@ -74,7 +76,9 @@ absl::Status WriteModel(const ModelExport& plan, const std::vector<TensorInfo>& 
   for (Export::Tensor& tensor : result.tensors) {
     if (!merge) tensor.info.dtype = DtypeOf(plan, tensor.sources[0], tensor.info.dtype);
     CheckRange(/*allows_infinity=*/!plan.files.contains("config.json"), tensor);
+    if (adjust) adjust(tensor);
   }
+  JoinStacks(result);
   if (const auto config = result.files.find("config.json"); config != result.files.end() && !result.tensors.empty()) {
     SLUICE_ASSIGN_OR_RETURN(config->second,
                             ExportedConfig(config->second, result.tensors[0].info.dtype, merge && merge->unties()));
@@ -192,18 +196,16 @@ absl::StatusOr<ModelExport> ModelExport::Of(const HfFolder& folder, const std::f
 absl::Status ModelExport::Write(Pipeline& pipeline, const std::filesystem::path& folder) const {
   std::vector<TensorInfo> all;
   for (const ParameterInfo& info : pipeline.parameters().entries()) all.push_back({info.name, info.dtype, info.shape});
-  return WriteModel(*this, all, folder, [&](Export& arranged) {
-    if (!lora || !merged) return arranged.Write(pipeline);
-    const at::ScalarType precision = pipeline.options().precision;
-    const std::set<std::string> quantized = QuantizedWeights(*base, *lora);
-    for (Export::Tensor& tensor : arranged.tensors) {
-      if (quantized.contains(tensor.sources[0])) {
-        ExpandCodes(*base, tensor);
-      } else if (precision != at::kFloat && Lora::ModuleOf(tensor.sources[0]).empty()) {
-        UndoRounding(*base->weights(), precision, tensor);
-      }
+  const auto write = [&](const Export& arranged) { return arranged.Write(pipeline); };
+  if (!lora || !merged) return WriteModel(*this, all, folder, write);
+  const at::ScalarType precision = pipeline.options().precision;
+  const std::set<std::string> quantized = QuantizedWeights(*base, *lora);
+  return WriteModel(*this, all, folder, write, [&](Export::Tensor& tensor) {
+    if (quantized.contains(tensor.sources[0])) {
+      ExpandCodes(*base, tensor);
+    } else if (precision != at::kFloat && Lora::ModuleOf(tensor.sources[0]).empty()) {
+      UndoRounding(*base->weights(), precision, tensor);
     }
-    return arranged.Write(pipeline);
   });
 }
 

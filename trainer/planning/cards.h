@@ -24,6 +24,8 @@ struct Card {
   double link_bandwidth = 12e9;
   double host_bandwidth = 22e9;
   bool has_bf16 = true;
+  // See HasGroupedMatmul().
+  bool has_grouped_matmul = false;
 };
 
 // Returns the card that CUDA calls `name`, if it is in the table.

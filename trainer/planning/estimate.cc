@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/log/check.h"
@@ -35,9 +36,10 @@ double AllReduceTime(double bytes, int ranks, double bandwidth) { return 2 * byt
 // Returns milliseconds.
 double TimeOf(const PassWork& work, const Card& card, const WorkSetting& setting) {
   const bool fp32 = setting.precision.matmul == at::kFloat && !setting.on_cpu;
+  const double among_experts = std::cmp_greater(setting.expert * setting.tensor, kCardsInHost) ? std::min(card.link_bandwidth, kNetworkBandwidth) : card.link_bandwidth;
   return 1e3 * (work.flops / (card.flops * (fp32 ? kFp32Share : kMatmulShare)) +
                 work.moved / (card.memory_bandwidth * kBandwidthShare) + work.launches * kLaunchTime +
-                AllReduceTime(work.reduced, setting.tensor, card.link_bandwidth));
+                AllReduceTime(work.reduced, setting.tensor, card.link_bandwidth) + work.exchanged / among_experts);
 }
 
 double TotalTime(const std::vector<LayerWork>& layers, const Card& card, const WorkSetting& setting) {
@@ -49,12 +51,15 @@ double TotalTime(const std::vector<LayerWork>& layers, const Card& card, const W
   return time;
 }
 
-// Adds the parameters, their gradients, their optimizer state and their ties to the profile.
-void AddState(const WorkSetting& setting, const OptimizerOptions& optimizer, int replicas, ModelProfile& profile) {
+// Adds the parameters, their gradients, their optimizer state and their ties to the profile. `link` is the bandwidth
+// between the replicas.
+void AddState(const WorkSetting& setting, const OptimizerOptions& optimizer, int all_replicas, double link, ModelProfile& profile) {
   const at::ScalarType precision = setting.precision.matmul;
   std::map<std::string, int> first_users;
   for (const Parameter& parameter : setting.parameters) {
     const ParameterSpec& spec = parameter.spec;
+    if (spec.expert && spec.expert->index >= EvenPart(spec.expert->count, setting.expert, 0).end) continue;
+    const int replicas = spec.expert ? all_replicas / setting.expert : all_replicas;
     const ParameterInfo info{.dtype = spec.dtype, .trainable = spec.trainable, .compact = spec.compact};
     const auto stored = static_cast<double>(c10::elementSize(StoredDtype(info, {.precision = precision})));
     double elements = LocalElements(spec, setting.tensor);
@@ -68,6 +73,7 @@ void AddState(const WorkSetting& setting, const OptimizerOptions& optimizer, int
     layer.state_bytes += stored * elements + cast + gradient + state;
     layer.gradient_bytes += gradient;
     layer.optimizer_bytes += state;
+    layer.step += 1e3 * AllReduceTime(gradient, replicas, link);
     if (const int first = first_users.try_emplace(spec.name, parameter.layer).first->second; first != parameter.layer)
       profile.ties.push_back(
           {first, parameter.layer, stored * elements + state, state, gradient / (optimizer.shard ? replicas : 1)});
@@ -99,7 +105,7 @@ ModelProfile EstimateProfile(const JobSpec& job, std::span<const Card> cards, do
                             job.config.lora().dropout() > 0,
                             {PrecisionNamed(job.config.train().precision()), job.fp32_residual()},
                             job.mesh.size(Axis::kTensor),
-                            job.device_type == at::kCPU};
+                            job.device_type == at::kCPU, job.mesh.expert_size(), std::ranges::all_of(cards, &Card::has_grouped_matmul)};
   const std::vector<LayerWork> largest = WorkOfLayers(setting, LargestMicrobatch(task, job.data));
   const std::vector<LayerWork> mean = WorkOfLayers(setting, MeanMicrobatch(task, job.data));
   const Card& first = cards.front();
@@ -116,17 +122,17 @@ ModelProfile EstimateProfile(const JobSpec& job, std::span<const Card> cards, do
                               .offloadable = largest[i].offloadable,
                               .deferred_scratch = largest[i].deferred_scratch});
   }
-  AddState(setting, OptimizerOptionsOf(job.config), replicas, profile);
+  double link = std::ranges::min(cards, {}, &Card::link_bandwidth).link_bandwidth;
+  if (cards.size() > kCardsInHost) link = std::min(link, kNetworkBandwidth);
+  AddState(setting, OptimizerOptionsOf(job.config), replicas, link, profile);
   if (setting.on_cpu || job.config.train().deterministic())
     profile.AddOrderedReduction(replicas,
                                 static_cast<double>(ParseBytes(job.config.parallel().bucket_size()).value_or(0)));
 
-  double link = std::ranges::min(cards, {}, &Card::link_bandwidth).link_bandwidth;
-  if (cards.size() > kCardsInHost) link = std::min(link, kNetworkBandwidth);
   for (LayerProfile& layer : profile.layers) {
     // The step reads the gradients for their norm, and then reads and writes them, the weights and the state.
     const double moved = 4 * layer.gradient_bytes + 2 * layer.optimizer_bytes;
-    layer.step = TimeOf({.moved = moved}, first, setting) + 1e3 * AllReduceTime(layer.gradient_bytes, replicas, link);
+    layer.step += TimeOf({.moved = moved}, first, setting);
   }
   profile.transfer = 1e3 * mean[0].output_bytes / link;
   profile.slowdowns.resize(ranks);

@@ -21,6 +21,7 @@
 #include "sluice/trainer/engine_options.h"
 #include "sluice/trainer/planning/devices.h"
 #include "sluice/trainer/planning/estimate.h"
+#include "sluice/trainer/planning/layer_work.h"
 #include "sluice/trainer/settings.h"
 
 namespace sluice {
@@ -91,7 +92,8 @@ absl::StatusOr<Forecast> ForThisHost(LoadedConfig config, bool quick) {
     forecast.profile = known;
     SLUICE_RETURN_IF_ERROR(Search(forecast, quick ? kQuick : 1, /*only_1f1b=*/quick));
     const std::vector<double> times = known.LayerTimes();
-    if (quick || !forecast.plan().fits || !CanProbe(known, job.layout) ||
+    // One process could not hold all experts, nor time their all-to-alls.
+    if (quick || job.mesh.expert_size() > 1 || !forecast.plan().fits || !CanProbe(known, job.layout) ||
         std::reduce(times.begin(), times.end()) > kLongestTimed)
       return forecast;
   }
@@ -137,11 +139,17 @@ absl::StatusOr<Forecast> ForCards(LoadedConfig config, std::span<const Card> giv
     return fixed ? std::vector{value} : all;
   };
   // Of layouts that are about as fast, the first wins, and a shallow pipeline is the simplest.
-  std::vector<int> replicas = degrees(parallel.has_data(), parallel.data(), world);
-  if (!quick) std::ranges::reverse(replicas);
+  std::vector<int> data_degrees = degrees(parallel.has_data(), parallel.data(), world);
+  if (!quick) std::ranges::reverse(data_degrees);
+  const auto experts = static_cast<int>(opened.task.shape->experts);
+  std::vector<std::pair<int, int>> replicas;
+  for (const int data : data_degrees) {
+    for (const int expert : degrees(parallel.has_expert(), parallel.expert(), std::clamp(experts, 1, data))) replicas.emplace_back(data, expert);
+  }
   for (const int tensor : degrees(parallel.has_tensor(), parallel.tensor(), kMostTensorRanks)) {
-    for (const int data : replicas) {
+    for (const auto& [data, expert] : replicas) {
       LoadedConfig trial = config;
+      if (experts > 0) trial.values.mutable_parallel()->set_expert(expert);
       trial.values.mutable_parallel()->set_data(data);
       trial.values.mutable_parallel()->set_tensor(tensor);
       absl::StatusOr<JobSpec> job = LayOutJob(opened, std::move(trial), world);
@@ -214,7 +222,25 @@ double Forecast::HostBytes() const {
 double Forecast::SnapshotBytes() const {
   double gradients = 0;
   for (const LayerProfile& layer : profile.layers) gradients += layer.gradient_bytes;
-  return gradients * job.mesh.size(Axis::kTensor) * (1 + OptimizerOptionsOf(job.config).StateTensors());
+  gradients *= job.mesh.size(Axis::kTensor);
+  // The profile has only one replica's experts.
+  const int spread = job.mesh.expert_size();
+  for (const Parameter& parameter : spread > 1 ? job.task.model.DeclaredParameters() : std::deque<Parameter>()) {
+    const ParameterSpec& spec = parameter.spec;
+    if (spec.trainable && spec.expert && spec.expert->Holder(spread) > 0) gradients += 4 * LocalElements(spec, 1);
+  }
+  return gradients * (1 + OptimizerOptionsOf(job.config).StateTensors());
+}
+
+double Forecast::SoftCapCost() const {
+  if (!job.task.shape || !job.task.shape->attention_soft_cap) return 0;
+  const auto time = [&](bool capped) {
+    JobSpec trial = job;
+    trial.task.shape->attention_soft_cap = capped;
+    const std::vector<double> times = EstimateProfile(trial, cards, 0).LayerTimes();
+    return std::reduce(times.begin(), times.end());
+  };
+  return time(true) / time(false) - 1;
 }
 
 absl::StatusOr<Forecast> ForecastJob(const LoadedConfig& config, std::span<const Card> cards) {

@@ -31,6 +31,8 @@ struct Forecast {
   // The host memory that all ranks need together, and what saving in the background takes on top of that.
   double HostBytes() const;
   double SnapshotBytes() const;
+  // The estimated fraction by which a soft cap on attention lengthens the layers' time, or 0 without one.
+  double SoftCapCost() const;
 
   JobSpec job;
   // A card for each rank.
@@ -40,7 +42,7 @@ struct Forecast {
   std::vector<Plan> plans;
 };
 
-// Plans for `cards`, or if there are none for this host. With cards, it also chooses the data and tensor degrees that
+// Plans for `cards`, or if there are none for this host. With cards, it also chooses the data, tensor and expert degrees that
 // the config leaves open. Without, it times the layers in this process where that is quick.
 absl::StatusOr<Forecast> ForecastJob(const LoadedConfig& config, std::span<const Card> cards);
 

@@ -5,11 +5,15 @@
 
 #include "c10/util/accumulate.h"
 #include "sluice/nn/kernels/cpu/gemm_bf16.h"
+#include "sluice/nn/ops/attention_kernel.h"
 #include "sluice/nn/ops/lm_head.h"
 #include "sluice/nn/ops/nf4.h"
 
 namespace sluice {
 namespace {
+
+// Under expert parallelism, the busiest rank is taken to get this many times its even share of the rows.
+constexpr double kExpertImbalance = 1.25;
 
 // One of a layer's two fused projections, or its token table, as one rank has it.
 struct Weights {
@@ -26,6 +30,8 @@ struct Weights {
 struct LayerWeights {
   Weights first;
   Weights second;
+  // The three matrices of one routed expert.
+  Weights expert;
 };
 
 std::vector<LayerWeights> WeightsOf(const WorkSetting& setting) {
@@ -36,17 +42,21 @@ std::vector<LayerWeights> WeightsOf(const WorkSetting& setting) {
     return !spec.name.ends_with(Lora::kAbsmax) &&
            (Lora::ModuleOf(spec.name).empty() || spec.name.ends_with(Lora::kSaved));
   };
+  // A block's only matrices that tensor parallelism leaves whole are routers and gates, which are small.
+  const auto is_projection = [&](const Parameter& each) {
+    return each.spec.shape.size() == 2 && !each.spec.expert && (each.spec.partition || each.layer == 0 || !is_base(each.spec));
+  };
   for (const Parameter& parameter : setting.parameters) {
-    if (parameter.spec.shape.size() == 2 && is_base(parameter.spec)) seconds[parameter.layer] = &parameter;
+    if (is_projection(parameter) && is_base(parameter.spec)) seconds[parameter.layer] = &parameter;
   }
   Weights* weights = nullptr;
   for (const Parameter& parameter : setting.parameters) {
     const ParameterSpec& spec = parameter.spec;
-    if (spec.shape.size() != 2 || spec.name.ends_with(Lora::kAbsmax)) continue;
+    if (!(spec.expert ? spec.expert->index == 0 : is_projection(parameter)) || spec.name.ends_with(Lora::kAbsmax)) continue;
     const double elements = LocalElements(spec, setting.tensor);
     if (is_base(spec)) {
-      weights =
-          &parameter == seconds[parameter.layer] ? &layers[parameter.layer].second : &layers[parameter.layer].first;
+      LayerWeights& layer = layers[parameter.layer];
+      weights = spec.expert ? &layer.expert : &parameter == seconds[parameter.layer] ? &layer.second : &layer.first;
       weights->quantized = spec.dtype == at::kByte;
       weights->elements += elements * (weights->quantized ? 2 : 1);
       weights->trained = spec.trainable;
@@ -115,6 +125,7 @@ class Estimator {
       // Without flash attention, the keys and values are expanded to all heads.
       if (!setting_.on_cpu && element_ == 4) work.held += Rows(2 * queries);
     }
+    if (model_.attention_soft_cap) during += CappedScores(heads / kv_heads, kv_heads, seen, work);
     work.scratch = std::max({during, Rows(qkv) + in.workspace, Rows(queries + hidden_) + out.workspace});
     return work;
   }
@@ -135,6 +146,41 @@ class Estimator {
     };
     work.scratch = scratch(out.keeps_input ? Rows(inner) : 0);
     work.deferred_scratch = scratch(0) - work.scratch;
+    return work;
+  }
+
+  // A layer of experts. `weights` has projections too if there is a shared expert.
+  LayerWork Experts(const LayerWeights& weights) const {
+    const Weights& expert = weights.expert;
+    const bool shared = weights.second.elements > 0;
+    const bool spread = setting_.expert > 1;
+    LayerWork work = shared ? Mlp(weights) : Block();
+    const auto count = static_cast<double>(model_.experts);
+    const double own = std::ceil(count / setting_.expert);
+    const double inner = expert.elements / (3 * hidden_);
+    // The rows that each token makes, and those that this rank's experts get for each of its tokens.
+    const auto sent = static_cast<double>(model_.top_k);
+    const double rows = spread ? sent * own * setting_.expert / count * kExpertImbalance : sent;
+    const double flops = 2 * batch_.tokens * (rows * expert.elements + count * hidden_);
+    const bool one_launch = !setting_.on_cpu && setting_.precision.matmul == at::kBFloat16 && !expert.quantized && setting_.has_grouped_matmul;
+    for (PassWork* pass : {&work.forward, &work.input_grad}) {
+      pass->flops += flops;
+      pass->moved += own * expert.elements * (expert.quantized ? 0.5 + 2 * element_ : element_) + Rows(rows * ((spread ? 8 : 4) * hidden_ + 4 * inner));
+      pass->launches += (spread ? 40 : 30) + (one_launch ? 2 : expert.quantized ? 4 * own : 2 * own);
+      pass->exchanged += 2 * Rows(rows * hidden_) * (setting_.expert - 1) / setting_.expert;
+    }
+    const double inputs = expert.trained ? Rows(rows * (hidden_ + inner) + (shared ? 0 : hidden_)) : 0;
+    Keep(work, inputs + Rows(2 * rows * inner) + 4 * batch_.tokens * (count + 2 * sent + rows));
+    work.held += 4 * batch_.tokens * (3 * sent + (spread ? 2 * rows : 0)) + (shared ? Rows(hidden_) : 0);
+    if (expert.trained) {
+      work.weight_grad.flops += flops;
+      work.weight_grad.moved += 8 * own * expert.elements;
+      work.weight_grad.launches += 1 + 2 * own;
+      work.held_for_weights += inputs + Rows(rows * (hidden_ + 2 * inner) + count);
+    }
+    // The rows exist twice while they are sent or reordered.
+    const double copies = Rows(rows * std::max((spread ? 2 : 1) * hidden_, std::max(hidden_ + inner, 3 * inner)));
+    work.scratch = std::max(work.scratch, copies + Rows(hidden_));
     return work;
   }
 
@@ -185,12 +231,28 @@ class Estimator {
     work.offloadable += bytes;
   }
 
+  // Adds the passes over the scores that CappedAttention() makes and a fused kernel would not. Returns their scratch.
+  double CappedScores(double group_size, double kv_heads, double seen, LayerWork& work) const {
+    const double queries = std::min(batch_.length, static_cast<double>(CappedAttentionQueries(setting_.on_cpu)));
+    // Each run of queries is scored against all keys up to its last. A CPU has those scores in its cache.
+    const double scores = (setting_.on_cpu ? 1 : 4) * batch_.tokens * group_size * kv_heads * (seen + queries / 2);
+    const double runs = kv_heads * std::ceil(batch_.tokens / queries);
+    work.forward.moved += 10 * scores;
+    work.input_grad.moved += 22 * scores;
+    work.forward.launches += 12 * runs;
+    work.input_grad.launches += 24 * runs;
+    return 3 * 4 * queries * group_size * std::min(batch_.length, 2 * seen + queries);
+  }
+
   // The norm at the start of a block's layer, and the add at its end.
   LayerWork Block() const {
     const PassWork pass{.moved = 4 * stream_, .reduced = setting_.tensor > 1 ? Rows(hidden_) : 0, .launches = 3};
     LayerWork work{.forward = pass, .input_grad = pass, .output_bytes = stream_};
     Keep(work, stream_ + (model_.rope ? 4 : 8) * batch_.tokens);
     if (model_.residual_dropout) work.held += Mask(hidden_);
+    if (!model_.post_norms) return work;
+    Keep(work, Rows(hidden_) + 4 * batch_.tokens);
+    for (PassWork* each : {&work.forward, &work.input_grad}) each->moved += 3 * Rows(hidden_);
     return work;
   }
 
@@ -240,7 +302,8 @@ std::vector<LayerWork> WorkOfLayers(const WorkSetting& setting, const Microbatch
   std::vector<LayerWork> layers = {estimator.Embedding(weights.front())};
   for (const int64_t window : setting.flops.windows) {
     layers.push_back(estimator.Attention(weights[layers.size()], window));
-    layers.push_back(estimator.Mlp(weights[layers.size()]));
+    const LayerWeights& next = weights[layers.size()];
+    layers.push_back(next.expert.elements > 0 ? estimator.Experts(next) : estimator.Mlp(next));
   }
   layers.push_back(estimator.Head(weights.back()));
   return layers;

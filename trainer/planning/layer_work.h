@@ -19,6 +19,8 @@ struct PassWork {
   double moved = 0;
   double reduced = 0;
   double launches = 0;
+  // The bytes that expert parallelism sends to other ranks.
+  double exchanged = 0;
 };
 
 struct LayerWork {
@@ -43,9 +45,13 @@ struct WorkSetting {
   Precision precision;
   int tensor;
   bool on_cpu;
+  // The expert-parallel degree.
+  int expert = 1;
+  // See HasGroupedMatmul().
+  bool has_grouped_matmul = false;
 };
 
-// Returns the work of each layer on the tensor-parallel rank that has the most.
+// Returns the work of each layer on the tensor-parallel and expert-parallel rank that has the most.
 std::vector<LayerWork> WorkOfLayers(const WorkSetting& setting, const MicrobatchShape& microbatch);
 
 // Returns the elements of a parameter on that rank.

@@ -29,7 +29,7 @@ void Describe(const JobSpec& job, const Pipeline& pipeline) {
   const std::string degrees = parallel.pipeline() == job.mesh.world_size()
                                   ? ""
                                   : absl::StrCat(" (pipeline ", parallel.pipeline(), ", data ", parallel.data(),
-                                                 ", tensor ", parallel.tensor(), ")");
+                                                 ", tensor ", parallel.tensor(), parallel.expert() > 1 ? absl::StrCat(", expert ", parallel.expert()) : "", ")");
   const bool serves = job.purpose == JobSpec::Purpose::kServe;
   std::cout << (serves ? "Serving " : "Training ") << (trained == parameters ? "" : absl::StrCat(trained, " of "))
             << parameters << " parameters"

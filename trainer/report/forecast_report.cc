@@ -55,7 +55,9 @@ std::string DescribeForecast(const Forecast& forecast, const std::vector<std::st
     return text;
   }
   absl::StrAppend(&text, "The job fits, with parallel.pipeline=", parallel.pipeline(),
-                  " parallel.data=", parallel.data(), " parallel.tensor=", parallel.tensor(), ".\n");
+                  " parallel.data=", parallel.data(), " parallel.tensor=", parallel.tensor(), parallel.has_expert() ? absl::StrCat(" parallel.expert=", parallel.expert()) : "", ".\n");
+  if (const double cost = forecast.SoftCapCost(); cost > 0)
+    absl::StrAppendFormat(&text, "The fused attention kernels have no soft cap. Doing without them adds about %.0f%% to the layers' time.\n", 100 * cost);
   if (const std::string savings = plan.layout.savings.Describe(); !savings.empty())
     absl::StrAppend(&text, "To save memory: ", savings, ".\n");
   absl::StrAppend(&text, "Host memory: ", FormatBytes(forecast.HostBytes()), ", and ",
@@ -92,6 +94,8 @@ std::string ForecastToJson(const Forecast& forecast, const std::vector<std::stri
   }
   json["host_memory_bytes"] = std::llround(forecast.HostBytes());
   json["parallel"] = {{"pipeline", parallel.pipeline()}, {"data", parallel.data()}, {"tensor", parallel.tensor()}};
+  if (parallel.has_expert()) json["parallel"]["expert"] = parallel.expert();
+  if (const double cost = forecast.SoftCapCost(); cost > 0) json["soft_cap_cost"] = cost;
   json["schedule"] = layout.name;
   json["split"] = layout.split;
   json["stage_ranks"] = layout.family.stage_ranks;
