@@ -23,7 +23,7 @@ Tables = dict[str, list[dict[str, str]]]
 
 def peer_names(workload: workloads.Workload) -> list[str]:
     is_llama = isinstance(workload.shape, llama_shape.LlamaShape)
-    return [PIPELINING] * (workload.precision == "fp32") + [TRANSFORMERS] * is_llama
+    return [PIPELINING] * (workload.precision == "fp32" and not workload.has_experts) + [TRANSFORMERS] * is_llama
 
 
 def peer_settings(runner: runs.Runner, name: str, file: pathlib.Path | None) -> runs.Settings:

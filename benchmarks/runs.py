@@ -42,9 +42,11 @@ class TransformersSettings:
     sequences: int  # in a microbatch
     allocator: str = "glibc"
     compiled: bool = False
+    experts: str = ""  # the experts_implementation of a model that has experts
 
     def __str__(self) -> str:
-        return ", ".join([f"microbatches of {self.sequences}", self.allocator, *["compiled"] * self.compiled])
+        words = [f"microbatches of {self.sequences}", self.allocator, self.experts, "compiled" * self.compiled]
+        return ", ".join(filter(None, words))
 
 
 Settings = PeerSettings | TransformersSettings
@@ -127,7 +129,7 @@ class Runner:
         common = [str(self.folder), f"--steps={steps}", *["--compile"] * settings.compiled]
         if isinstance(settings, TransformersSettings):
             threads = peer.RANKS
-            commands = [["benchmarks.transformers_peer", *common, f"--sequences={settings.sequences}"]]
+            commands = [["benchmarks.transformers_peer", *common, f"--sequences={settings.sequences}", f"--experts={settings.experts}"]]
         else:
             threads = 1
             (self.folder / "store").unlink(missing_ok=True)

@@ -57,12 +57,15 @@ def main() -> None:
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--sequences", type=int, nargs="+", required=True, help="in a microbatch, from the fewest")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--experts", help="the experts_implementation")
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--eager-too", action="store_true", help="with --compile, first train without it")
     arguments = parser.parse_args()
     workload = workloads.Workload.load(arguments.folder)
     batches = workloads.read_batches(workload, arguments.folder)[: arguments.steps]
     model = torch_llama.load_model(workload, arguments.folder, arguments.device)
+    if arguments.experts:
+        model.set_experts_implementation(arguments.experts)
     modes = [False, True] if arguments.eager_too else [arguments.compile]
     repeats = len(modes) * len(arguments.sequences) > 1
     initial = {weight: weight.to("cpu", copy=True) for weight in model.parameters() if weight.requires_grad and repeats}

@@ -77,6 +77,11 @@ def tune_pipelining(runner: runs.Runner) -> runs.PeerSettings:
 def tune_transformers(runner: runs.Runner) -> runs.TransformersSettings:
     search = Search[runs.TransformersSettings](runner)
     batch = runner.workload.batch_size
-    best = search.ranking(runs.TransformersSettings(batch, name) for name in runs.ALLOCATORS)[0]
+    best = runs.TransformersSettings(batch)
+    if runner.workload.has_experts:
+        # batched_mm copies an expert's weights for each token, so a whole batch would not fit the memory.
+        tried = {"eager": batch, "grouped_mm": batch, "batched_mm": 1}
+        best = search.ranking(runs.TransformersSettings(size, experts=name) for name, size in tried.items())[0]
+    best = search.ranking(dataclasses.replace(best, allocator=name) for name in runs.ALLOCATORS)[0]
     best = search.ranking(dataclasses.replace(best, sequences=size) for size in range(1, batch) if batch % size == 0)[0]
     return min(search.ranking([dataclasses.replace(best, compiled=True)])[:3], key=search.measure)

@@ -88,7 +88,7 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path):
     job = make_job(tmp_path, "qwen2")
     good = (tmp_path / "gpt/config.json").read_text()
     for name, change in {
-        "yarn": {"rope_scaling": {"type": "yarn", "factor": 4}},
+        "dynamic": {"rope_scaling": {"type": "dynamic", "factor": 4}},
         "hidden_act": {"hidden_act": "gelu"},
         "partial_rotary_factor": {"partial_rotary_factor": 0.5},
         "quantization_config": {"quantization_config": {"bits": 4}},
@@ -96,7 +96,7 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path):
         "mlp_bias": {"mlp_bias": True},
         "tie_word_embeddings": {"tie_word_embeddings": True},
         "num_key_value_heads": {"num_key_value_heads": 3},
-        "qwen2_moe": {"model_type": "qwen2_moe"},
+        "deepseek_v3": {"model_type": "deepseek_v3"},
     }.items():
         (tmp_path / "gpt/config.json").write_text(json.dumps(json.loads(good) | change))
         result = harness.sluice("run", job)

@@ -1,5 +1,8 @@
 """The same training in `transformers`, on one process and on whole batches, and the checks against it."""
 
+import collections
+import re
+
 import pytest
 import safetensors.torch
 import torch
@@ -20,7 +23,11 @@ torch.set_num_threads(1)
 
 def load(folder):
     """Loads a folder that must hold exactly the model's weights, with dropout off."""
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    # The default for experts takes only aligned sizes.
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, experts_implementation="eager")
+    # The default attention ignores a soft cap.
+    if getattr(model.config, "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")
     assert not any(report.values()), report
     return model.eval()
 
@@ -78,7 +85,24 @@ def run_workers(program, job, output, ranks, settings):
 
 def our_gradients(job, output, ranks, settings, program=GRADIENT_WORKER):
     run_workers(program, job, output, ranks, settings)
-    return safetensors.torch.load((output / "gradients.safetensors").read_bytes())
+    gradients = safetensors.torch.load((output / "gradients.safetensors").read_bytes())
+    return stack_experts(gradients)
+
+
+def stack_experts(tensors):
+    """Arranges Sluice's tensors, one for each matrix of each expert, as a model of `transformers` holds them."""
+    granite = any(".router.layer." in name for name in tensors)
+    stacks = ["input_linear.weight", "output_linear.weight"] if granite else ["experts.gate_up_proj", "experts.down_proj"]
+    result, parts = {}, collections.defaultdict(dict)
+    for given, tensor in tensors.items():
+        name = given if granite else given.replace("block_sparse_moe", "mlp")
+        if found := re.fullmatch(r"(.*\.)experts\.(\d+)\.(\w+)\.weight", name):
+            parts[found[1] + stacks[found[3] in ("down_proj", "w2")]][int(found[2]), found[3]] = tensor
+        else:
+            result[name] = tensor
+    for name, matrices in parts.items():
+        result[name] = torch.cat([matrices[key] for key in sorted(matrices)]).unflatten(0, (max(matrices)[0] + 1, -1))
+    return result
 
 
 def gradients_of(model):

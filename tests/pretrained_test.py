@@ -1,4 +1,4 @@
-"""Fine-tunes gpt2 and SmolLM2 on two workers. It downloads them (820 MB) on first use."""
+"""Fine-tunes gpt2, SmolLM2 and Granite with experts on two workers. It downloads them (3.5 GB) on first use."""
 
 import json
 import pathlib
@@ -15,6 +15,7 @@ from tests import harness, oracle, texts
 from tests.data import jobs
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 class QuickBf16Matmuls(TorchDispatchMode):
@@ -69,9 +70,7 @@ def test_real_tokenizers(name, tmp_path):
 
 
 def test_granites_template(tmp_path):
-    source = huggingface_hub.snapshot_download(
-        "ibm-granite/granite-3.1-1b-a400m-instruct", allow_patterns=["tokenizer*.json"]
-    )
+    source = huggingface_hub.snapshot_download(GRANITE, allow_patterns=["tokenizer*.json"])
     job = jobs.Job(tmp_path)
     job.tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source)
     job.tokenizer.save_pretrained(tmp_path / "model")
@@ -133,3 +132,30 @@ def test_the_chat_example_follows_transformers(tmp_path, lora, precision, tolera
     answer = result.generate(**prompt, max_new_tokens=20, do_sample=False)[0, prompt["input_ids"].shape[1] :]
     said = harness.sluice("generate", tmp_path / "out", question[0]["content"], "--temperature=0", "--max-tokens=20")
     assert said.stdout == tokenizer.decode(answer, skip_special_tokens=True) + "\n"
+
+
+@pytest.mark.parametrize("layout", [["parallel.pipeline=2"], ["parallel.pipeline=1", "parallel.expert=2"]], ids=["pipeline", "experts"])
+def test_granite_with_experts_follows_transformers(tmp_path, layout):
+    job = pathlib.Path("examples/chat.yaml")
+    huggingface_hub.snapshot_download(GRANITE, allow_patterns=["*.json", "*.safetensors"])
+    settings = [f"model.path={GRANITE}", *layout, "data.shuffle=false", f"data.cache={tmp_path}", "lora.rank=8"]
+    settings += ["train.precision=fp32", "train.router_loss=0"]
+    harness.train(job, tmp_path / "start", *settings, "train.steps=1", "optimizer.lr=0")
+    ours = [line["loss"] for line in harness.train(job, tmp_path / "out", *settings, "train.steps=6", "optimizer.lr=1e-3")]
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(GRANITE)
+    chats = [json.loads(line)["messages"] for line in job.with_suffix(".jsonl").read_text().splitlines()]
+    examples = texts.tokenized(job, *settings)[:24]
+    assert examples[0]["input_ids"] == tokenizer.apply_chat_template(chats[0])["input_ids"][:-1]
+    base = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
+    model = peft.PeftModel.from_pretrained(base, tmp_path / "start/model", is_trainable=True)
+    theirs = oracle.train_on_examples(model, examples, 4, lr=1e-3)
+    gap = max(abs(a - b) for a, b in zip(ours, theirs, strict=True))
+    print(f"loss {ours[0]:.4f} to {ours[-1]:.4f}, largest difference {gap:.1e}")
+    assert ours == pytest.approx(theirs, abs=1e-3, rel=0)
+
+    with torch.no_grad():
+        trained = oracle.example_loss(model, examples[:4]).item()
+        exported = oracle.example_loss(peft.PeftModel.from_pretrained(model.unload(), tmp_path / "out/model"), examples[:4]).item()
+    assert exported == pytest.approx(trained, abs=1e-3, rel=0)
+    assert exported < ours[0] - 0.5

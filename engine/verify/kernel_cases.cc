@@ -9,6 +9,7 @@
 #include "ATen/Context.h"
 #include "c10/core/GradMode.h"
 #include "sluice/nn/backend/reference_scope.h"
+#include "sluice/nn/experts/mixture.h"
 #include "sluice/nn/ops/activation.h"
 #include "sluice/nn/ops/attention.h"
 #include "sluice/nn/ops/embedding.h"
@@ -33,6 +34,7 @@ struct NormVariant {
   bool centred;
   bool adds;
   bool fp32_residual;
+  double offset;
 };
 
 CaseRun NormCase(NormVariant variant, Operands& operands, const CaseSizes& sizes) {
@@ -40,7 +42,7 @@ CaseRun NormCase(NormVariant variant, Operands& operands, const CaseSizes& sizes
   const at::Tensor residual = operands.Input(shape, variant.fp32_residual ? operands.wide_dtype() : operands.dtype());
   const at::Tensor update = variant.adds ? operands.Input(shape, operands.dtype()) : at::Tensor();
   const NormWeights weights{FloatVector(operands, sizes.hidden_size),
-                            variant.centred ? FloatVector(operands, sizes.hidden_size) : nullptr, 0.01};
+                            variant.centred ? FloatVector(operands, sizes.hidden_size) : nullptr, 0.01, variant.offset};
   return operands.Differentiate([=, dtype = operands.dtype()] {
     const auto [sum, normalised] = AddAndNorm(residual, update, weights, dtype);
     return Tensors{sum, normalised};
@@ -48,7 +50,7 @@ CaseRun NormCase(NormVariant variant, Operands& operands, const CaseSizes& sizes
 }
 
 CaseRun ActivationCase(ActivationKind kind, bool biased, Operands& operands, const CaseSizes& sizes) {
-  const int64_t width = sizes.intermediate_size * (kind == ActivationKind::kSwiGlu ? 2 : 1);
+  const int64_t width = sizes.intermediate_size * (kind == ActivationKind::kGelu ? 1 : 2);
   // A standard deviation of 3 reaches both tails of the activation.
   const at::Tensor input = operands.Input({sizes.batch, sizes.length, width}, operands.dtype(), 3);
   const Parameter* bias = biased ? operands.Weights(width, {}, operands.dtype())[0] : nullptr;
@@ -61,6 +63,9 @@ struct AttentionVariant {
   bool norms = false;
   bool window = false;
   bool documents = false;
+  // An offset in the norms, and RoPE on only a part of a large head.
+  bool partial = false;
+  double soft_cap = 0;
 };
 
 CaseRun AttentionCase(AttentionVariant variant, Operands& operands, const CaseSizes& sizes) {
@@ -68,7 +73,7 @@ CaseRun AttentionCase(AttentionVariant variant, Operands& operands, const CaseSi
                      .group_size = variant.rope ? sizes.group_size : 1,
                      .scale = 0.9 / std::sqrt(sizes.head_dim),
                      .window = variant.window ? 1 + sizes.length / 3 : 0,
-                     .norm_epsilon = 0.01};
+                     .norm_epsilon = 0.01, .norm_offset = variant.partial ? 1.0 : 0.0, .rotary_dim = variant.partial ? std::min<int64_t>(sizes.head_dim, kernels::Rope::kPartialRotaryUnit) : 0, .soft_cap = variant.soft_cap};
   const int64_t batch = variant.documents ? 1 : sizes.batch;
   const int64_t length = sizes.length;
   const at::Tensor qkv =
@@ -106,6 +111,24 @@ CaseRun LinearCase(bool adapted, Operands& operands, const CaseSizes& sizes) {
   });
 }
 
+// Routing, permuting, the grouped matmuls, combining and the balancing loss.
+CaseRun ExpertsCase(bool padded, Operands& operands, const CaseSizes& sizes) {
+  const int64_t experts = padded ? 3 : 5;
+  // All experts together are about as large as one MLP.
+  const int64_t inner = sizes.intermediate_size > 4096 ? sizes.intermediate_size / 32 * 8 : sizes.intermediate_size;
+  const at::Tensor input = operands.Input({sizes.batch, sizes.length, sizes.hidden_size}, operands.dtype());
+  RouterSpec router{operands.Weights(experts, sizes.hidden_size, operands.wide_dtype())[0], /*top_k=*/2, /*renormalise=*/padded};
+  if (padded) router.row_lengths = operands.Integers({sizes.batch}, 1 + sizes.length / 2).neg_().add_(sizes.length).to(at::kInt).to(operands.device());
+  const auto matrices = [&](int64_t rows, int64_t columns) {
+    return LinearWeights{Stack(operands.Weights(std::vector(experts, rows), columns, operands.dtype()))};
+  };
+  const ExpertWeights weights{matrices(2 * inner, sizes.hidden_size), matrices(sizes.hidden_size, inner)};
+  return operands.Differentiate([=, &operands] {
+    const Mixture mixture = MixExperts(operands.context(), input, router, weights);
+    return Tensors{mixture.output, BalancingLoss(mixture.routing, mixture.tokens)};
+  });
+}
+
 // Expands a matrix in NF4, and then all its columns but the first block.
 CaseRun DequantizeCase(Operands& operands, const CaseSizes& sizes) {
   const int64_t blocks = 2 + sizes.hidden_size / kNf4Block;
@@ -127,12 +150,12 @@ CaseRun EmbeddingCase(Operands& operands, const CaseSizes& sizes) {
 }
 
 // With `eager` the gradients are formed in the forward pass, on only the tokens that have a target.
-CaseRun HeadCase(bool eager, Operands& operands, const CaseSizes& sizes) {
+CaseRun HeadCase(bool eager, double soft_cap, Operands& operands, const CaseSizes& sizes) {
   const std::array shape = {sizes.batch, sizes.length};
   const at::Tensor input = operands.Input({sizes.batch, sizes.length, sizes.hidden_size}, operands.dtype());
   const Parameter* table = operands.Weights(sizes.vocabulary_size, sizes.hidden_size, operands.dtype())[0];
   const at::Tensor on_host = operands.Integers(shape, sizes.vocabulary_size);
-  HeadOptions options{.ignored = -100, .weights = operands.Noise(shape, operands.wide_dtype())};
+  HeadOptions options{.ignored = -100, .weights = operands.Noise(shape, operands.wide_dtype()), .soft_cap = soft_cap};
   on_host.view(-1).slice(0, 1, {}, 3).fill_(options.ignored);
   // Small enough to give a few chunks.
   options.chunk_bytes = (1 + on_host.numel() / 4) * sizes.vocabulary_size * 4;
@@ -232,20 +255,28 @@ const std::vector<KernelCase>& KernelCases() {
       {"add and LayerNorm", bind_front(NormCase, NormVariant{.centred = true, .adds = true})},
       {"add and RMSNorm, fp32 residual", bind_front(NormCase, NormVariant{.adds = true, .fp32_residual = true})},
       {"LayerNorm, fp32 residual", bind_front(NormCase, NormVariant{.centred = true, .fp32_residual = true})},
+      {"RMSNorm with an offset", bind_front(NormCase, NormVariant{.offset = 1})},
       {"SwiGLU", bind_front(ActivationCase, ActivationKind::kSwiGlu, false)},
       {"bias and SwiGLU", bind_front(ActivationCase, ActivationKind::kSwiGlu, true)},
+      {"GeGLU", bind_front(ActivationCase, ActivationKind::kGeGlu, false)},
       {"bias and GELU", bind_front(ActivationCase, ActivationKind::kGelu, true)},
       {"attention", bind_front(AttentionCase, AttentionVariant())},
       {"RoPE and grouped attention", bind_front(AttentionCase, AttentionVariant{.rope = true})},
       {"QK norms, RoPE and a window",
        bind_front(AttentionCase, AttentionVariant{.rope = true, .norms = true, .window = true})},
       {"RoPE and variable lengths", bind_front(AttentionCase, AttentionVariant{.rope = true, .documents = true})},
+      {"partial RoPE", bind_front(AttentionCase, AttentionVariant{.rope = true, .norms = true, .partial = true})},
+      {"attention with a soft cap", bind_front(AttentionCase, AttentionVariant{.rope = true, .window = true, .soft_cap = 2})},
+      {"variable lengths with a soft cap", bind_front(AttentionCase, AttentionVariant{.rope = true, .documents = true, .soft_cap = 2})},
+      {"experts", bind_front(ExpertsCase, false)},
+      {"experts, renormalised and padded", bind_front(ExpertsCase, true)},
       {"stacked linear layers", bind_front(LinearCase, false)},
       {"linear layers with LoRA", bind_front(LinearCase, true)},
       {"NF4", DequantizeCase},
       {"embedding", EmbeddingCase},
-      {"head and cross-entropy", bind_front(HeadCase, true)},
-      {"head, for any loss", bind_front(HeadCase, false)},
+      {"head and cross-entropy", bind_front(HeadCase, true, 0)},
+      {"head with a soft cap", bind_front(HeadCase, true, 2)},
+      {"head, for any loss", bind_front(HeadCase, false, 0)},
       {"gradient norm", GradientNormCase, /*in_fp32=*/true},
       {"AdamW", bind_front(UpdateCase, OptimizerOptions()), /*in_fp32=*/true},
       {"SGD", bind_front(UpdateCase, OptimizerOptions{.kind = kSgd, .momentum = 0.9}), /*in_fp32=*/true}};

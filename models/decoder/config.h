@@ -55,7 +55,7 @@ struct ExpertsConfig {
   // The coefficient of the balancing loss.
   double router_loss = 0;
   ExpertNames names;
-  std::vector<StackedNames> stacked = {{}};
+  StackedNames stacked;
 };
 
 struct DecoderConfig {

@@ -115,11 +115,10 @@ std::vector<StackedTensor> StacksOf(const DecoderConfig& config) {
       down.push_back(prefix + experts.names.down + ".weight");
     }
     const std::string prefix = BlockPrefix(block);
-    for (const StackedNames& names : experts.stacked) {
+    const StackedNames& names = experts.stacked;
       stacks.push_back({prefix + names.router, {experts.count, hidden}, {RouterName(experts, block)}});
       stacks.push_back({prefix + names.gate_up, {experts.count, 2 * experts.intermediate_size, hidden}, gate_up, names.exported});
       stacks.push_back({prefix + names.down, {experts.count, hidden, experts.intermediate_size}, down, names.exported});
-    }
   }
   return stacks;
 }

@@ -120,8 +120,7 @@ void GraniteMoe(FamilyReading& r) {
   ReadMultipliers(r);
   ReadExperts(r);
   r.config.experts.names = {.module = "block_sparse_moe", .router = "router.layer"};
-  r.config.experts.stacked = {{"block_sparse_moe.router.layer.weight", "block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight", /*exported=*/true},
-                              {"block_sparse_moe.router.weight", "block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.experts.down_proj"}};
+  r.config.experts.stacked = {"block_sparse_moe.router.layer.weight", "block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight", /*exported=*/true};
 }
 
 // Every `period`th block has full attention.

@@ -4,7 +4,7 @@
 #include "sluice/base/testing.h"
 #include "sluice/comm/testing/on_ranks.h"
 #include "sluice/engine/verify/kernel_testing.h"
-#include "sluice/models/llama.h"
+#include "sluice/models/decoder/decoder.h"
 #include "sluice/nn/module.h"
 #include "sluice/nn/ops.h"
 #include "sluice/tests/cases/with_pipeline.h"
@@ -26,7 +26,7 @@ TEST_P(OperationsTest, KernelsMatchTheirReferences) {
 
 // With heads that flash attention takes, and matrices that end inside a block of their bucket.
 Model SmallLlama(const std::optional<Lora>& lora) {
-  return Llama({.vocabulary_size = 31,
+  return Decoder({.vocabulary_size = 31,
                 .max_positions = 16,
                 .hidden_size = 24,
                 .intermediate_size = 20,
@@ -34,9 +34,9 @@ Model SmallLlama(const std::optional<Lora>& lora) {
                 .num_kv_heads = 2,
                 .head_dim = 8,
                 .windows = {0, 3},
-                .rope_frequencies = {1, 0.5, 0.1, 0.01},
+                .rope = {{1, 0.5, 0.1, 0.01}},
                 .qkv_bias = true,
-                .qk_norm = true,
+                .qk_norm = DecoderConfig::QkNorm::kEachHead,
                 .tie_word_embeddings = true,
                 .attention_dropout = 0.1,
                 .initializer_range = 0.2})

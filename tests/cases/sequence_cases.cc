@@ -4,7 +4,7 @@
 #include "sluice/comm/testing/on_ranks.h"
 #include "sluice/engine/verify/verify.h"
 #include "sluice/models/gpt2.h"
-#include "sluice/models/llama.h"
+#include "sluice/models/decoder/decoder.h"
 #include "sluice/models/side_inputs.h"
 #include "sluice/tests/cases/with_pipeline.h"
 
@@ -19,7 +19,7 @@ std::vector<Model> BothFamilies() {
   const Json llama = Json::parse(R"({"model_type": "mistral", "vocab_size": 31, "max_position_embeddings": 32,
       "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2,
       "num_key_value_heads": 1, "sliding_window": 5, "initializer_range": 0.2})");
-  return {Gpt2FromJson(gpt2, 0).value().make(kLength, {}), LlamaFromJson(llama, 0).value().make(kLength, {})};
+  return {Gpt2FromJson(gpt2, 0).value().make(kLength, {}), DecoderFromJson(llama, 0).value().make(kLength, {})};
 }
 
 // The tokens from `start` to just before `end` of one fixed row, with their targets.

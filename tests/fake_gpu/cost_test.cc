@@ -9,7 +9,7 @@
 #include "sluice/comm/testing/on_ranks.h"
 #include "sluice/engine/layer_timing.h"
 #include "sluice/engine/pipeline.h"
-#include "sluice/models/llama.h"
+#include "sluice/models/decoder/decoder.h"
 #include "sluice/nn/ops/lm_head.h"
 #include "sluice/tests/fake_gpu/control.h"
 
@@ -22,7 +22,7 @@ constexpr int64_t kLength = 12;
 
 // Qwen 3 with Qwen 2's biases has the most to launch.
 Model LlamaOf(size_t blocks, bool with_extras = false) {
-  return Llama({.vocabulary_size = kVocabulary,
+  return Decoder({.vocabulary_size = kVocabulary,
                 .max_positions = 16,
                 .hidden_size = kHidden,
                 .intermediate_size = 48,
@@ -30,9 +30,9 @@ Model LlamaOf(size_t blocks, bool with_extras = false) {
                 .num_kv_heads = 2,
                 .head_dim = 8,
                 .windows = std::vector<int64_t>(blocks),
-                .rope_frequencies = {1, 0.5, 0.1, 0.01},
+                .rope = {{1, 0.5, 0.1, 0.01}},
                 .qkv_bias = with_extras,
-                .qk_norm = with_extras})
+                .qk_norm = with_extras ? DecoderConfig::QkNorm::kEachHead : DecoderConfig::QkNorm::kNone})
       .make(kLength, std::nullopt);
 }
 

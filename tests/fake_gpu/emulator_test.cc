@@ -10,7 +10,7 @@
 #include "sluice/engine/pipeline.h"
 #include "sluice/engine/verify/kernel_testing.h"
 #include "sluice/engine/verify/verify.h"
-#include "sluice/models/llama.h"
+#include "sluice/models/decoder/decoder.h"
 #include "sluice/nn/backend/dispatch.h"
 #include "sluice/tests/fake_gpu/control.h"
 #include "sluice/tests/fake_gpu/pointers.h"
@@ -44,7 +44,7 @@ TEST(EmulatorTest, LeavingOutAnyBarrierIsCaught) {
   OnRanks(1, [](Session&) {
     constexpr CaseSizes kSizes{1, 20, 520, 8, 1, 1, 8, 600};
     ASSERT_LE(WorstError(kSizes), 1);
-    ASSERT_EQ(controls().barriers.size(), 6);
+    ASSERT_EQ(controls().barriers.size(), 7);
     for (const std::string& place : std::set(controls().barriers)) {
       controls().skipped_barrier = place;
       double worst = 0;
@@ -112,7 +112,7 @@ TEST(FallbackTest, CardsBeforeAmpereDoWithoutWhatTheyLack) {
 TEST(FallbackTest, AWrongKernelOnOneRankMakesAllUseTheReference) {
   OnRanks(2, [](Session& session) {
     if (session.rank() == 1) controls().broken_kernel = "sluice_swiglu";
-    const Model model = Llama({.vocabulary_size = 31,
+    const Model model = Decoder({.vocabulary_size = 31,
                                .max_positions = 8,
                                .hidden_size = 16,
                                .intermediate_size = 20,
@@ -120,7 +120,7 @@ TEST(FallbackTest, AWrongKernelOnOneRankMakesAllUseTheReference) {
                                .num_kv_heads = 1,
                                .head_dim = 8,
                                .windows = {0},
-                               .rope_frequencies = {1, 0.5, 0.1, 0.01}})
+                               .rope = {{1, 0.5, 0.1, 0.01}}})
                             .make(4, std::nullopt);
     const at::Tensor tokens = at::zeros({2, 4}, at::kLong).add_(3);
     PipelineOptions options{.layout = {.schedule = "1f1b"},

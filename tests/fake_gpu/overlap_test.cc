@@ -5,7 +5,7 @@
 #include "sluice/comm/testing/on_ranks.h"
 #include "sluice/engine/pipeline.h"
 #include "sluice/models/gpt2.h"
-#include "sluice/models/llama.h"
+#include "sluice/models/decoder/decoder.h"
 #include "sluice/tests/fake_gpu/control.h"
 
 namespace sluice::fake_gpu {
@@ -38,6 +38,8 @@ struct Layout {
   bool llama = false;
   std::optional<Lora> lora;
   bool offload = false;
+  // With a Llama: the expert-parallel degree of a layer of experts in its second block, or 0 for none.
+  int expert = 0;
 };
 
 class OverlapTest : public testing::TestWithParam<Layout> {};
@@ -45,7 +47,7 @@ class OverlapTest : public testing::TestWithParam<Layout> {};
 TEST_P(OverlapTest, TheHostWaitsOnceAStep) {
   const Layout& layout = GetParam();
   OnRanks(layout.ranks, [&](Session& session) {
-    const LanguageModel family = layout.llama ? Llama({.vocabulary_size = 50,
+    const LanguageModel family = layout.llama ? Decoder({.vocabulary_size = 50,
                                                        .max_positions = 8,
                                                        .hidden_size = 8,
                                                        .intermediate_size = 16,
@@ -53,10 +55,10 @@ TEST_P(OverlapTest, TheHostWaitsOnceAStep) {
                                                        .num_kv_heads = 2,
                                                        .head_dim = 8,
                                                        .windows = {0, 3},
-                                                       .rope_frequencies = {1, 0.5, 0.1, 0.01},
-                                                       .qk_norm = true,
+                                                       .rope = {{1, 0.5, 0.1, 0.01}},
+                                                       .qk_norm = DecoderConfig::QkNorm::kEachHead,
                                                        .tie_word_embeddings = true,
-                                                       .padding_token = 0})
+                                                       .padding_token = 0, .experts = layout.expert == 0 ? ExpertsConfig() : ExpertsConfig{5, 2, 8, true, {false, true}}})
                                               : Gpt2({.vocabulary_size = 50,
                                                       .max_positions = 8,
                                                       .hidden_size = 8,
@@ -72,7 +74,7 @@ TEST_P(OverlapTest, TheHostWaitsOnceAStep) {
                                   .device = TestDevice(session),
                                   .data = layout.data,
                                   .tensor = layout.tensor,
-                                  .precision = layout.llama ? at::kBFloat16 : at::kFloat};
+                                  .precision = layout.llama ? at::kBFloat16 : at::kFloat, .expert = std::max(1, layout.expert)};
     const int place = session.rank() / (layout.data * layout.tensor);
     ASSERT_OK_AND_ASSIGN(const auto pipeline, Pipeline::Create(session, model, options));
     controls().host_synchronisations = 0;
@@ -80,12 +82,14 @@ TEST_P(OverlapTest, TheHostWaitsOnceAStep) {
     const at::Tensor rows = at::ones({12, 9}, at::kLong);
     rows.select(1, 8).fill_(kIgnoredTarget);
     ASSERT_OK_AND_ASSIGN(const Batch batch, SplitBatch(rows.narrow(1, 0, 8), rows.narrow(1, 1, 8), 6));
+    // A layer of experts also waits for its counts, once for each microbatch.
+    const int for_counts = layout.expert > 0 && pipeline->plan().layout.LayerRanks()[4] == place ? 6 : 0;
     for (int step = 0; step < 2; ++step) {
       ASSERT_OK(pipeline->ForwardBackward(batch));
-      EXPECT_EQ(controls().host_synchronisations, step);
+      EXPECT_EQ(controls().host_synchronisations, step + (step + 1) * for_counts);
       ASSERT_OK(pipeline->Step());
       ASSERT_OK(pipeline->FetchStatistics());
-      EXPECT_EQ(controls().host_synchronisations, step + 1);
+      EXPECT_EQ(controls().host_synchronisations, (step + 1) * (1 + for_counts));
     }
     for (const ParameterInfo& info : pipeline->parameters().entries()) ASSERT_OK(pipeline->FetchParameter(info.name));
     EXPECT_EQ(controls().handshakes, 0);
@@ -106,7 +110,7 @@ INSTANTIATE_TEST_SUITE_P(Schedules, OverlapTest,
                                          Layout{.schedule = "gpipe", .llama = true, .lora = Lora()},
                                          Layout{.schedule = "gpipe", .llama = true, .offload = true},
                                          Layout{.schedule = "zbv", .llama = true, .offload = true},
-                                         Layout{"1f1b", 4, 2, 2, true, true}));
+                                         Layout{"1f1b", 4, 2, 2, true, true}, Layout{.schedule = "zbv", .llama = true, .expert = 1}, Layout{.schedule = "zbv", .ranks = 4, .data = 2, .llama = true, .expert = 2}));
 
 // Returns the share of the copies on other streams that may run at the same time as a launch whose name has `work`.
 double ShareOfCopiesBeside(const std::vector<Launched>& launches, std::string_view work) {

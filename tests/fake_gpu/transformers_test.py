@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from tests import harness, oracle, texts
+from tests.families import configs, kills
 
 WORKER = "tests/fake_gpu/worker"
 # Its heads suit flash attention.
@@ -24,6 +25,23 @@ def train(job, output, *settings, ranks=2):
 def test_gradients(tmp_path, model):
     job = oracle.make_job(tmp_path, dtype=torch.bfloat16, model=model)
     oracle.check_bf16_gradients(job, tmp_path / "out", [(1, []), (2, ["schedule.kind=zbv"])], [WORKER, "gradients"])
+
+
+@pytest.mark.parametrize("family", ["gemma2", "phi3"])
+def test_other_families(tmp_path, family):
+    job = configs.make_job(tmp_path, family, dtype=torch.bfloat16)
+    oracle.check_bf16_gradients(job, tmp_path / "out", [(2, ["schedule.kind=zbv"])], [WORKER, "gradients"])
+
+
+def test_experts_through_the_all_to_all(tmp_path):
+    job = configs.make_job(tmp_path, "qwen3_moe")
+    settings = ["parallel.expert=2", "schedule.kind=zbv", "schedule.recompute=true"]
+    ours = oracle.our_gradients(job, tmp_path / "out", 4, settings, [WORKER, "gradients"])
+    torch.testing.assert_close(ours, oracle.gradients_of(oracle.load(tmp_path / "gpt")), rtol=1e-4, atol=1e-6)
+
+
+def test_a_rank_that_is_killed_inside_the_all_to_all_is_named(tmp_path):
+    kills.check_a_kill_inside_the_all_to_all([WORKER, "train"], tmp_path)
 
 
 @pytest.mark.parametrize(

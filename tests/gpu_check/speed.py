@@ -14,6 +14,7 @@ WORKLOADS = {
     "cuda": {
         "Qwen 2.5 0.5B": (workloads.Workload(llama_shape.QWEN_500M, 2, 16, 2, 3, precision="bf16"), (8, 16, 32)),
         "Qwen 2.5 1.5B": (workloads.Workload(llama_shape.QWEN_1500M, 2, 16, 2, 3, precision="bf16"), (4, 8, 16)),
+        "32 experts, 1.3B": (workloads.Workload(llama_shape.EXPERTS_1B, 2, 8, 2, 3, precision="bf16"), (4, 8, 16)),
         "Llama 3 8B with LoRA": (
             workloads.Workload(llama_shape.LLAMA_3_8B, 2, 4, 2, 3, lora_rank=16, precision="bf16"),
             (2, 4, 8),
@@ -31,7 +32,7 @@ WORKLOADS = {
                 precision="bf16",
             ),
             (2,),
-        )
+        ),
     },
 }
 LOSS_TOLERANCE = 0.05

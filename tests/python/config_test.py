@@ -13,8 +13,8 @@ from tests import harness, oracle
 
 SLUICE = [sys.executable, "-m", "sluice"]
 # Its files have a tensor for each expert, and the model has one for all.
-MIXTRAL = oracle.LLAMA | {"model_type": "mixtral", "num_local_experts": 3, "intermediate_size": 48}
-GEMMA = oracle.LLAMA | {"model_type": "gemma2", "head_dim": 8, "sliding_window": 4, "attention_dropout": 0.1}
+FLEX_OLMO = oracle.LLAMA | {"model_type": "flex_olmo", "pad_token_id": 0, "num_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 48}
+GEMMA = oracle.LLAMA | {"model_type": "gemma", "head_dim": 8, "attention_dropout": 0.1}
 REMOTE = """import pathlib
 import transformers
 
@@ -42,7 +42,7 @@ def train(job, output, *settings):
 
 
 def test_a_model_without_native_code_follows_transformers_resumes_and_exports(tmp_path):
-    job = oracle.make_job(tmp_path, model=MIXTRAL, shard_size="20KB")
+    job = oracle.make_job(tmp_path, model=FLEX_OLMO, shard_size="20KB")
     refusal = harness.sluice("run", job)
     assert (refusal.returncode, "command of the Python package" in refusal.stderr) == (2, True)
     train(job, tmp_path / "out", *oracle.ADAMW, "train.steps=5", "checkpoint.every=5")

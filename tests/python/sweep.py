@@ -27,7 +27,9 @@ def runnable(model_type, batch):
 
 
 def outcome_of(model_type):
-    batch = small_models.token_batch()
+    # Moshi shifts its labels twice, and so has one fewer in each microbatch. The reference weighs microbatches by their
+    # samples, which is then right only if they are equal.
+    batch = small_models.token_batch(6 if model_type == "moshi" else 5)
     try:
         model = runnable(model_type, batch)
     except Exception as error:

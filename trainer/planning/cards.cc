@@ -68,7 +68,9 @@ Card CardOf(const Listed& listed) {
   return {std::string(listed.words), std::ldexp(listed.gibibytes, 30),
           listed.teraflops * 1e12,   listed.memory * 1e9,
           listed.link * 1e9,         listed.host * 1e9,
-          listed.words != "T4"};
+          listed.words != "T4",
+          // The names of Hopper's and Blackwell's data-centre cards.
+          listed.words.find_first_of("BGH") == 0};
 }
 
 std::string KeyOf(std::string_view name) {
