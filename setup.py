@@ -34,7 +34,9 @@ class BuildWithBazel(build_ext):
         prefix = subprocess.check_output([ROOT / "tools/install-env", "bazel"], text=True).strip()
         environment = os.environ | {
             # In a conda environment, the package `torch` has only links to the libraries, and no headers.
-            "SLUICE_LIBTORCH": str(pathlib.Path(torch.__file__).with_name("lib").joinpath("libc10.so").resolve().parents[1]),
+            "SLUICE_LIBTORCH": str(
+                pathlib.Path(torch.__file__).with_name("lib").joinpath("libc10.so").resolve().parents[1]
+            ),
             "SLUICE_PYTHON_RELEASE": sysconfig.get_python_version(),
             # A server of its own, which leaves nothing behind but the shared cache.
             "SLUICE_OUTPUT_BASE": f"{prefix}/share/bazel/pip-{os.getpid()}",

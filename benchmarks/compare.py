@@ -40,7 +40,9 @@ def peer_settings(runner: runs.Runner, name: str, file: pathlib.Path | None) -> 
     return runs.PeerSettings(**known[key] | {"split": tuple(known[key]["split"])})
 
 
-def alternate(runner: runs.Runner, peers: dict[str, runs.Settings], rounds: int, python: bool) -> dict[str, list[runs.Run]]:
+def alternate(
+    runner: runs.Runner, peers: dict[str, runs.Settings], rounds: int, python: bool
+) -> dict[str, list[runs.Run]]:
     steps = runner.workload.steps
     sides = {"Sluice": functools.partial(runner.python if python else runner.sluice, steps)}
     sides |= {name: functools.partial(runner.peer, steps, settings) for name, settings in peers.items()}

@@ -42,7 +42,10 @@ class LlamaShape:
     def multiply_adds(self) -> list[int]:
         """Per token of the forward pass, by layer. Attention counts only the keys that a query sees."""
         sizes = [math.prod(shape) for shape in self.projections().values()]
-        block = [sum(sizes[:4]) + (self.length + 1) * self.hidden_size, sum(sizes[4 : 5 + 3 * self.top_k if self.experts else None])]
+        block = [
+            sum(sizes[:4]) + (self.length + 1) * self.hidden_size,
+            sum(sizes[4 : 5 + 3 * self.top_k if self.experts else None]),
+        ]
         return [0, *block * self.blocks, self.hidden_size * self.vocabulary]
 
     def flops(self, lora_rank: int) -> int:

@@ -69,7 +69,9 @@ def main() -> None:
             # No pipeline's step is shorter than an equal share of one process's.
             share = run(folder, 1)[0][0] / STAGES
             replays = [replay for _, replay in run(folder, STAGES)]
-        print(f"| {name} | {share:,.0f} | {', '.join(f'{each:.0f}' for each in replays)} | {max(replays) / share:.1%} |")
+        print(
+            f"| {name} | {share:,.0f} | {', '.join(f'{each:.0f}' for each in replays)} | {max(replays) / share:.1%} |"
+        )
 
 
 if __name__ == "__main__":

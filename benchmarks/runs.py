@@ -129,7 +129,14 @@ class Runner:
         common = [str(self.folder), f"--steps={steps}", *["--compile"] * settings.compiled]
         if isinstance(settings, TransformersSettings):
             threads = peer.RANKS
-            commands = [["benchmarks.transformers_peer", *common, f"--sequences={settings.sequences}", f"--experts={settings.experts}"]]
+            commands = [
+                [
+                    "benchmarks.transformers_peer",
+                    *common,
+                    f"--sequences={settings.sequences}",
+                    f"--experts={settings.experts}",
+                ]
+            ]
         else:
             threads = 1
             (self.folder / "store").unlink(missing_ok=True)

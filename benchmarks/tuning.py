@@ -44,8 +44,8 @@ class Search(Generic[Settings]):
         try:
             step_ms = self.runner.peer(self.runner.workload.brief_steps, settings).step_ms
         except runs.PeerError:
-            # Not every schedule works under torch.compile.
-            if not settings.compiled:
+            # Not every schedule works under torch.compile, and batched_mm has no backward pass in transformers 5.9.
+            if not settings.compiled and getattr(settings, "experts", "") != "batched_mm":
                 raise
             step_ms = math.inf
         print(f"  {self.runner.name}: peer with {settings}: {step_ms:.1f} ms", flush=True)

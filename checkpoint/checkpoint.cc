@@ -38,8 +38,8 @@ std::optional<TensorInfo> InfoOf(const Manifest::Tensor& tensor) {
   }
   if (!tensor.has_partition()) return info;
   const Partition partition = PartitionOf(tensor);
-  if (PartsOf(tensor) < 1 || __builtin_add_overflow(partition.sections, partition.first_section, &size) || __builtin_mul_overflow(size, partition.unit, &size) ||
-      !partition.Check(info.shape, PartsOf(tensor)).ok()) {
+  if (PartsOf(tensor) < 1 || __builtin_add_overflow(partition.sections, partition.first_section, &size) ||
+      __builtin_mul_overflow(size, partition.unit, &size) || !partition.Check(info.shape, PartsOf(tensor)).ok()) {
     return std::nullopt;
   }
   return info;

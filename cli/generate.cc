@@ -117,7 +117,8 @@ absl::Status Sample(const GenerateFlags& flags, const HfFolder& folder, const st
   const proto::ParallelConfig& parallel = config.values.parallel();
   const absl::StatusOr<at::DeviceType> device = ChooseDeviceType(train.device());
   if (!device.ok()) return BadInput("--device ", device.status().message());
-  Model frozen = model.make(std::ssize(tokens) - 1 + std::min(room, flags.max_tokens), adapter ? std::optional(adapter->lora()) : std::nullopt);
+  Model frozen = model.make(std::ssize(tokens) - 1 + std::min(room, flags.max_tokens),
+                            adapter ? std::optional(adapter->lora()) : std::nullopt);
   for (LayerSpec& layer : frozen.layers) layer.frozen = true;
   const int ranks = parallel.has_pipeline() ? parallel.pipeline() : std::max(1, parallel.split_size());
   const LayoutOptions layout{.schedule = "1f1b", .split = {parallel.split().begin(), parallel.split().end()}};

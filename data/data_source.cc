@@ -35,7 +35,8 @@ absl::StatusOr<Microbatch> DataSource::Read(std::span<const int64_t> samples) co
   absl::StatusOr<Microbatch> data = packing ? ReadAsOneRow(dataset, samples) : dataset.read(samples);
   if (!data.ok() || !gives_row_lengths) return data;
   std::vector<int32_t> lengths(packing ? 1 : samples.size());
-  for (size_t i = 0; i < samples.size(); ++i) lengths[packing ? 0 : i] += static_cast<int32_t>(dataset.size_of(samples[i]).tokens);
+  for (size_t i = 0; i < samples.size(); ++i)
+    lengths[packing ? 0 : i] += static_cast<int32_t>(dataset.size_of(samples[i]).tokens);
   data->side_inputs[kRowLengths] = at::tensor(lengths);
   return data;
 }

@@ -10,7 +10,8 @@
 
 namespace sluice {
 
-Admission::Admission(const MeshGroups& groups, const Layout& layout, const Model& model, const ParameterTable& table) : groups_(groups), layout_(layout) {
+Admission::Admission(const MeshGroups& groups, const Layout& layout, const Model& model, const ParameterTable& table)
+    : groups_(groups), layout_(layout) {
   const std::vector<int> stages = layout.LayerStages();
   for (const ParameterInfo& info : table.entries()) {
     if (info.expert_rank) stages_with_experts_.insert(stages[info.uses[0].layer]);
@@ -47,7 +48,8 @@ absl::StatusOr<AdmittedBatch> Admission::Admit(const Batch& batch, std::span<con
   }
   const absl::Status status = CheckAllToAlls(admitted.compiled->schedule, stages_with_experts_, passes);
   if (status.ok()) return admitted;
-  return BadInput(status.message(), filler_ ? "" : "; without Model::filler, all replicas need the same number of microbatches");
+  return BadInput(status.message(),
+                  filler_ ? "" : "; without Model::filler, all replicas need the same number of microbatches");
 }
 
 }  // namespace sluice

@@ -25,7 +25,8 @@ absl::StatusOr<at::Tensor> CopyToHost(Communicator& communicator, const at::Tens
 
 // Brings `own`, which is defined on the rank `sender` and has `shape`, to rank 0 of `communicator`, on the device `to`.
 // It goes in pieces, so that a GPU needs no room for a whole parameter of another rank.
-absl::StatusOr<at::Tensor> Collect(Communicator& communicator, int sender, const std::string& name, at::IntArrayRef shape, const at::Tensor& own, at::Device to) {
+absl::StatusOr<at::Tensor> Collect(Communicator& communicator, int sender, const std::string& name,
+                                   at::IntArrayRef shape, const at::Tensor& own, at::Device to) {
   constexpr int64_t kPiece = 1 << 23;
   if (communicator.rank() != 0 && communicator.rank() != sender) return at::Tensor();
   if (sender == 0) return to.is_cpu() ? own : own.to(to);
@@ -58,7 +59,8 @@ absl::StatusOr<at::Tensor> Fetch(const MeshGroups& groups, const ParameterInfo& 
   const std::string request = "request for " + info.name;
   if (relays) {
     Communicator& replicas = groups.data->communicator();
-    SLUICE_RETURN_IF_ERROR(holds ? ReceiveValue(replicas, 0, request).status() : SendValue(replicas, holder, request, Value()));
+    SLUICE_RETURN_IF_ERROR(holds ? ReceiveValue(replicas, 0, request).status()
+                                 : SendValue(replicas, holder, request, Value()));
   }
   at::Tensor tensor;
   if (holds) {
@@ -70,7 +72,8 @@ absl::StatusOr<at::Tensor> Fetch(const MeshGroups& groups, const ParameterInfo& 
     SLUICE_ASSIGN_OR_RETURN(tensor, info.partition->Join(*groups.tensor, tensor.detach(), info.shape));
   }
   if (relays) {
-    SLUICE_ASSIGN_OR_RETURN(tensor, Collect(groups.data->communicator(), holder, info.name, info.shape, tensor, at::kCPU));
+    SLUICE_ASSIGN_OR_RETURN(tensor,
+                            Collect(groups.data->communicator(), holder, info.name, info.shape, tensor, at::kCPU));
   }
   return groups.world->rank() == 0 ? CopyToHost(pipeline, tensor) : at::Tensor();
 }
@@ -80,7 +83,8 @@ absl::StatusOr<at::Tensor> Fetch(const MeshGroups& groups, const ParameterInfo& 
 absl::StatusOr<at::Tensor> FetchValue(const MeshGroups& groups, const ParameterInfo& info, bool has_remainder) {
   const auto fetch = [&](at::Tensor Parameter::* half) {
     return Fetch(groups, info, [&](Communicator& pipeline) {
-      return Collect(pipeline, info.owner(), info.name, info.local_shape, pipeline.rank() == info.owner() ? info.FirstLocal()->*half : at::Tensor(),
+      return Collect(pipeline, info.owner(), info.name, info.local_shape,
+                     pipeline.rank() == info.owner() ? info.FirstLocal()->*half : at::Tensor(),
                      info.partition && groups.tensor->size() > 1 ? pipeline.device() : at::kCPU);
     });
   };

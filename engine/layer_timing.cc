@@ -72,7 +72,8 @@ BucketOptions BucketingFor(const OptimizerOptions& options, int replicas, int ex
           .zero = options.shard,
           .bytes = INT64_MAX,
           .precision = precision.matmul,
-          .fp32_weights = static_cast<bool>(options.torch), .expert = expert};
+          .fp32_weights = static_cast<bool>(options.torch),
+          .expert = expert};
 }
 
 // Measures the milliseconds from one Lap() to the next, and synchronises the device at each.
@@ -176,11 +177,12 @@ class LayerProbe {
  private:
   absl::Status Build(const Model& model, int index, bool last, OptimizerOptions options, int replicas) {
     stage_ = std::make_unique<Stage>(model.Build(index, index + 1, device_, 0, parameters_), LossTable(model), last,
-groups_, precision_);
+                                     groups_, precision_);
     // The probe's layer is the only one that its buckets know.
     for (Parameter& parameter : parameters_) parameter.layer = 0;
     SLUICE_ASSIGN_OR_RETURN(table_, MergeTable(groups_, {ParameterTable::Declare(parameters_)}, 0, parameters_));
-    buckets_ = AllocateParameters(table_, device_, BucketingFor(options, replicas, groups_.mesh.expert_size(), precision_));
+    buckets_ =
+        AllocateParameters(table_, device_, BucketingFor(options, replicas, groups_.mesh.expert_size(), precision_));
     options.lr = options.min_lr = 0;
     // The user's own optimizer is taken to cost what AdamW does.
     options.torch = nullptr;
@@ -191,7 +193,8 @@ groups_, precision_);
       if (own != nullptr && !own->spec.expert && (info.numel() <= kLargestInitialised || info.buffer))
         SetLocalPart(info, own->InitialValue(0), *groups_.tensor);
     }
-    if (std::ranges::none_of(parameters_, [](const Parameter& each) { return each.spec.expert.has_value(); })) return absl::OkStatus();
+    if (std::ranges::none_of(parameters_, [](const Parameter& each) { return each.spec.expert.has_value(); }))
+      return absl::OkStatus();
     // Parameters that stay zero may have made all tokens alike, and those would all choose the same experts.
     input_ = MapTensors(input_, [generator = at::detail::createCPUGenerator(0)](const at::Tensor& tensor) {
       if (!tensor.is_floating_point()) return tensor;

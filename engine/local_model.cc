@@ -19,7 +19,8 @@ absl::Status CheckAgreement(Session& session, const Model& model, const Layout& 
   std::string own = absl::StrCat(absl::StrJoin(layout.split, ","), ";", absl::StrJoin(layout.LayerRanks(), ","), ";",
                                  layout.max_outstanding.value_or(0), ";", layout.name);
   for (const LayerSpec& layer : model.layers) absl::StrAppend(&own, ";", layer.name, "=", layer.cost);
-  absl::StrAppend(&own, ";", absl::StrJoin(LossTable(model).names(), ","), ";", absl::StrJoin(model.side_inputs, ","), model.side_inputs_from_target ? ";derived" : "", model.filler ? ";filler" : "");
+  absl::StrAppend(&own, ";", absl::StrJoin(LossTable(model).names(), ","), ";", absl::StrJoin(model.side_inputs, ","),
+                  model.side_inputs_from_target ? ";derived" : "", model.filler ? ";filler" : "");
   for (const auto& [name, term] : model.auxiliary_losses)
     absl::StrAppend(&own, ";", term.coefficient, term.weight ? "w" : "");
   SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> all, session.AllGather(own));
@@ -72,8 +73,10 @@ absl::Status CheckModel(const Model& model) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<ParameterTable> MergeTable(const MeshGroups& groups, const std::vector<std::string>& declarations, int rank, std::deque<Parameter>& local) {
-  return ParameterTable::Merge(declarations, rank, local, groups.tensor->rank(), groups.tensor->size(), groups.expert ? groups.expert->rank() : 0, groups.mesh.expert_size());
+absl::StatusOr<ParameterTable> MergeTable(const MeshGroups& groups, const std::vector<std::string>& declarations,
+                                          int rank, std::deque<Parameter>& local) {
+  return ParameterTable::Merge(declarations, rank, local, groups.tensor->rank(), groups.tensor->size(),
+                               groups.expert ? groups.expert->rank() : 0, groups.mesh.expert_size());
 }
 
 void SetLocalPart(const ParameterInfo& info, const at::Tensor& whole, const Group& tensor_group) {
@@ -94,13 +97,16 @@ absl::StatusOr<std::unique_ptr<LocalModel>> LocalModel::Build(const MeshGroups& 
     if (layout.RankOfStage(stage) != pipeline.rank()) continue;
     session.Work(absl::StrCat("the building of stage ", stage));
     local->stages.try_emplace(
-        stage, model.Build(layout.FirstLayer(stage), layout.FirstLayer(stage + 1), pipeline.device(), seed, local->parameters),
+        stage,
+        model.Build(layout.FirstLayer(stage), layout.FirstLayer(stage + 1), pipeline.device(), seed, local->parameters),
         LossTable(model), /*last=*/stage + 1 == layout.stages(), groups, precision);
   }
   SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> declarations,
                           ShareDeclarations(session, pipeline.size(), local->parameters));
   SLUICE_ASSIGN_OR_RETURN(local->table, MergeTable(groups, declarations, pipeline.rank(), local->parameters));
-  if (groups.expert != nullptr && std::ranges::none_of(local->table.entries(), [](const ParameterInfo& info) { return info.expert_rank.has_value(); }))
+  if (groups.expert != nullptr && std::ranges::none_of(local->table.entries(), [](const ParameterInfo& info) {
+        return info.expert_rank.has_value();
+      }))
     return BadInput("expert parallelism needs a model with experts");
   for (const ParameterInfo& info : local->table.entries()) {
     if (info.uses.size() > 1 || info.FirstLocal() == nullptr || !info.FirstLocal()->spec.must_be_tied) continue;

@@ -21,7 +21,8 @@ namespace sluice {
 absl::Status CheckModel(const Model& model);
 
 // ParameterTable::Merge() for this rank's place in `groups`.
-absl::StatusOr<ParameterTable> MergeTable(const MeshGroups& groups, const std::vector<std::string>& declarations, int rank, std::deque<Parameter>& local);
+absl::StatusOr<ParameterTable> MergeTable(const MeshGroups& groups, const std::vector<std::string>& declarations,
+                                          int rank, std::deque<Parameter>& local);
 
 // Sets this rank's shard of a parameter from the whole tensor. This rank must hold the parameter.
 void SetLocalPart(const ParameterInfo& info, const at::Tensor& whole, const Group& tensor_group);

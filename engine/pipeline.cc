@@ -73,7 +73,8 @@ class RankPipeline final : public Pipeline {
                     options_.bucket_bytes,
                     options_.precision,
                     /*fp32_weights=*/static_cast<bool>(options_.optimizer.torch),
-                    layout_.savings.offload_optimizer[groups_.pipeline->rank()], options_.expert};
+                    layout_.savings.offload_optimizer[groups_.pipeline->rank()],
+                    options_.expert};
       buckets_ = AllocateParameters(local_->table, options_.device, bucketing_);
       replicas_ = std::make_unique<DataParallelReducer>(groups_, buckets_, bucketing_);
       reducer_ = std::make_unique<StepReducer>(groups_, buckets_);
@@ -355,7 +356,9 @@ class RankPipeline final : public Pipeline {
   // `earlier` counts the microbatches of the step's earlier calls.
   Pass MakePass(const AdmittedBatch& share, uint64_t seed, int64_t earlier) {
     return {*share.compiled, static_cast<int>(share.batch.size()), prefetcher_,
-            [seed, first = earlier + share.first, this](int microbatch) { return MicrobatchKey(seed, steps_, first + microbatch); },
+            [seed, first = earlier + share.first, this](int microbatch) {
+              return MicrobatchKey(seed, steps_, first + microbatch);
+            },
             layout_.savings};
   }
 
@@ -363,7 +366,8 @@ class RankPipeline final : public Pipeline {
   absl::StatusOr<std::vector<Stage::Result>> Run(const Batch& batch, const AdmittedBatch& share, const Pass& pass) {
     session_.Work("the preparation of a batch");
     Communicator& pipeline = groups_.pipeline->communicator();
-    SLUICE_ASSIGN_OR_RETURN(const Batch whole, side_inputs_.Share(pipeline, layout_.RankOfStage(0), needs_targets(), share.batch));
+    SLUICE_ASSIGN_OR_RETURN(const Batch whole,
+                            side_inputs_.Share(pipeline, layout_.RankOfStage(0), needs_targets(), share.batch));
     prefetcher_.Load(whole, needs_inputs(), needs_targets());
     const absl::Cleanup unload = [&] {
       prefetcher_.Clear();

@@ -15,8 +15,9 @@ namespace {
 // Compares the ranks' options that decide which messages are sent.
 absl::Status CheckAgreement(Session& session, const PipelineOptions& options) {
   const std::string own = absl::StrCat(
-      "data ", options.data, ", tensor ", options.tensor, options.expert == 1 ? "" : absl::StrCat(", expert ", options.expert), ", buckets of ", options.bucket_bytes, " bytes, a plan for ",
-      options.microbatches, " microbatches", options.sample ? " and a sample" : "",
+      "data ", options.data, ", tensor ", options.tensor,
+      options.expert == 1 ? "" : absl::StrCat(", expert ", options.expert), ", buckets of ", options.bucket_bytes,
+      " bytes, a plan for ", options.microbatches, " microbatches", options.sample ? " and a sample" : "",
       options.optimizer.shard ? ", shard" : "", options.optimizer.torch ? ", a torch::optim optimizer" : "",
       options.optimizer.external ? ", an optimizer of its own" : "", options.load ? ", a loader" : "", ", seed ",
       options.seed, ", ", c10::toString(options.precision), options.fp32_residual ? ", an fp32 residual stream" : "",
@@ -37,7 +38,8 @@ absl::StatusOr<Mesh> CheckPipelineOptions(Session& session, const Model& model, 
   SLUICE_RETURN_IF_ERROR(CheckAgreement(session, options));
   SLUICE_ASSIGN_OR_RETURN(Mesh mesh, Mesh::Make(session.world_size(), options.data, options.tensor));
   SLUICE_RETURN_IF_ERROR(mesh.SpreadExperts(options.expert));
-  if (options.expert > 1 && options.optimizer.external) return BadInput("expert parallelism cannot use an external optimizer");
+  if (options.expert > 1 && options.optimizer.external)
+    return BadInput("expert parallelism cannot use an external optimizer");
   SLUICE_RETURN_IF_ERROR(CheckModel(model));
   SLUICE_RETURN_IF_ERROR(CheckLayoutOptions(options.layout, static_cast<int>(model.layers.size()),
                                             mesh.size(Axis::kPipeline), options.microbatches));

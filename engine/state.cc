@@ -95,7 +95,8 @@ absl::StatusOr<Snapshot> RankState::Share(int64_t step, bool without_frozen) con
       SLUICE_RETURN_IF_ERROR(Describe(info, groups.tensor->size(), *manifest.add_tensors()));
     if (info.trainable || info.FirstLocal() == nullptr) continue;
     const Group& copies = info.expert_rank ? *groups.expert_data : *groups.data;
-    add(info, "", {info.FirstLocal()->value.contiguous()}, 0, EvenPart(info.local_numel(), copies.size(), copies.rank()));
+    add(info, "", {info.FirstLocal()->value.contiguous()}, 0,
+        EvenPart(info.local_numel(), copies.size(), copies.rank()));
   }
   for (const Bucket& bucket : buckets) {
     if (!bucket.values.defined()) continue;

@@ -17,7 +17,8 @@
 
 namespace sluice {
 
-NormWeights ParameterFactory::DeclareNorm(const std::string& name, int64_t size, bool biased, double epsilon, double offset) const {
+NormWeights ParameterFactory::DeclareNorm(const std::string& name, int64_t size, bool biased, double epsilon,
+                                          double offset) const {
   const Parameter& weight = Declare({name + ".weight", {size}, Constant(1 - offset)});
   return {&weight, biased ? &Declare({name + ".bias", {size}}) : nullptr, epsilon, offset};
 }
@@ -39,10 +40,9 @@ Projection::Projection(const ParameterFactory& factory, const Spec& spec)
     if (spec.expert) return absl::StrCat(column_parallel_ ? "experts.up" : "experts.down", kind);
     return spec.outputs.size() > 1 ? spec.outputs[0].name + kind : "";
   };
-  const bool quantized =
-      factory.lora && std::ranges::all_of(spec.outputs, [&](const Output& output) {
-        return factory.lora->Quantizes(output.name);
-      });
+  const bool quantized = factory.lora && std::ranges::all_of(spec.outputs, [&](const Output& output) {
+                           return factory.lora->Quantizes(output.name);
+                         });
   for (const Output& output : spec.outputs) {
     const auto cut = [&](bool wanted, int dim) {
       return wanted ? std::optional(Partition{dim, output.sections, output.unit, output.first_section}) : std::nullopt;
@@ -57,7 +57,8 @@ Projection::Projection(const ParameterFactory& factory, const Spec& spec)
                             .initializer = Normal(spec.init_std),
                             .partition = cut(true, column_parallel_ == in_out ? 1 : 0),
                             .compact = true,
-                            .stack = stack(".weight"), .expert = spec.expert}));
+                            .stack = stack(".weight"),
+                            .expert = spec.expert}));
     }
     if (spec.biased) {
       base_.biases.push_back(&factory.Declare({.name = output.name + ".bias",
@@ -90,12 +91,14 @@ void Projection::DeclareQuantized(const ParameterFactory& factory, const Spec& s
   TORCH_CHECK(spec.in % kNf4Block == 0, output.name, " has ", spec.in,
               " inputs, which is no multiple of NF4's block of ", kNf4Block);
   const auto declare = [&](const char* suffix, int64_t values_each, at::ScalarType dtype, Initializer initializer) {
-    return &factory.Declare({.name = absl::StrCat(output.name, ".weight", suffix),
-                             .shape = {output.size, spec.in / values_each},
-                             .initializer = std::move(initializer),
-                             .dtype = dtype,
-                             .partition = Partition{cut.dim, cut.sections, cut.unit / (cut.dim == 1 ? values_each : 1), cut.first_section},
-                             .stack = stack.empty() ? stack : stack + suffix, .expert = spec.expert});
+    return &factory.Declare(
+        {.name = absl::StrCat(output.name, ".weight", suffix),
+         .shape = {output.size, spec.in / values_each},
+         .initializer = std::move(initializer),
+         .dtype = dtype,
+         .partition = Partition{cut.dim, cut.sections, cut.unit / (cut.dim == 1 ? values_each : 1), cut.first_section},
+         .stack = stack.empty() ? stack : stack + suffix,
+         .expert = spec.expert});
   };
   // The levels are quantiles of a normal distribution, so uniform codes give nearly normal weights.
   constexpr double kLevelsDeviation = 0.5276;

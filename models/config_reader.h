@@ -48,11 +48,14 @@ class ConfigReader {
     Positive(name, field);
   }
   void NotNegative(const char* name, double& field) {
-    Read(name, field, "a number that is not negative", [](const Json& value) { return value.is_number() && value >= 0; });
+    Read(name, field, "a number that is not negative",
+         [](const Json& value) { return value.is_number() && value >= 0; });
   }
   void Indices(const char* name, std::vector<int64_t>& field) {
     if (IsNull(name)) return;
-    Read(name, field, "a list of whole numbers", [](const Json& value) { return value.is_array() && std::ranges::all_of(value, std::mem_fn(&Json::is_number_integer)); });
+    Read(name, field, "a list of whole numbers", [](const Json& value) {
+      return value.is_array() && std::ranges::all_of(value, std::mem_fn(&Json::is_number_integer));
+    });
   }
   void Flag(const char* name, bool& field) { Read(name, field, "true or false", std::mem_fn(&Json::is_boolean)); }
   void Text(const char* name, std::string& field) { Read(name, field, "a string", std::mem_fn(&Json::is_string)); }

@@ -6,9 +6,9 @@
 
 #include "absl/strings/str_join.h"
 #include "sluice/base/status.h"
-#include "sluice/models/gpt2.h"
 #include "sluice/models/decoder/decoder.h"
 #include "sluice/models/decoder/family_table.h"
+#include "sluice/models/gpt2.h"
 
 namespace sluice {
 

@@ -19,8 +19,9 @@ at::Tensor ShardedLosses(LayerContext& context, const at::Tensor& input, const P
   if (adapter)
     logits =
         logits.add(ColumnParallelLinear(context, scored.Gather(adapter->hidden.flatten(0, -2)), *adapter->up, nullptr));
-  const at::Tensor losses = VocabularyParallelCrossEntropy(
-      context, SoftCap(logits.to(table.spec.dtype), soft_cap), scored.Gather(targets.flatten()), vocabulary_size, kIgnoredTarget);
+  const at::Tensor losses =
+      VocabularyParallelCrossEntropy(context, SoftCap(logits.to(table.spec.dtype), soft_cap),
+                                     scored.Gather(targets.flatten()), vocabulary_size, kIgnoredTarget);
   return scored.Scatter(scored.count() == targets.numel() ? losses : at::constant_pad_nd(losses, {0, 1}))
       .view(targets.sizes());
 }
@@ -41,7 +42,8 @@ at::Tensor TargetLogProbabilities(LayerContext& context, const at::Tensor& input
   if (context.decoding != nullptr) {
     TORCH_CHECK(context.tensor_group == nullptr, "generation does not support tensor parallelism");
     const at::Tensor logits = Linear(context, input.select(1, -1), table, nullptr);
-    return SoftCap(adapter ? logits.add(Linear(context, adapter->hidden.select(1, -1), *adapter->up, nullptr)) : logits, soft_cap);
+    return SoftCap(adapter ? logits.add(Linear(context, adapter->hidden.select(1, -1), *adapter->up, nullptr)) : logits,
+                   soft_cap);
   }
   TORCH_CHECK(context.target != nullptr && !context.target->isNone(), "the head needs targets");
   const auto [tokens, weights] = UnpackTarget(*context.target);
@@ -49,13 +51,15 @@ at::Tensor TargetLogProbabilities(LayerContext& context, const at::Tensor& input
   const at::Tensor on_host = context.host_target == nullptr || context.host_target->isNone()
                                  ? at::Tensor()
                                  : UnpackTarget(*context.host_target).first.toTensor();
-  if (context.tensor_group != nullptr) return ShardedLosses(context, input, table, adapter, soft_cap, targets, on_host).neg();
+  if (context.tensor_group != nullptr)
+    return ShardedLosses(context, input, table, adapter, soft_cap, targets, on_host).neg();
   return LmHeadLosses(context, input, table, targets,
                       {.ignored = kIgnoredTarget,
                        .host_targets = on_host,
                        .known_gradient = context.ends_stage ? context.loss_gradient : std::nullopt,
                        .weights = weights.isNone() ? at::Tensor() : weights.toTensor(),
-                       .adapter = adapter, .soft_cap = soft_cap})
+                       .adapter = adapter,
+                       .soft_cap = soft_cap})
       .neg();
 }
 

@@ -12,8 +12,8 @@ inline constexpr char kDocumentLengths[] = "document_lengths";
 // An int64 tensor [batch, length]: each token's position, like `position_ids` in `transformers`.
 inline constexpr char kPositions[] = "positions";
 
-// For a model with experts, an integer tensor [batch]: how many tokens each row has before its padding. Padding goes to no
-// expert, and does not count in the balancing loss. Without this input, a row ends at its last target.
+// For a model with experts, an integer tensor [batch]: how many tokens each row has before its padding. Padding goes to
+// no expert, and does not count in the balancing loss. Without this input, a row ends at its last target.
 inline constexpr char kRowLengths[] = "row_lengths";
 
 }  // namespace sluice

@@ -97,8 +97,8 @@ struct LayerContext {
   // gradients by the time that this result gets its own. Their all-reduce then starts.
   std::function<Value(const Value& result, int layer, bool later_layers_done)> boundary;
 
-  // The data-parallel replicas over which a layer's experts are spread. Null without expert parallelism. All of them run
-  // the layer together, on a microbatch each. See ParameterSpec::expert.
+  // The data-parallel replicas over which a layer's experts are spread. Null without expert parallelism. All of them
+  // run the layer together, on a microbatch each. See ParameterSpec::expert.
   Group* expert_group = nullptr;
   // For a layer that must wait for the device: its Synchronize() ends when the job fails. Null outside a pipeline.
   Communicator* communicator = nullptr;

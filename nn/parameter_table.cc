@@ -37,7 +37,8 @@ absl::Status PlaceExpert(ExpertIndex expert, int rank, int ranks, ParameterInfo&
     return BadInput(info.name, " belongs to expert ", expert.index, " of ", expert.count, ", which cannot exist");
   if (ranks == 1) return absl::OkStatus();
   if (expert.count < ranks)
-    return BadInput("the layer of ", info.name, " has only ", Count(expert.count, "expert"), " to spread over ", Count(ranks, "rank"));
+    return BadInput("the layer of ", info.name, " has only ", Count(expert.count, "expert"), " to spread over ",
+                    Count(ranks, "rank"));
   Parameter*& local = info.uses[0].local;
   if (info.buffer || (local != nullptr && local->original.defined()))
     return BadInput(info.name, " belongs to an expert, so it cannot be a buffer or an adopted tensor");
@@ -90,7 +91,8 @@ std::string ParameterTable::Declare(const std::deque<Parameter>& local) {
 }
 
 absl::StatusOr<ParameterTable> ParameterTable::Merge(const std::vector<std::string>& declarations, int rank,
-                                                     std::deque<Parameter>& local, int tensor_rank, int tensor_size, int expert_rank, int expert_size) {
+                                                     std::deque<Parameter>& local, int tensor_rank, int tensor_size,
+                                                     int expert_rank, int expert_size) {
   // One entry for each use, before tied uses are merged.
   std::vector<ParameterInfo> all;
   for (int holder = 0; holder < std::ssize(declarations); ++holder) {
@@ -108,11 +110,13 @@ absl::StatusOr<ParameterTable> ParameterTable::Merge(const std::vector<std::stri
       info.buffer = item.buffer();
       info.compact = item.compact();
       info.stack = item.stack();
-      if (item.has_expert()) SLUICE_RETURN_IF_ERROR(PlaceExpert({item.expert().index(), item.expert().count()}, expert_rank, expert_size, info));
+      if (item.has_expert())
+        SLUICE_RETURN_IF_ERROR(
+            PlaceExpert({item.expert().index(), item.expert().count()}, expert_rank, expert_size, info));
       if (!item.has_partition()) continue;
       if (info.buffer) return BadInput("the buffer ", info.name, " cannot be partitioned");
-      const Partition& partition =
-          info.partition.emplace(item.partition().dim(), item.partition().sections(), item.partition().unit(), item.partition().first_section());
+      const Partition& partition = info.partition.emplace(item.partition().dim(), item.partition().sections(),
+                                                          item.partition().unit(), item.partition().first_section());
       SLUICE_RETURN_IF_ERROR(WithContext(partition.Check(info.shape, tensor_size), info.name));
       info.local_shape = partition.LocalShape(info.shape, tensor_rank, tensor_size);
     }
@@ -129,7 +133,8 @@ absl::StatusOr<ParameterTable> ParameterTable::Merge(const std::vector<std::stri
       continue;
     }
     ParameterInfo& first = table.entries_[position->second];
-    if (first.expert_rank || info.expert_rank) return BadInput(info.name, " belongs to an expert, so it cannot be tied");
+    if (first.expert_rank || info.expert_rank)
+      return BadInput(info.name, " belongs to an expert, so it cannot be tied");
     if (first.buffer || info.buffer)
       return BadInput("layers ", first.uses[0].layer, " and ", info.uses[0].layer, " cannot share the buffer ",
                       info.name);

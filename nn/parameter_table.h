@@ -71,7 +71,8 @@ class ParameterTable {
   // the table. Tied uses that differ in shape, dtype, trainability or partition are bad input, and so is a partition
   // that does not fit the tensor-parallel group, or a layer with fewer experts than `expert_size`.
   static absl::StatusOr<ParameterTable> Merge(const std::vector<std::string>& declarations, int rank,
-                                              std::deque<Parameter>& local, int tensor_rank, int tensor_size, int expert_rank = 0, int expert_size = 1);
+                                              std::deque<Parameter>& local, int tensor_rank, int tensor_size,
+                                              int expert_rank = 0, int expert_size = 1);
 
   // The parameters in their global order, which is by first use, whatever the layout.
   const std::vector<ParameterInfo>& entries() const { return entries_; }

@@ -57,16 +57,19 @@ std::vector<std::vector<Bucket::Member>> RunsOf(const ParameterTable& table) {
 // that a backward pass completes first are full.
 std::vector<Bucket> PlanBuckets(const std::vector<std::vector<Bucket::Member>>& runs, const BucketOptions& options) {
   std::vector<Bucket> buckets;
-  // The index of the bucket that still has room, for each stage, dtype, stored dtype, default weight decay and group of replicas.
+  // The index of the bucket that still has room, for each stage, dtype, stored dtype, default weight decay and group of
+  // replicas.
   std::map<std::tuple<int, at::ScalarType, at::ScalarType, bool, bool>, size_t> open;
   for (const std::vector<Bucket::Member>& run : std::views::reverse(runs)) {
     const ParameterInfo& info = *run[0].info;
     if (!info.trainable) continue;
     const int layer = run[0].use->layer;
     const bool tied = info.uses.size() > 1;
-    const std::tuple key(options.stages[layer], info.dtype, StoredDtype(info, options), info.shape.size() >= 2, info.expert_rank.has_value());
+    const std::tuple key(options.stages[layer], info.dtype, StoredDtype(info, options), info.shape.size() >= 2,
+                         info.expert_rank.has_value());
     const size_t index = tied ? buckets.size() : open.try_emplace(key, buckets.size()).first->second;
-    if (index == buckets.size()) buckets.push_back({.stage = options.stages[layer], .of_experts = info.expert_rank.has_value()});
+    if (index == buckets.size())
+      buckets.push_back({.stage = options.stages[layer], .of_experts = info.expert_rank.has_value()});
     Bucket& bucket = buckets[index];
     const int64_t start = bucket.members.empty() ? 0 : bucket.members.back().range.end;
     for (const Bucket::Member& member : run)

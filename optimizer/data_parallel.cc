@@ -54,7 +54,7 @@ absl::Status DataParallelReducer::Start(size_t index) {
   const at::Tensor& gradients = buckets_[index].gradients;
   SLUICE_ASSIGN_OR_RETURN(
       Work work, group.Start(options_.zero ? ReduceScatter({gradients}, Within(gradients, buckets_[index].shard))
-                                            : AllReduce(gradients)));
+                                           : AllReduce(gradients)));
   unfinished_.push_back(std::move(work));
   return absl::OkStatus();
 }

@@ -102,7 +102,11 @@ def test_the_docs_quote_the_examples(page):
     def lines(text):
         return "\n".join(line.strip() for line in text.splitlines())
 
-    sources = [lines(path.read_text()) for path in pathlib.Path("examples").rglob("*.*") if path.suffix in (".cc", ".py", ".yaml")]
+    sources = [
+        lines(path.read_text())
+        for path in pathlib.Path("examples").rglob("*.*")
+        if path.suffix in (".cc", ".py", ".yaml")
+    ]
     blocks = re.findall(r"```(?:cpp|python|yaml)\n(.*?)```", pathlib.Path(f"docs/{page}.md").read_text(), re.DOTALL)
     assert blocks
     for block in blocks:

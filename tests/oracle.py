@@ -24,7 +24,9 @@ torch.set_num_threads(1)
 def load(folder):
     """Loads a folder that must hold exactly the model's weights, with dropout off."""
     # The default for experts takes only aligned sizes.
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, experts_implementation="eager")
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True, experts_implementation="eager"
+    )
     # The default attention ignores a soft cap.
     if getattr(model.config, "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")
@@ -92,7 +94,9 @@ def our_gradients(job, output, ranks, settings, program=GRADIENT_WORKER):
 def stack_experts(tensors):
     """Arranges Sluice's tensors, one for each matrix of each expert, as a model of `transformers` holds them."""
     granite = any(".router.layer." in name for name in tensors)
-    stacks = ["input_linear.weight", "output_linear.weight"] if granite else ["experts.gate_up_proj", "experts.down_proj"]
+    stacks = (
+        ["input_linear.weight", "output_linear.weight"] if granite else ["experts.gate_up_proj", "experts.down_proj"]
+    )
     result, parts = {}, collections.defaultdict(dict)
     for given, tensor in tensors.items():
         name = given if granite else given.replace("block_sparse_moe", "mlp")

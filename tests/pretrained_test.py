@@ -134,14 +134,18 @@ def test_the_chat_example_follows_transformers(tmp_path, lora, precision, tolera
     assert said.stdout == tokenizer.decode(answer, skip_special_tokens=True) + "\n"
 
 
-@pytest.mark.parametrize("layout", [["parallel.pipeline=2"], ["parallel.pipeline=1", "parallel.expert=2"]], ids=["pipeline", "experts"])
+@pytest.mark.parametrize(
+    "layout", [["parallel.pipeline=2"], ["parallel.pipeline=1", "parallel.expert=2"]], ids=["pipeline", "experts"]
+)
 def test_granite_with_experts_follows_transformers(tmp_path, layout):
     job = pathlib.Path("examples/chat.yaml")
     huggingface_hub.snapshot_download(GRANITE, allow_patterns=["*.json", "*.safetensors"])
     settings = [f"model.path={GRANITE}", *layout, "data.shuffle=false", f"data.cache={tmp_path}", "lora.rank=8"]
     settings += ["train.precision=fp32", "train.router_loss=0"]
     harness.train(job, tmp_path / "start", *settings, "train.steps=1", "optimizer.lr=0")
-    ours = [line["loss"] for line in harness.train(job, tmp_path / "out", *settings, "train.steps=6", "optimizer.lr=1e-3")]
+    ours = [
+        line["loss"] for line in harness.train(job, tmp_path / "out", *settings, "train.steps=6", "optimizer.lr=1e-3")
+    ]
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(GRANITE)
     chats = [json.loads(line)["messages"] for line in job.with_suffix(".jsonl").read_text().splitlines()]
@@ -156,6 +160,8 @@ def test_granite_with_experts_follows_transformers(tmp_path, layout):
 
     with torch.no_grad():
         trained = oracle.example_loss(model, examples[:4]).item()
-        exported = oracle.example_loss(peft.PeftModel.from_pretrained(model.unload(), tmp_path / "out/model"), examples[:4]).item()
+        exported = oracle.example_loss(
+            peft.PeftModel.from_pretrained(model.unload(), tmp_path / "out/model"), examples[:4]
+        ).item()
     assert exported == pytest.approx(trained, abs=1e-3, rel=0)
     assert exported < ours[0] - 0.5

@@ -86,7 +86,8 @@ absl::StatusOr<PipelineOptions> PrepareRank(const JobSpec& job, Session& session
       .bucket_bytes = ParseBytes(config.parallel().bucket_size()).value_or(0),
       .communication = {.deterministic = config.train().deterministic(), .check = config.network().check()},
       .precision = PrecisionNamed(config.train().precision()),
-      .fp32_residual = job.fp32_residual(), .expert = job.mesh.expert_size()};
+      .fp32_residual = job.fp32_residual(),
+      .expert = job.mesh.expert_size()};
   SLUICE_RETURN_IF_ERROR(DescribeDevices(job, session, options));
   return options;
 }

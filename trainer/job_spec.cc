@@ -36,7 +36,8 @@ absl::Status CheckExperts(const LoadedConfig& loaded, const Model& model) {
   }
   if (fewest == INT32_MAX) return loaded.Refuse("parallel.expert", "is for a model with experts");
   if (fewest >= ranks) return absl::OkStatus();
-  return loaded.Refuse("parallel.expert", absl::StrCat("is ", ranks, ", but a layer has only ", Count(fewest, "expert")));
+  return loaded.Refuse("parallel.expert",
+                       absl::StrCat("is ", ranks, ", but a layer has only ", Count(fewest, "expert")));
 }
 
 }  // namespace
@@ -73,7 +74,8 @@ absl::StatusOr<JobSpec> LayOutJob(JobSpec job, LoadedConfig loaded, std::optiona
   const proto::Config& config = loaded.values;
   const Model& model = job.task.model;
   const std::optional<ScheduleFamily> file = job.layout.custom_schedule;
-  if (config.parallel().has_expert() && !config.parallel().has_data()) loaded.values.mutable_parallel()->set_data(config.parallel().expert());
+  if (config.parallel().has_expert() && !config.parallel().has_data())
+    loaded.values.mutable_parallel()->set_data(config.parallel().expert());
   // A plan without data needs no number of steps.
   if (job.purpose == JobSpec::Purpose::kPlan && job.task.samples == 0)
     loaded.values.mutable_optimizer()->clear_lr_schedule();
@@ -82,7 +84,8 @@ absl::StatusOr<JobSpec> LayOutJob(JobSpec job, LoadedConfig loaded, std::optiona
   job.held_out = {held_out,
                   {held_out.samples, job.data.sampler.batch_size, std::nullopt, held_out.samples},
                   job.data.microbatches,
-                  job.data.packing, job.data.gives_row_lengths};
+                  job.data.packing,
+                  job.data.gives_row_lengths};
 
   SLUICE_ASSIGN_OR_RETURN(job.mesh, ResolveRanks(loaded, world_size, DeviceCount(job.device_type), file));
   SLUICE_RETURN_IF_ERROR(CatchExceptions([&] { return CheckPartitions(loaded, model); }));

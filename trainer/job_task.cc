@@ -237,7 +237,8 @@ absl::StatusOr<JobTask> JobTask::Open(LoadedConfig& config, Needs needs) {
   const proto::ModelConfig& model = config.values.model();
   if (config.values.train().has_router_loss()) {
     const auto term = task.model.auxiliary_losses.find(kRouterLoss);
-    if (term == task.model.auxiliary_losses.end()) return config.Refuse("train.router_loss", "is for a model with experts");
+    if (term == task.model.auxiliary_losses.end())
+      return config.Refuse("train.router_loss", "is for a model with experts");
     term->second.coefficient = config.values.train().router_loss();
   }
   task.identity.model = model.has_name() ? model.name()

@@ -89,8 +89,10 @@ absl::StatusOr<std::optional<Lora>> ResolveLora(LoadedConfig& config, const HfFo
   const std::vector<std::string> tables = {std::string(absl::StripSuffix(folder.embedding_name(), ".weight")),
                                            Lora::kHead};
   modules.insert(modules.end(), tables.begin(), tables.end());
-  SLUICE_RETURN_IF_ERROR(
-      CheckNames(config, "lora.targets", given.targets(), modules, folder.model().shape.experts > 0 ? "a linear layer outside the routed experts and their router, or the embedding," : "a linear layer or the embedding"));
+  SLUICE_RETURN_IF_ERROR(CheckNames(
+      config, "lora.targets", given.targets(), modules,
+      folder.model().shape.experts > 0 ? "a linear layer outside the routed experts and their router, or the embedding,"
+                                       : "a linear layer or the embedding"));
   SLUICE_RETURN_IF_ERROR(
       CheckNames(config, "lora.modules_to_save", given.modules_to_save(), tables, "the embedding or the head"));
   if (!given.has_alpha()) given.set_alpha(2.0 * given.rank());
@@ -108,9 +110,10 @@ absl::StatusOr<std::optional<Lora>> ResolveLora(LoadedConfig& config, const HfFo
   for (const Parameter& parameter : folder.model().Parameters(Lora())) {
     const ParameterSpec& spec = parameter.spec;
     if (lora.quantized && (spec.name.ends_with(Lora::kA) || spec.expert) && spec.shape[1] % kNf4Block != 0)
-      return config.Refuse("model.quantize",
-                           absl::StrCat("needs sizes that are multiples of ", kNf4Block, ", but ",
-                                        spec.expert ? absl::StripSuffix(spec.name, ".weight") : Lora::ModuleOf(spec.name), " has ", spec.shape[1], " inputs"));
+      return config.Refuse("model.quantize", absl::StrCat("needs sizes that are multiples of ", kNf4Block, ", but ",
+                                                          spec.expert ? absl::StripSuffix(spec.name, ".weight")
+                                                                      : Lora::ModuleOf(spec.name),
+                                                          " has ", spec.shape[1], " inputs"));
   }
   for (const std::string& table : tables) {
     if (Lora::MatchesAny(lora.targets, table) && Lora::MatchesAny(lora.saved, table))

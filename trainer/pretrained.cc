@@ -11,7 +11,8 @@ absl::StatusOr<Task> OpenTask(const std::vector<std::string>& settings) {
   SLUICE_ASSIGN_OR_RETURN(LoadedConfig config, LoadSettings(settings));
   for (const auto& [key, origin] : config.origins) {
     const std::string section = key.substr(0, key.find('.'));
-    if ((section != "model" && section != "lora" && section != "data" && key != "train.seed" && key != "train.router_loss") ||
+    if ((section != "model" && section != "lora" && section != "data" && key != "train.seed" &&
+         key != "train.router_loss") ||
         key == "data.shuffle" || key == "data.mix" || key == "data.padding")
       return config.Refuse(key, "is for Sluice's own training loop, and does not apply to OpenTask()");
   }

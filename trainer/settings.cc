@@ -147,7 +147,9 @@ absl::StatusOr<Mesh> ResolveRanks(LoadedConfig& config, std::optional<int> world
                                                " leaves ", mesh->size(Axis::kPipeline))));
   }
   if (!mesh->SpreadExperts(std::max(1, parallel.expert())).ok())
-    return config.Refuse("parallel.expert", absl::StrCat("is ", parallel.expert(), ", which does not divide parallel.data (", parallel.data(), ")"));
+    return config.Refuse(
+        "parallel.expert",
+        absl::StrCat("is ", parallel.expert(), ", which does not divide parallel.data (", parallel.data(), ")"));
   parallel.set_pipeline(mesh->size(Axis::kPipeline));
   return mesh;
 }

@@ -26,8 +26,8 @@ class Mesh {
   // the data axis. A name that is taken, or a size that does not divide the parent's, is bad input.
   absl::StatusOr<Axis> Subdivide(Axis parent, std::string name, int size);
 
-  // Adds the axes of expert parallelism, unless `size` is 1. Runs of `size` data-parallel replicas share out the experts
-  // along the expert axis, and the replicas that hold the same experts lie along the expert-data axis.
+  // Adds the axes of expert parallelism, unless `size` is 1. Runs of `size` data-parallel replicas share out the
+  // experts along the expert axis, and the replicas that hold the same experts lie along the expert-data axis.
   absl::Status SpreadExperts(int size);
   // Both are unset without expert parallelism.
   std::optional<Axis> expert_axis() const { return expert_axis_; }

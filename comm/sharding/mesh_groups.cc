@@ -28,7 +28,8 @@ absl::StatusOr<MeshGroups> MeshGroups::Open(Session& session, const Mesh& mesh, 
   groups.data = groups.by_axis[1];
   groups.pipeline = groups.by_axis[2];
   if (const std::optional<Axis> axis = mesh.expert_axis()) groups.expert = groups.by_axis[static_cast<int>(*axis)];
-  if (const std::optional<Axis> axis = mesh.expert_data_axis()) groups.expert_data = groups.by_axis[static_cast<int>(*axis)];
+  if (const std::optional<Axis> axis = mesh.expert_data_axis())
+    groups.expert_data = groups.by_axis[static_cast<int>(*axis)];
   return groups;
 }
 

@@ -12,7 +12,9 @@ namespace sluice {
 namespace {
 
 // The size of one unit of every section together.
-int64_t UnitOfAll(const Partition& partition) { return (partition.first_section + partition.sections - 1) * partition.unit; }
+int64_t UnitOfAll(const Partition& partition) {
+  return (partition.first_section + partition.sections - 1) * partition.unit;
+}
 
 // Return the first section and the other sections: their partitions, and their views of a whole parameter or a shard.
 std::array<Partition, 2> SplitFirst(const Partition& of) {
@@ -25,7 +27,8 @@ std::vector<at::Tensor> SplitFirst(const Partition& of, const at::Tensor& tensor
 }  // namespace
 
 absl::Status Partition::Check(at::IntArrayRef shape, int ranks) const {
-  if (dim < 0 || dim >= std::ssize(shape) || sections < 1 || unit < 1 || first_section < 1 || (first_section > 1 && sections == 1) || shape[dim] % UnitOfAll(*this) != 0) {
+  if (dim < 0 || dim >= std::ssize(shape) || sections < 1 || unit < 1 || first_section < 1 ||
+      (first_section > 1 && sections == 1) || shape[dim] % UnitOfAll(*this) != 0) {
     return BadInput("its partition does not fit its shape [", absl::StrJoin(shape, ", "), "]");
   }
   const int64_t units = shape[dim] / UnitOfAll(*this);
@@ -63,7 +66,8 @@ at::Tensor Partition::PartOf(const at::Tensor& whole, int rank, int ranks) const
 
 void Partition::Place(const at::Tensor& part, const at::Tensor& whole, int rank, int ranks) const {
   if (first_section > 1) {
-    for (int i = 0; i < 2; ++i) SplitFirst(*this)[i].Place(SplitFirst(*this, part)[i], SplitFirst(*this, whole)[i], rank, ranks);
+    for (int i = 0; i < 2; ++i)
+      SplitFirst(*this)[i].Place(SplitFirst(*this, part)[i], SplitFirst(*this, whole)[i], rank, ranks);
     return;
   }
   const Range range = RangeOf(whole.sizes(), rank, ranks);

@@ -32,7 +32,8 @@ struct Pass {
   // Compiled for the most microbatches that any data-parallel replica has, so that all replicas all-reduce their
   // gradients in one order.
   const CompiledSchedule& compiled;
-  // The number of microbatches that this replica runs, fillers included. The actions of any further microbatches are skipped.
+  // The number of microbatches that this replica runs, fillers included. The actions of any further microbatches are
+  // skipped.
   int microbatches = 0;
   // Must already be loaded with the batch.
   InputPrefetcher& prefetcher;

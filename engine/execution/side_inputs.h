@@ -14,9 +14,9 @@
 namespace sluice {
 
 struct SideInputSharing {
-  // Collective. Returns `batch` with the side inputs, on the CPU, that pipeline rank `root` has and that follow from the
-  // targets of the rank with `has_targets`. One that is not among `names` is bad input, on `root` only. Nothing is sent if
-  // the model has none.
+  // Collective. Returns `batch` with the side inputs, on the CPU, that pipeline rank `root` has and that follow from
+  // the targets of the rank with `has_targets`. One that is not among `names` is bad input, on `root` only. Nothing is
+  // sent if the model has none.
   absl::StatusOr<Batch> Share(Communicator& pipeline, int root, bool has_targets, Batch batch) const;
 
   // Model::side_inputs and Model::side_inputs_from_target.

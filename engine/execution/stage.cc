@@ -50,8 +50,7 @@ at::Tensor InFloat(const at::Tensor& sum) { return sum.scalar_type() == at::kHal
 
 }  // namespace
 
-Stage::Stage(std::vector<BuiltLayer> layers, LossTable losses, bool last, const MeshGroups& groups,
-             Precision precision)
+Stage::Stage(std::vector<BuiltLayer> layers, LossTable losses, bool last, const MeshGroups& groups, Precision precision)
     : layers_(std::move(layers)),
       losses_(std::move(losses)),
       last_(last),
@@ -82,7 +81,8 @@ absl::StatusOr<Stage::Result> Stage::RunLayers(InFlightMicrobatch& in_flight, Se
                        .microbatch_key = in_flight.work.random_key,
                        .side_inputs = &in_flight.work.side_inputs,
                        .host_side_inputs = &in_flight.work.host_side_inputs,
- .expert_group = groups_.expert.get(), .communicator = &(groups_.expert ? groups_.expert : groups_.world)->communicator()};
+                       .expert_group = groups_.expert.get(),
+                       .communicator = &(groups_.expert ? groups_.expert : groups_.world)->communicator()};
   LayerState* state = nullptr;
   if (in_flight.work.sequence)
     state = states_.try_emplace(*in_flight.work.sequence, layers_.size() * layers_[0].count).first->second.data();

@@ -62,8 +62,7 @@ class Stage {
   using LayerListener = std::function<void(int layer)>;
 
   // Only the `last` stage computes the main loss and Model::metrics. `groups` must outlive the stage.
-  Stage(std::vector<BuiltLayer> layers, LossTable losses, bool last, const MeshGroups& groups,
-        Precision precision);
+  Stage(std::vector<BuiltLayer> layers, LossTable losses, bool last, const MeshGroups& groups, Precision precision);
 
   int first_layer() const { return layers_[0].index; }
 

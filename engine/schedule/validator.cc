@@ -47,10 +47,12 @@ bool Matches(const Instruction& mine, int rank, const Instruction& theirs) {
 }
 
 // Lists, in order, what makes a rank of one replica wait for the other replicas.
-std::vector<std::string> AllToAllsOf(const std::vector<Action>& actions, const std::set<int>& with_experts, const ReplicaPass& pass) {
+std::vector<std::string> AllToAllsOf(const std::vector<Action>& actions, const std::set<int>& with_experts,
+                                     const ReplicaPass& pass) {
   std::vector<std::string> list;
   for (const Action& action : actions) {
-    if (!with_experts.contains(action.stage) || action.microbatch >= pass.microbatches || action.kind == ActionKind::kWeightGrad || (pass.forward_only && action.ComputesInputGrad()))
+    if (!with_experts.contains(action.stage) || action.microbatch >= pass.microbatches ||
+        action.kind == ActionKind::kWeightGrad || (pass.forward_only && action.ComputesInputGrad()))
       continue;
     if (const int64_t layers = pass.recomputed[action.stage]; layers > 0 && action.ComputesInputGrad())
       list.push_back(absl::StrCat("the recomputation of ", Count(layers, "layer"), " for the ", action.Describe()));
@@ -126,13 +128,15 @@ absl::Status CheckPrograms(const Schedule& schedule, const std::vector<Program>&
   return BadInput("the schedule deadlocks on its transfers: ", absl::StrJoin(blocked, "; "));
 }
 
-absl::Status CheckAllToAlls(const Schedule& schedule, const std::set<int>& with_experts, std::span<const ReplicaPass> replicas) {
+absl::Status CheckAllToAlls(const Schedule& schedule, const std::set<int>& with_experts,
+                            std::span<const ReplicaPass> replicas) {
   for (size_t replica = 1; replica < replicas.size(); ++replica) {
     for (int rank = 0; rank < schedule.ranks() && replicas[replica] != replicas[0]; ++rank) {
       const std::vector<std::string> first = AllToAllsOf(schedule.actions[rank], with_experts, replicas[0]);
       const std::vector<std::string> other = AllToAllsOf(schedule.actions[rank], with_experts, replicas[replica]);
       if (const auto [ours, theirs] = std::ranges::mismatch(first, other); ours != first.end()) {
-        return BadInput("the experts' all-to-alls would deadlock on pipeline rank ", rank, ": replica 0 would be at ", *ours, ", and replica ", replica, " at ", *theirs);
+        return BadInput("the experts' all-to-alls would deadlock on pipeline rank ", rank, ": replica 0 would be at ",
+                        *ours, ", and replica ", replica, " at ", *theirs);
       }
     }
   }

@@ -32,10 +32,11 @@ struct ReplicaPass {
   std::vector<int64_t> recomputed;
 };
 
-// Under expert parallelism, F, B, I and recomputation of the stages in `with_experts` block on all-to-alls with the same
-// rank of other replicas. Checks that all replicas come to the same ones in the same order. Each group of such ranks then
-// advances like a single rank, so that the proof of CheckPrograms() holds for the whole job.
-absl::Status CheckAllToAlls(const Schedule& schedule, const std::set<int>& with_experts, std::span<const ReplicaPass> replicas);
+// Under expert parallelism, F, B, I and recomputation of the stages in `with_experts` block on all-to-alls with the
+// same rank of other replicas. Checks that all replicas come to the same ones in the same order. Each group of such
+// ranks then advances like a single rank, so that the proof of CheckPrograms() holds for the whole job.
+absl::Status CheckAllToAlls(const Schedule& schedule, const std::set<int>& with_experts,
+                            std::span<const ReplicaPass> replicas);
 
 }  // namespace sluice
 

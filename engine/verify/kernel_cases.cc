@@ -69,11 +69,15 @@ struct AttentionVariant {
 };
 
 CaseRun AttentionCase(AttentionVariant variant, Operands& operands, const CaseSizes& sizes) {
-  AttentionSpec spec{.head_dim = sizes.head_dim,
-                     .group_size = variant.rope ? sizes.group_size : 1,
-                     .scale = 0.9 / std::sqrt(sizes.head_dim),
-                     .window = variant.window ? 1 + sizes.length / 3 : 0,
-                     .norm_epsilon = 0.01, .norm_offset = variant.partial ? 1.0 : 0.0, .rotary_dim = variant.partial ? std::min<int64_t>(sizes.head_dim, kernels::Rope::kPartialRotaryUnit) : 0, .soft_cap = variant.soft_cap};
+  AttentionSpec spec{
+      .head_dim = sizes.head_dim,
+      .group_size = variant.rope ? sizes.group_size : 1,
+      .scale = 0.9 / std::sqrt(sizes.head_dim),
+      .window = variant.window ? 1 + sizes.length / 3 : 0,
+      .norm_epsilon = 0.01,
+      .norm_offset = variant.partial ? 1.0 : 0.0,
+      .rotary_dim = variant.partial ? std::min<int64_t>(sizes.head_dim, kernels::Rope::kPartialRotaryUnit) : 0,
+      .soft_cap = variant.soft_cap};
   const int64_t batch = variant.documents ? 1 : sizes.batch;
   const int64_t length = sizes.length;
   const at::Tensor qkv =
@@ -117,8 +121,14 @@ CaseRun ExpertsCase(bool padded, Operands& operands, const CaseSizes& sizes) {
   // All experts together are about as large as one MLP.
   const int64_t inner = sizes.intermediate_size > 4096 ? sizes.intermediate_size / 32 * 8 : sizes.intermediate_size;
   const at::Tensor input = operands.Input({sizes.batch, sizes.length, sizes.hidden_size}, operands.dtype());
-  RouterSpec router{operands.Weights(experts, sizes.hidden_size, operands.wide_dtype())[0], /*top_k=*/2, /*renormalise=*/padded};
-  if (padded) router.row_lengths = operands.Integers({sizes.batch}, 1 + sizes.length / 2).neg_().add_(sizes.length).to(at::kInt).to(operands.device());
+  RouterSpec router{operands.Weights(experts, sizes.hidden_size, operands.wide_dtype())[0], /*top_k=*/2,
+                    /*renormalise=*/padded};
+  if (padded)
+    router.row_lengths = operands.Integers({sizes.batch}, 1 + sizes.length / 2)
+                             .neg_()
+                             .add_(sizes.length)
+                             .to(at::kInt)
+                             .to(operands.device());
   const auto matrices = [&](int64_t rows, int64_t columns) {
     return LinearWeights{Stack(operands.Weights(std::vector(experts, rows), columns, operands.dtype()))};
   };
@@ -266,8 +276,10 @@ const std::vector<KernelCase>& KernelCases() {
        bind_front(AttentionCase, AttentionVariant{.rope = true, .norms = true, .window = true})},
       {"RoPE and variable lengths", bind_front(AttentionCase, AttentionVariant{.rope = true, .documents = true})},
       {"partial RoPE", bind_front(AttentionCase, AttentionVariant{.rope = true, .norms = true, .partial = true})},
-      {"attention with a soft cap", bind_front(AttentionCase, AttentionVariant{.rope = true, .window = true, .soft_cap = 2})},
-      {"variable lengths with a soft cap", bind_front(AttentionCase, AttentionVariant{.rope = true, .documents = true, .soft_cap = 2})},
+      {"attention with a soft cap",
+       bind_front(AttentionCase, AttentionVariant{.rope = true, .window = true, .soft_cap = 2})},
+      {"variable lengths with a soft cap",
+       bind_front(AttentionCase, AttentionVariant{.rope = true, .documents = true, .soft_cap = 2})},
       {"experts", bind_front(ExpertsCase, false)},
       {"experts, renormalised and padded", bind_front(ExpertsCase, true)},
       {"stacked linear layers", bind_front(LinearCase, false)},

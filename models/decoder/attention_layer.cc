@@ -18,10 +18,13 @@ at::Tensor NormOfAllHeads(const LayerContext& context, const at::Tensor& heads, 
   if (group == nullptr) return AddAndNorm(heads, {}, norm, heads.scalar_type()).normalised;
   const at::Tensor x = heads.to(at::kFloat);
   const at::Tensor squares = EnterShards(group, LeaveShards(*group, x.square().sum(-1, /*keepdim=*/true)));
-  return x.mul(squares.div(norm.weight->spec.shape[0]).add(norm.epsilon).rsqrt()).mul(norm.weight->value).to(heads.scalar_type());
+  return x.mul(squares.div(norm.weight->spec.shape[0]).add(norm.epsilon).rsqrt())
+      .mul(norm.weight->value)
+      .to(heads.scalar_type());
 }
 
-at::Tensor NormQueriesAndKeys(const LayerContext& context, const at::Tensor& qkv, const std::vector<NormWeights>& norms) {
+at::Tensor NormQueriesAndKeys(const LayerContext& context, const at::Tensor& qkv,
+                              const std::vector<NormWeights>& norms) {
   const int64_t keys = norms[1].weight->value.numel();
   Tensors parts = qkv.split_with_sizes({norms[0].weight->value.numel(), keys, keys}, -1);
   for (int i = 0; i < 2; ++i) parts[i] = NormOfAllHeads(context, parts[i], norms[i]);
@@ -30,9 +33,11 @@ at::Tensor NormQueriesAndKeys(const LayerContext& context, const at::Tensor& qkv
 
 }  // namespace
 
-Layer BuildAttention(const DecoderBuild& config, int block, const std::shared_ptr<RotaryEmbedding>& rope, LayerBuilder& builder) {
+Layer BuildAttention(const DecoderBuild& config, int block, const std::shared_ptr<RotaryEmbedding>& rope,
+                     LayerBuilder& builder) {
   const ParameterFactory factory{builder, config.lora};
-  const Residual residual(factory, config, BlockPrefix(block) + "input_layernorm", BlockPrefix(block) + "post_attention_layernorm");
+  const Residual residual(factory, config, BlockPrefix(block) + "input_layernorm",
+                          BlockPrefix(block) + "post_attention_layernorm");
   const std::string prefix = BlockPrefix(block) + "self_attn.";
   const int64_t head = config.head_dim;
   const int64_t group_size = config.num_heads / config.num_kv_heads;
@@ -42,12 +47,13 @@ Layer BuildAttention(const DecoderBuild& config, int block, const std::shared_pt
     return Projection::Output{prefix + name, config.num_kv_heads * unit, together * unit};
   };
   const std::vector separate = {heads("q_proj", group_size * head), heads("k_proj", head), heads("v_proj", head)};
-  const Projection::Output fused{prefix + "qkv_proj", (group_size + 2) * config.num_kv_heads * head, together * head, /*sections=*/3, /*first_section=*/group_size};
+  const Projection::Output fused{prefix + "qkv_proj", (group_size + 2) * config.num_kv_heads * head, together * head,
+                                 /*sections=*/3, /*first_section=*/group_size};
   const Projection qkv(factory, {.outputs = config.fused_projections ? std::vector{fused} : separate,
-                        .in = config.hidden_size,
-                        .biased = config.qkv_bias,
-                        .init_std = config.initializer_range,
-                        .column_parallel = true});
+                                 .in = config.hidden_size,
+                                 .biased = config.qkv_bias,
+                                 .init_std = config.initializer_range,
+                                 .column_parallel = true});
   const Projection out(factory, {.outputs = {{prefix + "o_proj", config.hidden_size, together * group_size * head}},
                                  .in = config.num_heads * head,
                                  .biased = config.output_bias,
@@ -68,7 +74,10 @@ Layer BuildAttention(const DecoderBuild& config, int block, const std::shared_pt
   }
   std::vector<NormWeights> wide_norms;
   for (int i = 0; i < 2 && config.qk_norm == kAllHeads; ++i) {
-    const Parameter& weight = factory.Declare({.name = prefix + (i == 0 ? "q_norm.weight" : "k_norm.weight"), .shape = {separate[i].size}, .initializer = Constant(1), .partition = Partition{.unit = separate[i].unit}});
+    const Parameter& weight = factory.Declare({.name = prefix + (i == 0 ? "q_norm.weight" : "k_norm.weight"),
+                                               .shape = {separate[i].size},
+                                               .initializer = Constant(1),
+                                               .partition = Partition{.unit = separate[i].unit}});
     wide_norms.push_back({&weight, nullptr, config.norm_epsilon});
   }
   return [=, limit = config.max_positions, clip = config.clip_qkv](const Value& input, LayerContext& context) -> Value {

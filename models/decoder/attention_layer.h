@@ -10,7 +10,8 @@
 
 namespace sluice {
 
-Layer BuildAttention(const DecoderBuild& config, int block, const std::shared_ptr<RotaryEmbedding>& rope, LayerBuilder& builder);
+Layer BuildAttention(const DecoderBuild& config, int block, const std::shared_ptr<RotaryEmbedding>& rope,
+                     LayerBuilder& builder);
 
 }  // namespace sluice
 

@@ -21,15 +21,19 @@ struct DecoderBuild : DecoderConfig {
 // Returns the start of the names of a block's parameters, such as "model.layers.3.".
 std::string BlockPrefix(int block);
 
-NormWeights DeclareRmsNorm(const ParameterFactory& factory, const DecoderConfig& config, const std::string& name, int64_t size);
+NormWeights DeclareRmsNorm(const ParameterFactory& factory, const DecoderConfig& config, const std::string& name,
+                           int64_t size);
 
 // EnterResidual() and LeaveResidual(), with what a family does to a layer's update before it is added.
 class Residual {
  public:
   // `norm` names the norm before the layer, and `post_norm` the one after it, for DecoderConfig::post_norms.
-  Residual(const ParameterFactory& factory, const DecoderConfig& config, const std::string& norm, const std::string& post_norm);
+  Residual(const ParameterFactory& factory, const DecoderConfig& config, const std::string& norm,
+           const std::string& post_norm);
 
-  NormResult Enter(const LayerContext& context, const Value& input) const { return EnterResidual(context, input, norm_); }
+  NormResult Enter(const LayerContext& context, const Value& input) const {
+    return EnterResidual(context, input, norm_);
+  }
   Value Leave(const LayerContext& context, const at::Tensor& stream, at::Tensor update) const;
 
  private:
@@ -44,7 +48,9 @@ Residual FeedForwardResidual(const ParameterFactory& factory, const DecoderConfi
 
 struct GatedMlp {
   // Declares the projections `prefix` + `names`, with the intermediate size `size`.
-  static GatedMlp Declare(const ParameterFactory& factory, const DecoderConfig& config, const std::string& prefix, int64_t size, const ExpertNames& names = {}, std::optional<ExpertIndex> expert = std::nullopt);
+  static GatedMlp Declare(const ParameterFactory& factory, const DecoderConfig& config, const std::string& prefix,
+                          int64_t size, const ExpertNames& names = {},
+                          std::optional<ExpertIndex> expert = std::nullopt);
 
   at::Tensor operator()(LayerContext& context, const at::Tensor& input) const {
     return down(context, Activate(activation, gate_up(context, input), nullptr, context.precision));

@@ -34,7 +34,8 @@ absl::Status ReadCommonKeys(ConfigReader& reader, DecoderConfig& config) {
   if (config.num_kv_heads == 0) config.num_kv_heads = config.num_heads;
   if (config.head_dim == 0) config.head_dim = config.hidden_size / config.num_heads;
   if (config.num_heads % config.num_kv_heads != 0)
-    return BadInput("num_attention_heads (", config.num_heads, ") is not a multiple of num_key_value_heads (", config.num_kv_heads, ")");
+    return BadInput("num_attention_heads (", config.num_heads, ") is not a multiple of num_key_value_heads (",
+                    config.num_kv_heads, ")");
   if (config.head_dim % 2 != 0 || config.head_dim == 0)
     return BadInput("head_dim (", config.head_dim, ") must be even, and above 0");
   return absl::OkStatus();
@@ -48,7 +49,8 @@ absl::Status RefuseOtherKeys(const FamilyReading& reading) {
   reader.OnlyIfUnread("partial_rotary_factor", 1);
   reader.OnlyIfUnread("sliding_window", nullptr);
   reader.OnlyIfUnread("is_causal", true);
-  for (const char* name : {"mlp_bias", "quantization_config", "auto_map", "rope_interleaved", "use_mrope", "use_bidirectional_attention",
+  for (const char* name :
+       {"mlp_bias", "quantization_config", "auto_map", "rope_interleaved", "use_mrope", "use_bidirectional_attention",
         "dual_chunk_attention_config", "attn_logit_softcapping", "final_logit_softcapping"})
     reader.OnlyIfUnread(name, false);
   if (!reading.config.fused_projections && reading.rope.value("partial_rotary_factor", Json(1)) != 1)
@@ -59,7 +61,8 @@ absl::Status RefuseOtherKeys(const FamilyReading& reading) {
 absl::Status ReadWindows(const FamilyReading& reading) {
   std::vector<int64_t>& windows = reading.config.windows;
   const Json types = reading.json.value("layer_types", Json());
-  if (!types.is_null() && (!types.is_array() || types.size() != windows.size())) return BadInput("layer_types must list every layer");
+  if (!types.is_null() && (!types.is_array() || types.size() != windows.size()))
+    return BadInput("layer_types must list every layer");
   for (int64_t block = 0; block < std::ssize(windows); ++block) {
     windows[block] = reading.slides(block) ? reading.window : 0;
     if (types.is_null()) continue;
@@ -82,7 +85,8 @@ absl::StatusOr<Json> RopeSettings(const Json& json, const char* section) {
     if (!value.is_null()) rope[key] = value;
   }
   constexpr char kOriginal[] = "original_max_position_embeddings";
-  if (!json.value(kOriginal, Json()).is_null() && rope.value("rope_type", Json()) != "llama3") rope[kOriginal] = json[kOriginal];
+  if (!json.value(kOriginal, Json()).is_null() && rope.value("rope_type", Json()) != "llama3")
+    rope[kOriginal] = json[kOriginal];
   return rope;
 }
 
@@ -91,7 +95,8 @@ absl::StatusOr<Json> RopeSettings(const Json& json, const char* section) {
 absl::StatusOr<DecoderConfig> ReadDecoderConfig(const Json& given) {
   const std::string type = given["model_type"];
   const DecoderFamily& family = *std::ranges::find(DecoderFamilies(), type, &DecoderFamily::model_type);
-  for (const char* name : {"vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"}) {
+  for (const char* name :
+       {"vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"}) {
     if (!given.contains(name)) return BadInput(name, " is missing");
   }
   Json json = Json::parse(family.defaults);

@@ -29,10 +29,13 @@ ParameterSpec TokenTable(const DecoderConfig& config, bool of_head) {
 
 Layer BuildEmbedding(const DecoderBuild& config, LayerBuilder& builder) {
   const TokenEmbedding embedding({builder, config.lora}, TokenTable(config, /*of_head=*/false), config.padding_token);
-  return [embedding, factor = config.embedding_multiplier, rounds = config.rounds_embedding_multiplier](const Value& input, LayerContext& context) -> Value {
+  return [embedding, factor = config.embedding_multiplier, rounds = config.rounds_embedding_multiplier](
+             const Value& input, LayerContext& context) -> Value {
     const at::Tensor rows = embedding(context, input.toTensor());
     if (factor == 1) return rows;
-    return rows.mul(rounds && context.precision == at::kBFloat16 ? static_cast<float>(at::BFloat16(static_cast<float>(factor))) : factor);
+    return rows.mul(rounds && context.precision == at::kBFloat16
+                        ? static_cast<float>(at::BFloat16(static_cast<float>(factor)))
+                        : factor);
   };
 }
 
@@ -58,7 +61,8 @@ Layer BuildHead(const DecoderBuild& config, LayerBuilder& builder) {
 }
 
 std::shared_ptr<RotaryEmbedding> MakeRope(const RopeConfig& rope, int64_t head_dim, int64_t length) {
-  std::vector<float> frequencies = !rope.long_frequencies.empty() && length > rope.original_length ? rope.long_frequencies : rope.frequencies;
+  std::vector<float> frequencies =
+      !rope.long_frequencies.empty() && length > rope.original_length ? rope.long_frequencies : rope.frequencies;
   // The table has a column for each element of a head, even one that is not rotated.
   frequencies.resize(head_dim / 2);
   return std::make_shared<RotaryEmbedding>(std::move(frequencies), rope.magnitude);
@@ -67,7 +71,8 @@ std::shared_ptr<RotaryEmbedding> MakeRope(const RopeConfig& rope, int64_t head_d
 // Returns the intermediate size of all that one token goes through in a block's feed-forward layer.
 int64_t ActiveSize(const DecoderConfig& config, size_t block) {
   const ExpertsConfig& experts = config.experts;
-  return config.HasExperts(block) ? experts.top_k * experts.intermediate_size + experts.shared_size : config.intermediate_size;
+  return config.HasExperts(block) ? experts.top_k * experts.intermediate_size + experts.shared_size
+                                  : config.intermediate_size;
 }
 
 Model MakeModel(const DecoderConfig& given, int64_t length, const std::optional<Lora>& lora) {
@@ -85,21 +90,27 @@ Model MakeModel(const DecoderConfig& given, int64_t length, const std::optional<
   AddLayer(model, "embedding", "", factory(BuildEmbedding), 0, hidden_size);
   for (int block = 0; const int64_t window : given.windows) {
     AddLayer(model, absl::StrCat("layers.", block, ".attn"), absl::StrCat("attention ", window),
-             factory(BuildAttention, block, window > 0 ? window_rope : rope), 2 * hidden_size * (queries + keys) + 2 * length * queries,
-             2 * hidden_size + 4 * (queries + keys));
+             factory(BuildAttention, block, window > 0 ? window_rope : rope),
+             2 * hidden_size * (queries + keys) + 2 * length * queries, 2 * hidden_size + 4 * (queries + keys));
     const bool sparse = given.HasExperts(block);
-    AddLayer(model, absl::StrCat("layers.", block, ".mlp"), sparse ? "experts" : "mlp", factory(sparse ? BuildExperts : BuildMlp, block),
-             3 * hidden_size * ActiveSize(given, block), 2 * hidden_size * (1 + (sparse ? given.experts.top_k : 0)) + 3 * ActiveSize(given, block));
+    AddLayer(model, absl::StrCat("layers.", block, ".mlp"), sparse ? "experts" : "mlp",
+             factory(sparse ? BuildExperts : BuildMlp, block), 3 * hidden_size * ActiveSize(given, block),
+             2 * hidden_size * (1 + (sparse ? given.experts.top_k : 0)) + 3 * ActiveSize(given, block));
     ++block;
   }
-  AddLayer(model, "head", "", factory(BuildHead), hidden_size * given.vocabulary_size, 2 * hidden_size + given.vocabulary_size);
+  AddLayer(model, "head", "", factory(BuildHead), hidden_size * given.vocabulary_size,
+           2 * hidden_size + given.vocabulary_size);
   return model;
 }
 
 ModelFlops FlopsOf(const DecoderConfig& config) {
-  ModelFlops work{.head_weights = config.hidden_size * config.vocabulary_size, .attention_size = config.num_heads * config.head_dim, .windows = config.windows};
+  ModelFlops work{.head_weights = config.hidden_size * config.vocabulary_size,
+                  .attention_size = config.num_heads * config.head_dim,
+                  .windows = config.windows};
   for (size_t block = 0; block < config.windows.size(); ++block) {
-    work.block_weights += config.hidden_size * (2 * (config.num_heads + config.num_kv_heads) * config.head_dim + 3 * ActiveSize(config, block) + (config.HasExperts(block) ? config.experts.count : 0));
+    work.block_weights +=
+        config.hidden_size * (2 * (config.num_heads + config.num_kv_heads) * config.head_dim +
+                              3 * ActiveSize(config, block) + (config.HasExperts(block) ? config.experts.count : 0));
   }
   return work;
 }
@@ -124,19 +135,18 @@ ModelShape ShapeOf(const DecoderConfig& config) {
 }  // namespace
 
 LanguageModel Decoder(const DecoderConfig& config) {
-  return {
-      .vocabulary_size = config.vocabulary_size,
-      .max_sequence_length = config.max_positions,
-      .make = std::bind_front(MakeModel, config),
-      .architecture = config.architecture,
-      .base_prefix = "model.",
-      .is_redundant =
-          [tied = config.tie_word_embeddings](std::string_view name) {
-            return name.ends_with("rotary_emb.inv_freq") || (tied && name == "lm_head.weight");
-          },
-      .work = FlopsOf(config),
-      .shape = ShapeOf(config),
-      .stacks = StacksOf(config)};
+  return {.vocabulary_size = config.vocabulary_size,
+          .max_sequence_length = config.max_positions,
+          .make = std::bind_front(MakeModel, config),
+          .architecture = config.architecture,
+          .base_prefix = "model.",
+          .is_redundant =
+              [tied = config.tie_word_embeddings](std::string_view name) {
+                return name.ends_with("rotary_emb.inv_freq") || (tied && name == "lm_head.weight");
+              },
+          .work = FlopsOf(config),
+          .shape = ShapeOf(config),
+          .stacks = StacksOf(config)};
 }
 
 absl::StatusOr<LanguageModel> DecoderFromJson(const Json& json, std::optional<double> dropout) {

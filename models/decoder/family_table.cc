@@ -120,7 +120,8 @@ void GraniteMoe(FamilyReading& r) {
   ReadMultipliers(r);
   ReadExperts(r);
   r.config.experts.names = {.module = "block_sparse_moe", .router = "router.layer"};
-  r.config.experts.stacked = {"block_sparse_moe.router.layer.weight", "block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight", /*exported=*/true};
+  r.config.experts.stacked = {"block_sparse_moe.router.layer.weight", "block_sparse_moe.input_linear.weight",
+                              "block_sparse_moe.output_linear.weight", /*exported=*/true};
 }
 
 // Every `period`th block has full attention.
@@ -153,7 +154,8 @@ void Gemma3(FamilyReading& r) {
   r.config.qk_norm = kEachHead;
   // `transformers` 5 has a section for each type of layer. In version 4, rope_scaling is for full attention alone.
   r.window_rope = {{"rope_theta", r.json["rope_local_base_freq"]}};
-  for (const auto& [key, settings] : {std::pair("sliding_attention", &r.window_rope), std::pair("full_attention", &r.rope)}) {
+  for (const auto& [key, settings] :
+       {std::pair("sliding_attention", &r.window_rope), std::pair("full_attention", &r.rope)}) {
     if (const Json section = r.rope.value(key, Json()); section.is_object()) {
       r.rope.erase(key);
       settings->update(section);
@@ -168,7 +170,8 @@ void Phi3(FamilyReading& r) {
   // Microsoft's folders still name the code that they had before `transformers` took it in.
   r.reader.Skip("auto_map");
   r.reader.Skip("partial_rotary_factor");
-  if (r.json.contains("partial_rotary_factor")) r.rope.emplace("partial_rotary_factor", r.json["partial_rotary_factor"]);
+  if (r.json.contains("partial_rotary_factor"))
+    r.rope.emplace("partial_rotary_factor", r.json["partial_rotary_factor"]);
   for (const char* key : {"type", "rope_type"}) {
     if (const Json type = r.rope.value(key, Json()); type == "su" || type == "yarn") r.rope[key] = "longrope";
   }
@@ -207,7 +210,8 @@ constexpr auto kFamilies = std::to_array<DecoderFamily>({
          "num_experts_per_tok": 4, "moe_intermediate_size": 1408, "shared_expert_intermediate_size": 5632,
          "norm_topk_prob": false})",
      Qwen2Moe},
-    {"qwen3", "Qwen3ForCausalLM", R"({"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128})", Qwen3},
+    {"qwen3", "Qwen3ForCausalLM", R"({"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128})",
+     Qwen3},
     {"qwen3_moe", "Qwen3MoeForCausalLM",
      R"({"max_position_embeddings": 32768, "num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8,
          "moe_intermediate_size": 768, "norm_topk_prob": false})",

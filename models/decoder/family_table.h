@@ -1,4 +1,5 @@
-// The families that one decoder serves. Each is its defaults, and a reader for the keys of config.json that are its own.
+// The families that one decoder serves. Each is its defaults, and a reader for the keys of config.json that are its
+// own.
 
 #ifndef SLUICE_MODELS_DECODER_FAMILY_TABLE_H_
 #define SLUICE_MODELS_DECODER_FAMILY_TABLE_H_

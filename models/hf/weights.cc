@@ -19,7 +19,8 @@ absl::Status CheckTensor(const SafetensorsFile& file, const TensorInfo& info, at
     return BadInput(file.path().string(), ": ", info.name, " has shape [", absl::StrJoin(info.shape, ", "),
                     "], but config.json makes it [", absl::StrJoin(shape, ", "), "]");
   }
-  return at::isFloatingType(info.dtype) ? absl::OkStatus() : BadInput(file.path().string(), ": ", info.name, " is not floating-point");
+  return at::isFloatingType(info.dtype) ? absl::OkStatus()
+                                        : BadInput(file.path().string(), ": ", info.name, " is not floating-point");
 }
 
 }  // namespace
@@ -64,7 +65,9 @@ absl::Status HfWeights::Unstack(std::span<const StackedTensor> stacks) {
       const int64_t rows = c10::multiply_integers(stack.shape) / stack.shape.back() / std::ssize(stack.parts);
       const size_t bytes = whole->bytes.size() / stack.parts.size();
       for (size_t i = 0; i < stack.parts.size(); ++i)
-        parts_[stack.parts[i]] = {file, {{whole->info.name, whole->info.dtype, {rows, stack.shape.back()}}, whole->bytes.substr(i * bytes, bytes)}};
+        parts_[stack.parts[i]] = {
+            file,
+            {{whole->info.name, whole->info.dtype, {rows, stack.shape.back()}}, whole->bytes.substr(i * bytes, bytes)}};
     }
   }
   return absl::OkStatus();

@@ -24,7 +24,8 @@ class TokenDispatcher {
   Range experts() const { return experts_; }
   const std::vector<int64_t>& counts() const { return counts_; }
 
-  // Takes this rank's rows, sorted by expert. Returns all ranks' rows for this rank's experts, by expert and then by rank.
+  // Takes this rank's rows, sorted by expert. Returns all ranks' rows for this rank's experts, by expert and then by
+  // rank.
   at::Tensor Dispatch(const at::Tensor& rows) const;
   // The reverse of Dispatch().
   at::Tensor Return(const at::Tensor& rows) const;

@@ -15,8 +15,8 @@ namespace sluice {
 // Returns the layers in `range`, of `groups` equal ones that `all` holds in order.
 LinearWeights SomeGroups(const LinearWeights& all, int64_t groups, Range range);
 
-// Applies layer i of `layers` to the next `counts[i]` rows of the matrix `input`. The layers are of one shape, kOutIn and
-// without biases, and form one stack. A count may be zero. The weights' gradients are queued.
+// Applies layer i of `layers` to the next `counts[i]` rows of the matrix `input`. The layers are of one shape, kOutIn
+// and without biases, and form one stack. A count may be zero. The weights' gradients are queued.
 at::Tensor ApplyGroupedLinear(LayerContext& context, const at::Tensor& input, const LinearWeights& layers,
                               const std::vector<int64_t>& counts);
 

@@ -8,7 +8,8 @@
 
 namespace sluice {
 
-Mixture MixExperts(LayerContext& context, const at::Tensor& input, const RouterSpec& router, const ExpertWeights& weights) {
+Mixture MixExperts(LayerContext& context, const at::Tensor& input, const RouterSpec& router,
+                   const ExpertWeights& weights) {
   const Routing routing = Route(context, input, router);
   const TokenDispatcher dispatcher(context, routing.counts);
   const auto valid = [&](const at::Tensor& by_row) { return by_row.narrow(0, 0, dispatcher.own_rows()); };
@@ -16,7 +17,8 @@ Mixture MixExperts(LayerContext& context, const at::Tensor& input, const RouterS
     return dispatcher.Dispatch(SumRows(EnterShards(context.tensor_group, source), valid(by_row), rows));
   };
   const auto apply = [&](const LinearWeights& all, const at::Tensor& rows) {
-    return ApplyGroupedLinear(context, rows, SomeGroups(all, routing.counts.numel(), dispatcher.experts()), dispatcher.counts());
+    return ApplyGroupedLinear(context, rows, SomeGroups(all, routing.counts.numel(), dispatcher.experts()),
+                              dispatcher.counts());
   };
   const at::Tensor factors = dispatch(routing.weights, routing.row_choices, routing.rows.view({-1, 1}));
   // One variable, so that each step frees the rows before it unless the backward pass needs them.

@@ -26,7 +26,8 @@ struct Mixture {
 };
 
 // `input` is [batch, length, hidden_size].
-Mixture MixExperts(LayerContext& context, const at::Tensor& input, const RouterSpec& router, const ExpertWeights& weights);
+Mixture MixExperts(LayerContext& context, const at::Tensor& input, const RouterSpec& router,
+                   const ExpertWeights& weights);
 
 }  // namespace sluice
 

@@ -18,7 +18,8 @@ Routing ReferenceRoute(const at::Tensor& input, const RouterSpec& spec) {
   at::Tensor probabilities = logits.softmax(1);
   at::Tensor weights = spec.renormalise ? logits.gather(1, chosen).softmax(1) : probabilities.gather(1, chosen);
   if (spec.row_lengths.defined()) {
-    const at::Tensor padding = at::arange(input.size(1), chosen.options()).ge(spec.row_lengths.unsqueeze(1)).view({-1, 1});
+    const at::Tensor padding =
+        at::arange(input.size(1), chosen.options()).ge(spec.row_lengths.unsqueeze(1)).view({-1, 1});
     chosen = chosen.masked_fill(padding, experts);
     probabilities = probabilities.masked_fill(padding, 0);
     weights = weights.masked_fill(padding, 0);
@@ -75,9 +76,11 @@ Routing Route(LayerContext& context, const at::Tensor& input, const RouterSpec& 
     return Tensors{saved[2], saved[0].sum(0)};
   };
   const auto backward = [backend, &router, &queue = context.weight_gradients, renormalise = spec.renormalise,
-                         shape = input.sizes().vec(), dtype = input.scalar_type()](const Tensors& gradients, const Tensors& saved) {
+                         shape = input.sizes().vec(),
+                         dtype = input.scalar_type()](const Tensors& gradients, const Tensors& saved) {
     const Untracked untracked;
-    const at::Tensor of_weights = gradients[0].defined() ? gradients[0].contiguous() : saved[2].new_zeros(saved[2].sizes());
+    const at::Tensor of_weights =
+        gradients[0].defined() ? gradients[0].contiguous() : saved[2].new_zeros(saved[2].sizes());
     const at::Tensor of_sums = gradients[1].defined() ? gradients[1].contiguous() : at::Tensor();
     at::Tensor of_logits = saved[0].new_empty(saved[0].sizes());
     RunKernel(*backend, of_logits,
@@ -102,7 +105,9 @@ Routing Route(LayerContext& context, const at::Tensor& input, const RouterSpec& 
 
 at::Tensor BalancingLoss(const Routing& routing, int64_t tokens) {
   const auto count = static_cast<double>(tokens);
-  return routing.probability_sums.mul(routing.counts).sum().mul(static_cast<double>(routing.counts.numel()) / (count * count));
+  return routing.probability_sums.mul(routing.counts)
+      .sum()
+      .mul(static_cast<double>(routing.counts.numel()) / (count * count));
 }
 
 }  // namespace sluice

@@ -37,8 +37,9 @@ struct Routing {
 // Routes `input` [batch, length, hidden_size]. The logits and their softmax are in fp32, whatever the precision.
 Routing Route(LayerContext& context, const at::Tensor& input, const RouterSpec& spec);
 
-// Returns the load-balancing loss of the Switch Transformer paper: the number of experts, times the sum over the experts
-// of choices per token times mean probability. `tokens` counts those that are not padding, and must be positive.
+// Returns the load-balancing loss of the Switch Transformer paper: the number of experts, times the sum over the
+// experts of choices per token times mean probability. `tokens` counts those that are not padding, and must be
+// positive.
 at::Tensor BalancingLoss(const Routing& routing, int64_t tokens);
 
 }  // namespace sluice

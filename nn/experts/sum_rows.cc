@@ -17,8 +17,8 @@ at::Tensor Sum(const at::Tensor& source, const at::Tensor& indices) {
   const at::Tensor rows = source.contiguous();
   at::Tensor result = rows.new_empty({indices.size(0), rows.size(1)});
   RunKernel(*backend, rows,
-            kernels::SumRows{KernelDtype(rows), indices.size(0), indices.size(1), rows.size(1), Address<int32_t>(indices),
-                             Address(rows), Address(result)});
+            kernels::SumRows{KernelDtype(rows), indices.size(0), indices.size(1), rows.size(1),
+                             Address<int32_t>(indices), Address(rows), Address(result)});
   return result;
 }
 
@@ -26,8 +26,9 @@ at::Tensor Sum(const at::Tensor& source, const at::Tensor& indices) {
 
 at::Tensor SumRows(const at::Tensor& source, const at::Tensor& indices, const at::Tensor& inverse) {
   if (ReferenceScope::active()) return Sum(source, indices);
-  return WithGradientRule(source, [&] { return Sum(source, indices); },
-                          {.backward = [inverse](const at::Tensor& gradient, const at::Tensor&) { return Sum(gradient, inverse); }});
+  return WithGradientRule(
+      source, [&] { return Sum(source, indices); },
+      {.backward = [inverse](const at::Tensor& gradient, const at::Tensor&) { return Sum(gradient, inverse); }});
 }
 
 }  // namespace sluice

@@ -172,8 +172,8 @@ struct Route {
   int64_t top_k;
   // Whether a token's weights are scaled to add up to 1.
   bool renormalise;
-  // How many of each `length` consecutive tokens are not padding, or null for all. Padding chooses the expert -1, and its
-  // weights and probabilities are zero.
+  // How many of each `length` consecutive tokens are not padding, or null for all. Padding chooses the expert -1, and
+  // its weights and probabilities are zero.
   const int32_t* row_lengths;
   int64_t length;
   // The logits [tokens, experts], which are replaced by the probabilities.

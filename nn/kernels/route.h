@@ -1,7 +1,7 @@
 // The router's arithmetic for one token, for the CPU and for CUDA.
 //
-// `Lanes` stands for the threads that share the token. Each takes every Lanes::kCount-th expert from Lanes::Index(), and
-// Lanes::Sum() and Lanes::Max() reduce a number over all of them.
+// `Lanes` stands for the threads that share the token. Each takes every Lanes::kCount-th expert from Lanes::Index(),
+// and Lanes::Sum() and Lanes::Max() reduce a number over all of them.
 
 #ifndef SLUICE_NN_KERNELS_ROUTE_H_
 #define SLUICE_NN_KERNELS_ROUTE_H_
@@ -63,7 +63,8 @@ SLUICE_HOST_DEVICE void RouteToken(const Route& args, int64_t token) {
   }
   sum = Lanes::Sum(sum);
   for (int64_t expert = Lanes::Index(); expert < args.experts; expert += Lanes::kCount) scores[expert] /= sum;
-  for (int64_t i = Lanes::Index(); i < args.top_k; i += Lanes::kCount) weights[i] /= args.renormalise ? chosen_sum : sum;
+  for (int64_t i = Lanes::Index(); i < args.top_k; i += Lanes::kCount)
+    weights[i] /= args.renormalise ? chosen_sum : sum;
 }
 
 template <typename Lanes>

@@ -20,8 +20,8 @@ at::Tensor Reference(ActivationKind kind, const at::Tensor& input, const Paramet
 
 at::Tensor Activate(ActivationKind kind, const at::Tensor& given, const Parameter* bias, at::ScalarType precision) {
   const bool gated = kind != ActivationKind::kGelu;
-  TORCH_CHECK(!gated || given.size(-1) % 2 == 0, "a gated activation needs an even last dimension (gate, then up), not ",
-              given.size(-1));
+  TORCH_CHECK(!gated || given.size(-1) % 2 == 0,
+              "a gated activation needs an even last dimension (gate, then up), not ", given.size(-1));
   const kernels::Kernels* backend = KernelsFor(given);
   if (backend == nullptr || given.dim() == 0) return Reference(kind, given, bias);
   const at::Tensor offsets = bias == nullptr ? at::Tensor() : bias->ValueIn(precision);
@@ -52,14 +52,16 @@ at::Tensor Activate(ActivationKind kind, const at::Tensor& given, const Paramete
 
 at::Tensor WeightedSwiGlu(const at::Tensor& input, const at::Tensor& factors) {
   const kernels::Kernels* backend = KernelsFor(input);
-  if (backend == nullptr) return Reference(ActivationKind::kSwiGlu, input, nullptr).mul(factors).to(input.scalar_type());
+  if (backend == nullptr)
+    return Reference(ActivationKind::kSwiGlu, input, nullptr).mul(factors).to(input.scalar_type());
   // `operands` are the input and the factors. The forward pass has no `outer` and no `of_factors`.
   const auto run = [backend](const Tensors& operands, const at::Tensor& outer, const at::Tensor& of_factors) {
     const at::Tensor& x = operands[0];
     at::Tensor result = x.new_empty({x.size(0), x.size(1) / (outer.defined() ? 1 : 2)});
-    RunKernel(*backend, x,
-              kernels::Activation{ActivationKind::kSwiGlu, KernelDtype(x), x.size(0), x.size(1) / 2, Address(x), nullptr,
-                                  Address(outer), Address(result), Address<float>(operands[1]), Address<float>(of_factors)});
+    RunKernel(
+        *backend, x,
+        kernels::Activation{ActivationKind::kSwiGlu, KernelDtype(x), x.size(0), x.size(1) / 2, Address(x), nullptr,
+                            Address(outer), Address(result), Address<float>(operands[1]), Address<float>(of_factors)});
     return result;
   };
   const auto forward = [&](Tensors& saved) {

@@ -84,7 +84,10 @@ at::Tensor ReferenceAttention(LayerContext& context, const Qkv& input, const Att
                                   .tanh()
                                   .mul(spec.soft_cap);
     const at::Tensor weights = capped.masked_fill(mask.value().logical_not(), -INFINITY).softmax(-1);
-    return at::dropout(weights.to(scores.scalar_type()), spec.dropout, /*train=*/true).matmul(seen[1]).transpose(1, 2).flatten(2);
+    return at::dropout(weights.to(scores.scalar_type()), spec.dropout, /*train=*/true)
+        .matmul(seen[1])
+        .transpose(1, 2)
+        .flatten(2);
   }
   return at::scaled_dot_product_attention(input.queries.transpose(1, 2), seen[0], seen[1], mask, spec.dropout,
                                           /*is_causal=*/!mask, spec.scale)

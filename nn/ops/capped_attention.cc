@@ -15,7 +15,9 @@ struct Block {
   at::Tensor Queries(const at::Tensor& heads) const {
     return heads.flatten(0, 1).slice(0, first_query, end).narrow(1, kv_head * group_size, group_size);
   }
-  at::Tensor Keys(const at::Tensor& heads) const { return heads.flatten(0, 1).slice(0, first_key, end).select(1, kv_head); }
+  at::Tensor Keys(const at::Tensor& heads) const {
+    return heads.flatten(0, 1).slice(0, first_key, end).select(1, kv_head);
+  }
 
   int64_t first_key;
   int64_t first_query;
@@ -47,7 +49,8 @@ void ForEachBlock(const Qkv& input, const AttentionSpec& spec, absl::FunctionRef
   for (int64_t first = 0; first < tokens; first += at_once) {
     const int64_t sequence_start =
         spec.documents ? *std::prev(std::ranges::upper_bound(spec.documents->offsets, first)) : first - first % length;
-    Block block{std::max(sequence_start, first + 1 - window), first, std::min(tokens, first + at_once), 0, spec.group_size};
+    Block block{std::max(sequence_start, first + 1 - window), first, std::min(tokens, first + at_once), 0,
+                spec.group_size};
     const auto column = [&](const at::Tensor& all) { return all.slice(0, first, block.end).view({-1, 1, 1}); };
     const at::Tensor keys = places.slice(0, block.first_key, block.end);
     const at::Tensor hidden = keys.gt(column(places)).logical_or_(keys.lt(column(starts)));
@@ -86,7 +89,8 @@ class Capped final : public AttentionKernel {
       };
       const at::Tensor outer = block.Queries(gradient).contiguous().flatten(0, 1);
       add_to(of_values, block.probabilities.to(dtype), outer);
-      const at::Tensor terms = Product(outer, {block.Keys(input.values), /*turned=*/true}, at::kFloat).mul_(block.probabilities);
+      const at::Tensor terms =
+          Product(outer, {block.Keys(input.values), /*turned=*/true}, at::kFloat).mul_(block.probabilities);
       terms.addcmul_(block.probabilities, terms.sum(1, /*keepdim=*/true), -1);
       const at::Tensor of_scores = terms.mul_(block.shares.square_().sub_(1).mul_(-spec.scale)).to(dtype);
       add_to(of_keys, of_scores, block.queries);

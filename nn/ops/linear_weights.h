@@ -26,8 +26,8 @@ struct LinearWeights {
 
 bool IsTrained(const ParameterStack& stack);
 
-// These return one view over all of a stack, or an undefined tensor for an empty stack. They throw unless the parameters
-// lie end to end.
+// These return one view over all of a stack, or an undefined tensor for an empty stack. They throw unless the
+// parameters lie end to end.
 at::Tensor ValueIn(const ParameterStack& stack, at::ScalarType precision);
 at::Tensor GradientOf(const ParameterStack& stack);
 Nf4Matrix QuantizedOf(const LinearWeights& layer);

@@ -22,7 +22,11 @@ class Chunk {
  public:
   // The logits are a sum of terms, each the matmul of one of `inputs` and one of `matrices`, in the same precision.
   Chunk(Tensors matrices, Tensors inputs, at::Tensor targets, const HeadOptions& options)
-      : matrices_(std::move(matrices)), inputs_(std::move(inputs)), targets_(std::move(targets)), ignored_(options.ignored), soft_cap_(options.soft_cap) {}
+      : matrices_(std::move(matrices)),
+        inputs_(std::move(inputs)),
+        targets_(std::move(targets)),
+        ignored_(options.ignored),
+        soft_cap_(options.soft_cap) {}
 
   // Writes each token's loss to `losses` unless that is undefined. With a `scale`, also turns the logits in place into
   // the gradient of the losses' sum, in which each loss is multiplied by `scale` and by its entry in `weights`.
@@ -35,7 +39,8 @@ class Chunk {
     RunKernel(*backend, logits_,
               kernels::CrossEntropy{KernelDtype(logits_), logits_.size(0), logits_.size(1), Address(logits_),
                                     logits_.stride(0), Address<int64_t>(targets_), ignored_, Address<float>(losses),
-                                    scale.has_value(), static_cast<float>(scale.value_or(0)), Address<float>(factors), static_cast<float>(soft_cap_)});
+                                    scale.has_value(), static_cast<float>(scale.value_or(0)), Address<float>(factors),
+                                    static_cast<float>(soft_cap_)});
   }
 
   // WriteInputGradient() and AddTableGradient() need CrossEntropy() to have turned the logits into their gradient.
@@ -190,7 +195,8 @@ at::Tensor LmHeadLosses(LayerContext& context, const at::Tensor& given, const Pa
   if (ReferenceScope::active()) {
     at::Tensor logits = rows_of(input).matmul(table.value.t());
     if (options.adapter) logits = logits.add(rows_of(terms[1]).matmul(tables[1]->value.t()));
-    return at::cross_entropy_loss(SoftCap(logits, options.soft_cap), targets.flatten(), {}, at::Reduction::None, options.ignored)
+    return at::cross_entropy_loss(SoftCap(logits, options.soft_cap), targets.flatten(), {}, at::Reduction::None,
+                                  options.ignored)
         .view(targets.sizes());
   }
   Tensors matrices;

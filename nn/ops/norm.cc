@@ -11,9 +11,10 @@ NormResult Reference(const at::Tensor& residual, const at::Tensor& update, const
                      at::ScalarType dtype) {
   const at::Tensor sum = update.defined() ? residual.add(update) : residual;
   const at::Tensor& weight = weights.weight->value;
-  const at::Tensor normalised = weights.bias == nullptr ? ReferenceRmsNorm(sum, weight.add(weights.offset), weights.epsilon)
-                                                        : at::layer_norm(sum.to(weight.scalar_type()), sum.size(-1),
-                                                                         weight, weights.bias->value, weights.epsilon);
+  const at::Tensor normalised =
+      weights.bias == nullptr
+          ? ReferenceRmsNorm(sum, weight.add(weights.offset), weights.epsilon)
+          : at::layer_norm(sum.to(weight.scalar_type()), sum.size(-1), weight, weights.bias->value, weights.epsilon);
   return {sum, normalised.to(dtype)};
 }
 
@@ -71,7 +72,8 @@ NormResult AddAndNorm(const at::Tensor& residual, const at::Tensor& update, cons
                                    .bias = centred ? Address<float>(weights.bias->value) : nullptr,
                                    .output = Address(output),
                                    .mean = centred ? Address<float>(moments) + rows : nullptr,
-                                   .rstd = Address<float>(moments), .weight_offset = static_cast<float>(weights.offset)});
+                                   .rstd = Address<float>(moments),
+                                   .weight_offset = static_cast<float>(weights.offset)});
     saved = {sum, moments};
     return Tensors{sum, std::move(output)};
   };
@@ -94,7 +96,8 @@ NormResult AddAndNorm(const at::Tensor& residual, const at::Tensor& update, cons
                                       .sum_gradient = Address(of_sum),
                                       .input_gradient = Address(result),
                                       .weight_gradient = Address<float>(weights.weight->gradient),
-                                      .bias_gradient = centred ? Address<float>(weights.bias->gradient) : nullptr, .weight_offset = static_cast<float>(weights.offset)});
+                                      .bias_gradient = centred ? Address<float>(weights.bias->gradient) : nullptr,
+                                      .weight_offset = static_cast<float>(weights.offset)});
     }
     return Tensors{result, adds ? result : at::Tensor()};
   };

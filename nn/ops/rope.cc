@@ -26,7 +26,9 @@ kernels::Rope MakeArgs(const Qkv& input, const AttentionSpec& spec, const Qkv& g
                      .head_dim = spec.head_dim,
                      .positions = Address<int32_t>(spec.TokenPositions()),
                      .length = queries.size(1),
-                     .epsilon = static_cast<float>(spec.norm_epsilon), .weight_offset = static_cast<float>(spec.norm_offset), .rotary_dim = spec.RotaryDim()};
+                     .epsilon = static_cast<float>(spec.norm_epsilon),
+                     .weight_offset = static_cast<float>(spec.norm_offset),
+                     .rotary_dim = spec.RotaryDim()};
   const std::array<const Parameter*, 3> norms = {spec.query_norm, spec.key_norm, nullptr};
   for (size_t i = 0; i < kParts.size(); ++i) {
     const at::Tensor& to = result.*kParts[i];
@@ -63,7 +65,8 @@ Qkv ReferenceRope(const LayerContext& context, const Qkv& input, const Attention
   const auto rotate = [&](const at::Tensor& heads, const Parameter* norm) {
     at::Tensor x = norm == nullptr
                        ? heads
-                       : ReferenceRmsNorm(heads, EnterShards(context.tensor_group, norm->value).add(spec.norm_offset), spec.norm_epsilon);
+                       : ReferenceRmsNorm(heads, EnterShards(context.tensor_group, norm->value).add(spec.norm_offset),
+                                          spec.norm_epsilon);
     if (spec.rope_table.defined()) {
       const int64_t first = context.decoding == nullptr ? 0 : context.decoding->position;
       const at::Tensor positions = spec.TokenPositions();

@@ -48,8 +48,9 @@ class PythonOptimizer final : public ExternalOptimizer {
 bool AppliesToScripts(const std::string& key) {
   const std::set<std::string> wanted = {"train.seed",    "train.precision",     "train.device",
                                         "train.threads", "train.deterministic", "train.steps"};
-  const std::set<std::string> unwanted = {"parallel.tensor", "parallel.expert", "train.router_loss", "schedule.microbatch_tokens", "failure.max_restarts",
-                                          "network.profile"};
+  const std::set<std::string> unwanted = {"parallel.tensor",      "parallel.expert",
+                                          "train.router_loss",    "schedule.microbatch_tokens",
+                                          "failure.max_restarts", "network.profile"};
   const std::set<std::string> sections = {"parallel", "schedule", "optimizer", "failure", "network"};
   return wanted.contains(key) || (sections.contains(key.substr(0, key.find('.'))) && !unwanted.contains(key));
 }
@@ -117,7 +118,8 @@ void Job::TakeDevice() {
   });
 }
 
-void Job::Start(const py::object& program, const Value& sample, int microbatches, const py::object& optimizer, bool recompute) {
+void Job::Start(const py::object& program, const Value& sample, int microbatches, const py::object& optimizer,
+                bool recompute) {
   if (recompute) options_.layout.recompute = true;
   model_ = ModelOf(program);
   if (!optimizer.is_none()) options_.optimizer.external = std::make_shared<PythonOptimizer>(optimizer);
@@ -161,12 +163,14 @@ absl::StatusOr<std::pair<std::vector<std::string>, double>> Job::Reached(double 
   for (size_t i = 0; i < entries.size(); ++i) own[i] = VersionOf(entries[i]) == versions_[i] ? '0' : '1';
   session_->Await("the other ranks' backward passes");
   const absl::StatusOr<std::vector<Value>> all =
-      AllGatherValues(pipeline_->groups().world->communicator(), "the parameters that have a gradient", c10::ivalue::Tuple::create(own, rate));
+      AllGatherValues(pipeline_->groups().world->communicator(), "the parameters that have a gradient",
+                      c10::ivalue::Tuple::create(own, rate));
   if (!all.ok()) return session_->Fail(all.status());
   session_->Idle();
   std::vector<std::string> names;
   for (size_t i = 0; i < entries.size(); ++i) {
-    if (std::ranges::any_of(*all, [i](const Value& word) { return word.toTupleRef().elements()[0].toStringRef().at(i) == '1'; }))
+    if (std::ranges::any_of(
+            *all, [i](const Value& word) { return word.toTupleRef().elements()[0].toStringRef().at(i) == '1'; }))
       names.push_back(entries[i].name);
   }
   for (const Value& word : std::views::reverse(*all)) {

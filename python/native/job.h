@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "sluice/engine/pipeline.h"
-#include "sluice/python/native/calls.h"
 #include "sluice/python/native/call_watch.h"
+#include "sluice/python/native/calls.h"
 #include "sluice/trainer/job_spec.h"
 
 namespace sluice::python {
@@ -44,7 +44,8 @@ class Job {
   void TakeDevice();
   // Builds the pipeline of a `Program`. `optimizer` is a `TorchOptimizer`, or None for the built-in one.
   // `recompute` turns on schedule.recompute.
-  void Start(const py::object& program, const Value& sample, int microbatches, const py::object& optimizer, bool recompute);
+  void Start(const py::object& program, const Value& sample, int microbatches, const py::object& optimizer,
+             bool recompute);
 
   // Collective. Returns the names of the parameters that any rank's backward pass has reached since ForgetReached().
   // Also returns the `rate` of the first rank on which that is not NaN.

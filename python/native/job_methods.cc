@@ -42,7 +42,8 @@ py::dict DescribePlan(const Job& job) {
   described["split"] = layout.split;
   described["stage_ranks"] = layout.family.stage_ranks;
   described["peak_memory_bytes"] = plan.measured ? py::cast(plan.peak_memory) : py::none();
-  described["stages"] = heading + "\n\n" + DescribeStages(layout, compiled.schedule, job.model(), plan.measured) + (savings.empty() ? "" : "To save memory: " + savings + ".\n");
+  described["stages"] = heading + "\n\n" + DescribeStages(layout, compiled.schedule, job.model(), plan.measured) +
+                        (savings.empty() ? "" : "To save memory: " + savings + ".\n");
   described["timeline"] =
       DrawTimeline(compiled.schedule, compiled.timeline, kPlanWidth, /*colour=*/false) + kTimelineLegend;
   described["svg"] = DrawSvg(compiled.schedule, compiled.timeline, heading);

@@ -32,7 +32,11 @@ class Driver:
 
     def init_optimizer(self, optimizer: AdamW | Mapping[str, object], clip_norm: float | None = 1.0) -> None:
         """Starts a new optimizer. A mapping has the config's `optimizer` keys, such as {"kind": "sgd", "lr": 0.1}."""
-        own = optimizer.settings() if isinstance(optimizer, AdamW) else {f"optimizer.{k}": v for k, v in optimizer.items()}
+        own = (
+            optimizer.settings()
+            if isinstance(optimizer, AdamW)
+            else {f"optimizer.{k}": v for k, v in optimizer.items()}
+        )
         self._call("init_optimizer", settings.as_arguments({"optimizer.clip_norm": clip_norm or 0} | own))
 
     def set_learning_rate(self, lr: float) -> None:
@@ -58,7 +62,9 @@ class Driver:
         self, input: Any, target: Any = None, weights: Tensor | None = None, *, microbatches: int = 0
     ) -> Evaluation:
         """Without dropout or gradients. A language model's output is each target's log-probability."""
-        (total, weight), outputs = self._call("forward", [(input, target, weights)], microbatches, True, target is not None)
+        (total, weight), outputs = self._call(
+            "forward", [(input, target, weights)], microbatches, True, target is not None
+        )
         return Evaluation(total, weight, outputs[0])
 
     def step(self) -> StepResult:

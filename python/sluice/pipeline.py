@@ -164,7 +164,9 @@ class Pipeline:
         """Compares the batch's loss and gradients with those of the uncut model, which rank 0 must have room for."""
         if self._accumulating:
             raise InputError("verify() would discard the gradients, so call step() or zero_grad() first")
-        buffers = [self._local[each.name] for each in self._program.entries if each.is_buffer and each.name in self._local]
+        buffers = [
+            self._local[each.name] for each in self._program.entries if each.is_buffer and each.name in self._local
+        ]
         before = [buffer.clone() for buffer in buffers]
         with self._feeding(batch) as feeds:
             ok, text = self._job.verify(feeds, tolerance)
@@ -262,13 +264,20 @@ class Pipeline:
         shared = ("optimizer.clip_norm=", "optimizer.shard=", "optimizer.offload=")
         for each in arguments if self._torch else []:
             if each.startswith(("optimizer.", "train.steps=")) and not each.startswith(shared):
-                raise InputError(f"{each.partition('=')[0]} is for sluice.AdamW, but this pipeline has a torch.optim optimizer")
+                raise InputError(
+                    f"{each.partition('=')[0]} is for sluice.AdamW, but this pipeline has a torch.optim optimizer"
+                )
         if keys.value_of("train.precision", arguments) not in (None, "auto"):
             return arguments
         dtypes = {each.dtype for each in self.model.parameters()}
-        return [*arguments, "train.precision=" + next((name for name in ("bf16", "fp16") if _DTYPES[name] in dtypes), "fp32")]
+        return [
+            *arguments,
+            "train.precision=" + next((name for name in ("bf16", "fp16") if _DTYPES[name] in dtypes), "fp32"),
+        ]
 
-    def _start(self, values: Values, sample: Any, arguments: list[str], cut_inside: Sequence[str], compile: bool) -> None:
+    def _start(
+        self, values: Values, sample: Any, arguments: list[str], cut_inside: Sequence[str], compile: bool
+    ) -> None:
         job = self._job
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
@@ -276,7 +285,9 @@ class Pipeline:
         compiler = torch.compile if compile else None
         job.work("the dry run of the model")
         with self._task.holding(parts[:1]) as (feed,):
-            self._program = program = Program(values, self._task, feed, self.device, self._precision, cut_inside, compiler)
+            self._program = program = Program(
+                values, self._task, feed, self.device, self._precision, cut_inside, compiler
+            )
             _check_depth(program, job.depth)
             recomputes = program.trace.uses_checkpointing and keys.value_of("schedule.recompute", arguments) is None
             with program.engaged(self.device):

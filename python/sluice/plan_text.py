@@ -16,7 +16,9 @@ def describe_plan(described: dict[str, Any], program: Program) -> Plan:
     lines = []
     for stage, layer in enumerate(cuts):
         names = list(dict.fromkeys(calls[output.call].name for output in layering.crossing(layer)))
-        shown = ", ".join(names[-_MOST_NAMES:]) + (f" and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else "")
+        shown = ", ".join(names[-_MOST_NAMES:]) + (
+            f" and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else ""
+        )
         size = native.format_bytes(layering.crossing_bytes(layer))
         lines.append(f"Stage {stage} sends {size} for each microbatch" + (f", from {shown}.\n" if names else ".\n"))
     lines += [f"Some modules cannot be parted: {reason}.\n" for reason in layering.obstacles[:_MOST_NAMES]]

@@ -122,7 +122,9 @@ def _meeting_place(launch: native.Launch, ordinal: int) -> pathlib.Path | None:
         launch.coordinator = launch.coordinator if launch.has_store else f"{host}:{int(port) + 1}"
         return None
     job = [os.environ.get(name, "") for name in _JOB_VARIABLES]
-    digest = hashlib.sha256(repr(job if any(job) and port != "0" or launch.has_store else (job, sys.argv)).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(
+        repr(job if any(job) and port != "0" or launch.has_store else (job, sys.argv)).encode()
+    ).hexdigest()[:16]
     parent = pathlib.Path(tempfile.gettempdir()) if one_host else pathlib.Path.cwd()
     folder = parent / f".sluice-{os.getuid()}-{digest}-{ordinal}"
     folder.mkdir(mode=0o700, exist_ok=True)
@@ -167,4 +169,6 @@ class _ExceptHook:
             self._previous(kind, error, traceback)
         if (reported and _failure is not None) or supervised:
             sys.stdout.flush()
-            native.conclude(*(_failure if _failure and not isinstance(error, errors.Error) else errors.status_of(error)))
+            native.conclude(
+                *(_failure if _failure and not isinstance(error, errors.Error) else errors.status_of(error))
+            )

@@ -31,4 +31,6 @@ def value_of(key: str, arguments: list[str]) -> str | None:
 
 def reworded(error: InputError) -> InputError:
     """The engine takes all settings for a command line's."""
-    return InputError(str(error).removeprefix("command line: ").replace("train.steps must", "total_steps (train.steps) must"))
+    return InputError(
+        str(error).removeprefix("command line: ").replace("train.steps must", "total_steps (train.steps) must")
+    )

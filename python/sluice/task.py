@@ -115,7 +115,9 @@ class ModelTask:
         mean = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
         mean = mean[0] if isinstance(mean, tuple | list) and mean else mean
         if not isinstance(mean, Tensor) or mean.numel() != 1:
-            raise InputError("the model's output has no scalar `loss`. Put labels in the batch, or give Pipeline a loss")
+            raise InputError(
+                "the model's output has no scalar `loss`. Put labels in the batch, or give Pipeline a loss"
+            )
         named = self._microbatch if isinstance(self._microbatch, dict) else {}
         weight, labels = self._counted, named.get("labels")
         if weight is None and isinstance(labels, Tensor) and not labels.is_floating_point():

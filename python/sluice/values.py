@@ -43,7 +43,10 @@ class Values:
         return [
             entry.keys[0]
             for entry in self.state.entries.values()
-            if self.files and not entry.is_buffer and self.files.dtype_of(entry.keys) is None and "lora_" not in entry.keys[0]
+            if self.files
+            and not entry.is_buffer
+            and self.files.dtype_of(entry.keys) is None
+            and "lora_" not in entry.keys[0]
         ]
 
     def stand_in(self, entry: Entry) -> Tensor:
@@ -82,7 +85,11 @@ class Values:
             for each, tensor in before.items():
                 if tensor is not None:
                     each.bind(tensor)
-        if value is None or value.is_meta or (value.isnan().any() if math.isnan(unset) else value.numel() > 1 and (value == unset).all()):
+        if (
+            value is None
+            or value.is_meta
+            or (value.isnan().any() if math.isnan(unset) else value.numel() > 1 and (value == unset).all())
+        ):
             where = "" if self.files is None or not entry.persistent else f", is not in {self._weights}"
             raise InputError(
                 f"{entry.keys[0]} is on the meta device{where}, and no reset_parameters() or _init_weights() sets it. "
@@ -109,5 +116,7 @@ def _initializers(model: nn.Module, key: str) -> list[Callable[[], object]]:
         if owner is not None:
             found.append(lambda owner=owner, module=module: owner._init_weights(module))  # type: ignore[misc]
         if owner is None or module is chain[-1]:
-            found += [getattr(module, name) for name in ("reset_parameters", "_reset_parameters") if hasattr(module, name)]
+            found += [
+                getattr(module, name) for name in ("reset_parameters", "_reset_parameters") if hasattr(module, name)
+            ]
     return found[::-1]

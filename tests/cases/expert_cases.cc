@@ -21,7 +21,12 @@ Model SmallModel(int experts = 3) {
                   .windows = {0},
                   .rope = {{1, 0.5, 0.1, 0.01}},
                   .initializer_range = 0.2,
-                  .experts = {.count = experts, .top_k = 1, .intermediate_size = 8, .renormalise = false, .blocks = {experts > 0}, .router_loss = 0.5}})
+                  .experts = {.count = experts,
+                              .top_k = 1,
+                              .intermediate_size = 8,
+                              .renormalise = false,
+                              .blocks = {experts > 0},
+                              .router_loss = 0.5}})
       .make(6, std::nullopt);
 }
 
@@ -41,7 +46,8 @@ TEST(ExpertsTest, AReplicaWithoutAMicrobatchStillServesItsExperts) {
       WithPipeline(own, SmallModel(), OneFOneB(), [&](Pipeline& pipeline) {
         alone = pipeline.Forward(batch).value();
         ASSERT_OK(pipeline.ForwardBackward(batch));
-        for (const ParameterInfo& info : pipeline.parameters().entries()) expected[info.name] = pipeline.FetchGradient(info.name).value();
+        for (const ParameterInfo& info : pipeline.parameters().entries())
+          expected[info.name] = pipeline.FetchGradient(info.name).value();
       });
     });
     WithPipeline(session, SmallModel(), OverTwoReplicas(), [&](Pipeline& pipeline) {
@@ -57,7 +63,8 @@ TEST(ExpertsTest, AReplicaWithoutAMicrobatchStillServesItsExperts) {
       if (session.rank() != 0) return;
       ASSERT_EQ(spread.outputs.size(), 3);
       EXPECT_TRUE(spread.outputs[2].toTensor().allclose(alone.outputs[2].toTensor(), 1e-4, 1e-6));
-      EXPECT_NEAR(spread.losses.total.metrics.at(kRouterLoss).mean(), alone.losses.total.metrics.at(kRouterLoss).mean(), 1e-6);
+      EXPECT_NEAR(spread.losses.total.metrics.at(kRouterLoss).mean(), alone.losses.total.metrics.at(kRouterLoss).mean(),
+                  1e-6);
     });
   });
 }
@@ -69,8 +76,10 @@ TEST(ExpertsTest, PassesThatWouldDeadlockAreRefusedAndTheJobGoesOn) {
     WithPipeline(session, model, OverTwoReplicas(), [&](Pipeline& pipeline) {
       const Batch batch = ThreeMicrobatches();
       EXPECT_THAT(pipeline.ForwardBackward(ShareOf(batch, session.rank(), 2)).message(),
-                  HasSubstr("replica 0 would be at the forward of microbatch 1 on stage 0, and replica 1 at the end of its pass; without Model::filler"));
-      const absl::Status mixed = session.rank() == 0 ? pipeline.ForwardBackward(batch) : pipeline.Forward(batch).status();
+                  HasSubstr("replica 0 would be at the forward of microbatch 1 on stage 0, and replica 1 at the end of "
+                            "its pass; without Model::filler"));
+      const absl::Status mixed =
+          session.rank() == 0 ? pipeline.ForwardBackward(batch) : pipeline.Forward(batch).status();
       EXPECT_THAT(mixed.message(), HasSubstr("all-to-alls would deadlock"));
       EXPECT_OK(pipeline.ForwardBackward(batch));
       EXPECT_OK(pipeline.Step());
@@ -79,7 +88,8 @@ TEST(ExpertsTest, PassesThatWouldDeadlockAreRefusedAndTheJobGoesOn) {
 }
 
 TEST(ExpertsTest, TooFewExpertsAreRefused) {
-  for (const auto& [experts, message] : {std::pair(0, "needs a model with experts"), std::pair(1, "only 1 expert to spread over 2 ranks")}) {
+  for (const auto& [experts, message] :
+       {std::pair(0, "needs a model with experts"), std::pair(1, "only 1 expert to spread over 2 ranks")}) {
     OnRanks(2, [&](Session& session) {
       PipelineOptions options = OverTwoReplicas();
       options.device = TestDevice(session);

@@ -27,19 +27,19 @@ TEST_P(OperationsTest, KernelsMatchTheirReferences) {
 // With heads that flash attention takes, and matrices that end inside a block of their bucket.
 Model SmallLlama(const std::optional<Lora>& lora) {
   return Decoder({.vocabulary_size = 31,
-                .max_positions = 16,
-                .hidden_size = 24,
-                .intermediate_size = 20,
-                .num_heads = 4,
-                .num_kv_heads = 2,
-                .head_dim = 8,
-                .windows = {0, 3},
-                .rope = {{1, 0.5, 0.1, 0.01}},
-                .qkv_bias = true,
-                .qk_norm = DecoderConfig::QkNorm::kEachHead,
-                .tie_word_embeddings = true,
-                .attention_dropout = 0.1,
-                .initializer_range = 0.2})
+                  .max_positions = 16,
+                  .hidden_size = 24,
+                  .intermediate_size = 20,
+                  .num_heads = 4,
+                  .num_kv_heads = 2,
+                  .head_dim = 8,
+                  .windows = {0, 3},
+                  .rope = {{1, 0.5, 0.1, 0.01}},
+                  .qkv_bias = true,
+                  .qk_norm = DecoderConfig::QkNorm::kEachHead,
+                  .tie_word_embeddings = true,
+                  .attention_dropout = 0.1,
+                  .initializer_range = 0.2})
       .make(6, lora);
 }
 

@@ -3,8 +3,8 @@
 #include "sluice/base/testing.h"
 #include "sluice/comm/testing/on_ranks.h"
 #include "sluice/engine/verify/verify.h"
-#include "sluice/models/gpt2.h"
 #include "sluice/models/decoder/decoder.h"
+#include "sluice/models/gpt2.h"
 #include "sluice/models/side_inputs.h"
 #include "sluice/tests/cases/with_pipeline.h"
 

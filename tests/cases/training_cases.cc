@@ -19,10 +19,12 @@ constexpr char kQwen3[] = R"({"model_type": "qwen3", "vocab_size": 63, "max_posi
     "use_sliding_window": true, "sliding_window": 5, "max_window_layers": 1, "tie_word_embeddings": true, "pad_token_id": 32})";
 
 // Its balancing loss is off, since that depends on how the samples are divided into microbatches.
-constexpr char kExperts[] = R"({"model_type": "qwen2_moe", "vocab_size": 63, "max_position_embeddings": 16, "hidden_size": 32,
+constexpr char kExperts[] =
+    R"({"model_type": "qwen2_moe", "vocab_size": 63, "max_position_embeddings": 16, "hidden_size": 32,
     "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "num_experts": 5,
     "num_experts_per_tok": 2, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 8, "router_aux_loss_coef": 0})";
-constexpr char kGemma2[] = R"({"model_type": "gemma2", "vocab_size": 63, "max_position_embeddings": 16, "hidden_size": 24,
+constexpr char kGemma2[] =
+    R"({"model_type": "gemma2", "vocab_size": 63, "max_position_embeddings": 16, "hidden_size": 24,
     "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8,
     "sliding_window": 5, "attn_logit_softcapping": 0.01, "final_logit_softcapping": 1, "initializer_range": 0.1})";
 
@@ -109,10 +111,15 @@ TEST(ExpertsTrainingTest, FollowsOneCpuProcess) {
   CheckTraining(kExperts, {8, {"parallel.data=4", "parallel.expert=2", "optimizer.shard=true", "schedule.kind=zbv"}});
 }
 TEST(ExpertsTrainingTest, WithTensorParallelismAndRecomputation) {
-  CheckTraining(kExperts, {4, {"parallel.expert=2", "parallel.tensor=2", "schedule.kind=gpipe", "schedule.recompute=true"}});
+  CheckTraining(kExperts,
+                {4, {"parallel.expert=2", "parallel.tensor=2", "schedule.kind=gpipe", "schedule.recompute=true"}});
 }
 TEST(ExpertsTrainingTest, Bf16StaysNearWithOffload) {
-  CheckTraining(kExperts, {4, {"parallel.expert=2", "train.precision=bf16", "schedule.kind=gpipe", "schedule.offload=true", "optimizer.offload=true"}}, 0.02, 0.02);
+  CheckTraining(kExperts,
+                {4,
+                 {"parallel.expert=2", "train.precision=bf16", "schedule.kind=gpipe", "schedule.offload=true",
+                  "optimizer.offload=true"}},
+                0.02, 0.02);
 }
 
 INSTANTIATE_TEST_SUITE_P(

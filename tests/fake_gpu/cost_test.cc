@@ -23,16 +23,16 @@ constexpr int64_t kLength = 12;
 // Qwen 3 with Qwen 2's biases has the most to launch.
 Model LlamaOf(size_t blocks, bool with_extras = false) {
   return Decoder({.vocabulary_size = kVocabulary,
-                .max_positions = 16,
-                .hidden_size = kHidden,
-                .intermediate_size = 48,
-                .num_heads = 4,
-                .num_kv_heads = 2,
-                .head_dim = 8,
-                .windows = std::vector<int64_t>(blocks),
-                .rope = {{1, 0.5, 0.1, 0.01}},
-                .qkv_bias = with_extras,
-                .qk_norm = with_extras ? DecoderConfig::QkNorm::kEachHead : DecoderConfig::QkNorm::kNone})
+                  .max_positions = 16,
+                  .hidden_size = kHidden,
+                  .intermediate_size = 48,
+                  .num_heads = 4,
+                  .num_kv_heads = 2,
+                  .head_dim = 8,
+                  .windows = std::vector<int64_t>(blocks),
+                  .rope = {{1, 0.5, 0.1, 0.01}},
+                  .qkv_bias = with_extras,
+                  .qk_norm = with_extras ? DecoderConfig::QkNorm::kEachHead : DecoderConfig::QkNorm::kNone})
       .make(kLength, std::nullopt);
 }
 

@@ -113,14 +113,14 @@ TEST(FallbackTest, AWrongKernelOnOneRankMakesAllUseTheReference) {
   OnRanks(2, [](Session& session) {
     if (session.rank() == 1) controls().broken_kernel = "sluice_swiglu";
     const Model model = Decoder({.vocabulary_size = 31,
-                               .max_positions = 8,
-                               .hidden_size = 16,
-                               .intermediate_size = 20,
-                               .num_heads = 2,
-                               .num_kv_heads = 1,
-                               .head_dim = 8,
-                               .windows = {0},
-                               .rope = {{1, 0.5, 0.1, 0.01}}})
+                                 .max_positions = 8,
+                                 .hidden_size = 16,
+                                 .intermediate_size = 20,
+                                 .num_heads = 2,
+                                 .num_kv_heads = 1,
+                                 .head_dim = 8,
+                                 .windows = {0},
+                                 .rope = {{1, 0.5, 0.1, 0.01}}})
                             .make(4, std::nullopt);
     const at::Tensor tokens = at::zeros({2, 4}, at::kLong).add_(3);
     PipelineOptions options{.layout = {.schedule = "1f1b"},

@@ -1,4 +1,5 @@
-// The doubles of cuBLAS, the grouped matmul and flash attention, as LibTorch calls them. None has a CPU kernel of the same kind.
+// The doubles of cuBLAS, the grouped matmul and flash attention, as LibTorch calls them. None has a CPU kernel of the
+// same kind.
 #include <cmath>
 #include <optional>
 #include <tuple>
@@ -45,17 +46,21 @@ at::Tensor& Addmm(const at::Tensor& base, const at::Tensor& a, const at::Tensor&
 // The grouped matmul of a matrix and a stack of them, whose groups of rows end at `ends`.
 at::Tensor GroupedMatmul(const at::Tensor& rows, const at::Tensor& matrices, const std::optional<at::Tensor>& ends,
                          const std::optional<at::Tensor>& bias, std::optional<at::ScalarType> dtype) {
-  TORCH_CHECK((controls().generation == 9 || controls().generation == 10) && rows.scalar_type() == at::kBFloat16 && matrices.scalar_type() == at::kBFloat16 && !bias && !dtype,
+  TORCH_CHECK((controls().generation == 9 || controls().generation == 10) && rows.scalar_type() == at::kBFloat16 &&
+                  matrices.scalar_type() == at::kBFloat16 && !bias && !dtype,
               "this grouped matmul would loop and wait for the device");
-  TORCH_CHECK(ends && ends->scalar_type() == at::kInt && !ends->is_cpu() && ends->numel() == matrices.size(0), "the offsets must be int32 on the device");
+  TORCH_CHECK(ends && ends->scalar_type() == at::kInt && !ends->is_cpu() && ends->numel() == matrices.size(0),
+              "the offsets must be int32 on the device");
   for (const at::Tensor& operand : {rows, matrices}) {
-    TORCH_CHECK(std::max(operand.stride(-1), operand.stride(-2)) % 8 == 0 && reinterpret_cast<uintptr_t>(operand.const_data_ptr()) % 16 == 0,
+    TORCH_CHECK(std::max(operand.stride(-1), operand.stride(-2)) % 8 == 0 &&
+                    reinterpret_cast<uintptr_t>(operand.const_data_ptr()) % 16 == 0,
                 "the grouped matmul does not take that layout");
   }
   Launch launch("grouped matmul", rows.numel() * matrices.size(2));
   const at::Tensor left = launch.OnHost(rows, /*writes=*/false).to(at::kFloat);
   const at::Tensor right = launch.OnHost(matrices, /*writes=*/false).to(at::kFloat);
-  std::vector<at::Tensor> groups = left.tensor_split(launch.OnHost(*ends, /*writes=*/false).slice(0, 0, -1).to(at::kLong));
+  std::vector<at::Tensor> groups =
+      left.tensor_split(launch.OnHost(*ends, /*writes=*/false).slice(0, 0, -1).to(at::kLong));
   for (int64_t i = 0; i < std::ssize(groups); ++i) groups[i] = groups[i].mm(right[i]);
   return launch.ToDevice(at::cat(groups).to(at::kBFloat16));
 }

@@ -17,6 +17,34 @@ def test_memory_is_as_predicted_and_within_the_devices(tmp_path, seed):
     memory_jobs.check_prediction(WORKER, job, ranks, settings, 0.05, lambda limit: ([], {"FAKE_GPU_BYTES": limit}))
 
 
+EXPERTS = {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks", "settings"),
+    [
+        (EXPERTS, 1, ["schedule.kind=gpipe"]),
+        (
+            EXPERTS | {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 64},
+            2,
+            ["schedule.kind=zbv", "lora.rank=4"],
+        ),
+        (EXPERTS, 2, ["schedule.kind=gpipe", "parallel.expert=2"]),
+        ({"model_type": "gemma2"}, 1, ["schedule.kind=gpipe"]),
+    ],
+    ids=["experts", "shared and frozen", "spread", "gemma2"],
+)
+def test_the_memory_of_other_families_is_as_predicted(tmp_path, model, ranks, settings):
+    job = memory_jobs.write_job(tmp_path, memory_jobs.llama(64, 4, **model), 32, rows=2)
+    predicted, measured = memory_jobs.run(WORKER, job, tmp_path / "out", ranks, ["train.precision=bf16", *settings])
+    print(predicted, measured)
+    # Under expert parallelism the prediction allows for an imbalance, which random weights hardly have.
+    assert all(
+        0.95 <= ours / real <= (1.15 if "parallel.expert=2" in settings else 1.05)
+        for ours, real in zip(predicted, measured, strict=True)
+    )
+
+
 def test_offload_saves_memory_and_resumes_to_the_same_bits(tmp_path):
     job = memory_jobs.write_job(tmp_path, memory_jobs.llama(64, 2), 32, microbatches=6)
     settings = ["train.precision=bf16", "schedule.kind=gpipe", "train.steps=3"]

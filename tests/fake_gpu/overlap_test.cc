@@ -4,8 +4,8 @@
 #include "sluice/base/testing.h"
 #include "sluice/comm/testing/on_ranks.h"
 #include "sluice/engine/pipeline.h"
-#include "sluice/models/gpt2.h"
 #include "sluice/models/decoder/decoder.h"
+#include "sluice/models/gpt2.h"
 #include "sluice/tests/fake_gpu/control.h"
 
 namespace sluice::fake_gpu {
@@ -47,24 +47,27 @@ class OverlapTest : public testing::TestWithParam<Layout> {};
 TEST_P(OverlapTest, TheHostWaitsOnceAStep) {
   const Layout& layout = GetParam();
   OnRanks(layout.ranks, [&](Session& session) {
-    const LanguageModel family = layout.llama ? Decoder({.vocabulary_size = 50,
-                                                       .max_positions = 8,
-                                                       .hidden_size = 8,
-                                                       .intermediate_size = 16,
-                                                       .num_heads = 4,
-                                                       .num_kv_heads = 2,
-                                                       .head_dim = 8,
-                                                       .windows = {0, 3},
-                                                       .rope = {{1, 0.5, 0.1, 0.01}},
-                                                       .qk_norm = DecoderConfig::QkNorm::kEachHead,
-                                                       .tie_word_embeddings = true,
-                                                       .padding_token = 0, .experts = layout.expert == 0 ? ExpertsConfig() : ExpertsConfig{5, 2, 8, true, {false, true}}})
-                                              : Gpt2({.vocabulary_size = 50,
-                                                      .max_positions = 8,
-                                                      .hidden_size = 8,
-                                                      .num_layers = 2,
-                                                      .num_heads = 2,
-                                                      .intermediate_size = 16});
+    const LanguageModel family =
+        layout.llama
+            ? Decoder({.vocabulary_size = 50,
+                       .max_positions = 8,
+                       .hidden_size = 8,
+                       .intermediate_size = 16,
+                       .num_heads = 4,
+                       .num_kv_heads = 2,
+                       .head_dim = 8,
+                       .windows = {0, 3},
+                       .rope = {{1, 0.5, 0.1, 0.01}},
+                       .qk_norm = DecoderConfig::QkNorm::kEachHead,
+                       .tie_word_embeddings = true,
+                       .padding_token = 0,
+                       .experts = layout.expert == 0 ? ExpertsConfig() : ExpertsConfig{5, 2, 8, true, {false, true}}})
+            : Gpt2({.vocabulary_size = 50,
+                    .max_positions = 8,
+                    .hidden_size = 8,
+                    .num_layers = 2,
+                    .num_heads = 2,
+                    .intermediate_size = 16});
     const Model model = family.make(8, layout.lora);
     const PipelineOptions options{.layout = {.schedule = layout.schedule,
                                              .recompute = layout.schedule == "gpipe",
@@ -74,7 +77,8 @@ TEST_P(OverlapTest, TheHostWaitsOnceAStep) {
                                   .device = TestDevice(session),
                                   .data = layout.data,
                                   .tensor = layout.tensor,
-                                  .precision = layout.llama ? at::kBFloat16 : at::kFloat, .expert = std::max(1, layout.expert)};
+                                  .precision = layout.llama ? at::kBFloat16 : at::kFloat,
+                                  .expert = std::max(1, layout.expert)};
     const int place = session.rank() / (layout.data * layout.tensor);
     ASSERT_OK_AND_ASSIGN(const auto pipeline, Pipeline::Create(session, model, options));
     controls().host_synchronisations = 0;
@@ -110,7 +114,9 @@ INSTANTIATE_TEST_SUITE_P(Schedules, OverlapTest,
                                          Layout{.schedule = "gpipe", .llama = true, .lora = Lora()},
                                          Layout{.schedule = "gpipe", .llama = true, .offload = true},
                                          Layout{.schedule = "zbv", .llama = true, .offload = true},
-                                         Layout{"1f1b", 4, 2, 2, true, true}, Layout{.schedule = "zbv", .llama = true, .expert = 1}, Layout{.schedule = "zbv", .ranks = 4, .data = 2, .llama = true, .expert = 2}));
+                                         Layout{"1f1b", 4, 2, 2, true, true},
+                                         Layout{.schedule = "zbv", .llama = true, .expert = 1},
+                                         Layout{.schedule = "zbv", .ranks = 4, .data = 2, .llama = true, .expert = 2}));
 
 // Returns the share of the copies on other streams that may run at the same time as a launch whose name has `work`.
 double ShareOfCopiesBeside(const std::vector<Launched>& launches, std::string_view work) {

@@ -14,7 +14,10 @@ LAYOUTS = {
     "five experts on two replicas": (2, ["parallel.expert=2"]),
     "and a pipeline": (4, ["parallel.expert=2", "schedule.kind=zbv", "schedule.recompute=true"]),
     "on three, planned": (3, ["parallel.expert=3", "schedule.kind=auto", "schedule.memory_limit=9GiB"]),
-    "two copies of each under ZeRO": (4, ["parallel.expert=2", "parallel.data=4", "optimizer.shard=true", "parallel.bucket_size=1KiB"]),
+    "two copies of each under ZeRO": (
+        4,
+        ["parallel.expert=2", "parallel.data=4", "optimizer.shard=true", "parallel.bucket_size=1KiB"],
+    ),
     "with tensor parallelism": (4, ["parallel.expert=2", "parallel.tensor=2"]),
 }
 
@@ -65,7 +68,9 @@ def balanced_loss(model, microbatches, coefficient):
     for examples in microbatches:
         outputs = [model(torch.tensor([each["input_ids"][:-1]]), output_router_logits=True) for each in examples]
         labels = torch.tensor([label for each in examples for label in each["labels"][1:]])
-        main += torch.nn.functional.cross_entropy(torch.cat([each.logits[0] for each in outputs]), labels, reduction="sum")
+        main += torch.nn.functional.cross_entropy(
+            torch.cat([each.logits[0] for each in outputs]), labels, reduction="sum"
+        )
         weights += (weight := labels.ne(-100).sum())
         layers = [torch.cat(parts) for parts in zip(*(each.router_logits for each in outputs), strict=True)]
         for logits in layers:
@@ -79,7 +84,11 @@ def balanced_loss(model, microbatches, coefficient):
     ("ranks", "settings", "parts"),
     [
         (1, ["data.padding=longest", "schedule.microbatches=2"], [[0, 1, 2], [3, 4]]),
-        (4, ["data.padding=longest", "schedule.microbatches=2", "parallel.expert=2", "schedule.recompute=true"], [[0, 1], [2], [3], [4]]),
+        (
+            4,
+            ["data.padding=longest", "schedule.microbatches=2", "parallel.expert=2", "schedule.recompute=true"],
+            [[0, 1], [2], [3], [4]],
+        ),
         (3, ["schedule.microbatches=1"], [[0, 1, 2, 3, 4]]),
     ],
     ids=["padded", "spread", "in one row"],
@@ -100,13 +109,17 @@ def test_the_balancing_loss(tmp_path, ranks, settings, parts):
     loss, balance, share = balanced_loss(model, [[examples[i] for i in part] for part in parts], 0.7)
     loss.backward()
     expected = {name: parameter.grad for name, parameter in model.named_parameters()}
-    torch.testing.assert_close(oracle.our_gradients(job, tmp_path / "out", ranks, settings), expected, rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(
+        oracle.our_gradients(job, tmp_path / "out", ranks, settings), expected, rtol=1e-4, atol=1e-6
+    )
     oracle.run_workers([harness.SLUICE, "worker"], job, tmp_path / "out", ranks, settings)
     [line] = harness.metrics(tmp_path / "out")
     line |= line["metrics"]
     held_out = balanced_loss(model, [examples[:1]], 0)
     names = ["loss", "router_loss", "max_expert_share", "eval_loss", "eval_router_loss"]
-    assert [line[name] for name in names] == pytest.approx([each.item() for each in (loss, balance, share, *held_out[:2])], abs=1e-5)
+    assert [line[name] for name in names] == pytest.approx(
+        [each.item() for each in (loss, balance, share, *held_out[:2])], abs=1e-5
+    )
 
 
 @pytest.mark.parametrize("more", [[], ["lora.rank=2"]], ids=["full", "lora"])
@@ -114,11 +127,19 @@ def test_a_checkpoint_resumes_on_any_expert_degree(tmp_path, more):
     job = configs.make_job(tmp_path, "granitemoe")
     settings = [*more, "checkpoint.every=9", "optimizer.lr=1e-3"]
     whole = harness.train(job, tmp_path / "whole", *settings, "train.steps=8")
-    layouts = [["parallel.expert=2", "parallel.data=4", "optimizer.shard=true"], ["parallel.expert=3"], [], ["parallel.expert=2", "parallel.pipeline=2"]]
+    layouts = [
+        ["parallel.expert=2", "parallel.data=4", "optimizer.shard=true"],
+        ["parallel.expert=3"],
+        [],
+        ["parallel.expert=2", "parallel.pipeline=2"],
+    ]
     for number, layout in enumerate(layouts):
         metrics = harness.train(job, tmp_path / "out", *settings, *layout, f"train.steps={2 * number + 2}")
     oracle.check_metrics(metrics, [line["loss"] for line in whole], [line["grad_norm"] for line in whole])
-    ours, expected = (safetensors.torch.load_file(next((tmp_path / name / "model").glob("*.safetensors"))) for name in ("out", "whole"))
+    ours, expected = (
+        safetensors.torch.load_file(next((tmp_path / name / "model").glob("*.safetensors")))
+        for name in ("out", "whole")
+    )
     torch.testing.assert_close(ours, expected, rtol=0, atol=1e-5)
 
 
@@ -128,8 +149,20 @@ def test_a_rank_that_is_killed_inside_the_all_to_all_is_named(tmp_path):
 
 QWEN3 = {"model_type": "qwen3_moe", "vocab_size": 151936, "max_position_embeddings": 40960, "head_dim": 128}
 QWEN3 |= {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
-QWEN3_30B = QWEN3 | {"hidden_size": 2048, "intermediate_size": 6144, "moe_intermediate_size": 768, "num_hidden_layers": 48, "num_attention_heads": 32}
-QWEN3_235B = QWEN3 | {"hidden_size": 4096, "intermediate_size": 12288, "moe_intermediate_size": 1536, "num_hidden_layers": 94, "num_attention_heads": 64}
+QWEN3_30B = QWEN3 | {
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+}
+QWEN3_235B = QWEN3 | {
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "moe_intermediate_size": 1536,
+    "num_hidden_layers": 94,
+    "num_attention_heads": 64,
+}
 
 
 def plan(folder, config, *settings):
@@ -140,7 +173,9 @@ def plan(folder, config, *settings):
     return result.stdout
 
 
-@pytest.mark.parametrize(("config", "cards", "parameters"), [(QWEN3_30B, 8, 30.53e9), (QWEN3_235B, 64, 235.09e9)], ids=["30B", "235B"])
+@pytest.mark.parametrize(
+    ("config", "cards", "parameters"), [(QWEN3_30B, 8, 30.53e9), (QWEN3_235B, 64, 235.09e9)], ids=["30B", "235B"]
+)
 def test_large_models_are_planned_from_their_configs(tmp_path, config, cards, parameters):
     result = json.loads(plan(tmp_path, config, f"train.batch_size={8 * cards}", f"--devices={cards}xh100", "--json"))
     print(result["parallel"], result["schedule"], result["tokens_per_s"])

@@ -25,9 +25,14 @@ def test_loss_and_every_gradient(tmp_path, family, schedule):
     harness.train(job, tmp_path / "out", *settings, "train.steps=5", "parallel.tensor=2")
     metrics = harness.train(job, tmp_path / "out", *settings, "parallel.pipeline=2", "schedule.recompute=true")
     model = oracle.load(tmp_path / "gpt")
-    oracle.check_metrics(metrics, *oracle.train(model, oracle.TOKENS, [1e-3] * 10, **oracle.SHAPE, weight_decay=0.1, clip=0.5))
+    oracle.check_metrics(
+        metrics, *oracle.train(model, oracle.TOKENS, [1e-3] * 10, **oracle.SHAPE, weight_decay=0.1, clip=0.5)
+    )
     with torch.no_grad():
-        ours, theirs = (oracle.loss_of(each, oracle.TOKENS, 0, **oracle.SHAPE) for each in (oracle.load(tmp_path / "out/model"), model))
+        ours, theirs = (
+            oracle.loss_of(each, oracle.TOKENS, 0, **oracle.SHAPE)
+            for each in (oracle.load(tmp_path / "out/model"), model)
+        )
     assert ours == pytest.approx(theirs, abs=1e-5)
 
 
@@ -50,7 +55,10 @@ def in_nf4(model):
 def test_qlora_on_rows_without_padding_exports_and_generates(tmp_path, family):
     sizes = configs.FOR_NF4 | {key: 64 for key in configs.ALL[family] if key.endswith("_intermediate_size")}
     if family == "phi3":
-        sizes |= {"rope_parameters": configs.LONGROPE | {"partial_rotary_factor": 0.25}, "original_max_position_embeddings": 64}
+        sizes |= {
+            "rope_parameters": configs.LONGROPE | {"partial_rotary_factor": 0.25},
+            "original_max_position_embeddings": 64,
+        }
     job = configs.make_job(tmp_path, family, vocab_size=texts.VOCABULARY, **sizes)
     tokenizer = texts.save_tokenizer("gpt2", tmp_path / "gpt")
     rows = [oracle.TOKENS[20 * i : 20 * i + 4 + 5 * i % 13] for i in range(12)]
@@ -63,13 +71,25 @@ def test_qlora_on_rows_without_padding_exports_and_generates(tmp_path, family):
     harness.train(job, tmp_path / "start", "train.steps=1", "optimizer.lr=0")
     layout = "parallel.expert=2" if family in configs.SPARSE else "parallel.pipeline=2"
     metrics = harness.train(job, tmp_path / "out", layout, "checkpoint.every=9")
-    model = peft.PeftModel.from_pretrained(in_nf4(oracle.load(tmp_path / "gpt")), tmp_path / "start/model", is_trainable=True)
-    assert [line["loss"] for line in metrics] == pytest.approx(oracle.train_on_examples(model, examples, 4, 0.01), abs=1e-4)
+    model = peft.PeftModel.from_pretrained(
+        in_nf4(oracle.load(tmp_path / "gpt")), tmp_path / "start/model", is_trainable=True
+    )
+    assert [line["loss"] for line in metrics] == pytest.approx(
+        oracle.train_on_examples(model, examples, 4, 0.01), abs=1e-4
+    )
 
     prompt = tokenizer("The gate is", return_tensors="pt")
     adapted = peft.PeftModel.from_pretrained(oracle.load(tmp_path / "gpt"), tmp_path / "out/model")
     tokens = adapted.generate(**prompt, max_new_tokens=12, do_sample=False, eos_token_id=tokenizer.eos_token_id)
-    said = harness.sluice("generate", tmp_path / "out", "The gate is", "--max-tokens=12", "--temperature=0", "parallel.pipeline=2", errors="replace")
+    said = harness.sluice(
+        "generate",
+        tmp_path / "out",
+        "The gate is",
+        "--max-tokens=12",
+        "--temperature=0",
+        "parallel.pipeline=2",
+        errors="replace",
+    )
     assert (said.stdout, said.stderr) == (tokenizer.decode(tokens[0]).replace("\r", "\n") + "\n", "")
 
     harness.train(job, tmp_path / "out", layout, "lora.export=merged")
@@ -97,9 +117,36 @@ def test_files_with_stacked_experts(tmp_path, family):
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        ("gemma3", {"rope_parameters": None, "layer_types": None, "sliding_window_pattern": 2, "rope_theta": 900, "rope_local_base_freq": 50, "rope_scaling": {"rope_type": "linear", "factor": 4}}),
-        ("phi3", {"rope_parameters": None, "rope_theta": 100, "partial_rotary_factor": 0.5, "auto_map": {"AutoConfig": "configuration_phi3.Phi3Config"}, "rope_scaling": {"type": "su", "short_factor": [1, 1.5], "long_factor": [2, 7]}}),
-        ("yarn", {"rope_parameters": None, "rope_theta": 100, "max_position_embeddings": 8, "rope_scaling": {"type": "yarn", "factor": 8, "original_max_position_embeddings": 64}}),
+        (
+            "gemma3",
+            {
+                "rope_parameters": None,
+                "layer_types": None,
+                "sliding_window_pattern": 2,
+                "rope_theta": 900,
+                "rope_local_base_freq": 50,
+                "rope_scaling": {"rope_type": "linear", "factor": 4},
+            },
+        ),
+        (
+            "phi3",
+            {
+                "rope_parameters": None,
+                "rope_theta": 100,
+                "partial_rotary_factor": 0.5,
+                "auto_map": {"AutoConfig": "configuration_phi3.Phi3Config"},
+                "rope_scaling": {"type": "su", "short_factor": [1, 1.5], "long_factor": [2, 7]},
+            },
+        ),
+        (
+            "yarn",
+            {
+                "rope_parameters": None,
+                "rope_theta": 100,
+                "max_position_embeddings": 8,
+                "rope_scaling": {"type": "yarn", "factor": 8, "original_max_position_embeddings": 64},
+            },
+        ),
     ],
 )
 def test_configs_of_version_4(tmp_path, family, changes):
@@ -116,9 +163,17 @@ def test_bad_settings_are_named(tmp_path):
     mixtral = oracle.LLAMA | configs.SPARSE["mixtral"]
     for config, settings, message in [
         (mixtral | {"num_experts_per_tok": 6}, [], "num_experts_per_tok must be a whole number from 1 to 5"),
-        (mixtral | {"rope_scaling": {"rope_type": "longrope", "short_factor": [1]}}, [], "short_factor must list 4 numbers"),
+        (
+            mixtral | {"rope_scaling": {"rope_type": "longrope", "short_factor": [1]}},
+            [],
+            "short_factor must list 4 numbers",
+        ),
         (mixtral | {"rope_scaling": {"rope_type": "yarn", "factor": "four"}}, [], "factor must be a number"),
-        (oracle.LLAMA | configs.DENSE["gemma3"] | {"attn_logit_softcapping": 5}, [], "attn_logit_softcapping = 5 is not"),
+        (
+            oracle.LLAMA | configs.DENSE["gemma3"] | {"attn_logit_softcapping": 5},
+            [],
+            "attn_logit_softcapping = 5 is not",
+        ),
         (mixtral, ["parallel.expert=6"], "is 6, but a layer has only 5 experts"),
         (mixtral, ["parallel.expert=2", "parallel.data=3"], "does not divide parallel.data (3)"),
         (mixtral, ["lora.rank=2", "lora.targets=[w1]"], "outside the routed experts"),

@@ -40,7 +40,9 @@ def installed(tmp_path_factory):
     git = f"git --git-dir={folder}/remote/.git --work-tree={ROOT} -c user.name=test -c user.email=test@localhost"
     shell(f"git init -q -b main {folder}/remote && {git} add --all && {git} commit -qm sluice", ROOT)
     commit = shell("git -C remote rev-parse HEAD", folder).strip()
-    install = f"{new_environment(folder)}/pip install --no-build-isolation --no-index git+file://{folder}/remote@{commit}"
+    install = (
+        f"{new_environment(folder)}/pip install --no-build-isolation --no-index git+file://{folder}/remote@{commit}"
+    )
     shell(install, folder, PIP_CACHE_DIR=folder / "cache", PIP_NO_CACHE_DIR="")
     assert shell("env/bin/sluice --version", folder).split()[-1] in shell("env/bin/pip show sluice-train", folder)
     [wheel] = (folder / "cache").rglob("sluice_train-*.whl")
@@ -55,10 +57,18 @@ def test_the_readmes_example_fine_tunes_a_real_model_beside_grpc(installed):
     assert MODEL in EXAMPLE
     (installed / "train.py").write_text(OTHERS + EXAMPLE + AFTERWARDS)
     # bf16 is very slow on most processors.
-    (installed / "train.py").write_text((installed / "train.py").read_text().replace("dtype=torch.bfloat16", "dtype=torch.float32"))
-    losses = [float(loss) for loss in re.findall(r"loss=([\d.]+)", shell("env/bin/sluice run train.py parallel.pipeline=2", installed))]
+    (installed / "train.py").write_text(
+        (installed / "train.py").read_text().replace("dtype=torch.bfloat16", "dtype=torch.float32")
+    )
+    losses = [
+        float(loss)
+        for loss in re.findall(r"loss=([\d.]+)", shell("env/bin/sluice run train.py parallel.pipeline=2", installed))
+    ]
     assert losses[-1] < losses[0] / 2
-    tuned, base = (transformers.AutoModelForCausalLM.from_pretrained(each, dtype=torch.float32) for each in (installed / "tuned", MODEL))
+    tuned, base = (
+        transformers.AutoModelForCausalLM.from_pretrained(each, dtype=torch.float32)
+        for each in (installed / "tuned", MODEL)
+    )
     assert not torch.equal(tuned.model.norm.weight, base.model.norm.weight)
     # Nothing is loaded from the environments of the build.
     own = {pathlib.Path(path) for path in re.findall(r" (/\S+\.so\S*)", (installed / "maps").read_text())}

@@ -85,7 +85,9 @@ def test_a_refused_call_leaves_the_pipeline_running(tmp_path):
 def test_a_sum_and_its_weight():
     given, mask = model(), torch.tensor([1.0, 0, 0, 1, 1])
     expected = ((given(X) - Y).square().sum(1) * mask).sum() / 3
-    with sluice.Pipeline(given, (X, Y, mask), loss=lambda y, b: (((y - b[1]).square().sum(1) * b[2]).sum(), b[2].sum())) as pipe:
+    with sluice.Pipeline(
+        given, (X, Y, mask), loss=lambda y, b: (((y - b[1]).square().sum(1) * b[2]).sum(), b[2].sum())
+    ) as pipe:
         assert pipe.evaluate((X, Y, mask)).loss == pytest.approx(expected.item())
 
 

@@ -13,7 +13,13 @@ from tests import harness, oracle
 
 SLUICE = [sys.executable, "-m", "sluice"]
 # Its files have a tensor for each expert, and the model has one for all.
-FLEX_OLMO = oracle.LLAMA | {"model_type": "flex_olmo", "pad_token_id": 0, "num_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 48}
+FLEX_OLMO = oracle.LLAMA | {
+    "model_type": "flex_olmo",
+    "pad_token_id": 0,
+    "num_experts": 3,
+    "num_experts_per_tok": 2,
+    "intermediate_size": 48,
+}
 GEMMA = oracle.LLAMA | {"model_type": "gemma", "head_dim": 8, "attention_dropout": 0.1}
 REMOTE = """import pathlib
 import transformers
@@ -46,9 +52,13 @@ def test_a_model_without_native_code_follows_transformers_resumes_and_exports(tm
     refusal = harness.sluice("run", job)
     assert (refusal.returncode, "command of the Python package" in refusal.stderr) == (2, True)
     train(job, tmp_path / "out", *oracle.ADAMW, "train.steps=5", "checkpoint.every=5")
-    metrics = train(job, tmp_path / "out", *oracle.ADAMW, "parallel.pipeline=2", "schedule.kind=auto", "checkpoint.every=5")
+    metrics = train(
+        job, tmp_path / "out", *oracle.ADAMW, "parallel.pipeline=2", "schedule.kind=auto", "checkpoint.every=5"
+    )
     model = oracle.load(tmp_path / "gpt")
-    oracle.check_metrics(metrics, *oracle.train(model, oracle.TOKENS, [1e-3] * 10, **oracle.SHAPE, weight_decay=0.1, clip=0.5))
+    oracle.check_metrics(
+        metrics, *oracle.train(model, oracle.TOKENS, [1e-3] * 10, **oracle.SHAPE, weight_decay=0.1, clip=0.5)
+    )
     torch.testing.assert_close(oracle.load(tmp_path / "out/model").state_dict(), model.state_dict(), rtol=0, atol=1e-4)
     assert harness.sluice("export", tmp_path / "out", tmp_path / "again").returncode == 0
     assert (tmp_path / "again/model.safetensors").read_bytes() == harness.weights(tmp_path / "out")
@@ -64,9 +74,13 @@ def test_lora_in_bf16_exports_an_adapter_and_merges_it(tmp_path):
     base = oracle.load(tmp_path / "gpt").float()
     before = oracle.loss_of(base, oracle.TOKENS, 0, **oracle.SHAPE).item()
     assert metrics[0]["loss"] == pytest.approx(before, abs=0.02)
-    adapted = oracle.loss_of(peft.PeftModel.from_pretrained(base, tmp_path / "out/model"), oracle.TOKENS, 0, **oracle.SHAPE)
+    adapted = oracle.loss_of(
+        peft.PeftModel.from_pretrained(base, tmp_path / "out/model"), oracle.TOKENS, 0, **oracle.SHAPE
+    )
     assert adapted < before - 0.05
-    assert oracle.loss_of(oracle.load(tmp_path / "merged"), oracle.TOKENS, 0, **oracle.SHAPE).item() == pytest.approx(adapted.item(), abs=1e-4)
+    assert oracle.loss_of(oracle.load(tmp_path / "merged"), oracle.TOKENS, 0, **oracle.SHAPE).item() == pytest.approx(
+        adapted.item(), abs=1e-4
+    )
 
 
 def test_verify_and_a_built_in_model_through_transformers(tmp_path):
@@ -107,7 +121,15 @@ def test_the_driver_takes_and_returns_tensors(tmp_path):
     rows = torch.tensor(oracle.TOKENS).unfold(0, 17, 16)[:7]
     inputs, targets = rows[:, :-1], rows[:, 1:]
     expected = oracle.gradients_of(model)
-    command = [harness.SLUICE, "run", "--serve", job, f"output={tmp_path}/out", oracle.NO_DROPOUT, "parallel.pipeline=2"]
+    command = [
+        harness.SLUICE,
+        "run",
+        "--serve",
+        job,
+        f"output={tmp_path}/out",
+        oracle.NO_DROPOUT,
+        "parallel.pipeline=2",
+    ]
     with harness.started(command) as process:
         driver = sluice.Driver(tmp_path / "out")
         name = "transformer.wte.weight"

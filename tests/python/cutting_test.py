@@ -55,7 +55,10 @@ def check(function=chain, block=plain_block, batch=BATCH, **options):
 
 
 def refused(message, model, batch=BATCH, sample=BATCH):
-    with pytest.raises(sluice.InputError, match=message), sluice.Pipeline(model, sample, loss=loss, schedule="1f1b") as pipe:  # noqa: PT012
+    with (
+        pytest.raises(sluice.InputError, match=message),
+        sluice.Pipeline(model, sample, loss=loss, schedule="1f1b") as pipe,
+    ):  # noqa: PT012
         pipe.forward_backward(batch)
         pipe.step()
 
@@ -262,7 +265,10 @@ def case_a_path_that_the_sample_did_not_take_is_refused():
     refused("the loss needs the output of blocks.0, which this stage does not have", Model(skips))
     model = Model(lambda model, x: chain(model, x) if len(x) > 1 else model.blocks[0](chain(model, x)))
     refused("blocks.0 runs on this microbatch, but ran less often on the sample", model)
-    refused("the loss needs the parameter scale", Model(lambda model, x: chain(model, x) * (model.scale if len(x) == 1 else 1)))
+    refused(
+        "the loss needs the parameter scale",
+        Model(lambda model, x: chain(model, x) * (model.scale if len(x) == 1 else 1)),
+    )
     model = Model(lambda model, x: chain(types.SimpleNamespace(blocks=model.blocks[:: 1 if len(x) > 1 else -1]), x))
     refused("blocks.5 runs on this stage's pass|blocks.4 runs after blocks.5", model)
 

@@ -37,7 +37,9 @@ def test_lora(tmp_path):
 
 
 def test_vision(tmp_path):
-    build("vit", transformers.AutoModelForImageClassification, image_size=32, patch_size=8).save_pretrained(tmp_path / "vit")
+    build("vit", transformers.AutoModelForImageClassification, image_size=32, patch_size=8).save_pretrained(
+        tmp_path / "vit"
+    )
     assert run("vision.py", tmp_path, "vit")[0].endswith("accuracy 1.00\n")
 
 
@@ -49,7 +51,9 @@ def test_t5_resumes_on_another_number_of_ranks(tmp_path):
     printed, second = run("t5.py", tmp_path, "t5", ranks=1)
     assert "step 40 " in printed
     assert second[-1] < second[0] < first[0] - 0.5
-    assert not any(transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "runs/t5", output_loading_info=True)[1].values())
+    assert not any(
+        transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "runs/t5", output_loading_info=True)[1].values()
+    )
 
 
 def test_diffusion(tmp_path):
@@ -60,7 +64,9 @@ def test_diffusion(tmp_path):
 
 def test_the_driver(tmp_path):
     with harness.started([harness.SLUICE, "run", "--serve", "examples/tiny_gpt.yaml", f"output={tmp_path}"]) as job:
-        printed = subprocess.check_output([sys.executable, EXAMPLES / "driver.py", tmp_path], text=True, timeout=harness.TIMEOUT)
+        printed = subprocess.check_output(
+            [sys.executable, EXAMPLES / "driver.py", tmp_path], text=True, timeout=harness.TIMEOUT
+        )
         assert harness.finish(job) == (0, "")
     aye, nay = map(float, printed.split()[1::2])
     assert nay + 3 < aye < 0

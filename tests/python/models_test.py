@@ -21,14 +21,18 @@ def images(size=32):
 
 
 def case_a_seeded_sample_of_the_sweep():
-    outcomes = sweep.sweep(random.Random(0).sample([kind for kind in small_models.CAUSAL if kind != "reformer"], SAMPLED))
+    outcomes = sweep.sweep(
+        random.Random(0).sample([kind for kind in small_models.CAUSAL if kind != "reformer"], SAMPLED)
+    )
     built = {kind: outcome for kind, outcome in outcomes.items() if outcome[0] != sweep.NOT_BUILT}
     assert len(built) > 0.8 * SAMPLED
     assert {kind: outcome for kind, outcome in built.items() if outcome[0] != sweep.MATCHES} == {}
 
 
 def case_reformer_is_refused_by_name():
-    with pytest.raises(sluice.InputError, match=r"reformer.encoder.layers.0 is called inside a torch.autograd.Function"):
+    with pytest.raises(
+        sluice.InputError, match=r"reformer.encoder.layers.0 is called inside a torch.autograd.Function"
+    ):
         sluice.Pipeline(build("reformer"), token_batch())
 
 
@@ -57,7 +61,9 @@ def case_albert_whose_blocks_share_their_weights():
 
 
 def case_deberta_with_relative_embeddings_in_every_block():
-    model = build("deberta-v2", transformers.AutoModelForTokenClassification, relative_attention=True, pos_att_type=["c2p", "p2c"])
+    model = build(
+        "deberta-v2", transformers.AutoModelForTokenClassification, relative_attention=True, pos_att_type=["c2p", "p2c"]
+    )
     ranks.check(model, token_batch() | {"labels": token_batch()["labels"] % 2})
 
 
@@ -67,7 +73,9 @@ def case_vit():
 
 def case_swin():
     sizes = {"image_size": 32, "depths": [2, 2], "num_heads": [2, 2], "window_size": 2, "num_layers": 2}
-    ranks.check(build("swin", transformers.AutoModelForImageClassification, **sizes), images(), cut_inside=["*.layers.*"])
+    ranks.check(
+        build("swin", transformers.AutoModelForImageClassification, **sizes), images(), cut_inside=["*.layers.*"]
+    )
 
 
 def case_resnet_with_batch_norm():
@@ -111,7 +119,11 @@ def case_a_conditional_unet():
         norm_num_groups=4,
         layers_per_block=1,
     )
-    batch = {"sample": torch.randn(5, 4, 8, 8), "timestep": torch.arange(5), "encoder_hidden_states": torch.randn(5, 3, 8)}
+    batch = {
+        "sample": torch.randn(5, 4, 8, 8),
+        "timestep": torch.arange(5),
+        "encoder_hidden_states": torch.randn(5, 3, 8),
+    }
     ranks.check(model, batch | {"target": torch.randn(5, 4, 8, 8)}, denoising_loss, schedule="interleaved")
 
 
@@ -136,7 +148,9 @@ def case_a_loss_on_every_hidden_state_and_attention():
 def lora_with_checkpointing(reentrant):
     base = build("llama", tie_word_embeddings=True)
     base.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False, modules_to_save=["norm"])
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False, modules_to_save=["norm"]
+    )
     assert "recomputing" in str(ranks.check(peft.get_peft_model(base, config), token_batch()))
 
 
@@ -160,7 +174,13 @@ def case_the_loss_does_not_depend_on_the_cut():
 
 def case_random_control_flow_is_followed():
     """LayerDrop draws from torch, and SpecAugment from NumPy, between the units."""
-    convolutions = {"conv_dim": [8], "conv_stride": [8], "conv_kernel": [8], "mask_time_prob": 0.3, "mask_time_length": 2}
+    convolutions = {
+        "conv_dim": [8],
+        "conv_stride": [8],
+        "conv_kernel": [8],
+        "mask_time_prob": 0.3,
+        "mask_time_length": 2,
+    }
     speech = build("wav2vec2", transformers.AutoModelForCTC, layerdrop=0.4, hidden_dropout=0.1, **convolutions)
     sound = {"input_values": torch.randn(8, 200), "labels": token_batch(8, length=4)["labels"]}
     for model, batch in [(build("opt", layerdrop=0.5, dropout=0.1), token_batch(8)), (speech, sound)]:

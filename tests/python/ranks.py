@@ -50,7 +50,9 @@ def _run_cases(module, names):
         except (Exception, pytest.fail.Exception):
             failures[name] = traceback.format_exc()
     pathlib.Path(f"{os.environ['RESULT']}.{RANK}").write_text(json.dumps(failures))
-    with sluice.Pipeline(torch.nn.Sequential(*map(torch.nn.LayerNorm, [1] * 8)), torch.ones(1, 1), loss=lambda y, _: y.sum()):
+    with sluice.Pipeline(
+        torch.nn.Sequential(*map(torch.nn.LayerNorm, [1] * 8)), torch.ones(1, 1), loss=lambda y, _: y.sum()
+    ):
         return [json.loads(file.read_text()) for file in pathlib.Path(os.environ["RESULT"]).parent.glob("result.*")]
 
 
@@ -119,11 +121,15 @@ def check(model, batch, loss=None, microbatches=3, sample=None, tolerance=1e-4, 
     count = microbatches * options.get("data", 1)
     expected_loss, expected = reference(model, batch, count, loss or own_loss)
     options = {"schedule": "zero_bubble"} | options
-    with sluice.Pipeline(model, batch if sample is None else sample, loss=loss, microbatches=microbatches, **options) as pipe:
+    with sluice.Pipeline(
+        model, batch if sample is None else sample, loss=loss, microbatches=microbatches, **options
+    ) as pipe:
         pipe.forward_backward(batch)
         assert_gradients(pipe, expected, tolerance)
         actual = pipe.step().loss
-        assert abs(actual - expected_loss) <= tolerance * abs(expected_loss), f"the loss is {actual}, not {expected_loss}"
+        assert abs(actual - expected_loss) <= tolerance * abs(expected_loss), (
+            f"the loss is {actual}, not {expected_loss}"
+        )
         return pipe.plan
 
 

@@ -51,7 +51,9 @@ def sweep(model_types):
     for model_type in model_types:
         outcomes[model_type] = outcome, detail = outcome_of(model_type)
         if ranks.RANK == 0:
-            print(f"{model_type} {outcome}" + (f": {detail.strip().splitlines()[0][:300]}" if detail else ""), flush=True)
+            print(
+                f"{model_type} {outcome}" + (f": {detail.strip().splitlines()[0][:300]}" if detail else ""), flush=True
+            )
     return outcomes
 
 

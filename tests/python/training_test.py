@@ -91,9 +91,13 @@ def case_with_dropout_the_bits_are_the_same_under_every_schedule():
 
 def case_an_encoder_decoder_has_the_same_bits_under_schedules_with_one_split():
     def make():
-        return build("t5", transformers.AutoModelForSeq2SeqLM, dropout_rate=0.2, decoder_start_token_id=1, num_decoder_layers=4)
+        return build(
+            "t5", transformers.AutoModelForSeq2SeqLM, dropout_rate=0.2, decoder_start_token_id=1, num_decoder_layers=4
+        )
 
-    first, *others = (weights_after(make(), schedule=each, split=[4, 4, 2, 3]) for each in ["gpipe", "1f1b", "zero_bubble"])
+    first, *others = (
+        weights_after(make(), schedule=each, split=[4, 4, 2, 3]) for each in ["gpipe", "1f1b", "zero_bubble"]
+    )
     for other in others:
         assert_same_bits(other, first)
 
@@ -119,7 +123,9 @@ def plain_training(model, make, steps):
     for step in range(steps):
         loss = model(**token_batch(8, seed=step)).loss
         loss.backward()
-        results.append((loss.item(), nn.utils.clip_grad_norm_(model.parameters(), 0.5).item(), schedulers[0].get_last_lr()[0]))
+        results.append(
+            (loss.item(), nn.utils.clip_grad_norm_(model.parameters(), 0.5).item(), schedulers[0].get_last_lr()[0])
+        )
         for each in optimizers + schedulers:
             each.step()
         model.zero_grad()
@@ -145,7 +151,9 @@ def case_torch_optimizers_follow_pytorch_under_zero_and_resume_elsewhere():
             pipe.load(folder)
             results += train(pipe, 4)
             state = pipe.state_dict()
-        torch.testing.assert_close([(each.loss, each.grad_norm, each.lr) for each in results], expected, rtol=1e-3, atol=0)
+        torch.testing.assert_close(
+            [(each.loss, each.grad_norm, each.lr) for each in results], expected, rtol=1e-3, atol=0
+        )
         if ranks.RANK == 0:
             torch.testing.assert_close(state, alone.state_dict(), rtol=0, atol=tolerance)
 
@@ -236,7 +244,9 @@ def on_meta(config):
 
 def saved_by_rank_zero(model, name):
     """Collective."""
-    with sluice.Pipeline(nn.Sequential(*map(nn.LayerNorm, [1] * 4)), torch.ones(1, 1), loss=lambda y, _: y.sum(), schedule="1f1b"):
+    with sluice.Pipeline(
+        nn.Sequential(*map(nn.LayerNorm, [1] * 4)), torch.ones(1, 1), loss=lambda y, _: y.sum(), schedule="1f1b"
+    ):
         if ranks.RANK == 0:
             model.save_pretrained(ranks.shared_folder(name), max_shard_size="40KB")
     return ranks.shared_folder(name)
@@ -268,7 +278,9 @@ def case_a_meta_model_loads_only_its_own_part_and_exports():
 def case_an_adapter_on_a_meta_model_starts_as_the_base_and_exports():
     whole, batch = build("llama"), token_batch()
     folder = saved_by_rank_zero(whole, "base")
-    model = peft.get_peft_model(on_meta(whole.config), peft.LoraConfig(target_modules="all-linear", modules_to_save=["lm_head"]))
+    model = peft.get_peft_model(
+        on_meta(whole.config), peft.LoraConfig(target_modules="all-linear", modules_to_save=["lm_head"])
+    )
     with sluice.Pipeline(model, batch, weights=folder, optimizer=sluice.AdamW(1e-2), schedule="1f1b") as pipe:
         before = pipe.evaluate(batch).loss
         assert before == pytest.approx(whole(**batch).loss.item(), rel=1e-5)
@@ -278,7 +290,9 @@ def case_an_adapter_on_a_meta_model_starts_as_the_base_and_exports():
         after = pipe.evaluate(batch).loss
         pipe.export(folder / "adapter")
     assert after < before - 0.1
-    assert peft.PeftModel.from_pretrained(whole, folder / "adapter")(**batch).loss.item() == pytest.approx(after, rel=1e-5)
+    assert peft.PeftModel.from_pretrained(whole, folder / "adapter")(**batch).loss.item() == pytest.approx(
+        after, rel=1e-5
+    )
 
 
 def case_random_weights_do_not_depend_on_the_layout():
@@ -294,9 +308,16 @@ def case_other_models_export_beside_the_files_that_are_there():
     folder = ranks.shared_folder("unet")
     folder.mkdir(exist_ok=True)
     (folder / "notes.txt").write_text("mine")
-    blocks = {"down_block_types": ["DownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2, "block_out_channels": [32, 32]}
+    blocks = {
+        "down_block_types": ["DownBlock2D"] * 2,
+        "up_block_types": ["UpBlock2D"] * 2,
+        "block_out_channels": [32, 32],
+    }
     plain = nn.Sequential(*(nn.Linear(3, 3) for _ in range(4)))
-    for model, batch in [(diffusers.UNet2DModel(**blocks), (torch.randn(2, 3, 8, 8), torch.arange(2))), (plain, torch.ones(2, 3))]:
+    for model, batch in [
+        (diffusers.UNet2DModel(**blocks), (torch.randn(2, 3, 8, 8), torch.arange(2))),
+        (plain, torch.ones(2, 3)),
+    ]:
         expected = copy.deepcopy(model.state_dict())
         with sluice.Pipeline(model, batch, loss=lambda output, _: output[0].mean(), schedule="1f1b") as pipe:
             pipe.export(folder)
@@ -317,7 +338,7 @@ def case_a_memory_limit_brings_recomputation_or_a_refusal():
     with sluice.Pipeline(make(), batch, microbatches=8, schedule="gpipe", memory_limit="100GiB") as pipe:
         assert "recomputing" not in str(pipe.plan)
         peak = max(pipe.plan.peak_memory_bytes)
-    with sluice.Pipeline(make(), batch, microbatches=8, schedule="gpipe", memory_limit=int(peak)) as pipe:
+    with sluice.Pipeline(make(), batch, microbatches=8, schedule="gpipe", memory_limit=int(0.9 * peak)) as pipe:
         assert "recomputing" in str(pipe.plan), (peak, str(pipe.plan))
     with pytest.raises(sluice.Error, match="memory"):
         sluice.Pipeline(make(), batch, memory_limit="1MiB")

@@ -57,7 +57,8 @@ void CheckRange(bool allows_infinity, Export::Tensor& tensor) {
 // Writes the export of a model with the parameters `all`, by calling `write`. `adjust` may first change how each
 // parameter's tensor is made.
 absl::Status WriteModel(const ModelExport& plan, const std::vector<TensorInfo>& all,
-                        const std::filesystem::path& folder, absl::FunctionRef<absl::Status(const Export&)> write, const std::function<void(Export::Tensor&)>& adjust = nullptr) {
+                        const std::filesystem::path& folder, absl::FunctionRef<absl::Status(const Export&)> write,
+                        const std::function<void(Export::Tensor&)>& adjust = nullptr) {
   Export result{folder, {}, kWeightsFile, plan.files};
   std::optional<Merge> merge;
   if (plan.lora && plan.merged) {

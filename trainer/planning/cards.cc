@@ -65,10 +65,8 @@ constexpr auto kCards = std::to_array<Listed>({{"B200", 179, 2250, 8000, 900, 50
 constexpr std::array kUnlisted = {"MIG", "Laptop", "D", "Ti", "SUPER"};
 
 Card CardOf(const Listed& listed) {
-  return {std::string(listed.words), std::ldexp(listed.gibibytes, 30),
-          listed.teraflops * 1e12,   listed.memory * 1e9,
-          listed.link * 1e9,         listed.host * 1e9,
-          listed.words != "T4",
+  return {std::string(listed.words), std::ldexp(listed.gibibytes, 30), listed.teraflops * 1e12, listed.memory * 1e9,
+          listed.link * 1e9, listed.host * 1e9, listed.words != "T4",
           // The names of Hopper's and Blackwell's data-centre cards.
           listed.words.find_first_of("BGH") == 0};
 }

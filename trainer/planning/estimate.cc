@@ -36,7 +36,9 @@ double AllReduceTime(double bytes, int ranks, double bandwidth) { return 2 * byt
 // Returns milliseconds.
 double TimeOf(const PassWork& work, const Card& card, const WorkSetting& setting) {
   const bool fp32 = setting.precision.matmul == at::kFloat && !setting.on_cpu;
-  const double among_experts = std::cmp_greater(setting.expert * setting.tensor, kCardsInHost) ? std::min(card.link_bandwidth, kNetworkBandwidth) : card.link_bandwidth;
+  const double among_experts = std::cmp_greater(setting.expert * setting.tensor, kCardsInHost)
+                                   ? std::min(card.link_bandwidth, kNetworkBandwidth)
+                                   : card.link_bandwidth;
   return 1e3 * (work.flops / (card.flops * (fp32 ? kFp32Share : kMatmulShare)) +
                 work.moved / (card.memory_bandwidth * kBandwidthShare) + work.launches * kLaunchTime +
                 AllReduceTime(work.reduced, setting.tensor, card.link_bandwidth) + work.exchanged / among_experts);
@@ -53,7 +55,8 @@ double TotalTime(const std::vector<LayerWork>& layers, const Card& card, const W
 
 // Adds the parameters, their gradients, their optimizer state and their ties to the profile. `link` is the bandwidth
 // between the replicas.
-void AddState(const WorkSetting& setting, const OptimizerOptions& optimizer, int all_replicas, double link, ModelProfile& profile) {
+void AddState(const WorkSetting& setting, const OptimizerOptions& optimizer, int all_replicas, double link,
+              ModelProfile& profile) {
   const at::ScalarType precision = setting.precision.matmul;
   std::map<std::string, int> first_users;
   for (const Parameter& parameter : setting.parameters) {
@@ -105,7 +108,9 @@ ModelProfile EstimateProfile(const JobSpec& job, std::span<const Card> cards, do
                             job.config.lora().dropout() > 0,
                             {PrecisionNamed(job.config.train().precision()), job.fp32_residual()},
                             job.mesh.size(Axis::kTensor),
-                            job.device_type == at::kCPU, job.mesh.expert_size(), std::ranges::all_of(cards, &Card::has_grouped_matmul)};
+                            job.device_type == at::kCPU,
+                            job.mesh.expert_size(),
+                            std::ranges::all_of(cards, &Card::has_grouped_matmul)};
   const std::vector<LayerWork> largest = WorkOfLayers(setting, LargestMicrobatch(task, job.data));
   const std::vector<LayerWork> mean = WorkOfLayers(setting, MeanMicrobatch(task, job.data));
   const Card& first = cards.front();

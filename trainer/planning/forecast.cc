@@ -144,7 +144,8 @@ absl::StatusOr<Forecast> ForCards(LoadedConfig config, std::span<const Card> giv
   const auto experts = static_cast<int>(opened.task.shape->experts);
   std::vector<std::pair<int, int>> replicas;
   for (const int data : data_degrees) {
-    for (const int expert : degrees(parallel.has_expert(), parallel.expert(), std::clamp(experts, 1, data))) replicas.emplace_back(data, expert);
+    for (const int expert : degrees(parallel.has_expert(), parallel.expert(), std::clamp(experts, 1, data)))
+      replicas.emplace_back(data, expert);
   }
   for (const int tensor : degrees(parallel.has_tensor(), parallel.tensor(), kMostTensorRanks)) {
     for (const auto& [data, expert] : replicas) {

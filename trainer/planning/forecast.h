@@ -42,8 +42,8 @@ struct Forecast {
   std::vector<Plan> plans;
 };
 
-// Plans for `cards`, or if there are none for this host. With cards, it also chooses the data, tensor and expert degrees that
-// the config leaves open. Without, it times the layers in this process where that is quick.
+// Plans for `cards`, or if there are none for this host. With cards, it also chooses the data, tensor and expert
+// degrees that the config leaves open. Without, it times the layers in this process where that is quick.
 absl::StatusOr<Forecast> ForecastJob(const LoadedConfig& config, std::span<const Card> cards);
 
 // Returns the smallest changes, each enough by itself, with which a built-in model's job would fit.

@@ -44,7 +44,8 @@ std::vector<LayerWeights> WeightsOf(const WorkSetting& setting) {
   };
   // A block's only matrices that tensor parallelism leaves whole are routers and gates, which are small.
   const auto is_projection = [&](const Parameter& each) {
-    return each.spec.shape.size() == 2 && !each.spec.expert && (each.spec.partition || each.layer == 0 || !is_base(each.spec));
+    return each.spec.shape.size() == 2 && !each.spec.expert &&
+           (each.spec.partition || each.layer == 0 || !is_base(each.spec));
   };
   for (const Parameter& parameter : setting.parameters) {
     if (is_projection(parameter) && is_base(parameter.spec)) seconds[parameter.layer] = &parameter;
@@ -52,7 +53,8 @@ std::vector<LayerWeights> WeightsOf(const WorkSetting& setting) {
   Weights* weights = nullptr;
   for (const Parameter& parameter : setting.parameters) {
     const ParameterSpec& spec = parameter.spec;
-    if (!(spec.expert ? spec.expert->index == 0 : is_projection(parameter)) || spec.name.ends_with(Lora::kAbsmax)) continue;
+    if (!(spec.expert ? spec.expert->index == 0 : is_projection(parameter)) || spec.name.ends_with(Lora::kAbsmax))
+      continue;
     const double elements = LocalElements(spec, setting.tensor);
     if (is_base(spec)) {
       LayerWeights& layer = layers[parameter.layer];
@@ -162,10 +164,12 @@ class Estimator {
     const auto sent = static_cast<double>(model_.top_k);
     const double rows = spread ? sent * own * setting_.expert / count * kExpertImbalance : sent;
     const double flops = 2 * batch_.tokens * (rows * expert.elements + count * hidden_);
-    const bool one_launch = !setting_.on_cpu && setting_.precision.matmul == at::kBFloat16 && !expert.quantized && setting_.has_grouped_matmul;
+    const bool one_launch = !setting_.on_cpu && setting_.precision.matmul == at::kBFloat16 && !expert.quantized &&
+                            setting_.has_grouped_matmul;
     for (PassWork* pass : {&work.forward, &work.input_grad}) {
       pass->flops += flops;
-      pass->moved += own * expert.elements * (expert.quantized ? 0.5 + 2 * element_ : element_) + Rows(rows * ((spread ? 8 : 4) * hidden_ + 4 * inner));
+      pass->moved += own * expert.elements * (expert.quantized ? 0.5 + 2 * element_ : element_) +
+                     Rows(rows * ((spread ? 8 : 4) * hidden_ + 4 * inner));
       pass->launches += (spread ? 40 : 30) + (one_launch ? 2 : expert.quantized ? 4 * own : 2 * own);
       pass->exchanged += 2 * Rows(rows * hidden_) * (setting_.expert - 1) / setting_.expert;
     }

@@ -26,10 +26,11 @@ void Describe(const JobSpec& job, const Pipeline& pipeline) {
   }
   const proto::Config& config = job.config;
   const proto::ParallelConfig& parallel = config.parallel();
-  const std::string degrees = parallel.pipeline() == job.mesh.world_size()
-                                  ? ""
-                                  : absl::StrCat(" (pipeline ", parallel.pipeline(), ", data ", parallel.data(),
-                                                 ", tensor ", parallel.tensor(), parallel.expert() > 1 ? absl::StrCat(", expert ", parallel.expert()) : "", ")");
+  const std::string degrees =
+      parallel.pipeline() == job.mesh.world_size()
+          ? ""
+          : absl::StrCat(" (pipeline ", parallel.pipeline(), ", data ", parallel.data(), ", tensor ", parallel.tensor(),
+                         parallel.expert() > 1 ? absl::StrCat(", expert ", parallel.expert()) : "", ")");
   const bool serves = job.purpose == JobSpec::Purpose::kServe;
   std::cout << (serves ? "Serving " : "Training ") << (trained == parameters ? "" : absl::StrCat(trained, " of "))
             << parameters << " parameters"

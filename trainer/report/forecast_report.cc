@@ -55,9 +55,13 @@ std::string DescribeForecast(const Forecast& forecast, const std::vector<std::st
     return text;
   }
   absl::StrAppend(&text, "The job fits, with parallel.pipeline=", parallel.pipeline(),
-                  " parallel.data=", parallel.data(), " parallel.tensor=", parallel.tensor(), parallel.has_expert() ? absl::StrCat(" parallel.expert=", parallel.expert()) : "", ".\n");
+                  " parallel.data=", parallel.data(), " parallel.tensor=", parallel.tensor(),
+                  parallel.has_expert() ? absl::StrCat(" parallel.expert=", parallel.expert()) : "", ".\n");
   if (const double cost = forecast.SoftCapCost(); cost > 0)
-    absl::StrAppendFormat(&text, "The fused attention kernels have no soft cap. Doing without them adds about %.0f%% to the layers' time.\n", 100 * cost);
+    absl::StrAppendFormat(
+        &text,
+        "The fused attention kernels have no soft cap. Doing without them adds about %.0f%% to the layers' time.\n",
+        100 * cost);
   if (const std::string savings = plan.layout.savings.Describe(); !savings.empty())
     absl::StrAppend(&text, "To save memory: ", savings, ".\n");
   absl::StrAppend(&text, "Host memory: ", FormatBytes(forecast.HostBytes()), ", and ",

@@ -16,8 +16,8 @@ void CastFromFloat(DType dtype, const float* from, int64_t count, uint16_t* to);
 // Computes sum = a + b. `sum` may alias `a` or `b`.
 void Add(const float* a, const float* b, int64_t count, float* sum);
 
-// Rotary position embedding of the first 2 * `half` elements of one head. The sines are multiplied by `sign`, which is -1
-// for the backward pass. `result` may alias `head`.
+// Rotary position embedding of the first 2 * `half` elements of one head. The sines are multiplied by `sign`, which is
+// -1 for the backward pass. `result` may alias `head`.
 void ApplyRope(const float* head, const float* cosines, const float* sines, int64_t half, float sign, float* result);
 
 }  // namespace sluice::kernels::cpu

@@ -70,13 +70,16 @@ class Launcher final : public Kernels {
 
   void Run(const Activation& args, const Queue& queue) const override {
     if (args.factors != nullptr)
-      return Launch("sluice_weighted_swiglu", BlockPerRow(args.rows, args.width, kElementwiseThreads), &args, queue.stream);
+      return Launch("sluice_weighted_swiglu", BlockPerRow(args.rows, args.width, kElementwiseThreads), &args,
+                    queue.stream);
     constexpr std::array kByKind = {"sluice_gelu", "sluice_swiglu", "sluice_geglu"};
-    Launch(kByKind[static_cast<int>(args.kind)], RowsByTiles(args.rows, args.width, kElementwiseThreads), &args, queue.stream);
+    Launch(kByKind[static_cast<int>(args.kind)], RowsByTiles(args.rows, args.width, kElementwiseThreads), &args,
+           queue.stream);
   }
 
   void Run(const CrossEntropy& args, const Queue& queue) const override {
-    Launch(args.soft_cap == 0 ? "sluice_cross_entropy" : "sluice_capped_cross_entropy", BlockPerRow(args.rows, args.classes, kCrossEntropyThreads), &args, queue.stream);
+    Launch(args.soft_cap == 0 ? "sluice_cross_entropy" : "sluice_capped_cross_entropy",
+           BlockPerRow(args.rows, args.classes, kCrossEntropyThreads), &args, queue.stream);
   }
 
   void Run(const Route& args, const Queue& queue) const override {

@@ -20,8 +20,8 @@ SLUICE_KERNEL(sluice_route, Route, kWarp) { RouteToken<WarpLanes>(args, blockIdx
 
 SLUICE_KERNEL(sluice_route_backward, RouteBackward, kWarp) { RouteTokenBackward<WarpLanes>(args, blockIdx.x); }
 
-// A block for each expert, whose threads each take a run of the choices. It needs two integers of shared memory for each
-// thread.
+// A block for each expert, whose threads each take a run of the choices. It needs two integers of shared memory for
+// each thread.
 SLUICE_KERNEL(sluice_sort_by_expert, SortByExpert, kSortThreads) {
   const auto expert = static_cast<int32_t>(blockIdx.x);
   const auto first = static_cast<int32_t>(args.choices * threadIdx.x / blockDim.x);

@@ -46,7 +46,8 @@ SLUICE_DEVICE void NormaliseRow(const NormForward& args) {
     const Floats weight = Floats::Load(args.weight, j, args.width - j);
     const Floats bias = Floats::Load(args.bias, j, centred ? args.width - j : 0);
     Pack<T> output;
-    SLUICE_UNROLL for (int i = 0; i < kPack; ++i) output.Set(i, (x[i] - mean) * rstd * (weight[i] + args.weight_offset) + bias[i]);
+    SLUICE_UNROLL for (int i = 0; i < kPack; ++i)
+        output.Set(i, (x[i] - mean) * rstd * (weight[i] + args.weight_offset) + bias[i]);
     output.Store(args.output, start + j, args.width - j);
   }
 }

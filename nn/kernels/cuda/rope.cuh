@@ -18,7 +18,8 @@ SLUICE_DEVICE void RotateHeads(const Rope& args) {
   const int64_t column = threadIdx.x % lanes * kPack;
   // Where this lane's two packs lie in a head. The lanes past the rotated elements share the rest.
   const int64_t rotated = args.rotary_dim / 2;
-  const int64_t places[2] = {column < rotated ? column : rotated + column, column + (column < rotated ? rotated : half)};
+  const int64_t places[2] = {column < rotated ? column : rotated + column,
+                             column + (column < rotated ? rotated : half)};
   const int64_t heads_in_block = blockDim.x / lanes;
   const int64_t total = args.tokens * part.heads;
   Floats of_weight[2];

@@ -83,7 +83,9 @@ class CausalModel:
             raise InputError(f"{self._folder}: lacks {missing[0]}, which config.json calls for")
         dtypes = {name: values.files.dtype_of(entry.keys) for name, entry in values.state.entries.items()}
         ignored = getattr(values.model, "_keys_to_ignore_on_load_unexpected", None) or []
-        unused = [key for key in values.files.unused() if not any(re.search(each, key) for each in [*ignored, "inv_freq$"])]
+        unused = [
+            key for key in values.files.unused() if not any(re.search(each, key) for each in [*ignored, "inv_freq$"])
+        ]
         return {name: torch.empty(0, dtype=dtype) for name, dtype in dtypes.items() if dtype is not None}, unused
 
     def read_weight(self, name: str) -> Tensor:
@@ -99,19 +101,25 @@ class CausalModel:
         described = json.loads(file.read_bytes())
         kind = described.get("model_type")
         if "auto_map" in described and not self._trusted and kind not in transformers.CONFIG_MAPPING:
-            raise InputError("this model needs Python code from its folder; to let that run, set model.trust_remote_code")
+            raise InputError(
+                "this model needs Python code from its folder; to let that run, set model.trust_remote_code"
+            )
         if self._trusted and not pathlib.Path(name).is_absolute():
             import huggingface_hub
 
             huggingface_hub.snapshot_download(name.partition("@")[0], revision=self._folder.name, allow_patterns="*.py")
         if not (self._trusted and "auto_map" in described):
             if kind not in transformers.CONFIG_MAPPING:
-                raise InputError(f"the model_type {json.dumps(kind)} is unknown to transformers {transformers.__version__}")
+                raise InputError(
+                    f"the model_type {json.dumps(kind)} is unknown to transformers {transformers.__version__}"
+                )
             if transformers.CONFIG_MAPPING[kind] not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
                 raise InputError(f'the model_type "{kind}" is no causal language model; train it with sluice.Pipeline')
         config = transformers.AutoConfig.from_pretrained(self._folder, trust_remote_code=self._trusted)
         if getattr(config, "is_decoder", True) is False and type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
-            raise InputError(f'the model_type "{kind}" is an encoder, which would see the next token; train it with sluice.Pipeline')
+            raise InputError(
+                f'the model_type "{kind}" is an encoder, which would see the next token; train it with sluice.Pipeline'
+            )
         if getattr(config, "is_encoder_decoder", False):
             raise InputError(f'the model_type "{kind}" is an encoder-decoder; train it with sluice.Pipeline')
         return config
@@ -162,7 +170,9 @@ class _NextTokenTask:
         target = context.target[0] if isinstance(context.target, tuple) else context.target
         if self._balances:
             context.add_loss("router_loss", output.aux_loss.float() * (target != -100).sum())
-        return -functional.cross_entropy(logits.flatten(0, 1).float(), target.flatten(), reduction="none").view_as(target)
+        return -functional.cross_entropy(logits.flatten(0, 1).float(), target.flatten(), reduction="none").view_as(
+            target
+        )
 
 
 def _built_in_name(key: str) -> str:

@@ -25,9 +25,13 @@ def find_files(weights: str) -> list[pathlib.Path]:
         import huggingface_hub
 
         name, _, revision = weights.partition("@")
-        patterns = [stem + end for stem in _STEMS for end in (".safetensors", ".safetensors.index.json", "-*.safetensors")]
+        patterns = [
+            stem + end for stem in _STEMS for end in (".safetensors", ".safetensors.index.json", "-*.safetensors")
+        ]
         try:
-            path = pathlib.Path(huggingface_hub.snapshot_download(name, revision=revision or None, allow_patterns=patterns))
+            path = pathlib.Path(
+                huggingface_hub.snapshot_download(name, revision=revision or None, allow_patterns=patterns)
+            )
         except (OSError, huggingface_hub.errors.HfHubHTTPError) as error:
             raise InputError(f"{weights}: no such folder, and the Hugging Face Hub did not give it: {error}") from None
     if path.is_file():
@@ -37,7 +41,9 @@ def find_files(weights: str) -> list[pathlib.Path]:
             return [path / f"{stem}.safetensors"]
         if (index := path / f"{stem}.safetensors.index.json").exists():
             return [path / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-    raise InputError(f"{weights}: " + ("has no model.safetensors, nor an index of shards" if path.exists() else "No such folder"))
+    raise InputError(
+        f"{weights}: " + ("has no model.safetensors, nor an index of shards" if path.exists() else "No such folder")
+    )
 
 
 class Weights:

@@ -72,7 +72,9 @@ def trace(subject: Subject, feed: Any, device: torch.device) -> Trace:
 
 
 class _DryRun:
-    def __init__(self, subject: Subject, device: torch.device, attributes: dict[int, list[tuple[nn.Module, str]]]) -> None:
+    def __init__(
+        self, subject: Subject, device: torch.device, attributes: dict[int, list[tuple[nn.Module, str]]]
+    ) -> None:
         self._subject = subject
         self._device = device
         self._attributes = attributes

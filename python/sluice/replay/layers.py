@@ -102,7 +102,9 @@ class Layering:
             joined.update(range(first + 1, last + 1))
             self.obstacles += [reason] * (last > first)
         starts = [index for index in range(len(calls)) if index not in joined]
-        layers = [Layer(calls[start].name, range(start, end)) for start, end in itertools.pairwise([*starts, len(calls)])]
+        layers = [
+            Layer(calls[start].name, range(start, end)) for start, end in itertools.pairwise([*starts, len(calls)])
+        ]
         return layers or [Layer("model", range(0))]
 
     def _find_users(self) -> dict[Source, set[int]]:

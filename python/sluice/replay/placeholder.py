@@ -116,7 +116,8 @@ def infer(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if func is aten.index.Tensor:
         args = (args[0], [part for index in args[1] for part in _as_positions(index)])
     args, kwargs = trees.map_tensors(
-        (tuple(args), kwargs), lambda like: torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
+        (tuple(args), kwargs),
+        lambda like: torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta"),
     )
     return func(*args, **(kwargs | {"device": torch.device("meta")} if "device" in kwargs else kwargs))
 

@@ -57,7 +57,9 @@ class Program:
         forwards = linear.route_linears(model, self._matmul)
         for unit in self.units:
             own = forwards.get(unit, unit.forward)
-            forwards[unit] = patches.intercept(unit, compile(own) if compile and unit in self.calls_of else own, self._call)
+            forwards[unit] = patches.intercept(
+                unit, compile(own) if compile and unit in self.calls_of else own, self._call
+            )
         self._patches = {module: {"forward": forward} for module, forward in forwards.items()}
 
     @contextlib.contextmanager
@@ -65,7 +67,11 @@ class Program:
         """The engine may run passes only meanwhile. The model is left with placeholders for its parameters."""
         for entry, tensor in self.placeholders_on(device).items():
             entry.bind(tensor)
-        with patches.attributes(self._patches), patches.attributes(self._uncompiled), modeling.without_caches(self._configs):
+        with (
+            patches.attributes(self._patches),
+            patches.attributes(self._uncompiled),
+            modeling.without_caches(self._configs),
+        ):
             yield
 
     def engage_for_good(self) -> None:
@@ -109,7 +115,9 @@ class Program:
     def _run_dry(self, feed: Any, device: torch.device) -> dry_run.Trace:
         subject = dry_run.Subject(self.model, self.state, self.units, self.task, self.values.stand_in)
         mixed = self._precision != torch.float32 and device.type in ("cpu", "cuda")
-        autocast = torch.autocast(device.type, self._precision, cache_enabled=False) if mixed else contextlib.nullcontext()
+        autocast = (
+            torch.autocast(device.type, self._precision, cache_enabled=False) if mixed else contextlib.nullcontext()
+        )
         # The dry run has bound tensors of its own.
         self._device, self._placeholders = device, {}
         with patches.attributes(self._uncompiled), autocast:

@@ -59,7 +59,9 @@ class Record:
         result, changes, slots, refers = json.loads(line)
         return Record(result, changes, [Slot(getattr(torch, d), tuple(s), cpu) for d, s, cpu in slots], refers)
 
-    def restore(self, unit: str, tensors: Sequence[Tensor], reachable: Sequence[Any], others: Sequence[Any] = ()) -> Any:
+    def restore(
+        self, unit: str, tensors: Sequence[Tensor], reachable: Sequence[Any], others: Sequence[Any] = ()
+    ) -> Any:
         """Repeats the changes and returns the result. `others` is `Recorder.others`, on the stage that computed."""
 
         def decode(node: Any) -> Any:

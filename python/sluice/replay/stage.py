@@ -110,11 +110,17 @@ class Pass:
         index = indices[count - 1]
         call = program.trace.calls[index]
         if index < self._previous:
-            raise InputError(f"{call.name} runs after {program.trace.calls[self._previous].name} on this microbatch, but before it on the sample")
+            raise InputError(
+                f"{call.name} runs after {program.trace.calls[self._previous].name} on this microbatch, but before it on the sample"
+            )
         self._previous = index
         if index >= self._calls.stop:
             raise _Done
-        result = self._replay(index, call, args, kwargs) if index < self._calls.start else self._compute(index, call, forward, args, kwargs)
+        result = (
+            self._replay(index, call, args, kwargs)
+            if index < self._calls.start
+            else self._compute(index, call, forward, args, kwargs)
+        )
         # The code between units then draws the same numbers, whether or not the unit drew any on this stage.
         self._seed(call.name + " after")
         return result
@@ -126,7 +132,9 @@ class Pass:
         tensors = [
             self._hand_over(Output(index, slot))
             if (index, slot) in self._held
-            else Placeholder(like.shape, like.dtype, _CPU if like.on_cpu else self._stage.device, "the output of " + call.name)
+            else Placeholder(
+                like.shape, like.dtype, _CPU if like.on_cpu else self._stage.device, "the output of " + call.name
+            )
             for slot, like in enumerate(record.slots)
         ]
         reachable = call.reachable(args, kwargs)[1] if record.refers else []
@@ -180,7 +188,9 @@ class Pass:
             return False
         last = self._program.layering.needed_until[output.call]
         # What a call returns beyond the sample's may be needed anywhere.
-        return len(last) != len(Record.parse(self._records[output.call]).slots) or last[output.slot] >= self._layers.stop
+        return (
+            len(last) != len(Record.parse(self._records[output.call]).slots) or last[output.slot] >= self._layers.stop
+        )
 
     def _message(self) -> Message:
         # After a skipped call, as under LayerDrop, a later unit may need what the skipped one would have taken.

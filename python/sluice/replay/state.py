@@ -94,4 +94,6 @@ def _describe(name: str, tensor: Tensor, is_buffer: bool) -> Entry:
     if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
         raise InputError(f"{name} has a gradient hook, which Sluice would not call")
     absent = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-    return Entry(name, [], [], tensor, absent if is_buffer else nn.Parameter(absent, tensor.requires_grad), is_buffer, False)
+    return Entry(
+        name, [], [], tensor, absent if is_buffer else nn.Parameter(absent, tensor.requires_grad), is_buffer, False
+    )
