@@ -27,7 +27,7 @@ if sysconfig.get_config_var("Py_GIL_DISABLED"):
     sys.exit("Sluice does not support free-threaded Python")
 
 
-class BuildWithBazel(build_ext):
+class BuildWithBazel(build_ext):  # type: ignore[misc]
     def run(self) -> None:
         output = pathlib.Path(self.build_lib).resolve()
         shutil.rmtree(output / "sluice", ignore_errors=True)

@@ -1,4 +1,4 @@
-"""One rank of sluice.Pipeline on a Llama workload, with the model as `transformers` has it. It prints as peer.py does."""
+"""One rank of sluice.Pipeline on a Llama workload, with the model of `transformers`. It prints as peer.py does."""
 
 import argparse
 import json

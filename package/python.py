@@ -1,4 +1,4 @@
-"""Writes the Python package `sluice` into a folder, with its own copy of the libraries that it needs. setup.py runs it."""
+"""Writes the Python package `sluice` into a folder, with copies of the libraries that it needs, for setup.py."""
 
 import pathlib
 import sys

@@ -15,7 +15,7 @@ from sluice.results import Evaluation, StepResult
 
 
 class Driver:
-    """Controls a served job from one process, with tensors in and out. Connecting takes over from any earlier driver."""
+    """Controls a served job from one process, with tensors in and out. It takes over from any earlier driver."""
 
     def __init__(
         self, folder: str | os.PathLike[str] = "", *, address: str = "", token: str = "", patience: float = 60

@@ -155,7 +155,7 @@ class Pipeline:
         return Evaluation(total, weight)
 
     def predict(self, batch: Any) -> Any:
-        """The model's output in eval mode, on rank 0's CPU, and None on other ranks. Scalars come for each microbatch."""
+        """The model's output in eval mode, on rank 0's CPU, and None elsewhere. Scalars come for each microbatch."""
         with self._feeding(batch, predicts=True) as feeds:
             results = self._job.forward(feeds, True)[2]
         return ModelTask.join_outputs(results) if results else None
@@ -200,7 +200,7 @@ class Pipeline:
             bind_all(self._program.entries, self._local)
 
     def save(self, folder: PathLike, extra: Any = None, *, frozen: bool = True) -> None:
-        """Writes a checkpoint that any layout can load. `load` returns rank 0's `extra`, such as a place in the data."""
+        """Writes a checkpoint that any layout can load. `load` returns rank 0's `extra`, such as a data position."""
         files = {} if extra is None else {_EXTRA_FILE: optimizers.serialize(extra, "extra")}
         with self._calling():
             self._job.save(os.path.abspath(folder), files, not frozen)

@@ -123,7 +123,7 @@ def _meeting_place(launch: native.Launch, ordinal: int) -> pathlib.Path | None:
         return None
     job = [os.environ.get(name, "") for name in _JOB_VARIABLES]
     digest = hashlib.sha256(
-        repr(job if any(job) and port != "0" or launch.has_store else (job, sys.argv)).encode()
+        repr(job if (any(job) and port != "0") or launch.has_store else (job, sys.argv)).encode()
     ).hexdigest()[:16]
     parent = pathlib.Path(tempfile.gettempdir()) if one_host else pathlib.Path.cwd()
     folder = parent / f".sluice-{os.getuid()}-{digest}-{ordinal}"

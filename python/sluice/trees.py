@@ -37,7 +37,7 @@ def build(kind: type[Any], items: list[tuple[Any, Any]]) -> Any:
             if key not in fields:
                 built[key] = child  # type: ignore[index]
         return built
-    built = object.__new__(kind)
+    built = object.__new__(kind)  # type: ignore[assignment]
     for key, child in items:
         object.__setattr__(built, key, child)
     return built

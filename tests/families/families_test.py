@@ -65,8 +65,9 @@ def test_qlora_on_rows_without_padding_exports_and_generates(tmp_path, family):
     examples = [{"input_ids": row, "labels": [-100, -100, *row[2:]]} for row in rows]
     texts.write_lines(tmp_path / "examples.jsonl", examples)
     job.write_text(
-        "model: {path: gpt, quantize: nf4}\ndata: {path: examples.jsonl, shuffle: false, cache: cache}\nlora: {rank: 3}\n"
-        "train: {batch_size: 4, threads: 1, device: cpu}\nschedule: {kind: zbv, microbatches: 2}\noptimizer: {lr: 0.01}\n"
+        "model: {path: gpt, quantize: nf4}\ndata: {path: examples.jsonl, shuffle: false, cache: cache}\n"
+        "train: {batch_size: 4, threads: 1, device: cpu}\nschedule: {kind: zbv, microbatches: 2}\n"
+        "optimizer: {lr: 0.01}\nlora: {rank: 3}\n"
     )
     harness.train(job, tmp_path / "start", "train.steps=1", "optimizer.lr=0")
     layout = "parallel.expert=2" if family in configs.SPARSE else "parallel.pipeline=2"

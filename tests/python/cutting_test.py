@@ -1,4 +1,4 @@
-"""Models that pass tensors in awkward ways. Each gives plain autograd's gradients on three ranks, or is refused by name."""
+"""Models that pass tensors in awkward ways. Each gives autograd's gradients on three ranks, or is refused by name."""
 
 import collections
 import dataclasses
@@ -55,10 +55,10 @@ def check(function=chain, block=plain_block, batch=BATCH, **options):
 
 
 def refused(message, model, batch=BATCH, sample=BATCH):
-    with (
+    with (  # noqa: PT012
         pytest.raises(sluice.InputError, match=message),
         sluice.Pipeline(model, sample, loss=loss, schedule="1f1b") as pipe,
-    ):  # noqa: PT012
+    ):
         pipe.forward_backward(batch)
         pipe.step()
 

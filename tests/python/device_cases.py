@@ -1,4 +1,7 @@
-"""One of two ranks that check sluice.Pipeline on a device. It needs only PyTorch. Usage: device_cases.py DEVICE FOLDER"""
+"""One of two ranks that check sluice.Pipeline on a device. It needs only PyTorch.
+
+Usage: device_cases.py DEVICE FOLDER
+"""
 
 import copy
 import pathlib

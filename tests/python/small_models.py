@@ -15,9 +15,10 @@ MOST_PARAMETERS = 30e6
 
 SIZES = {
     r"(padded_|unpadded_|decoder_|src_|tgt_|text_)?vocab_size(_per_layer_input)?": VOCABULARY,
-    r"hidden_size|n_embd|d_model|dim|emb_dim|embed_dim|embedding_(size|dim)|word_embed_proj_dim|(in|out)put_embedding_size": 32,
-    r"attention_hidden_size|lru_width|hidden_size_global": 32,
-    r".*intermediate_size.*|.*ffn_dim|.*ffn_hidden_size|n_inner|d_ff|dff|d_inner|dim_ff|feed_forward_size|hidden_dim": 64,
+    r"hidden_size|n_embd|d_model|dim|emb_dim|embed_dim|embedding_(size|dim)|word_embed_proj_dim": 32,
+    r"(in|out)put_embedding_size|attention_hidden_size|lru_width|hidden_size_global": 32,
+    r".*intermediate_size.*|.*ffn_dim|.*ffn_hidden_size|n_inner|d_ff|dff|d_inner|dim_ff": 64,
+    r"feed_forward_size|hidden_dim": 64,
     r"num_(hidden_|decoder_|encoder_)?layers|n_layers?|(en|de)coder_layers|num_blocks": LAYERS,
     r"num_(en|de)coder_attention_heads|num_attention_heads|n_heads?|num_heads|(en|de)coder_attention_heads": 4,
     r"num_key_value_heads|num_kv_heads|linear_num_(key|value)_heads": 4,
@@ -88,7 +89,9 @@ def small_config(kind, **changes):
         elif key == "is_decoder" and kind.model_type in CAUSAL:
             fields[key] = True
         elif type(value) in (int, float):
-            fields |= {key: type(value)(size) for pattern, size in SIZES.items() if re.fullmatch(pattern, key)}
+            for pattern, size in SIZES.items():
+                if re.fullmatch(pattern, key):
+                    fields[key] = type(value)(size)
     return kind(**fields | SPECIAL.get(kind.model_type, {}) | changes)
 
 

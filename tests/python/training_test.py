@@ -192,7 +192,7 @@ def case_calls_accumulate_until_the_step():
         pipe.forward_backward({key: rows[:1] for key, rows in batch.items()}, more_before_step=True)
         pipe.forward_backward({key: rows[1:] for key, rows in batch.items()})
         ranks.assert_gradients(pipe, expected)
-        with pytest.raises(sluice.InputError, match='did you mean "lm_head.weight"'):
+        with pytest.raises(sluice.InputError, match=r'did you mean "lm_head\.weight"'):
             pipe.gradient("lm_head.weigth")
         assert pipe.step().loss == pytest.approx(loss, rel=1e-5)
 

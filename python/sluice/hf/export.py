@@ -54,5 +54,5 @@ def _adapter(model: Any, tensors: dict[str, Tensor]) -> Layout:
     base: nn.Module = model.get_base_model()
     config.base_model_name_or_path = config.base_model_name_or_path or vars(base).get("name_or_path")
     config.inference_mode = True
-    own = peft.get_peft_model_state_dict(model, tensors, model.active_adapter, save_embedding_layers=False)
+    own = peft.get_peft_model_state_dict(model, tensors, model.active_adapter, save_embedding_layers=False)  # type: ignore[no-untyped-call]
     return Layout("adapter_model.safetensors", own, config.save_pretrained)

@@ -31,7 +31,7 @@ class CausalModel:
     """
 
     def __init__(self, folder: str, name: str, dropout: float | None, precision: str, trust_remote_code: bool) -> None:
-        transformers.logging.set_verbosity_error()
+        transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
         self._folder, self._trusted = pathlib.Path(folder), trust_remote_code
         self._precision = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
         self._config = self._read_config(name)

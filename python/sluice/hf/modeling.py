@@ -29,7 +29,7 @@ def captured_outputs() -> list[Any]:
     """The lists to which `transformers`' hooks are appending hidden states, attention weights or router logits."""
     collector = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
     lists: list[Any] = []
-    for value in (collector and collector.get() or {}).values():
+    for value in ((collector and collector.get()) or {}).values():
         trees.scan(value, [], lists)
     return lists
 

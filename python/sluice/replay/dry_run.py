@@ -1,4 +1,4 @@
-"""Runs a model once on a sample, with only one unit's parameters in memory at a time, and notes how its parts connect."""
+"""Runs a model once on a sample, with one unit's parameters in memory at a time, and notes how its parts connect."""
 
 import collections
 import contextlib

@@ -48,7 +48,7 @@ class Placeholder(Tensor):
     def __init__(self, *_: object) -> None:
         pass
 
-    def __repr__(self, **_: object) -> str:
+    def __repr__(self, **_: object) -> str:  # type: ignore[override]
         return f"Placeholder({self.origin}, shape={list(self.shape)})"
 
     def refuse(self, user: str) -> NoReturn:

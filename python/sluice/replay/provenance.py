@@ -67,7 +67,7 @@ class Provenance(TorchDispatchMode):
 
     def __init__(self, materialize: Callable[[str], Tensor], originals: dict[int, str]) -> None:
         """`materialize` gives a named parameter's value. `originals` has the keys of the model's own tensors, by id."""
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.findings = Findings()
         # The call that is computing, if any, and the number of calls that have ended.
         self.call: int | None = None

@@ -1,7 +1,8 @@
 """Describes what a unit's call has done, so that another stage can do the same without computing.
 
 A record is one line of JSON. It holds the structure of the call's result, the call's changes to the lists, dicts and
-objects among its arguments, and each tensor's dtype and shape. The tensors themselves, its slots, travel beside it. Nothing is pickled.
+objects among its arguments, and each tensor's dtype and shape. The tensors themselves, its slots, travel beside it.
+Nothing is pickled.
 """
 
 import dataclasses

@@ -19,7 +19,7 @@ from sluice.replay.units import Call
 if TYPE_CHECKING:
     from sluice.replay.program import Program
 
-# What passes between layers: the feed, each earlier call's record on a line of its own (empty if the call was not made),
+# What passes between layers: the feed, each earlier call's record on a line (empty if the call was not made),
 # the call and slot of each tensor, and the tensors.
 Message = tuple[Any, str, tuple[tuple[int, int], ...], tuple[Tensor, ...]]
 
@@ -110,9 +110,8 @@ class Pass:
         index = indices[count - 1]
         call = program.trace.calls[index]
         if index < self._previous:
-            raise InputError(
-                f"{call.name} runs after {program.trace.calls[self._previous].name} on this microbatch, but before it on the sample"
-            )
+            earlier = program.trace.calls[self._previous].name
+            raise InputError(f"{call.name} runs after {earlier} on this microbatch, but before it on the sample")
         self._previous = index
         if index >= self._calls.stop:
             raise _Done

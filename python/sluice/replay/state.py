@@ -47,7 +47,7 @@ class Entry:
 
 def as_parameter(tensor: Tensor) -> Tensor:
     """Unlike nn.Parameter(), keeps the very tensor, which the engine also holds."""
-    tensor._is_param = True  # type: ignore[attr-defined]
+    tensor._is_param = True
     return tensor
 
 
