@@ -40,7 +40,7 @@ def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 def be_rank(folder: pathlib.Path) -> None:
     """Prints the rank's milliseconds in a step: all of them, and those of forward passes outside units and the loss."""
     call: Any = Pass.call
-    Pass.call = lambda self, unit, forward, *rest: call(self, unit, timed("model", forward), *rest)  # type: ignore[assignment,method-assign]
+    Pass.call = lambda self, unit, forward, *rest: call(self, unit, timed("model", forward), *rest)  # type: ignore[method-assign]
     Stage.run = timed("passes", Stage.run)  # type: ignore[method-assign]
     workload, loss = workloads.Workload.load(folder), timed("model", python_rank.next_token_loss)
     steps = []
