@@ -19,6 +19,7 @@
 #include "sluice/engine/verify/verify.h"
 #include "sluice/engine/weights.h"
 #include "sluice/models/generate.h"
+#include "sluice/models/objectives.h"
 #include "sluice/models/side_inputs.h"
 #include "sluice/models/text_codec.h"
 #include "sluice/nn/module.h"

@@ -29,6 +29,7 @@
 #include "sluice/cli/worker.h"
 #include "sluice/config/config_reference.h"
 #include "sluice/engine/schedule/generators.h"
+#include "sluice/engine/generate_options.h"
 
 namespace sluice {
 namespace {
@@ -149,16 +150,22 @@ void AddGenerate(CLI::App& app, GenerateFlags& flags) {
   command.option_defaults()->always_capture_default();
   command
       .add_option("model", flags.model,
-                  "A model's or an adapter's folder, a hub name, or a job's YAML file or output folder")
+                  "A model's or an adapter's folder, a hub name, a job's YAML file or output folder, or a checkpoint")
       ->required();
   command.add_option("-p,--prompt", flags.prompt,
                      "The prompt: a user's message, or for a model without a chat template the text to continue");
   command
       .add_option("text", flags.arguments,
-                  "The prompt, unless --prompt gives it, and then any KEY=VALUE for parallel.pipeline, parallel.split, "
+                  "The prompt, unless --prompt gives it, and then any KEY=VALUE of parallel, or for "
                   "train.device, train.precision or train.threads")
       ->default_str("");
   command.add_option("--folder", flags.folder)->group("");
+  command.add_option("--prompts", flags.prompts, "A file with a prompt on each line, or records with a prompt or messages");
+  command.add_flag("--chat", flags.chat, "Hold a conversation, with a message of the user's on each line of the input");
+  command.add_option("-n,--samples", flags.samples, "The number of completions of each prompt")
+      ->check(CLI::Range(1, static_cast<int>(GenerateOptions::kMaxSequences)));
+  command.add_flag("--json", flags.json, "Print JSON lines with tokens and log-probabilities, as is done for several completions");
+  command.add_option("--stop", flags.stops, "A token that ends a completion, by its text; may be repeated")->allow_extra_args(false)->default_str("");
   command.add_option("--system", flags.system, "The system message, for a model with a chat template");
   command.add_flag("--raw", flags.raw, "Continue the prompt as plain text, without the chat template");
   command.add_option("--max-tokens", flags.max_tokens, "The most tokens to generate")->check(CLI::PositiveNumber);
@@ -168,6 +175,7 @@ void AddGenerate(CLI::App& app, GenerateFlags& flags) {
   command
       .add_option("--top-p", flags.top_p, "Sample only from the likeliest tokens whose probabilities add up to this")
       ->check(CLI::Range(0.0, 1.0));
+  command.add_option("--top-k", flags.top_k, "Sample only from this many likeliest tokens; 0 means all")->check(CLI::NonNegativeNumber);
   command.add_option("--seed", flags.seed, "The random seed for sampling");
   command.add_option("--tokenizer", flags.tokenizer, "auto uses the model's tokenizer; bytes makes each byte a token")
       ->check(CLI::IsMember({"auto", "bytes"}));

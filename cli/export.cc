@@ -4,45 +4,23 @@
 #include <iostream>
 #include <optional>
 #include <system_error>
-#include <vector>
 
 #include "sluice/base/hub_name.h"
 #include "sluice/base/status.h"
-#include "sluice/base/text.h"
-#include "sluice/checkpoint/manifest.h"
 #include "sluice/trainer/export/model_export.h"
 #include "sluice/trainer/output_folder.h"
-#include "sluice/trainer/resume.h"
+#include "sluice/cli/find_checkpoint.h"
 
 namespace sluice {
 namespace {
 
 namespace fs = std::filesystem;
 
-// Returns the checkpoint folders that ExportFlags::source may mean, newest first.
-absl::StatusOr<std::vector<fs::path>> Candidates(const fs::path& source) {
-  std::error_code ignored;
-  if (exists(source / kManifestFile, ignored)) return std::vector{source};
-  fs::path folder = source;
-  if (!is_directory(source, ignored)) {
-    SLUICE_ASSIGN_OR_RETURN(const LoadedConfig config, LoadConfig(source, {}));
-    folder = OutputFolderOf(config);
-  }
-  for (const CheckpointSeries& series : {SeriesIn(folder), CheckpointSeries(folder)}) {
-    SLUICE_ASSIGN_OR_RETURN(const std::vector<int64_t> steps, series.Steps());
-    std::vector<fs::path> paths;
-    paths.reserve(steps.size());
-    for (const int64_t step : steps) paths.push_back(series.PathOf(step));
-    if (!paths.empty()) return paths;
-  }
-  return BadInput(folder.string(), ": has no ", kManifestFile, ", and holds no checkpoint");
-}
-
 // Returns the adapter's folder that `source` is, or that a job without checkpoints has written.
 std::optional<fs::path> AdapterIn(const fs::path& source) {
   std::error_code ignored;
   if (exists(source / Lora::kConfigFile, ignored)) return source;
-  if (Candidates(source).ok()) return std::nullopt;
+  if (CheckpointsOf(source).ok()) return std::nullopt;
   const absl::StatusOr<LoadedConfig> config = LoadConfig(source, {});
   const fs::path model = (config.ok() ? OutputFolderOf(*config) : source) / "model";
   return exists(model / Lora::kConfigFile, ignored) ? std::optional(model) : std::nullopt;
@@ -59,17 +37,6 @@ absl::Status ExportAdapter(const ExportFlags& flags, const fs::path& folder, con
   return absl::OkStatus();
 }
 
-absl::StatusOr<Checkpoint> NewestWhole(const fs::path& source) {
-  SLUICE_ASSIGN_OR_RETURN(const std::vector<fs::path> candidates, Candidates(source));
-  for (size_t i = 0;; ++i) {
-    absl::StatusOr<Checkpoint> checkpoint = Checkpoint::Open(candidates[i]);
-    const absl::Status status = checkpoint.ok() ? checkpoint->Verify() : checkpoint.status();
-    if (!absl::IsDataLoss(status)) return checkpoint;
-    if (i + 1 == candidates.size()) return BadInput("the checkpoint is damaged: ", status.message());
-    Warn(absl::StrCat("a checkpoint is damaged: ", status.message()));
-  }
-}
-
 }  // namespace
 
 absl::Status ExportCheckpoint(const ExportFlags& flags) {
@@ -80,7 +47,7 @@ absl::Status ExportCheckpoint(const ExportFlags& flags) {
     return BadInput(flags.destination, ": exists; name a new folder");
   if (const std::optional<fs::path> adapter = AdapterIn(flags.source))
     return ExportAdapter(flags, *adapter, destination);
-  SLUICE_ASSIGN_OR_RETURN(const Checkpoint checkpoint, NewestWhole(flags.source));
+  SLUICE_ASSIGN_OR_RETURN(const Checkpoint checkpoint, NewestWholeCheckpoint(flags.source));
   SLUICE_ASSIGN_OR_RETURN(const Files files, checkpoint.ReadFiles());
   SLUICE_ASSIGN_OR_RETURN(ModelExport plan, ModelExport::Unpack(files));
   if (!flags.dtype.empty()) plan.dtype = ExportDtype(flags.dtype);

@@ -5,66 +5,44 @@
 #include <filesystem>
 #include <iostream>
 #include <optional>
-#include <set>
-#include <system_error>
-#include <vector>
+#include <utility>
 
-#include "ATen/CPUGeneratorImpl.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "sluice/base/hub_name.h"
+#include "sluice/base/hash.h"
 #include "sluice/base/status.h"
+#include "sluice/cli/completions.h"
+#include "sluice/cli/model_source.h"
 #include "sluice/cli/supervisor/supervisor.h"
 #include "sluice/comm/join.h"
+#include "sluice/engine/generation/request.h"
 #include "sluice/engine/planner/planner.h"
-#include "sluice/models/generate.h"
-#include "sluice/models/hf/adapter.h"
-#include "sluice/models/hf/folder.h"
 #include "sluice/rpc/launch/launcher.h"
 #include "sluice/runtime/cores.h"
 #include "sluice/runtime/device.h"
 #include "sluice/runtime/exceptions.h"
-#include "sluice/text/chat/chat_tokenizer.h"
-#include "sluice/trainer/output_folder.h"
+#include "sluice/trainer/job_spec.h"
 #include "sluice/trainer/settings.h"
 
 namespace sluice {
 namespace {
 
-namespace fs = std::filesystem;
-
 // The keys of a config that apply to generation.
-constexpr std::array<std::string_view, 5> kKeys = {"parallel.pipeline", "parallel.split", "train.device",
-                                                   "train.precision", "train.threads"};
+constexpr std::array<std::string_view, 8> kKeys = {"parallel.pipeline", "parallel.split", "parallel.data", "parallel.tensor", "parallel.expert",
+                                                   "train.device", "train.precision", "train.threads"};
 
-// If flags.model is a job's config file or output folder, replaces it by the job's exported model, and replaces a
-// flags.tokenizer of "auto" by the job's data.tokenizer.
-absl::Status FollowJob(GenerateFlags& flags) {
-  std::error_code ignored;
-  const fs::path given = flags.model;
-  const bool is_output = exists(given / "config.yaml", ignored) && !exists(given / "config.json", ignored);
-  if (!is_output && !is_regular_file(given, ignored)) return absl::OkStatus();
-  SLUICE_ASSIGN_OR_RETURN(const LoadedConfig config, LoadConfig(is_output ? given / "config.yaml" : given, {}));
-  flags.model = (is_output ? given : OutputFolderOf(config)) / "model";
-  if (flags.tokenizer == "auto") flags.tokenizer = config.values.data().tokenizer();
-  if (exists(fs::path(flags.model), ignored)) return absl::OkStatus();
-  return BadInput(flags.model,
-                  ": the job has not written its model; use `sluice export` to make a model from a checkpoint");
-}
+constexpr int kMaxRanks = 256;
 
-absl::StatusOr<std::vector<int32_t>> Opening(const GenerateFlags& flags, const ChatTokenizer& chat_tokenizer,
-                                             bool chats) {
-  if (!chats && !flags.system.empty()) return BadInput("--system needs a model with a chat template, and no --raw");
-  Chat chat;
-  if (!flags.system.empty()) chat.messages.push_back({{"role", "system"}, {"content", flags.system}});
-  chat.messages.push_back({{"role", "user"}, {"content", flags.prompt}});
-  if (chats) return chat_tokenizer.EncodePrompt(std::move(chat), /*add_generation_prompt=*/true);
-  SLUICE_ASSIGN_OR_RETURN(Tokenizer::Encoding encoding, chat_tokenizer.EncodeText(flags.prompt));
-  if (const std::optional<int32_t> end = chat_tokenizer.eos_token_id(); encoding.ids.empty() && end)
-    encoding.ids = {*end};
-  if (encoding.ids.empty()) return BadInput("the prompt is empty");
-  return std::move(encoding.ids);
-}
+// What the command line asks for, once it has been checked against the model.
+struct Order {
+  const GenerateFlags& flags;
+  const proto::Config& config;
+  at::DeviceType device;
+  const ModelSource& source;
+  PromptCodec codec;
+  GenerateOptions options;
+  std::vector<TextPrompt> prompts;
+};
 
 // Parses flags.arguments, and refuses the config keys that do not apply to generation.
 absl::StatusOr<LoadedConfig> ReadSettings(const GenerateFlags& flags) {
@@ -74,86 +52,127 @@ absl::StatusOr<LoadedConfig> ReadSettings(const GenerateFlags& flags) {
       return config.Refuse(key, "does not apply to generate, which takes " + absl::StrJoin(kKeys, ", "));
   }
   if (!config.origins.contains("train.device")) config.values.mutable_train()->set_device(flags.device);
+  proto::ParallelConfig& parallel = *config.values.mutable_parallel();
+  if (!parallel.has_pipeline()) parallel.set_pipeline(std::max(1, parallel.split_size()));
+  if (!parallel.has_data()) parallel.set_data(std::max(1, parallel.expert()));
   return config;
 }
 
 // Starts a worker for each rank, which runs this command again with --folder.
 absl::Status StartWorkers(const GenerateFlags& flags, int ranks) {
   return InScratchFolder([&](const std::string& folder) {
-    std::vector<std::string> command = {"generate",
-                                        "--folder",
-                                        folder,
-                                        "--tokenizer",
-                                        flags.tokenizer,
-                                        "--device",
-                                        flags.device,
+    std::vector<std::string> command = {"generate", "--folder=" + folder, "--tokenizer=" + flags.tokenizer, "--device=" + flags.device,
                                         absl::StrCat("--max-tokens=", flags.max_tokens),
                                         absl::StrFormat("--temperature=%.17g", flags.temperature),
-                                        absl::StrFormat("--top-p=%.17g", flags.top_p),
-                                        absl::StrCat("--seed=", flags.seed)};
-    if (!flags.prompt.empty()) command.push_back("--prompt=" + flags.prompt);
-    if (flags.raw) command.emplace_back("--raw");
-    if (!flags.system.empty()) command.push_back("--system=" + flags.system);
+                                        absl::StrFormat("--top-p=%.17g", flags.top_p), absl::StrCat("--top-k=", flags.top_k),
+                                        absl::StrCat("--samples=", flags.samples), absl::StrCat("--seed=", flags.seed)};
+    for (const auto& [name, text] : {std::pair("--prompt=", flags.prompt), std::pair("--prompts=", flags.prompts), std::pair("--system=", flags.system)}) {
+      if (!text.empty()) command.push_back(name + text);
+    }
+    for (const auto& [name, set] : {std::pair("--raw", flags.raw), std::pair("--chat", flags.chat), std::pair("--json", flags.json)}) {
+      if (set) command.emplace_back(name);
+    }
+    for (const std::string& stop : flags.stops) command.push_back("--stop=" + stop);
     command.insert(command.end(), {"--", flags.model});
     command.insert(command.end(), flags.arguments.begin(), flags.arguments.end());
     return Supervise(command, ranks);
   });
 }
 
-absl::Status Sample(const GenerateFlags& flags, const HfFolder& folder, const std::optional<Adapter>& adapter,
-                    const ChatTokenizer& chat_tokenizer) {
-  const bool chats = chat_tokenizer.has_chat_template() && !flags.raw;
-  SLUICE_ASSIGN_OR_RETURN(std::vector<int32_t> tokens, Opening(flags, chat_tokenizer, chats));
-  const LanguageModel& model = folder.model();
-  if (model.foreign) return BadInput(flags.model, ": is not a built-in model, so generate from it with transformers");
-  const int64_t room = model.max_sequence_length - std::ssize(tokens) + 1;
-  if (room < 1)
-    return BadInput("the prompt has ", tokens.size(), " tokens, but the model takes at most ",
-                    model.max_sequence_length);
-  if (std::ranges::max(tokens) >= model.vocabulary_size)
-    return BadInput("the prompt has a token outside the model's vocabulary");
-  SLUICE_ASSIGN_OR_RETURN(const LoadedConfig config, ReadSettings(flags));
-  const proto::TrainConfig& train = config.values.train();
-  const proto::ParallelConfig& parallel = config.values.parallel();
-  const absl::StatusOr<at::DeviceType> device = ChooseDeviceType(train.device());
-  if (!device.ok()) return BadInput("--device ", device.status().message());
-  Model frozen = model.make(std::ssize(tokens) - 1 + std::min(room, flags.max_tokens),
-                            adapter ? std::optional(adapter->lora()) : std::nullopt);
-  for (LayerSpec& layer : frozen.layers) layer.frozen = true;
-  const int ranks = parallel.has_pipeline() ? parallel.pipeline() : std::max(1, parallel.split_size());
-  const LayoutOptions layout{.schedule = "1f1b", .split = {parallel.split().begin(), parallel.split().end()}};
-  SLUICE_RETURN_IF_ERROR(CheckLayoutOptions(layout, static_cast<int>(frozen.layers.size()), ranks, 1));
-  if (ranks > 1 && flags.folder.empty()) return StartWorkers(flags, ranks);
-
-  SLUICE_ASSIGN_OR_RETURN(const Launch launch, ranks > 1 ? DetectLaunch() : Launch());
-  SLUICE_ASSIGN_OR_RETURN(const auto session, JoinJob({.launch = launch, .folder = flags.folder}));
-  SLUICE_RETURN_IF_ERROR(
-      TakeCores(*session, *device, train.has_threads() ? std::optional(train.threads()) : std::nullopt));
-  const auto load = [&](const ParameterInfo& info, const at::Tensor& destination) {
-    return adapter ? adapter->CopyTo(info.name, destination) : folder.weights()->CopyTo(info.name, destination);
-  };
-  const PipelineOptions options{.layout = layout,
-                                .microbatches = 1,
-                                .load = load,
-                                .device = DeviceOfRank(*device, session->local_rank()),
-                                .precision = PrecisionNamed(ResolvePrecision(train.precision(), *device))};
-  SLUICE_ASSIGN_OR_RETURN(const auto pipeline, Pipeline::Create(*session, frozen, options));
-  std::ostream nowhere(nullptr);
-  std::ostream& out = session->rank() == 0 ? std::cout : nowhere;
-  const at::Generator generator = at::detail::createCPUGenerator(flags.seed);
-  std::set<int32_t> ends = folder.EosTokenIds();
-  if (const std::optional<int32_t> end = chats ? chat_tokenizer.EndOfTurn() : std::nullopt) ends.insert(*end);
-  if (!chats) out << flags.prompt;
-  for (int64_t count = 0; count < std::min(room, flags.max_tokens); ++count) {
-    SLUICE_ASSIGN_OR_RETURN(const int32_t next,
-                            NextToken(*pipeline, 0, tokens, {flags.temperature, flags.top_p}, generator));
-    tokens = {next};
-    if (tokens[0] == chat_tokenizer.eos_token_id() || ends.contains(tokens[0])) break;
-    const std::string piece = chat_tokenizer.tokenizer().Decode(tokens[0]);
-    out << piece.substr(chats && count == 0 && piece.starts_with(' ') ? 1 : 0) << std::flush;
+absl::StatusOr<PromptCodec> OpenCodec(const GenerateFlags& flags, const ModelSource& source) {
+  ChatTokenizer tokenizer = source.tokenizer.Clone();
+  std::set<int32_t> stops = source.folder.EosTokenIds();
+  for (const std::string& text : flags.stops) {
+    SLUICE_ASSIGN_OR_RETURN(const Tokenizer::Encoding encoding, tokenizer.tokenizer().Encode(text, {}, /*continues=*/true));
+    if (encoding.ids.size() != 1) return BadInput("--stop takes one token, but \"", text, "\" is ", encoding.ids.size());
+    stops.insert(encoding.ids[0]);
   }
-  out << "\n" << std::flush;
-  return session->Leave();
+  return PromptCodec::Open(std::move(tokenizer), {flags.raw, flags.system, std::move(stops)});
+}
+
+absl::Status ReadPrompts(Order& order) {
+  const GenerateFlags& flags = order.flags;
+  if (flags.chat && (!flags.prompts.empty() || flags.samples > 1 || flags.json))
+    return BadInput("--chat cannot be used with --prompts, --samples or --json");
+  if (flags.chat && !order.codec.chats()) return BadInput("--chat needs a model with a chat template, and no --raw");
+  if (flags.prompts.empty()) {
+    SLUICE_ASSIGN_OR_RETURN(order.prompts.emplace_back(flags.prompt).tokens, order.codec.EncodeText(flags.prompt));
+  } else {
+    if (!flags.prompt.empty()) return BadInput("give a prompt or --prompts, but not both");
+    SLUICE_ASSIGN_OR_RETURN(order.prompts, order.codec.Read(flags.prompts));
+  }
+  const LanguageModel& model = order.source.folder.model();
+  for (const TextPrompt& text : order.prompts) {
+    const Prompt prompt{text.tokens, flags.samples};
+    const absl::Status fits = GenerationRequest{{&prompt, 1}, order.options, {model.vocabulary_size, model.max_sequence_length}}.Check();
+    if (!fits.ok()) return text.place.empty() ? fits : WithContext(fits, text.place);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Model> FrozenModel(const Order& order) {
+  const LanguageModel& described = order.source.folder.model();
+  int64_t longest = 0;
+  for (const TextPrompt& prompt : order.prompts) longest = std::max(longest, std::ssize(prompt.tokens));
+  const int64_t limit = described.max_sequence_length;
+  Model model = described.make(std::min(limit, longest - 1 + std::min(limit, order.flags.max_tokens)), order.source.lora);
+  if (!model.generation)
+    return BadInput(order.flags.model, ": this kind of model cannot generate on a pipeline, so generate from it with transformers");
+  for (LayerSpec& layer : model.layers) layer.frozen = true;
+  return model;
+}
+
+absl::Status Complete(const Order& order, Pipeline& pipeline) {
+  const GenerateFlags& flags = order.flags;
+  const Completer completer{pipeline, order.codec, order.options, order.source.folder.model().max_sequence_length};
+  if (flags.chat) return completer.Converse(flags.prompt);
+  if (flags.json || flags.samples > 1 || !flags.prompts.empty()) return completer.PrintAll(order.prompts, flags.samples);
+  if (pipeline.session().rank() == 0 && !order.codec.chats()) std::cout << flags.prompt;
+  return completer.Stream(order.prompts[0].tokens, HashNumber(flags.seed, 0)).status();
+}
+
+absl::Status RunRank(const Order& order, const Model& model, PipelineOptions options, bool alone) {
+  const proto::TrainConfig& train = order.config.train();
+  SLUICE_ASSIGN_OR_RETURN(const Launch launch, alone ? Launch() : DetectLaunch());
+  SLUICE_ASSIGN_OR_RETURN(const auto session, JoinJob({.launch = launch, .folder = order.flags.folder}));
+  SLUICE_RETURN_IF_ERROR(TakeCores(*session, order.device, train.has_threads() ? std::optional(train.threads()) : std::nullopt));
+  options.device = DeviceOfRank(order.device, session->local_rank());
+  SLUICE_ASSIGN_OR_RETURN(const auto pipeline, Pipeline::Create(*session, model, options));
+  // A refusal is the same on all ranks.
+  const absl::Status outcome = Complete(order, *pipeline);
+  if (!outcome.ok() && !absl::IsInvalidArgument(outcome)) return session->Fail(outcome);
+  SLUICE_RETURN_IF_ERROR(session->Leave());
+  return outcome;
+}
+
+absl::Status Run(const GenerateFlags& flags) {
+  SLUICE_ASSIGN_OR_RETURN(const LoadedConfig config, ReadSettings(flags));
+  const absl::StatusOr<at::DeviceType> device = ChooseDeviceType(config.values.train().device());
+  if (!device.ok()) return BadInput("--device ", device.status().message());
+  const std::string precision = ResolvePrecision(config.values.train().precision(), *device);
+  SLUICE_ASSIGN_OR_RETURN(const ModelSource source, ModelSource::Open(flags.model, {.precision = precision}, flags.tokenizer == "bytes"));
+  SLUICE_ASSIGN_OR_RETURN(PromptCodec codec, OpenCodec(flags, source));
+  Order order{flags, config.values, *device, source, std::move(codec)};
+  order.options = {flags.max_tokens, flags.temperature, flags.top_k, flags.top_p,
+                   order.codec.StopTokens(source.folder.model().vocabulary_size), flags.seed};
+  SLUICE_RETURN_IF_ERROR(ReadPrompts(order));
+  SLUICE_ASSIGN_OR_RETURN(const Model model, FrozenModel(order));
+
+  const proto::ParallelConfig& parallel = config.values.parallel();
+  const PipelineOptions options{.layout = {.schedule = "1f1b", .split = {parallel.split().begin(), parallel.split().end()}},
+                                .microbatches = 1,
+                                .load = source.load,
+                                .data = parallel.data(),
+                                .tensor = parallel.tensor(),
+                                .precision = PrecisionNamed(precision),
+                                .expert = std::max(1, parallel.expert())};
+  SLUICE_RETURN_IF_ERROR(CheckLayoutOptions(options.layout, static_cast<int>(model.layers.size()), parallel.pipeline(), 1));
+  if (source.folder.model().foreign && parallel.tensor() > 1) return config.Refuse("parallel.tensor", "is for the built-in models");
+  SLUICE_RETURN_IF_ERROR(CheckSharding(config, model));
+  const int64_t ranks = int64_t{parallel.pipeline()} * parallel.data() * parallel.tensor();
+  if (ranks > kMaxRanks) return BadInput("generate starts at most ", kMaxRanks, " workers, not ", ranks);
+  if (ranks > 1 && flags.folder.empty()) return StartWorkers(flags, static_cast<int>(ranks));
+  return RunRank(order, model, options, /*alone=*/ranks == 1);
 }
 
 }  // namespace
@@ -165,23 +184,8 @@ absl::Status Generate(GenerateFlags flags) {
     flags.prompt = words[0];
     words.erase(words.begin());
   }
-  SLUICE_RETURN_IF_ERROR(FollowJob(flags));
-  std::error_code ignored;
-  std::optional<Adapter> adapter;
-  if (exists(fs::path(flags.model) / Lora::kConfigFile, ignored)) {
-    SLUICE_ASSIGN_OR_RETURN(adapter, Adapter::Open(flags.model));
-  }
-  SLUICE_ASSIGN_OR_RETURN(
-      const HfFolder folder,
-      adapter
-          ? adapter->base()
-          : HfFolder::Open(
-                IsHubName(flags.model, ".") ? fs::path(flags.model) : absolute(fs::path(flags.model), ignored), {}));
-  SLUICE_ASSIGN_OR_RETURN(const ChatTokenizer chat_tokenizer,
-                          ChatTokenizer::Open(flags.tokenizer == "bytes" ? fs::path()
-                                              : adapter                  ? adapter->TokenizerFolder()
-                                                                         : folder.path()));
-  return CatchExceptions([&] { return Sample(flags, folder, adapter, chat_tokenizer); });
+  if (flags.folder.empty()) SLUICE_RETURN_IF_ERROR(ModelSource::Resolve(flags.model, flags.tokenizer));
+  return CatchExceptions([&] { return Run(flags); });
 }
 
 }  // namespace sluice

@@ -12,9 +12,13 @@
 namespace sluice {
 
 struct GenerateFlags {
-  // A model's or an adapter's folder, a hub name, or a job's config or output folder.
+  // A model's or an adapter's folder, a hub name, a job's config or output folder, or a checkpoint.
   std::string model;
   std::string prompt;
+  // A file of prompts, in place of `prompt`.
+  std::string prompts;
+  // Reads the user's turns from the standard input.
+  bool chat = false;
   std::string system;
   // Continues the prompt as plain text, even if the model has a chat template.
   bool raw = false;
@@ -23,7 +27,13 @@ struct GenerateFlags {
   int64_t max_tokens = 100;
   double temperature = 0.7;
   double top_p = 0.95;
+  int64_t top_k = 0;
   uint64_t seed = 1;
+  int samples = 1;
+  // Tokens that end a completion, by their text.
+  std::vector<std::string> stops;
+  // Prints a line of JSON for each completion, as is always done for several.
+  bool json = false;
   // What follows the model on the command line: the prompt, unless `prompt` is set, and then settings such as
   // "parallel.pipeline=3".
   std::vector<std::string> arguments;

@@ -15,7 +15,7 @@
 namespace sluice {
 namespace {
 
-// Rebuilds the ids and unshifted labels of sample `index`. A sample's last token is known only as a target.
+// Rebuilds the ids and unshifted labels of sequence `index`. Its last token is known only as a target.
 absl::StatusOr<Example> ExampleOf(const JobTask& task, int64_t index) {
   SLUICE_ASSIGN_OR_RETURN(const Microbatch data, task.read({&index, 1}));
   const at::Tensor inputs = data.input.toTensor().to(at::kInt).contiguous();
@@ -54,15 +54,16 @@ absl::Status Tokenize(LoadedConfig config, std::optional<int64_t> shown, bool as
   for (const std::string& warning : task.warnings) Warn(warning);
   if (shown.value_or(1) > task.samples)
     return BadInput("--show is ", shown.value_or(1), ", but the data has ", Count(task.samples, "sample"));
+  const int each = task.data.training.sequences_per_sample;
   if (as_ids) {
-    for (int64_t index = shown.value_or(1) - 1; index < shown.value_or(task.samples); ++index) {
+    for (int64_t index = (shown.value_or(1) - 1) * each; index < shown.value_or(task.samples) * each; ++index) {
       SLUICE_ASSIGN_OR_RETURN(const Example example, ExampleOf(task, index));
       std::cout << Json{{"input_ids", example.ids}, {"labels", example.labels}} << "\n";
     }
     return absl::OkStatus();
   }
   const proto::DataConfig& data = config.values.data();
-  std::cout << (data.has_path() ? Printable(data.path()) : "data.mix") << ": " << Count(task.samples, "sample")
+  std::cout << (data.has_path() ? Printable(data.path()) : "data.mix") << ": " << Count(task.samples, each == 2 ? "pair" : "sample")
             << " of " << (task.data.has_examples ? "up to " : "") << Count(task.sequence_length, "token") << "\n";
   for (int i = 0; const MixShare& source : task.data.mix)
     std::cout << "  " << Printable(data.mix(i++).path()) << ": " << Count(source.samples, "sample") << ", weight "
@@ -72,9 +73,12 @@ absl::Status Tokenize(LoadedConfig config, std::optional<int64_t> shown, bool as
   SLUICE_ASSIGN_OR_RETURN(
       const ChatTokenizer chat_tokenizer,
       ChatTokenizer::Open(config.values.data().tokenizer() == "bytes" ? "" : task.tokenizer_folder));
-  SLUICE_ASSIGN_OR_RETURN(const Example example, ExampleOf(task, *shown - 1));
-  std::cout << "Sample " << *shown << ", with what is trained on between « and »:\n\n"
-            << Printable(Marked(example, chat_tokenizer.tokenizer())) << "\n";
+  std::cout << "Sample " << *shown << ", with what is trained on between « and »:\n";
+  for (int side = 0; side < each; ++side) {
+    SLUICE_ASSIGN_OR_RETURN(const Example example, ExampleOf(task, (*shown - 1) * each + side));
+    std::cout << (each == 1 ? "\n" : side == 0 ? "\nChosen:\n" : "\nRejected:\n")
+              << Printable(Marked(example, chat_tokenizer.tokenizer())) << "\n";
+  }
   return absl::OkStatus();
 }
 

@@ -114,9 +114,9 @@ class Tokeniser {
                       results.reserve(own.size());
                       for (Record& record : own) {
                         const RecordPlace place = record.place;
-                        absl::StatusOr<Example> example = worker.reader.Read(std::move(record));
-                        if (!example.ok()) return WithContext(example.status(), place.In(path));
-                        results.push_back({*std::move(example), file, place});
+                        absl::StatusOr<std::vector<Example>> examples = worker.reader.Read(std::move(record));
+                        if (!examples.ok()) return WithContext(examples.status(), place.In(path));
+                        for (Example& example : *examples) results.push_back({std::move(example), file, place});
                       }
                       return results;
                     });

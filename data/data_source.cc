@@ -5,6 +5,7 @@
 #include "ATen/ops/tensor.h"
 #include "sluice/base/status.h"
 #include "sluice/models/side_inputs.h"
+#include "sluice/models/objectives.h"
 
 namespace sluice {
 namespace {
@@ -32,12 +33,21 @@ absl::StatusOr<Batch> DataSource::ReadReplicaBatch(int64_t step, const Pipeline&
 }
 
 absl::StatusOr<Microbatch> DataSource::Read(std::span<const int64_t> samples) const {
-  absl::StatusOr<Microbatch> data = packing ? ReadAsOneRow(dataset, samples) : dataset.read(samples);
-  if (!data.ok() || !gives_row_lengths) return data;
-  std::vector<int32_t> lengths(packing ? 1 : samples.size());
-  for (size_t i = 0; i < samples.size(); ++i)
-    lengths[packing ? 0 : i] += static_cast<int32_t>(dataset.size_of(samples[i]).tokens);
-  data->side_inputs[kRowLengths] = at::tensor(lengths);
+  const std::vector<int64_t> sequences = dataset.SequencesOf(samples);
+  absl::StatusOr<Microbatch> data = packing ? ReadAsOneRow(dataset, sequences) : dataset.read(sequences);
+  const bool pairs = dataset.sequences_per_sample == 2;
+  if (!data.ok() || (!gives_row_lengths && !pairs)) return data;
+  std::vector<int32_t> lengths(packing ? 1 : sequences.size());
+  std::vector<int64_t> spans;
+  for (int64_t i = 0; i < std::ssize(sequences); ++i) {
+    const int64_t begin = packing ? lengths[0] : i * data->input.toTensor().size(1);
+    const int64_t tokens = dataset.size_of(sequences[i]).tokens;
+    spans.insert(spans.end(), {begin, begin + tokens});
+    lengths[packing ? 0 : i] += static_cast<int32_t>(tokens);
+  }
+  if (gives_row_lengths) data->side_inputs[kRowLengths] = at::tensor(lengths);
+  if (gives_row_lengths && pairs) data->side_inputs[kLossWeight] = static_cast<double>(samples.size());
+  if (pairs) data->side_inputs[kSequenceSpans] = at::tensor(spans).view({-1, 2});
   return data;
 }
 
@@ -46,7 +56,14 @@ std::vector<std::vector<int64_t>> DataSource::Divide(int64_t step) const {
   const int64_t count = std::min(std::ssize(samples), microbatches);
   std::vector<std::vector<int64_t>> parts;
   if (packing) {
-    parts = packing->Divide(Sizes(step), count);
+    // A pair stays in one microbatch.
+    std::vector<SequenceSize> sizes(samples.size());
+    for (size_t i = 0; const SequenceSize size : Sizes(step)) {
+      SequenceSize& total = sizes[i++ / dataset.sequences_per_sample];
+      total.tokens += size.tokens;
+      total.targets += size.targets;
+    }
+    parts = packing->Divide(sizes, count);
     for (std::vector<int64_t>& part : parts) {
       for (int64_t& place : part) place = samples[place];
     }
@@ -61,7 +78,7 @@ std::vector<std::vector<int64_t>> DataSource::Divide(int64_t step) const {
 
 std::vector<SequenceSize> DataSource::Sizes(int64_t step) const {
   std::vector<SequenceSize> sizes;
-  for (const int64_t sample : sampler.Step(step)) sizes.push_back(dataset.size_of(sample));
+  for (const int64_t sequence : dataset.SequencesOf(sampler.Step(step))) sizes.push_back(dataset.size_of(sequence));
   return sizes;
 }
 

@@ -21,7 +21,7 @@ struct DataSource {
   absl::StatusOr<Batch> ReadGlobalBatch(int64_t step) const;
   // Returns the microbatches of this rank's replica. They are left empty on a rank that needs no data.
   absl::StatusOr<Batch> ReadReplicaBatch(int64_t step, const Pipeline& pipeline) const;
-  // Returns the size of each sample of the step, over all replicas.
+  // Returns the size of each sequence of the step, over all replicas.
   std::vector<SequenceSize> Sizes(int64_t step) const;
   // Returns the samples of each microbatch, over all replicas.
   std::vector<std::vector<int64_t>> Divide(int64_t step) const;

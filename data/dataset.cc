@@ -12,14 +12,26 @@
 
 namespace sluice {
 
+std::vector<int64_t> Dataset::SequencesOf(std::span<const int64_t> some) const {
+  std::vector<int64_t> sequences;
+  for (const int64_t sample : some) {
+    for (int i = 0; i < sequences_per_sample; ++i) sequences.push_back(sample * sequences_per_sample + i);
+  }
+  return sequences;
+}
+
 Dataset Select(const Dataset& whole, int64_t count, const std::function<int64_t(int64_t)>& index_of) {
+  const auto sequence_of = [index_of, each = whole.sequences_per_sample](int64_t sequence) {
+    return index_of(sequence / each) * each + sequence % each;
+  };
   return {count,
-          [read = whole.read, index_of](std::span<const int64_t> samples) {
-            std::vector<int64_t> own(samples.size());
-            std::ranges::transform(samples, own.begin(), index_of);
+          [read = whole.read, sequence_of](std::span<const int64_t> sequences) {
+            std::vector<int64_t> own(sequences.size());
+            std::ranges::transform(sequences, own.begin(), sequence_of);
             return read(own);
           },
-          [size_of = whole.size_of, index_of](int64_t sample) { return size_of(index_of(sample)); }};
+          [size_of = whole.size_of, sequence_of](int64_t sequence) { return size_of(sequence_of(sequence)); },
+          whole.sequences_per_sample};
 }
 
 Dataset Without(const Dataset& whole, std::vector<int64_t> left_out) {
@@ -34,7 +46,7 @@ Dataset Without(const Dataset& whole, std::vector<int64_t> left_out) {
 std::pair<Dataset, Dataset> HoldOut(const Dataset& whole, int64_t count, std::optional<uint64_t> seed) {
   const int64_t rest = whole.samples - count;
   if (!seed)
-    return {{rest, whole.read, whole.size_of}, Select(whole, count, [rest](int64_t index) { return rest + index; })};
+    return {{rest, whole.read, whole.size_of, whole.sequences_per_sample}, Select(whole, count, [rest](int64_t index) { return rest + index; })};
   const auto chosen = std::make_shared<std::vector<int64_t>>(count);
   for (int64_t i = 0; i < count; ++i) (*chosen)[i] = Permute(i, whole.samples, HashText(*seed, "held out"));
   std::ranges::sort(*chosen);
@@ -46,10 +58,10 @@ Dataset Concatenate(const std::vector<Dataset>& parts) {
   const auto locate = [shared =
                            std::make_shared<const std::vector<Dataset>>(parts)](int64_t& sample) -> const Dataset& {
     auto part = shared->begin();
-    for (; sample >= part->samples; ++part) sample -= part->samples;
+    for (const int each = part->sequences_per_sample; sample >= part->samples * each; ++part) sample -= part->samples * each;
     return *part;
   };
-  Dataset all;
+  Dataset all{.sequences_per_sample = parts[0].sequences_per_sample};
   for (const Dataset& part : parts) all.samples += part.samples;
   all.size_of = [locate](int64_t sample) {
     const Dataset& part = locate(sample);

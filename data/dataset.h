@@ -17,10 +17,15 @@
 namespace sluice {
 
 struct Dataset {
+  // Returns the indices of these samples' sequences.
+  std::vector<int64_t> SequencesOf(std::span<const int64_t> some) const;
+
   int64_t samples = 0;
-  // Makes a microbatch of the samples with these indices, like Task::read.
-  std::function<absl::StatusOr<Microbatch>(std::span<const int64_t> samples)> read;
-  std::function<SequenceSize(int64_t sample)> size_of;
+  // Makes a microbatch of the sequences with these indices, like Task::read.
+  std::function<absl::StatusOr<Microbatch>(std::span<const int64_t> sequences)> read;
+  std::function<SequenceSize(int64_t sequence)> size_of;
+  // A sample is one sequence, except that preference pair i is the sequences 2i and 2i + 1.
+  int sequences_per_sample = 1;
 };
 
 // Returns a data set of `count` samples, whose sample i is sample `index_of(i)` of `whole`.

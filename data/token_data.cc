@@ -62,13 +62,13 @@ Microbatch ReadExamples(const TokenCache& cache, int64_t length, std::span<const
   return {inputs, targets};
 }
 
-ExampleOptions ExampleOptionsOf(const proto::DataConfig& config, bool strict_by_default) {
+ExampleOptions ExampleOptionsOf(const proto::DataConfig& config, const TokenContext& context) {
   using enum ExampleOptions::TrainOn;
   ExampleOptions options{.ignored = {config.ignore().begin(), config.ignore().end()},
                          .train_on = config.train_on() == "all"    ? kAll
                                      : config.train_on() == "last" ? kLast
                                                                    : kAssistant,
-                         .strict = config.has_strict() ? config.strict() : strict_by_default};
+                         .strict = config.has_strict() ? config.strict() : context.strict, .pairs = context.pairs};
   std::vector<const google::protobuf::FieldDescriptor*> given;
   proto::Columns::GetReflection()->ListFields(config.columns(), &given);
   for (const auto* field : given)
@@ -91,8 +91,10 @@ absl::StatusOr<TokenData> TokenData::Open(const proto::DataConfig& config, const
                                          files,
                                          bytes ? "" : context.tokenizer,
                                          config.chat_template(),
-                                         ExampleOptionsOf(config, context.strict),
+                                         ExampleOptionsOf(config, context),
                                          context.date};
+  if (kind != DataFormat::Kind::kRecords && context.pairs)
+    return BadInput(files[0].path.string(), ": is read as ", files[0].format->name, ", but train.objective: dpo needs records of pairs");
   if (kind != DataFormat::Kind::kRecords && config.has_columns())
     return BadInput(files[0].path.string(), ": is read as ", files[0].format->name,
                     ", which has no columns for data.columns; set data.format");
@@ -155,27 +157,30 @@ absl::StatusOr<Dataset> TokenData::CutExamples(int64_t length, std::vector<std::
   const TokenCache::Summary& summary = cache_.summary();
   const std::string& path = config_.path();
   if (summary.examples == 0) return BadInput(path, ": holds no example with anything to train on");
+  const int each = corpus_.options.pairs ? 2 : 1;
+  const int64_t samples = summary.examples / each;
   int64_t too_long = 0;
   int64_t emptied = 0;
   std::vector<int64_t> dropped;
   std::string first;
-  for (int64_t index = 0; summary.longest > length && index < summary.examples; ++index) {
+  for (int64_t index = 0; summary.longest > length && index < samples; ++index) {
     if (index % (1 << 16) == 0) cache_.file().Release();
-    const TokenCache::Entry& entry = cache_.entries()[index];
-    const int64_t tokens = std::ssize(ExampleAt(cache_, index)) / 2;
+    const TokenCache::Entry& entry = cache_.entries()[index * each];
+    const auto tokens = static_cast<int64_t>(
+        std::max(ExampleAt(cache_, index * each).size(), ExampleAt(cache_, index * each + each - 1).size()) / 2);
     if (tokens <= length) continue;
     if (too_long++ == 0)
       first = absl::StrCat(entry.place.In(corpus_.files[entry.file].path), ": has ", tokens, " tokens");
     if (config_.drop_overlong()) dropped.push_back(index);
     emptied += entry.first_trained >= length || config_.drop_overlong() ? 1 : 0;
   }
-  const std::string share = absl::StrCat(too_long, " of ", Count(summary.examples, "example"));
+  const std::string share = absl::StrCat(too_long, " of ", Count(samples, each == 2 ? "pair" : "example"));
   if (too_long > 0 && !config_.truncate() && !config_.drop_overlong()) {
     return BadInput(
         first, ", but the sequence length is ", length, "; too long: ", share, ", up to ", summary.longest,
         " tokens. Raise data.sequence_length, or set data.drop_overlong or data.truncate, or for plain text data.pack");
   }
-  if (emptied == summary.examples)
+  if (emptied == samples)
     return BadInput(path, ": no example has anything to train on within ", Count(length, "token"));
   if (!dropped.empty()) {
     notes.push_back(absl::StrCat(path, ": dropped ", share, " for having more than ", length, " tokens"));
@@ -187,7 +192,7 @@ absl::StatusOr<Dataset> TokenData::CutExamples(int64_t length, std::vector<std::
   if (summary.empty > 0)
     notes.push_back(absl::StrCat(path, ": left out ", Count(summary.empty, "line"), " with nothing to train on"));
   return Without(
-      {summary.examples, std::bind_front(ReadExamples, cache_, length), std::bind_front(SizeOfExample, cache_, length)},
+      {samples, std::bind_front(ReadExamples, cache_, length), std::bind_front(SizeOfExample, cache_, length), each},
       std::move(dropped));
 }
 

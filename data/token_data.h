@@ -30,6 +30,8 @@ struct TokenContext {
   absl::CivilDay date;
   // The default of data.strict.
   bool strict = true;
+  // Whether the data is preference pairs.
+  bool pairs = false;
 };
 
 // Either one stream of tokens, or separate examples. Problems with the files are bad input.

@@ -33,6 +33,7 @@ struct DriverCall {
     kFinish,
     kSave,
     kLoad,
+    kGenerate,
     // Not an RPC: rank 0 creates this order itself, with the reason to stop in `request`.
     kStop,
   };
@@ -50,6 +51,7 @@ struct DriverReply {
   // The serialized reply. For a streamed reply, the first piece without its data, which comes from `values`.
   std::string reply;
   ValueWriter values;
+  std::vector<v1::Completion> completions;
 };
 
 using SharedAnswer = absl::StatusOr<std::shared_ptr<const DriverReply>>;

@@ -8,12 +8,15 @@
 #include "sluice/comm/sharding/mesh.h"
 #include "sluice/comm/value_codec.h"
 #include "sluice/runtime/exceptions.h"
+#include "sluice/nn/clipped_loss.h"
 
 namespace sluice {
 namespace {
 
 constexpr char kLabel[] = "the driver's call";
 constexpr int kMaxMicrobatches = 65536;
+// A request goes to the other ranks inside a message's header.
+constexpr size_t kMaxRequestBytes = 128 << 20;
 
 absl::Status CheckWeights(const at::Tensor& weights, bool averaged) {
   if (!weights.is_floating_point() || !weights.isfinite().all().item<bool>())
@@ -24,13 +27,15 @@ absl::Status CheckWeights(const at::Tensor& weights, bool averaged) {
 }
 
 absl::StatusOr<Batch> CutEntry(const DriverCall& order, const v1::Batch& request, int index, int microbatches,
-                               const MicrobatchCheck& check) {
+const MicrobatchCheck& check, bool takes_advantages) {
   const Microbatch& entry = order.samples[index];
   const bool trains = order.kind == DriverCall::Kind::kForwardBackward;
   if (request.samples(index).has_weights()) {
     SLUICE_RETURN_IF_ERROR(
-        CheckWeights(TensorsOf(entry.target).back(), trains && request.reduction() == v1::Batch::MEAN));
+        CheckWeights(entry.target.toTupleRef().elements()[1].toTensor(), trains && request.reduction() == v1::Batch::MEAN));
   }
+  if (request.samples(index).has_advantages() && !takes_advantages)
+    return BadInput("this model's loss takes no advantages");
   // Check the entry before splitting it, so that an error message shows the shapes that the driver sent.
   if (check) SLUICE_RETURN_IF_ERROR(check(entry, trains || !request.skip_loss()));
   return microbatches == 1 ? Batch{entry} : SplitBatch(entry.input, entry.target, microbatches);
@@ -47,18 +52,20 @@ Command CommandOf(const Value& value) {
 
 absl::StatusOr<CutBatch> Cut(const DriverCall& order, const Pipeline& pipeline, const MicrobatchCheck& check) {
   CutBatch cut;
+  if (order.request.size() > kMaxRequestBytes) return BadInput("a request may have at most 128 MiB");
   if (order.kind != DriverCall::Kind::kForwardBackward && order.kind != DriverCall::Kind::kForward) return cut;
   v1::Batch request;
   if (!request.ParseFromString(order.request) || request.samples().empty()) return BadInput("the batch has no samples");
   if (!v1::Batch::Reduction_IsValid(request.reduction())) return BadInput("the reduction is unknown");
   if (request.microbatches() < 0) return BadInput("microbatches must not be negative");
+  const bool takes_advantages = std::ranges::count(pipeline.metric_names(), kClipFraction) > 0;
   const int replicas = pipeline.groups().data->size();
   const int each = request.microbatches() > 0
                        ? request.microbatches()
                        : std::max(1, pipeline.plan().layout.planned_microbatches * replicas / request.samples_size());
   for (int index = 0; index < request.samples_size(); ++index) {
     const absl::StatusOr<Batch> parts =
-        CatchExceptions([&] { return CutEntry(order, request, index, std::min(each, kMaxMicrobatches), check); });
+        CatchExceptions([&] { return CutEntry(order, request, index, std::min(each, kMaxMicrobatches), check, takes_advantages); });
     if (!parts.ok())
       return BadInput(request.samples_size() == 1 ? "" : absl::StrCat("entry ", index, ": "), parts.status().message());
     cut.microbatches.insert(cut.microbatches.end(), parts->begin(), parts->end());

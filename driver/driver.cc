@@ -30,13 +30,22 @@ struct Upload {
   static absl::StatusOr<Upload> Of(const DriverBatch& batch) {
     Upload upload;
     upload.batch.set_microbatches(batch.microbatches);
+    v1::Clip& clip = *upload.batch.mutable_clip();
+    clip.set_low(batch.clip.low);
+    clip.set_high(batch.clip.high);
+    clip.set_kl(batch.clip.kl);
     for (const Samples& entry : batch.entries) {
       v1::Samples& samples = *upload.batch.add_samples();
       SLUICE_RETURN_IF_ERROR(upload.values.Add(entry.input, *samples.mutable_input()));
       SLUICE_RETURN_IF_ERROR(upload.values.Add(entry.target, *samples.mutable_target()));
-      v1::Value weights;
-      SLUICE_RETURN_IF_ERROR(upload.values.Add(entry.weights, weights));
-      if (weights.has_tensor()) *samples.mutable_weights() = weights.tensor();
+      for (const auto& [tensor, field] :
+           {std::pair(entry.weights, &v1::Samples::mutable_weights), std::pair(entry.advantages, &v1::Samples::mutable_advantages),
+            std::pair(entry.old_log_probabilities, &v1::Samples::mutable_old_log_probabilities),
+            std::pair(entry.reference_log_probabilities, &v1::Samples::mutable_reference_log_probabilities)}) {
+        v1::Value described;
+        SLUICE_RETURN_IF_ERROR(upload.values.Add(tensor, described));
+        if (described.has_tensor()) *(samples.*field)() = described.tensor();
+      }
     }
     return upload;
   }
@@ -123,6 +132,7 @@ class GrpcDriver final : public Driver {
     AssignSequence(upload.batch);
     upload.batch.set_skip_outputs(!options.outputs);
     upload.batch.set_skip_loss(!options.loss);
+    upload.batch.set_without_adapters(!options.adapters);
     Evaluation result;
     SLUICE_RETURN_IF_ERROR(CallWithRetry([&](grpc::ClientContext& context) {
       const auto stream = stub_->Forward(&context);
@@ -132,8 +142,30 @@ class GrpcDriver final : public Driver {
     return result;
   }
 
-  absl::StatusOr<StepResult> Step() override {
-    SLUICE_ASSIGN_OR_RETURN(const v1::StepReply reply, Unary(&Stub::Step, v1::Request()));
+  absl::StatusOr<std::vector<Completion>> Generate(std::span<const Prompt> prompts, const GenerateOptions& options) override {
+    if (options.on_token) return BadInput("a driver gets whole sequences, so it takes no on_token");
+    v1::GenerateRequest request = ToMessage(prompts, options);
+    AssignSequence(request);
+    std::vector<Completion> completions;
+    SLUICE_RETURN_IF_ERROR(CallWithRetry([&](grpc::ClientContext& context) {
+      completions.clear();
+      const auto stream = stub_->Generate(&context, request);
+      for (v1::Completion each; stream->Read(&each);) completions.push_back(FromMessage(each));
+      return FromGrpc(stream->Finish());
+    }));
+    return completions;
+  }
+
+  absl::StatusOr<StepResult> Step() override { return StepWithMetrics({}); }
+
+  absl::StatusOr<StepResult> StepWithMetrics(const std::map<std::string, double>& metrics) override {
+    v1::Request request;
+    for (const auto& [name, value] : metrics) {
+      v1::Request::Metric& metric = *request.add_metrics();
+      metric.set_name(name);
+      metric.set_value(value);
+    }
+    SLUICE_ASSIGN_OR_RETURN(const v1::StepReply reply, Unary(&Stub::Step, request));
     steps_ = reply.step();
     return FromMessage(reply);
   }

@@ -9,6 +9,8 @@
 #include <optional>
 #include <string>
 #include <vector>
+#include <map>
+#include <span>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -18,6 +20,8 @@
 #include "sluice/optimizer/options.h"
 #include "sluice/optimizer/step_result.h"
 #include "sluice/rpc/tls_files.h"
+#include "sluice/engine/generate_options.h"
+#include "sluice/nn/clipped_loss.h"
 
 namespace sluice {
 
@@ -35,12 +39,16 @@ struct DriverOptions {
   TlsFiles tls;
 };
 
-// Samples lie along the first dimension of every tensor. For a language model, all three are [samples, length].
+// Samples lie along the first dimension of every tensor. For a language model, all are [samples, length].
 struct Samples {
   Value input;
   Value target;
   // Optional per-target loss weights.
   at::Tensor weights;
+  // Advantages make a language model's loss the clipped one. nn/clipped_loss.h describes these three.
+  at::Tensor advantages;
+  at::Tensor old_log_probabilities;
+  at::Tensor reference_log_probabilities;
 };
 
 struct DriverBatch {
@@ -49,6 +57,8 @@ struct DriverBatch {
   // The maximum number of microbatches that each entry is split into. With 0, the job's microbatch count is divided
   // among the entries.
   int microbatches = 0;
+  // For entries that have advantages.
+  ClipOptions clip;
 };
 
 // A connection to a job. Not thread-safe. A call whose connection breaks is retried, and never runs twice. A refused
@@ -97,7 +107,16 @@ class Driver {
     return Forward(DriverBatch{{samples}}, options);
   }
 
+  // Like Pipeline::Generate(), except that `options.on_token` is refused.
+  virtual absl::StatusOr<std::vector<Completion>> Generate(std::span<const Prompt> /*prompts*/, const GenerateOptions& /*options*/) {
+    return absl::UnimplementedError("this driver cannot generate");
+  }
+
   virtual absl::StatusOr<StepResult> Step() = 0;
+  // Like Step(), and adds the caller's own numbers to the step's metrics, which the job logs.
+  virtual absl::StatusOr<StepResult> StepWithMetrics(const std::map<std::string, double>& /*metrics*/) {
+    return absl::UnimplementedError("this driver cannot log metrics");
+  }
   virtual absl::Status ZeroGradients() = 0;
 
   virtual absl::StatusOr<at::Tensor> FetchParameter(const std::string& name) = 0;

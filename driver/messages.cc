@@ -85,6 +85,62 @@ Losses FromMessage(const v1::Losses& message) {
   return losses;
 }
 
+v1::GenerateRequest ToMessage(std::span<const Prompt> prompts, const GenerateOptions& options) {
+  v1::GenerateRequest message;
+  for (const Prompt& prompt : prompts) {
+    v1::GenerateRequest::Prompt& own = *message.add_prompts();
+    own.mutable_tokens()->Assign(prompt.tokens.begin(), prompt.tokens.end());
+    own.set_samples(prompt.samples);
+    if (prompt.seed) own.set_seed(*prompt.seed);
+    if (prompt.max_tokens) own.set_max_tokens(*prompt.max_tokens);
+  }
+  message.set_max_tokens(options.max_tokens);
+  message.set_temperature(options.temperature);
+  message.set_top_k(options.top_k);
+  message.set_top_p(options.top_p);
+  message.mutable_stop_tokens()->Assign(options.stop_tokens.begin(), options.stop_tokens.end());
+  message.set_seed(options.seed);
+  message.set_without_adapters(!options.adapters);
+  message.set_max_running(options.max_running);
+  if (options.cache_bytes) message.set_cache_bytes(*options.cache_bytes);
+  return message;
+}
+
+std::pair<std::vector<Prompt>, GenerateOptions> FromMessage(const v1::GenerateRequest& message) {
+  std::vector<Prompt> prompts;
+  for (const v1::GenerateRequest::Prompt& given : message.prompts()) {
+    Prompt& prompt = prompts.emplace_back();
+    prompt.tokens.assign(given.tokens().begin(), given.tokens().end());
+    if (given.has_samples()) prompt.samples = given.samples();
+    if (given.has_seed()) prompt.seed = given.seed();
+    if (given.has_max_tokens()) prompt.max_tokens = given.max_tokens();
+  }
+  GenerateOptions options{.top_k = message.top_k(),
+                          .stop_tokens = {message.stop_tokens().begin(), message.stop_tokens().end()},
+                          .adapters = !message.without_adapters()};
+  if (message.has_max_tokens()) options.max_tokens = message.max_tokens();
+  if (message.has_temperature()) options.temperature = message.temperature();
+  if (message.has_top_p()) options.top_p = message.top_p();
+  if (message.has_seed()) options.seed = message.seed();
+  if (message.has_max_running()) options.max_running = message.max_running();
+  if (message.has_cache_bytes()) options.cache_bytes = message.cache_bytes();
+  return {std::move(prompts), std::move(options)};
+}
+
+v1::Completion ToMessage(const Completion& completion) {
+  v1::Completion message;
+  message.mutable_tokens()->Assign(completion.tokens.begin(), completion.tokens.end());
+  message.mutable_log_probabilities()->Assign(completion.log_probabilities.begin(), completion.log_probabilities.end());
+  message.set_stopped(completion.stopped);
+  return message;
+}
+
+Completion FromMessage(const v1::Completion& message) {
+  return {{message.tokens().begin(), message.tokens().end()},
+          {message.log_probabilities().begin(), message.log_probabilities().end()},
+          message.stopped()};
+}
+
 v1::StepReply ToMessage(const StepResult& result) {
   v1::StepReply message;
   message.set_step(result.step);

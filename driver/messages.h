@@ -3,11 +3,16 @@
 #ifndef SLUICE_DRIVER_MESSAGES_H_
 #define SLUICE_DRIVER_MESSAGES_H_
 
+#include <span>
+#include <utility>
+#include <vector>
+
 #include "absl/status/statusor.h"
 #include "sluice/engine/losses.h"
 #include "sluice/optimizer/options.h"
 #include "sluice/optimizer/step_result.h"
 #include "sluice/proto/driver.pb.h"
+#include "sluice/engine/generate_options.h"
 
 namespace sluice {
 
@@ -17,6 +22,13 @@ absl::StatusOr<OptimizerOptions> FromMessage(const v1::InitOptimizerRequest& mes
 
 v1::Losses ToMessage(const Losses& losses);
 Losses FromMessage(const v1::Losses& message);
+
+// The message does not carry `options.on_token`.
+v1::GenerateRequest ToMessage(std::span<const Prompt> prompts, const GenerateOptions& options);
+std::pair<std::vector<Prompt>, GenerateOptions> FromMessage(const v1::GenerateRequest& message);
+
+v1::Completion ToMessage(const Completion& completion);
+Completion FromMessage(const v1::Completion& message);
 
 v1::StepReply ToMessage(const StepResult& result);
 StepResult FromMessage(const v1::StepReply& message);

@@ -2,6 +2,8 @@
 
 #include <span>
 #include <utility>
+#include <algorithm>
+#include <map>
 
 #include "sluice/base/clock.h"
 #include "sluice/base/status.h"
@@ -20,6 +22,19 @@ Message Parse(const Command& command) {
   Message message;
   TORCH_CHECK(message.ParseFromString(command.request), "received a damaged request");
   return message;
+}
+
+absl::StatusOr<std::map<std::string, double>> DriverMetrics(const v1::Request& request, const std::vector<std::string>& taken) {
+  constexpr int kMost = 256;
+  if (request.metrics_size() > kMost) return BadInput("a step takes at most ", kMost, " metrics");
+  std::map<std::string, double> metrics;
+  for (const v1::Request::Metric& metric : request.metrics()) {
+    const std::string& name = metric.name();
+    if (name.empty() || name.size() > kMost) return BadInput("a metric's name must have 1 to ", kMost, " bytes");
+    if (std::ranges::count(taken, name) > 0 || !metrics.emplace(name, metric.value()).second)
+      return BadInput("there is a metric named ", name, " already; choose another name");
+  }
+  return metrics;
 }
 
 class Server {
@@ -94,8 +109,10 @@ class Server {
         return ForwardBackward(command, cut);
       case kForward:
         return Forward(command, cut);
+      case kGenerate:
+        return Generate(command);
       case kStep:
-        return Step();
+        return Step(command);
       case kZeroGradients:
         return Done(pipeline_.ZeroGradients());
       case kFetchParameter:
@@ -137,6 +154,7 @@ class Server {
   absl::StatusOr<DriverReply> ForwardBackward(const Command& command, const CutBatch& cut) {
     const absl::Duration start = MonotonicNow();
     const auto request = Parse<v1::Batch>(command);
+    if (request.without_adapters()) return BadInput("only a forward pass can leave out the adapter");
     const LossReduction reduction = request.reduction() == v1::Batch::SUM ? LossReduction::kSum : LossReduction::kMean;
     SLUICE_RETURN_IF_ERROR(pipeline_.ForwardBackward(command.batch, {request.more_before_step(), reduction}));
     SLUICE_ASSIGN_OR_RETURN(const Losses losses, pipeline_.FetchLosses());
@@ -147,8 +165,8 @@ class Server {
 
   absl::StatusOr<DriverReply> Forward(const Command& command, const CutBatch& cut) {
     const auto request = Parse<v1::Batch>(command);
-    SLUICE_ASSIGN_OR_RETURN(const Evaluation evaluation,
-                            pipeline_.Forward(command.batch, {!request.skip_outputs(), !request.skip_loss()}));
+    const ForwardOptions options{.outputs = !request.skip_outputs(), .loss = !request.skip_loss(), .adapters = !request.without_adapters()};
+    SLUICE_ASSIGN_OR_RETURN(const Evaluation evaluation, pipeline_.Forward(command.batch, options));
     DriverReply answer;
     v1::ResultPiece first;
     if (!request.skip_loss()) *first.mutable_losses() = ToMessage(evaluation.losses);
@@ -161,9 +179,19 @@ class Server {
     return answer;
   }
 
-  absl::StatusOr<DriverReply> Step() {
+  absl::StatusOr<DriverReply> Generate(const Command& command) {
+    const auto [prompts, options] = FromMessage(Parse<v1::GenerateRequest>(command));
+    SLUICE_ASSIGN_OR_RETURN(const std::vector<Completion> completions, pipeline_.Generate(prompts, options));
+    DriverReply answer;
+    for (const Completion& completion : completions) answer.completions.push_back(ToMessage(completion));
+    return answer;
+  }
+
+  absl::StatusOr<DriverReply> Step(const Command& command) {
     const absl::Duration start = MonotonicNow();
-    SLUICE_ASSIGN_OR_RETURN(const StepResult result, pipeline_.Step());
+    SLUICE_ASSIGN_OR_RETURN(auto own, DriverMetrics(Parse<v1::Request>(command), pipeline_.metric_names()));
+    SLUICE_ASSIGN_OR_RETURN(StepResult result, pipeline_.Step());
+    result.metrics.merge(own);
     const absl::Duration spent = std::exchange(spent_, {}) + MonotonicNow() - start;
     const absl::Status told = options_.on_step ? options_.on_step(result, spent) : absl::OkStatus();
     if (!told.ok()) return session_.Fail(told);
@@ -174,7 +202,7 @@ class Server {
     const bool saves = command.kind == DriverCall::Kind::kSave;
     if (saves ? !options_.on_save : !options_.on_load)
       return absl::FailedPreconditionError("this job keeps no checkpoints");
-    const auto request = Parse<v1::LoadRequest>(command);
+    const auto request = saves ? v1::LoadRequest() : Parse<v1::LoadRequest>(command);
     const absl::Status status = AllReduceStatus(
         session_, saves ? options_.on_save()
                         : options_.on_load(request.has_step() ? std::optional(request.step()) : std::nullopt));

@@ -5,6 +5,7 @@
 #include "sluice/base/status.h"
 #include "sluice/proto/driver.grpc.pb.h"
 #include "sluice/rpc/grpc_support.h"
+#include "sluice/nn/clipped_loss.h"
 
 namespace sluice {
 namespace {
@@ -21,18 +22,40 @@ grpc::Status ToGrpc(const absl::Status& status) {
   return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message().substr(0, kMaxStatusBytes))};
 }
 
+// The tensors are filled later, by `reader`.
+absl::StatusOr<Microbatch> ReadEntry(const v1::Samples& samples, const v1::Clip& clip, ValueReader& reader) {
+  SLUICE_ASSIGN_OR_RETURN(const Value input, reader.Add(samples.input()));
+  SLUICE_ASSIGN_OR_RETURN(const Value target, reader.Add(samples.target()));
+  ClippedTarget clipped{.options = {.kl = clip.kl()}};
+  if (clip.has_low()) clipped.options.low = clip.low();
+  if (clip.has_high()) clipped.options.high = clip.high();
+  const auto read = [&](bool given, const v1::Tensor& description, at::Tensor& tensor) {
+    if (!given) return absl::OkStatus();
+    SLUICE_ASSIGN_OR_RETURN(const Value value, reader.Add(description));
+    tensor = value.toTensor();
+    return absl::OkStatus();
+  };
+  SLUICE_RETURN_IF_ERROR(read(samples.has_weights(), samples.weights(), clipped.weights));
+  SLUICE_RETURN_IF_ERROR(read(samples.has_advantages(), samples.advantages(), clipped.advantages));
+  SLUICE_RETURN_IF_ERROR(read(samples.has_old_log_probabilities(), samples.old_log_probabilities(), clipped.old_log_probabilities));
+  SLUICE_RETURN_IF_ERROR(read(samples.has_reference_log_probabilities(), samples.reference_log_probabilities(), clipped.reference_log_probabilities));
+  if (samples.has_advantages()) {
+    if (!target.isTensor()) return BadInput("advantages need a target that is a tensor of tokens");
+    clipped.tokens = target.toTensor();
+    return Microbatch{input, clipped.Pack()};
+  }
+  if (samples.has_old_log_probabilities() || samples.has_reference_log_probabilities())
+    return BadInput("old and reference log-probabilities are for the clipped loss, which needs advantages");
+  return Microbatch{input, samples.has_weights() ? Value(c10::ivalue::Tuple::create(target, clipped.weights)) : target};
+}
+
 absl::StatusOr<DriverCall> ReadBatch(DriverCall::Kind kind, grpc::internal::ReaderInterface<v1::BatchPiece>& stream) {
   v1::BatchPiece piece;
   if (!stream.Read(&piece) || !piece.has_batch()) return BadInput("the first piece must describe the batch");
   DriverCall order{kind, piece.batch().SerializeAsString(), piece.batch().call()};
   ValueReader reader(kMaxBatchBytes);
   for (const v1::Samples& samples : piece.batch().samples()) {
-    Microbatch& entry = order.samples.emplace_back();
-    SLUICE_ASSIGN_OR_RETURN(entry.input, reader.Add(samples.input()));
-    SLUICE_ASSIGN_OR_RETURN(entry.target, reader.Add(samples.target()));
-    if (!samples.has_weights()) continue;
-    SLUICE_ASSIGN_OR_RETURN(const Value weights, reader.Add(samples.weights()));
-    entry.target = c10::ivalue::Tuple::create(entry.target, weights);
+    SLUICE_ASSIGN_OR_RETURN(order.samples.emplace_back(), ReadEntry(samples, piece.batch().clip(), reader));
   }
   SLUICE_RETURN_IF_ERROR(reader.Fill(piece.data()));
   while (stream.Read(&piece)) {
@@ -67,6 +90,10 @@ class Service final : public DriverService, public v1::Driver::Service {
   grpc::Status Forward(Context* context, grpc::ServerReaderWriter<v1::ResultPiece, v1::BatchPiece>* stream) override {
     return Handle<Pieces>(*context, [&] { return ReadBatch(kForward, *stream); }, *stream);
   }
+  grpc::Status Generate(Context* context, const v1::GenerateRequest* request,
+                        grpc::ServerWriter<v1::Completion>* stream) override {
+    return Simple(*context, kGenerate, *request, *stream);
+  }
   grpc::Status Step(Context* context, const v1::Request* request, v1::StepReply* reply) override {
     return Simple(*context, kStep, *request, *reply);
   }
@@ -96,6 +123,10 @@ class Service final : public DriverService, public v1::Driver::Service {
  private:
   static void Deliver(const DriverReply& answer, google::protobuf::Message& reply) {
     (void)reply.ParseFromString(answer.reply);
+  }
+
+  static void Deliver(const DriverReply& answer, grpc::ServerWriter<v1::Completion>& stream) {
+    for (const v1::Completion& completion : answer.completions) stream.Write(completion);
   }
 
   static void Deliver(const DriverReply& answer, Pieces& stream) {

@@ -162,6 +162,17 @@ absl::StatusOr<Losses> FetchScores(const MeshGroups& groups, const std::vector<S
   return losses;
 }
 
+absl::StatusOr<std::vector<RankStatistics>> GatherStatistics(Communicator& world, const RankStatistics& own) {
+  const std::vector<int64_t> packed = {absl::ToInt64Nanoseconds(own.busy), own.peak_outstanding, own.peak_memory_bytes};
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<Value> all, GatherValues(world, "statistics", packed));
+  std::vector<RankStatistics> statistics;
+  for (const Value& value : all) {
+    const std::vector<int64_t> numbers = value.toIntVector();
+    statistics.push_back({absl::Nanoseconds(numbers[0]), static_cast<int>(numbers[1]), numbers[2]});
+  }
+  return statistics;
+}
+
 absl::StatusOr<std::vector<double>> SumOverJob(const MeshGroups& groups, const std::string& label,
                                                const std::vector<double>& own) {
   SLUICE_ASSIGN_OR_RETURN(const std::vector<Value> by_rank, AllGatherValues(groups.world->communicator(), label, own));

@@ -12,6 +12,7 @@
 #include "sluice/engine/execution/stage.h"
 #include "sluice/engine/losses.h"
 #include "sluice/nn/parameter_table.h"
+#include "sluice/engine/rank_statistics.h"
 
 namespace sluice {
 
@@ -29,6 +30,9 @@ absl::StatusOr<std::vector<Value>> FetchOutputs(const MeshGroups& groups, std::s
 // Returns the losses and metrics on all ranks. Each rank gives a result for each of its replica's microbatches.
 absl::StatusOr<Losses> FetchScores(const MeshGroups& groups, const std::vector<Stage::Result>& results,
                                    const LossTable& table);
+
+// Returns each rank's statistics on rank 0.
+absl::StatusOr<std::vector<RankStatistics>> GatherStatistics(Communicator& world, const RankStatistics& own);
 
 // Returns, on all ranks, the sum of `own` over all pipeline ranks and data-parallel replicas, added in rank order. Only
 // the first rank of each tensor-parallel group counts.

@@ -35,8 +35,8 @@ std::vector<int> PeersOf(const Group& pipeline, const Layout& layout, const Loca
   std::set<int> peers = {0};
   for (int rank = 1; pipeline.rank() == 0 && rank < pipeline.size(); ++rank) peers.insert(rank);
   for (const auto& [index, stage] : local.stages) {
-    if (index > 0) peers.insert(layout.RankOfStage(index - 1));
-    if (index + 1 < layout.stages()) peers.insert(layout.RankOfStage(index + 1));
+    // Generation sends tokens from the last stage back to the first.
+    for (const int step : {1, layout.stages() - 1}) peers.insert(layout.RankOfStage((index + step) % layout.stages()));
   }
   for (const ParameterInfo& info : local.table.entries()) {
     if (info.FirstLocal() == nullptr) continue;

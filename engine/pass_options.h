@@ -28,9 +28,11 @@ struct ForwardOptions {
   bool loss = true;
   // An id of the caller's choice for each of this replica's microbatches, or empty. All ranks of the replica must give
   // the same ids. Each layer then keeps its state for that id from call to call, as LayerContext::decoding, until
-  // Pipeline::EndSequence(). All ranks of a replica must give the same ids. The state is not refreshed when the weights
+  // Pipeline::EndSequence(). The state is not refreshed when the weights
   // change.
   std::vector<int64_t> sequences;
+  // False leaves out the model's LoRA adapter, which gives the reference model of reinforcement learning.
+  bool adapters = true;
 };
 
 }  // namespace sluice

@@ -8,7 +8,6 @@
 #include "ATen/ops/zeros.h"
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/strip.h"
 #include "c10/core/DeviceGuard.h"
 #include "c10/core/GradMode.h"
 #include "sluice/base/hash.h"
@@ -34,6 +33,8 @@
 #include "sluice/runtime/device.h"
 #include "sluice/runtime/exceptions.h"
 #include "sluice/runtime/nvtx_range.h"
+#include "sluice/engine/generation/generator.h"
+#include "sluice/engine/saver.h"
 
 namespace sluice {
 namespace {
@@ -44,6 +45,7 @@ class RankPipeline final : public Pipeline {
       : session_(session),
         options_(options),
         losses_(model),
+        optional_adapters_(model.optional_adapters),
         side_inputs_{model.side_inputs, model.side_inputs_from_target},
         limiter_(options.layout.max_outstanding),
         timer_(options.device),
@@ -81,6 +83,7 @@ class RankPipeline final : public Pipeline {
       terms_ = at::zeros({losses_.size()}, at::device(options_.device).dtype(at::kDouble));
       SLUICE_RETURN_IF_ERROR(local_->Fill(groups_, options_.seed, options_.load));
       StartOptimizer(options_.optimizer);
+      if (model.generation) generator_.emplace(groups_, plan_, *local_, *model.generation, ranks_on_host_);
       // A barrier, so that no rank starts on a step, or touches its output, while another may yet fail to load.
       return session_.AllGather("").status();
     });
@@ -92,6 +95,7 @@ class RankPipeline final : public Pipeline {
 
   const PipelineOptions& options() const override { return options_; }
   const OptimizerOptions& optimizer() const override { return optimizer_->options(); }
+  std::vector<std::string> metric_names() const override { return losses_.names(); }
   const Plan& plan() const override { return plan_; }
   const MeshGroups& groups() const override { return groups_; }
 
@@ -128,6 +132,7 @@ class RankPipeline final : public Pipeline {
   }
 
   absl::StatusOr<Evaluation> Forward(const Batch& batch, const ForwardOptions& options) override {
+    SLUICE_RETURN_IF_ERROR(CheckAdapters(options.adapters));
     SLUICE_ASSIGN_OR_RETURN(const AdmittedBatch share, Admit(batch, /*forward_only=*/true));
     return Guarded([&]() -> absl::StatusOr<Evaluation> {
       Pass pass = MakePass(share, HashText(options_.seed, "forward only"), 0);
@@ -146,6 +151,13 @@ class RankPipeline final : public Pipeline {
       }
       return evaluation;
     });
+  }
+
+  absl::StatusOr<std::vector<Completion>> Generate(std::span<const Prompt> prompts, const GenerateOptions& options) override {
+    if (!generator_) return BadInput("this model cannot generate, since its layers keep no key-value cache");
+    SLUICE_RETURN_IF_ERROR(CheckAdapters(options.adapters));
+    SLUICE_ASSIGN_OR_RETURN(auto outcome, Guarded([&] { return generator_->Run(prompts, options); }));
+    return outcome;
   }
 
   void EndSequence(int64_t sequence) override {
@@ -244,29 +256,14 @@ class RankPipeline final : public Pipeline {
     SLUICE_RETURN_IF_ERROR(AllReduceStatus(session_, snapshot.status()));
     if (session_.rank() == 0) snapshot->files = options.files;
     SLUICE_RETURN_IF_ERROR(Guarded([&] {
-      session_.Await("its device");
-      SLUICE_RETURN_IF_ERROR(groups_.world->communicator().Synchronize());
-      session_.Work("the copying of its state for a checkpoint");
-      const bool copies = options.background &&
-                          static_cast<double>(snapshot->Bytes()) <= SpareHostBytes(groups_, plan_, ranks_on_host_);
-      writer_ = std::make_unique<CheckpointWriter>(session_, folder, *std::move(snapshot), copies);
-      // FinishSave() reports the outcome.
-      if (!copies) writer_->Wait().IgnoreError();
-      return absl::OkStatus();
+      return saver_.Start(folder, *std::move(snapshot),
+                          options.background ? SpareHostBytes(groups_, plan_, ranks_on_host_) : -1);
     }));
     return options.background ? absl::OkStatus() : FinishSave();
   }
 
-  absl::Status FinishSave() override {
-    if (writer_ == nullptr) return session_.status();
-    absl::Status status = writer_->Wait();
-    // After a failure of the job, the writer's thread may be stuck on the disk, and destroying the writer would block.
-    if (writer_->done()) writer_.reset();
-    session_.Idle();
-    return status;
-  }
-
-  bool saving() const override { return writer_ != nullptr && !writer_->done(); }
+  absl::Status FinishSave() override { return saver_.Finish(); }
+  bool saving() const override { return saver_.saving(); }
 
   absl::Status Restore(const Checkpoint& checkpoint, const LoadOptions& options) override {
     SLUICE_RETURN_IF_ERROR(
@@ -313,15 +310,7 @@ class RankPipeline final : public Pipeline {
       session_.Await("the other ranks' statistics");
       Communicator& world = groups_.world->communicator();
       SLUICE_RETURN_IF_ERROR(world.Synchronize());
-      const std::vector<int64_t> own = {absl::ToInt64Nanoseconds(timer_.Take()), limiter_.TakePeak(),
-                                        PeakMemoryBytes(options_.device)};
-      SLUICE_ASSIGN_OR_RETURN(const std::vector<Value> all, GatherValues(world, "statistics", own));
-      std::vector<RankStatistics> statistics;
-      for (const Value& value : all) {
-        const std::vector<int64_t> numbers = value.toIntVector();
-        statistics.push_back({absl::Nanoseconds(numbers[0]), static_cast<int>(numbers[1]), numbers[2]});
-      }
-      return statistics;
+      return GatherStatistics(world, {timer_.Take(), limiter_.TakePeak(), PeakMemoryBytes(options_.device)});
     });
   }
 
@@ -384,6 +373,11 @@ class RankPipeline final : public Pipeline {
     return results;
   }
 
+  absl::Status CheckAdapters(bool wanted) const {
+    return wanted || optional_adapters_ ? absl::OkStatus()
+                                        : BadInput("only a LoRA adapter without modules_to_save can be turned off, and this model has none");
+  }
+
   Precision precision() const { return {options_.precision, options_.fp32_residual}; }
   bool HasRemainder(const ParameterInfo& info) const {
     return info.trainable && StoredDtype(info, bucketing_) != info.dtype;
@@ -437,23 +431,9 @@ class RankPipeline final : public Pipeline {
       const c10::NoGradGuard no_graph;
       return body();
     });
-    if (!result.ok()) return session_.Fail(WithRemedies(StatusOf(result)));
+    if (!result.ok()) return session_.Fail(WithRemedies(StatusOf(result), options_, admission_ && admission_->has_admitted()));
     session_.Idle();
     return result;
-  }
-
-  absl::Status WithRemedies(const absl::Status& failure) const {
-    if (!absl::IsResourceExhausted(failure)) return failure;
-    std::string remedies;
-    // Until the first pass, all that is held is the parameters and their state.
-    if (admission_ && admission_->has_admitted()) {
-      remedies =
-          absl::StrCat("cut the batch into more microbatches, ",
-                       options_.layout.recompute == true ? "" : "turn on recompute, ", "lower max_outstanding, ");
-    }
-    return absl::ResourceExhaustedError(
-        absl::StrCat(absl::StripSuffix(failure.message(), "."), ". To need less memory, ", remedies,
-                     "set memory_limit for the planner, give this rank fewer layers in the split, or use more ranks"));
   }
 
   template <typename Body>
@@ -469,6 +449,7 @@ class RankPipeline final : public Pipeline {
   Session& session_;
   const PipelineOptions options_;
   const LossTable losses_;
+  const bool optional_adapters_;
   const SideInputSharing side_inputs_;
   int ranks_on_host_ = 1;
   Plan plan_;
@@ -480,7 +461,8 @@ class RankPipeline final : public Pipeline {
   std::unique_ptr<StepReducer> reducer_;
   std::unique_ptr<Optimizer> optimizer_;
   std::optional<LossScale> loss_scale_;
-  std::unique_ptr<CheckpointWriter> writer_;
+  Saver saver_{groups_};
+  std::optional<Generator> generator_;
   std::optional<Admission> admission_;
   Limiter limiter_;
   BusyTimer timer_;

@@ -9,6 +9,7 @@
 #include <memory>
 #include <string_view>
 #include <vector>
+#include <span>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -23,6 +24,8 @@
 #include "sluice/optimizer/options.h"
 #include "sluice/optimizer/step_result.h"
 #include "sluice/rpc/session.h"
+#include "sluice/engine/generate_options.h"
+#include "sluice/engine/rank_statistics.h"
 
 namespace sluice {
 
@@ -47,15 +50,6 @@ struct LoadOptions {
 };
 
 class Checkpoint;
-
-struct RankStatistics {
-  // The time that the rank's device spent computing.
-  absl::Duration busy;
-  // The most microbatches that were in flight at any one of the rank's stages.
-  int peak_outstanding = 0;
-  // The peak memory use since the process started.
-  int64_t peak_memory_bytes = 0;
-};
 
 struct Evaluation {
   // The same on every rank.
@@ -84,6 +78,8 @@ class Pipeline {
   // The optimizer's options, as of the last SetOptimizer().
   virtual const OptimizerOptions& optimizer() const = 0;
   virtual const ParameterTable& parameters() const = 0;
+  // The names of the model's metrics and auxiliary losses.
+  virtual std::vector<std::string> metric_names() const { return {}; }
   // The planner's choice of layout. Its figures are in milliseconds and bytes if `measured` is set.
   virtual const Plan& plan() const = 0;
   // This rank's process groups. Its rank in the data-parallel group says which share of the data it takes.
@@ -105,6 +101,13 @@ class Pipeline {
 
   // Frees the state that this rank's layers keep for one of ForwardOptions::sequences.
   virtual void EndSequence(int64_t /*sequence*/) {}
+
+  // Samples from the present weights of a model that has Model::generation. All ranks pass the same prompts, which are
+  // divided among the data-parallel replicas, and all get each prompt's samples in order. Gradients stay as they are. A
+  // sequence that the cache could never hold is refused, and leaves the job running.
+  virtual absl::StatusOr<std::vector<Completion>> Generate(std::span<const Prompt> /*prompts*/, const GenerateOptions& /*options*/) {
+    return absl::UnimplementedError("this pipeline cannot generate");
+  }
 
   // Takes an optimizer step on the gradient that all data-parallel replicas have accumulated since the last Step(), and
   // gives all replicas the first replica's buffers. Returns kFailedPrecondition if nothing has been accumulated.

@@ -8,6 +8,7 @@
 #include "sluice/engine/layer_timing.h"
 #include "sluice/engine/local_model.h"
 #include "sluice/engine/planner/planner.h"
+#include "absl/strings/strip.h"
 
 namespace sluice {
 namespace {
@@ -86,6 +87,17 @@ double SpareHostBytes(const MeshGroups& groups, const Plan& plan, int neighbours
   if (!groups.world->device().is_cpu() || plan.memory_limits.empty()) return share;
   const int rank = groups.pipeline->rank();
   return std::min(share, plan.memory_limits[rank] / (1 + MemoryMargin(/*on_cpu=*/true)) - plan.peak_memory[rank]);
+}
+
+absl::Status WithRemedies(const absl::Status& failure, const PipelineOptions& options, bool in_pass) {
+  if (!absl::IsResourceExhausted(failure)) return failure;
+  const std::string remedies =
+      in_pass ? absl::StrCat("cut the batch into more microbatches, ",
+                             options.layout.recompute == true ? "" : "turn on recompute, ", "lower max_outstanding, ")
+              : "";
+  return absl::ResourceExhaustedError(
+      absl::StrCat(absl::StripSuffix(failure.message(), "."), ". To need less memory, ", remedies,
+                   "set memory_limit for the planner, give this rank fewer layers in the split, or use more ranks"));
 }
 
 }  // namespace sluice

@@ -1,4 +1,4 @@
-// The steps of Pipeline::Create() that come before any layer is built: checking the options, and planning.
+// Fits a pipeline to its machine: checks the options, plans, and says what memory is left or how to need less.
 
 #ifndef SLUICE_ENGINE_START_UP_H_
 #define SLUICE_ENGINE_START_UP_H_
@@ -22,6 +22,9 @@ absl::StatusOr<int> RanksOnHost(Session& session);
 double HostShare(int neighbours);
 // Like HostShare(), for this rank, and within its own memory limit if it computes on the CPU.
 double SpareHostBytes(const MeshGroups& groups, const Plan& plan, int neighbours);
+
+// Adds advice to a failure for lack of memory. `in_pass` says that more than the parameters and their state was held.
+absl::Status WithRemedies(const absl::Status& failure, const PipelineOptions& options, bool in_pass);
 
 }  // namespace sluice
 

@@ -14,6 +14,7 @@
 #include "sluice/nn/ops/nf4.h"
 #include "sluice/nn/tensor_parallel.h"
 #include "sluice/nn/tensor_parallel_sums.h"
+#include "sluice/nn/ops/kv_cache.h"
 
 namespace sluice {
 
@@ -111,7 +112,7 @@ void Projection::DeclareQuantized(const ParameterFactory& factory, const Spec& s
 
 at::Tensor Projection::operator()(LayerContext& context, const at::Tensor& input, bool with_bias) const {
   const bool sums_shards = !column_parallel_ && context.tensor_group != nullptr;
-  const bool adapted = !lora_a_.weights.empty();
+  const bool adapted = !lora_a_.weights.empty() && context.adapters;
   std::array layers = {base_, lora_a_};
   if (!with_bias || sums_shards) layers[0].biases.clear();
   // Running the base weights and the A matrices in one call lets both accumulate into one gradient for the input.
@@ -164,6 +165,10 @@ at::Tensor ShardedAttention(LayerContext& context, const at::Tensor& qkv, Attent
 
 TokenPositions::TokenPositions(const LayerContext& context, const at::Tensor& input, int64_t max_positions)
     : first(context.decoding == nullptr ? 0 : context.decoding->position), end(first + input.size(1)) {
+  if (context.paged != nullptr) {
+    positions = context.paged->positions;
+    end = context.paged->end;
+  }
   if (const Value& lengths = context.HostSideInput(kDocumentLengths); !lengths.isNone()) {
     TORCH_CHECK(lengths.isIntList() && input.size(0) == 1 && context.decoding == nullptr, kDocumentLengths,
                 " must be a list of integers, for a microbatch of one row that is not being generated");

@@ -103,7 +103,7 @@ Value LeaveResidual(const LayerContext& context, const at::Tensor& stream, const
 // own masks.
 at::Tensor ShardedAttention(LayerContext& context, const at::Tensor& qkv, AttentionSpec spec);
 
-// The positions of a microbatch's tokens in their sequences, from the side inputs and from the layer's decoding state.
+// The positions of a microbatch's tokens in their sequences, from the side inputs or from the state of generation.
 struct TokenPositions {
   // Reads the positions for an input of shape [batch, length, ...]. Throws if the side inputs do not fit that shape.
   TokenPositions(const LayerContext& context, const at::Tensor& input, int64_t max_positions);

@@ -1,4 +1,5 @@
-// Samples tokens from a built-in language model on a pipeline. Each stage keeps its own key-value cache.
+// Samples one token at a time from a built-in language model, for a caller that steers each step itself.
+// Pipeline::Generate() runs many whole sequences at once, and is faster.
 
 #ifndef SLUICE_MODELS_GENERATE_H_
 #define SLUICE_MODELS_GENERATE_H_

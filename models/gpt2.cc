@@ -128,7 +128,7 @@ Model MakeModel(const Gpt2Config& given, int64_t length, const std::optional<Lor
   const BuildConfig config{given, lora};
   const int64_t hidden_size = config.hidden_size;
   const int64_t inner = config.intermediate_size;
-  Model model = EmptyLanguageModel();
+  Model model = EmptyLanguageModel({config.vocabulary_size, config.max_positions, 8 * hidden_size + 2 * inner}, lora);
   AddLayer(model, "embedding", "", std::bind_front(BuildEmbedding, config), 0, hidden_size);
   for (int block = 0; block < config.num_layers; ++block) {
     AddLayer(model, absl::StrCat("h.", block, ".attn"), "attention", std::bind_front(BuildAttention, config, block),

@@ -5,6 +5,10 @@
 #include "sluice/base/status.h"
 #include "sluice/models/side_inputs.h"
 #include "sluice/nn/tensor_parallel.h"
+#include "sluice/nn/clipped_loss.h"
+#include "sluice/nn/ops/kv_cache.h"
+#include "sluice/nn/tensor_parallel_sums.h"
+#include "sluice/comm/sharding/shard_spec.h"
 
 namespace sluice {
 namespace {
@@ -26,10 +30,27 @@ at::Tensor ShardedLosses(LayerContext& context, const at::Tensor& input, const P
       .view(targets.sizes());
 }
 
+// Returns the whole vocabulary's logits for the tokens that are being decoded.
+at::Tensor NextLogits(LayerContext& context, const at::Tensor& input, const Parameter& table,
+                      const std::optional<HeadAdapter>& adapter, double soft_cap) {
+  const auto project = [&](const at::Tensor& all, const Parameter& weight) {
+    const at::Tensor rows = context.paged != nullptr ? all[0].slice(0, -context.paged->decoded()) : all.select(1, -1);
+    return ColumnParallelLinear(context, rows, weight, nullptr);
+  };
+  at::Tensor logits = project(input, table);
+  if (adapter) logits = logits.add(project(adapter->hidden, *adapter->up));
+  if (Group* const group = context.tensor_group; group != nullptr) {
+    const int64_t all = table.spec.shape[0];
+    const Range own = EvenPart(all, group->size(), group->rank());
+    logits = SumOver(*group, at::constant_pad_nd(logits, {own.start, all - own.end}));
+  }
+  return SoftCap(logits, soft_cap);
+}
+
 }  // namespace
 
 std::pair<Value, Value> UnpackTarget(const Value& target) {
-  if (!target.isTuple() || target.toTupleRef().size() != 2) return {target, Value()};
+  if (!target.isTuple() || (target.toTupleRef().size() != 2 && !ClippedTarget::Unpack(target))) return {target, Value()};
   return {target.toTupleRef().elements()[0], target.toTupleRef().elements()[1]};
 }
 
@@ -39,12 +60,7 @@ bool IsTokenMatrix(const Value& value) {
 
 at::Tensor TargetLogProbabilities(LayerContext& context, const at::Tensor& input, const Parameter& table,
                                   const std::optional<HeadAdapter>& adapter, double soft_cap) {
-  if (context.decoding != nullptr) {
-    TORCH_CHECK(context.tensor_group == nullptr, "generation does not support tensor parallelism");
-    const at::Tensor logits = Linear(context, input.select(1, -1), table, nullptr);
-    return SoftCap(adapter ? logits.add(Linear(context, adapter->hidden.select(1, -1), *adapter->up, nullptr)) : logits,
-                   soft_cap);
-  }
+  if (context.paged != nullptr || context.decoding != nullptr) return NextLogits(context, input, table, adapter, soft_cap);
   TORCH_CHECK(context.target != nullptr && !context.target->isNone(), "the head needs targets");
   const auto [tokens, weights] = UnpackTarget(*context.target);
   const at::Tensor& targets = tokens.toTensor();
@@ -53,17 +69,21 @@ at::Tensor TargetLogProbabilities(LayerContext& context, const at::Tensor& input
                                  : UnpackTarget(*context.host_target).first.toTensor();
   if (context.tensor_group != nullptr)
     return ShardedLosses(context, input, table, adapter, soft_cap, targets, on_host).neg();
+  // The clipped loss's gradient depends on the log-probabilities.
+  const bool knows_gradient = context.ends_stage && !ClippedTarget::Unpack(*context.target);
   return LmHeadLosses(context, input, table, targets,
                       {.ignored = kIgnoredTarget,
                        .host_targets = on_host,
-                       .known_gradient = context.ends_stage ? context.loss_gradient : std::nullopt,
+                       .known_gradient = knows_gradient ? context.loss_gradient : std::nullopt,
                        .weights = weights.isNone() ? at::Tensor() : weights.toTensor(),
                        .adapter = adapter,
                        .soft_cap = soft_cap})
       .neg();
 }
 
-LossTerms NextTokenLoss(const Value& log_probabilities, const Value& target, LayerContext& /*context*/) {
+LossTerms NextTokenLoss(const Value& log_probabilities, const Value& target, LayerContext& context) {
+  if (const std::optional<ClippedTarget> clipped = ClippedTarget::Unpack(target))
+    return clipped->Score(log_probabilities.toTensor(), kIgnoredTarget, context);
   const auto [tokens, weights] = UnpackTarget(target);
   const at::Tensor counted = tokens.toTensor().ne(kIgnoredTarget);
   const at::Tensor& terms = log_probabilities.toTensor();
@@ -71,8 +91,9 @@ LossTerms NextTokenLoss(const Value& log_probabilities, const Value& target, Lay
   return {terms.mul(weights.toTensor()).sum().neg(), weights.toTensor().mul(counted).sum(at::kDouble)};
 }
 
-Model EmptyLanguageModel() {
-  return {.loss = NextTokenLoss, .side_inputs = {kDocumentLengths, kPositions}, .fused_loss = NextTokenLoss};
+Model EmptyLanguageModel(const GenerationLimits& limits, const std::optional<Lora>& lora) {
+  return {.loss = NextTokenLoss, .side_inputs = {kDocumentLengths, kPositions}, .fused_loss = NextTokenLoss,
+          .generation = limits, .optional_adapters = lora && lora->saved.empty()};
 }
 
 absl::Status CheckTokens(const Value& input, const Value& target, int64_t vocabulary_size,
@@ -97,7 +118,8 @@ absl::Status CheckTokens(const Value& input, const Value& target, int64_t vocabu
     return BadInput("the ", name, " holds the token ", outside[0].item<int64_t>(),
                     ", which is outside the vocabulary of ", vocabulary_size);
   }
-  return absl::OkStatus();
+  const std::optional<ClippedTarget> clipped = ClippedTarget::Unpack(target);
+  return clipped ? clipped->Check() : absl::OkStatus();
 }
 
 }  // namespace sluice

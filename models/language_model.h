@@ -67,7 +67,7 @@ inline constexpr char kRouterLoss[] = "router_loss";
 inline constexpr char kMaxExpertShare[] = "max_expert_share";
 
 // A microbatch's input is int64 tokens [batch, length]. Its target is the int64 next token for each position, in the
-// same shape, or a tuple of those tokens and a floating-point loss weight for each.
+// same shape, or a tuple of those tokens and a floating-point loss weight for each, or a ClippedTarget.
 
 // Splits a target into its tokens and their loss weights. The weights are None if the target has none.
 std::pair<Value, Value> UnpackTarget(const Value& target);
@@ -75,16 +75,16 @@ bool IsTokenMatrix(const Value& value);
 
 // The LM head. From the normalised hidden states `input`, returns the log-probability of each of the context's targets,
 // or zero for kIgnoredTarget. `table` is the head's weight, which tensor parallelism shards by vocabulary row. While
-// decoding, returns the logits of the last position instead. With NextTokenLoss() and no tensor parallelism, the head
+// generating, returns the logits of the next tokens instead. With NextTokenLoss() and no tensor parallelism, the head
 // computes its gradients during the forward pass, so nothing else may then use its output.
 at::Tensor TargetLogProbabilities(LayerContext& context, const at::Tensor& input, const Parameter& table,
                                   const std::optional<HeadAdapter>& adapter = std::nullopt, double soft_cap = 0);
 
-// Returns the weighted sum of the targets' cross-entropies, and the sum of their weights.
+// Returns the weighted sum of the targets' cross-entropies, or of a ClippedTarget's losses, and the sum of the weights.
 LossTerms NextTokenLoss(const Value& log_probabilities, const Value& target, LayerContext& context);
 
 // Returns a model that has NextTokenLoss() and the side inputs of models/side_inputs.h, but no layers yet.
-Model EmptyLanguageModel();
+Model EmptyLanguageModel(const GenerationLimits& limits, const std::optional<Lora>& lora);
 
 // Returns bad input unless `input` and `target`, which must be on the CPU, have the dtypes and shapes that a language
 // model takes, and fit its vocabulary and its maximum sequence length.

@@ -16,6 +16,10 @@ inline constexpr char kPositions[] = "positions";
 // no expert, and does not count in the balancing loss. Without this input, a row ends at its last target.
 inline constexpr char kRowLengths[] = "row_lengths";
 
+// For a model with experts, a double: the microbatch's weight in the main loss, which is its weight in the balancing
+// loss too. Without this input, it is the total weight of the targets.
+inline constexpr char kLossWeight[] = "loss_weight";
+
 }  // namespace sluice
 
 #endif  // SLUICE_MODELS_SIDE_INPUTS_H_

@@ -39,7 +39,7 @@ TokenEmbedding::TokenEmbedding(const ParameterFactory& factory, const ParameterS
 at::Tensor TokenEmbedding::operator()(LayerContext& context, const at::Tensor& ids) const {
   at::Tensor rows = VocabularyParallelEmbedding(context, ids, *table_).to(context.residual_precision);
   if (padding_ && rows.requires_grad()) rows = at::where(ids.eq(*padding_).unsqueeze(-1), rows.detach(), rows);
-  if (lora_a_ == nullptr) return rows;
+  if (lora_a_ == nullptr || !context.adapters) return rows;
   const at::Tensor hidden = at::embedding(lora_a_->value.t(), ids, padding_.value_or(-1));
   return rows.add(ApplyLinear(context, hidden, {{lora_b_}}), scale_);
 }
@@ -60,7 +60,7 @@ LmHead::LmHead(const ParameterFactory& factory, const ParameterSpec& spec, doubl
 }
 
 at::Tensor LmHead::operator()(LayerContext& context, const at::Tensor& input) const {
-  if (lora_a_ == nullptr) return TargetLogProbabilities(context, input, *table_, std::nullopt, soft_cap_);
+  if (lora_a_ == nullptr || !context.adapters) return TargetLogProbabilities(context, input, *table_, std::nullopt, soft_cap_);
   const at::Tensor hidden = ApplyLinear(context, at::dropout(input, dropout_, context.training), {{lora_a_}});
   return TargetLogProbabilities(context, input, *table_, HeadAdapter{hidden.mul(scale_), lora_b_}, soft_cap_);
 }

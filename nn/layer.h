@@ -20,6 +20,7 @@
 namespace sluice {
 
 class Communicator;
+struct PagedBatch;
 
 // The state that one layer keeps for one sequence between forward passes, such as its key-value cache. The state starts
 // empty, and only the layer changes it.
@@ -102,6 +103,11 @@ struct LayerContext {
   Group* expert_group = nullptr;
   // For a layer that must wait for the device: its Synchronize() ends when the job fails. Null outside a pipeline.
   Communicator* communicator = nullptr;
+
+  // Set in Pipeline::Generate(): the tokens' positions and the stage's key-value cache. See Model::generation.
+  const PagedBatch* paged = nullptr;
+  // False if the caller has asked for the model without its LoRA adapter.
+  bool adapters = true;
 };
 
 // A layer's forward function: any differentiable LibTorch code, which may throw. While it runs, the default generators
@@ -192,6 +198,14 @@ struct BuiltLayer {
   bool divisible = false;
 };
 
+// What Pipeline::Generate() needs to know about a language model.
+struct GenerationLimits {
+  int64_t vocabulary_size = 0;
+  int64_t max_positions = 0;
+  // The most activations of one token that a forward-only pass holds at a time, apart from logits.
+  int64_t activations = 0;
+};
+
 // A whole model, described so that each rank can build only its own layers.
 struct Model {
   // Builds the layers from `first` to just before `end`, and appends what they declare. It throws if a factory does.
@@ -233,6 +247,11 @@ struct Model {
   // The input and target of a microbatch that adds nothing to any loss or gradient. Under expert parallelism, a replica
   // with fewer microbatches than others runs this one in their place. If it is unset, such a batch is refused.
   std::optional<std::pair<Value, Value>> filler;
+
+  // Set for a model whose layers follow LayerContext::paged, as the built-in ones do. Only such a model can generate.
+  std::optional<GenerationLimits> generation;
+  // Whether the model has a LoRA adapter that its layers leave out where LayerContext::adapters is false.
+  bool optional_adapters = false;
 };
 
 }  // namespace sluice

@@ -57,7 +57,7 @@ def later_folders():
     # engine/schedule and engine/planner lie inside engine, but come earlier.
     later = ["//%s:%s" % (folder, "__pkg__" if folder == "engine" else "__subpackages__") for folder in _ORDER[own:]]
     if own <= _ORDER.index("engine"):
-        later += ["//engine/execution:__pkg__", "//engine/verify:__pkg__"]
+        later += ["//engine/execution:__pkg__", "//engine/generation:__pkg__", "//engine/verify:__pkg__"]
 
     # These two gather the public headers.
     return later + ["//:__pkg__", "//compat:__pkg__"]

@@ -21,7 +21,7 @@ struct Survey {
     for (int64_t step = 0; step < steps; ++step) {
       const std::vector<std::vector<int64_t>> parts = data.Divide(step);
       most_microbatches = std::max(most_microbatches, std::ssize(parts));
-      for (const std::vector<int64_t>& part : parts) Add(data, part);
+      for (const std::vector<int64_t>& part : parts) Add(data, data.dataset.SequencesOf(part));
     }
   }
 
@@ -54,6 +54,9 @@ struct Survey {
 
 int64_t DivideUp(int64_t size, int64_t divisor) { return (size + divisor - 1) / divisor; }
 
+// The most tokens of one sample, which for a pair is two sequences.
+int64_t SampleTokens(const JobTask& task) { return task.sequence_length * task.data.training.sequences_per_sample; }
+
 absl::Status CheckBatching(const LoadedConfig& config, const JobTask& task) {
   const proto::ScheduleConfig& schedule = config.values.schedule();
   if (config.values.data().padding() == "none" && !task.respects_documents) {
@@ -68,15 +71,15 @@ absl::Status CheckBatching(const LoadedConfig& config, const JobTask& task) {
                                                            ? "cannot be used with schedule.file"
                                                            : "cannot be used with schedule.microbatches");
   }
-  if (schedule.microbatch_tokens() >= task.sequence_length) return absl::OkStatus();
+  if (schedule.microbatch_tokens() >= SampleTokens(task)) return absl::OkStatus();
   return config.Refuse("schedule.microbatch_tokens",
                        absl::StrCat("is ", schedule.microbatch_tokens(), ", but one sample may have ",
-                                    task.sequence_length, " tokens; raise it, or lower data.sequence_length"));
+                                    SampleTokens(task), " tokens; raise it, or lower data.sequence_length"));
 }
 
 // The tokens of a microbatch whose samples all have the full sequence length.
 int64_t FullTokens(const JobTask& task, const DataSource& data) {
-  return DivideUp(data.sampler.batch_size, data.microbatches) * task.sequence_length;
+  return DivideUp(data.sampler.batch_size, data.microbatches) * SampleTokens(task);
 }
 
 }  // namespace
@@ -90,7 +93,7 @@ absl::StatusOr<DataSource> ResolveBatches(LoadedConfig& config, const JobTask& t
   const int64_t budget = schedule.microbatch_tokens();
   if (budget > 0)
     schedule.set_microbatches(
-        static_cast<int>(DivideUp(sampler.batch_size, replicas * (budget / task.sequence_length))));
+        static_cast<int>(DivideUp(sampler.batch_size, replicas * (budget / SampleTokens(task)))));
   DataSource data{task.data.training, sampler, replicas * schedule.microbatches()};
   data.gives_row_lengths = task.data.has_examples && task.model.side_inputs.contains(kRowLengths);
 
@@ -107,7 +110,7 @@ absl::StatusOr<DataSource> ResolveBatches(LoadedConfig& config, const JobTask& t
   } else if (!schedule.has_file()) {
     // Memory is planned for the capacity. A rare step with longer examples than this takes another microbatch.
     const int64_t usual = Survey(data).most_tokens;
-    data.packing->capacity = std::clamp(usual + usual / 8, task.sequence_length, data.packing->capacity);
+    data.packing->capacity = std::clamp(usual + usual / 8, SampleTokens(task), data.packing->capacity);
   }
   return data;
 }
@@ -125,7 +128,7 @@ MicrobatchShape MeanMicrobatch(const JobTask& task, const DataSource& data) {
 }
 
 double MeanStepTokens(const JobTask& task, const DataSource& data) {
-  if (!task.data.has_examples) return static_cast<double>(data.sampler.batch_size * task.sequence_length);
+  if (!task.data.has_examples) return static_cast<double>(data.sampler.batch_size * SampleTokens(task));
   const Survey survey(data);
   return survey.tokens / static_cast<double>(survey.steps);
 }

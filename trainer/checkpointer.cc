@@ -40,10 +40,11 @@ std::optional<absl::Time> DeadlineOf(const proto::Config& config, absl::Time sta
 
 }  // namespace
 
-Checkpointer::Checkpointer(const JobSpec& job, Pipeline& pipeline, const Reporters& reporters, bool resumed,
+Checkpointer::Checkpointer(const JobSpec& job, Pipeline& pipeline, const Objective& objective, const Reporters& reporters, bool resumed,
                            absl::Time started)
     : job_(job),
       pipeline_(pipeline),
+      objective_(objective),
       reporters_(reporters),
       started_(started),
       deadline_(DeadlineOf(job.config, started)),
@@ -115,8 +116,10 @@ absl::Status Checkpointer::Start() {
   for (const auto& reporter : reporters_) SLUICE_RETURN_IF_ERROR(OrFail(reporter->Sync()));
   save_started_ = MonotonicNow();
   owed_ = false;
+  Files files = leads_ ? FilesToSave(job_, pipeline_) : Files();
+  if (leads_) objective_.AddFiles(files);
   SLUICE_RETURN_IF_ERROR(
-      pipeline_.Save(series_.PathOf(pipeline_.steps()), {.files = leads_ ? FilesToSave(job_, pipeline_) : Files(),
+      pipeline_.Save(series_.PathOf(pipeline_.steps()), {.files = std::move(files),
                                                          .background = true,
                                                          .without_frozen = job_.config.lora().has_rank()}));
   saved_step_ = writing_step_ = pipeline_.steps();

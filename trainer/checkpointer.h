@@ -13,6 +13,7 @@
 #include "sluice/checkpoint/series.h"
 #include "sluice/trainer/job_spec.h"
 #include "sluice/trainer/report/reporter.h"
+#include "sluice/trainer/objective.h"
 
 namespace sluice {
 
@@ -20,7 +21,7 @@ namespace sluice {
 class Checkpointer {
  public:
   // `resumed` says that the pipeline has just been restored from a checkpoint. The time limit counts from `started`.
-  Checkpointer(const JobSpec& job, Pipeline& pipeline, const Reporters& reporters, bool resumed, absl::Time started);
+  Checkpointer(const JobSpec& job, Pipeline& pipeline, const Objective& objective, const Reporters& reporters, bool resumed, absl::Time started);
 
   // Called on rank 0. Returns why the job should save and stop now (a stop request or the time limit), or nullopt.
   std::optional<std::string> ReasonToStop() const;
@@ -65,6 +66,7 @@ class Checkpointer {
 
   const JobSpec& job_;
   Pipeline& pipeline_;
+  const Objective& objective_;
   const Reporters& reporters_;
   // When the job began, restarts included, and when it must have ended.
   const absl::Time started_;

@@ -13,6 +13,8 @@
 #include "sluice/trainer/batching.h"
 #include "sluice/trainer/planning/devices.h"
 #include "sluice/trainer/settings.h"
+#include "ATen/ops/tensor.h"
+#include "sluice/models/objectives.h"
 
 namespace sluice {
 
@@ -31,7 +33,10 @@ absl::StatusOr<std::optional<Microbatch>> TypicalMicrobatch(const JobSpec& job) 
       static_cast<int64_t>(std::ceil(LargestMicrobatch(job.task, job.data).tokens / static_cast<double>(length)));
   const at::Tensor tokens =
       at::arange(rows * length, at::kLong).remainder(job.task.vocabulary_size).view({rows, length});
-  return Microbatch{tokens, tokens};
+  Microbatch largest{tokens, tokens};
+  if (job.data.dataset.sequences_per_sample == 2)
+    largest.side_inputs[kSequenceSpans] = at::tensor({int64_t{0}, length, length, rows * length}).view({2, 2});
+  return largest;
 }
 
 SessionOptions SessionOptionsOf(const JobSpec& job, const Launch& launch) {
@@ -47,7 +52,7 @@ SessionOptions SessionOptionsOf(const JobSpec& job, const Launch& launch) {
   // These keys may differ from host to host. The contents of the files that they name are compared instead.
   std::erase_if(options.facts, [](const auto& fact) {
     return fact.first.ends_with(".path") || fact.first == "schedule.file" || fact.first == "output" ||
-           fact.first == "data.cache" || fact.first == "data.mix" || fact.first == "data.chat_template" ||
+           fact.first == "data.cache" || fact.first == "eval.prompts" || fact.first == "data.mix" || fact.first == "data.chat_template" ||
            fact.first == "network.interface" || fact.first.starts_with("network.tls_") || fact.first == "train.threads";
   });
   for (const IdentityField& field : kIdentityFields) {

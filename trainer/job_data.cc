@@ -83,8 +83,9 @@ absl::Status Assemble(const LoadedConfig& config, std::vector<Dataset> parts, st
   data.training = Concatenate(parts);
   data.held_out = Concatenate(held_out);
   const int64_t all = data.held_out.samples;
-  if (all == 0 && !eval.has_path() && !eval.has_fraction() && eval.ByteSizeLong() > 0)
-    return config.Refuse(eval.has_every() ? "eval.every" : "eval.samples", "needs eval.path or eval.fraction");
+  const bool lone_every = eval.has_every() && !eval.has_prompts();
+  if (all == 0 && !eval.has_path() && !eval.has_fraction() && (lone_every || eval.has_samples()))
+    return config.Refuse(lone_every ? "eval.every" : "eval.samples", "needs eval.path or eval.fraction");
   if (!eval.has_samples() || eval.samples() >= all) return absl::OkStatus();
   const bool spreads = eval.has_seed() || held_out.size() > 1;
   data.held_out = Select(data.held_out, eval.samples(), [spreads, all, count = eval.samples()](int64_t index) {
@@ -113,6 +114,7 @@ absl::StatusOr<JobData> JobData::Open(LoadedConfig& config, const Model& model) 
   std::optional<Json> saved = PeekAtCheckpoint(config.values);
   const bool began_with_0_1 = saved && (*saved)[kDefaultResidualKey] != "bf16";
   context.strict = !began_with_0_1;
+  context.pairs = config.values.train().objective() == "dpo";
   if (absl::CivilDay date; saved && (*saved)[kTemplateDateKey].is_string() &&
                            absl::ParseCivilTime((*saved)[kTemplateDateKey].get<std::string>(), &date))
     context.date = date;
@@ -162,6 +164,8 @@ absl::StatusOr<JobData> JobData::Open(LoadedConfig& config, const Model& model) 
   }
   NoteOverlap(trained, held_out, data);
   SLUICE_RETURN_IF_ERROR(Assemble(config, std::move(parts), std::move(held_out_parts), data));
+  // A plan without data must count with pairs too.
+  data.training.sequences_per_sample = context.pairs ? 2 : 1;
   return data;
 }
 

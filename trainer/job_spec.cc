@@ -42,6 +42,11 @@ absl::Status CheckExperts(const LoadedConfig& loaded, const Model& model) {
 
 }  // namespace
 
+absl::Status CheckSharding(const LoadedConfig& loaded, const Model& model) {
+  SLUICE_RETURN_IF_ERROR(CatchExceptions([&] { return CheckPartitions(loaded, model); }));
+  return CatchExceptions([&] { return CheckExperts(loaded, model); });
+}
+
 absl::Status ResolveMachine(LoadedConfig& loaded, JobSpec::Purpose purpose, at::DeviceType& device_type) {
   proto::Config& config = loaded.values;
   const absl::StatusOr<at::DeviceType> chosen = ChooseDeviceType(config.train().device());
@@ -61,6 +66,8 @@ absl::StatusOr<JobSpec> OpenJob(LoadedConfig& loaded, JobSpec::Purpose purpose) 
   using enum JobTask::Needs;
   JobSpec job{.purpose = purpose};
   SLUICE_RETURN_IF_ERROR(CheckSettings(loaded));
+  if (purpose == JobSpec::Purpose::kServe && loaded.values.train().objective() == "dpo")
+    return loaded.Refuse("train.objective", "cannot be dpo with --serve, where the driver chooses the loss");
   SLUICE_RETURN_IF_ERROR(ResolveMachine(loaded, purpose, job.device_type));
   SLUICE_ASSIGN_OR_RETURN(job.layout.custom_schedule, ReadScheduleFile(loaded));
   SLUICE_ASSIGN_OR_RETURN(job.task, JobTask::Open(loaded, purpose == JobSpec::Purpose::kTrain   ? kWeightsAndData
@@ -88,8 +95,7 @@ absl::StatusOr<JobSpec> LayOutJob(JobSpec job, LoadedConfig loaded, std::optiona
                   job.data.gives_row_lengths};
 
   SLUICE_ASSIGN_OR_RETURN(job.mesh, ResolveRanks(loaded, world_size, DeviceCount(job.device_type), file));
-  SLUICE_RETURN_IF_ERROR(CatchExceptions([&] { return CheckPartitions(loaded, model); }));
-  SLUICE_RETURN_IF_ERROR(CatchExceptions([&] { return CheckExperts(loaded, model); }));
+  SLUICE_RETURN_IF_ERROR(CheckSharding(loaded, model));
   job.layout = LayoutOptionsOf(config);
   job.layout.custom_schedule = file;
   const auto check = [&](int count) {
@@ -117,7 +123,7 @@ absl::StatusOr<JobSpec> ResolveJob(LoadedConfig loaded, std::optional<int> world
 }
 
 bool JobSpec::EvaluatesAfter(int64_t steps) const {
-  if (purpose != Purpose::kTrain || held_out.dataset.samples == 0) return false;
+  if (purpose != Purpose::kTrain || (held_out.dataset.samples == 0 && task.prompts == nullptr)) return false;
   if (steps == config.train().steps()) return true;
   if (config.eval().has_every()) return steps % config.eval().every() == 0;
   const Sampler& sampler = data.sampler;

@@ -48,6 +48,9 @@ struct JobSpec {
 // Fills in train.device and train.precision, and checks the network's settings unless the purpose is kPlan.
 absl::Status ResolveMachine(LoadedConfig& loaded, JobSpec::Purpose purpose, at::DeviceType& device_type);
 
+// Refuses a parallel.tensor or parallel.expert that does not fit the model.
+absl::Status CheckSharding(const LoadedConfig& loaded, const Model& model);
+
 // Finds all the bad input that can be known before training, and writes nothing to the output folder. Without a
 // `world_size`, the pipeline's depth comes from parallel.pipeline or parallel.split, or else from the number of GPUs.
 absl::StatusOr<JobSpec> ResolveJob(LoadedConfig config, std::optional<int> world_size,

@@ -18,11 +18,14 @@
 #include "sluice/trainer/export/chat_files.h"
 #include "sluice/trainer/lora_settings.h"
 #include "sluice/trainer/weight_loader.h"
+#include "sluice/models/objectives.h"
 
 namespace sluice {
 namespace {
 
 using Needs = JobTask::Needs;
+
+constexpr double kDefaultBeta = 0.1;
 
 void NoteUnused(const proto::ModelConfig& model, const std::vector<std::string>& unused, JobTask& task) {
   if (unused.empty()) return;
@@ -98,6 +101,8 @@ absl::Status RefuseNativeSettings(const LoadedConfig& config) {
 
 absl::StatusOr<JobTask> OpenFolder(LoadedConfig& config, Needs needs) {
   proto::ModelConfig& model = *config.values.mutable_model();
+  const bool dpo = config.values.train().objective() == "dpo";
+  if (dpo) model.set_dropout(0);
   const std::optional<double> dropout = model.has_dropout() ? std::optional(model.dropout()) : std::nullopt;
   const HfFolder::Options options{model.init() == "pretrained" && needs != Needs::kShapes, dropout,
                                   model.implementation(), config.values.train().precision(), model.trust_remote_code()};
@@ -127,6 +132,14 @@ absl::StatusOr<JobTask> OpenFolder(LoadedConfig& config, Needs needs) {
   SLUICE_ASSIGN_OR_RETURN(const std::optional<Lora> lora, ResolveLora(config, folder, start));
   SLUICE_RETURN_IF_ERROR(AttachTokens(config, needs, model.path() + "/config.json", task));
   task.model = folder.model().make(task.sequence_length, lora);
+  if (dpo) UsePreferenceLoss(task.model, config.values.dpo().has_beta() ? config.values.dpo().beta() : kDefaultBeta);
+  if (needs == Needs::kWeights) AllowClippedLoss(task.model);
+  if (needs == Needs::kWeightsAndData && config.values.eval().has_prompts()) {
+    std::set<int32_t> stops = folder.EosTokenIds();
+    stops.insert(task.data.stops.begin(), task.data.stops.end());
+    SLUICE_ASSIGN_OR_RETURN(EvalPrompts prompts, EvalPrompts::Open(config, task.model, task.tokenizer_folder, task.data.has_chats, stops));
+    task.prompts = std::make_shared<const EvalPrompts>(std::move(prompts));
+  }
   for (const Parameter& parameter : lora&& task.work ? task.model.DeclaredParameters() : std::deque<Parameter>()) {
     // A lookup is no matmul, and the head's own matmul is counted already.
     const std::string& name = parameter.spec.name;
@@ -188,6 +201,8 @@ absl::StatusOr<JobTask> OpenRegistered(LoadedConfig& config, Needs needs, const 
   const proto::ModelConfig& model = config.values.model();
   if (model.has_dropout()) return config.Refuse("model.dropout", "is for the built-in models");
   if (model.quantize() == "nf4") return config.Refuse("model.quantize", "is for the built-in models");
+  if (config.values.eval().has_prompts()) return config.Refuse("eval.prompts", "is for a Hugging Face model");
+  if (config.values.train().objective() == "dpo") return config.Refuse("train.objective", "dpo is for a Hugging Face model");
   if (const proto::LoraConfig& lora = config.values.lora(); lora.has_rank() || lora.has_path())
     return config.Refuse(lora.has_rank() ? "lora.rank" : "lora.path", "is for the built-in models");
   const TaskSettings settings{model.path(), config.values.data().path(),

@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <vector>
+#include <memory>
 
 #include "absl/status/statusor.h"
 #include "sluice/config/config.h"
@@ -14,6 +15,7 @@
 #include "sluice/trainer/job_data.h"
 #include "sluice/trainer/job_identity.h"
 #include "sluice/trainer/task.h"
+#include "sluice/trainer/eval_prompts.h"
 
 namespace sluice {
 
@@ -42,6 +44,8 @@ struct JobTask : Task {
   ModelExport model_export;
   bool uses_model_export = false;
   JobIdentity identity;
+  // Null unless the job trains and has eval.prompts.
+  std::shared_ptr<const EvalPrompts> prompts;
   std::vector<std::string> warnings;
 };
 

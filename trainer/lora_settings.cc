@@ -51,7 +51,7 @@ absl::Status Follow(LoadedConfig& config, const HfFolder& folder, const Lora& st
   if (given.has_alpha() && given.alpha() != start.alpha) return refuse("lora.alpha", start.alpha);
   given.set_rank(static_cast<int>(start.rank));
   given.set_alpha(start.alpha);
-  if (!given.has_dropout()) given.set_dropout(start.dropout);
+  if (!given.has_dropout()) given.set_dropout(config.values.train().objective() == "dpo" ? 0 : start.dropout);
   if (given.targets().empty()) given.mutable_targets()->Assign(start.targets.begin(), start.targets.end());
   if (given.modules_to_save().empty()) given.mutable_modules_to_save()->Assign(start.saved.begin(), start.saved.end());
   const std::set<std::string> wanted = AdapterParameters(folder, start);

@@ -41,6 +41,16 @@ absl::Status CheckDependentKeys(const LoadedConfig& config) {
   const proto::EvalConfig& eval = config.values.eval();
   if (eval.has_path() && eval.has_fraction()) return config.Refuse("eval.fraction", "cannot be used with eval.path");
   if (eval.has_seed() && !eval.has_fraction()) return config.Refuse("eval.seed", "needs eval.fraction");
+  if (!eval.has_prompts() && (eval.has_max_tokens() || eval.has_temperature()))
+    return config.Refuse(eval.has_max_tokens() ? "eval.max_tokens" : "eval.temperature", "needs eval.prompts");
+  const proto::Config& values = config.values;
+  if (values.train().objective() != "dpo")
+    return values.dpo().has_beta() ? config.Refuse("dpo.beta", "needs train.objective: dpo") : absl::OkStatus();
+  for (const auto& [key, set] : {std::pair("model.dropout", values.model().dropout() > 0), std::pair("lora.dropout", lora.dropout() > 0),
+                                 std::pair("data.pack", values.data().pack()),
+                                 std::pair("data.train_on", values.data().has_train_on())}) {
+    if (set) return config.Refuse(key, "cannot be used with train.objective: dpo");
+  }
   return absl::OkStatus();
 }
 

@@ -23,6 +23,7 @@
 #include "sluice/trainer/report/tensorboard.h"
 #include "sluice/trainer/serve_loop.h"
 #include "sluice/trainer/stopped.h"
+#include "sluice/trainer/preference.h"
 
 namespace sluice {
 namespace {
@@ -58,6 +59,7 @@ Reporters MakeReporters(const JobSpec& job, const Pipeline& pipeline) {
   Reporters reporters;
   reporters.push_back(MetricsFileReporter(folder / "metrics.jsonl"));
   reporters.push_back(std::make_unique<TensorBoardReporter>(folder / "tensorboard"));
+  if (job.task.prompts != nullptr) reporters.push_back(SamplesFileReporter(folder / "samples.jsonl"));
   if (job.purpose == JobSpec::Purpose::kServe) return reporters;
   const char* unit = job.task.takes_tokens() ? "tokens" : "samples";
   const int threads = pipeline.session().options().launch.local_size.value_or(1) * at::get_num_threads();
@@ -68,10 +70,18 @@ Reporters MakeReporters(const JobSpec& job, const Pipeline& pipeline) {
   return reporters;
 }
 
+// Whether the objective needs the initial weights, even in a job that resumes.
+bool HasReference(const JobSpec& job) { return job.config.train().objective() == "dpo"; }
+
 // Builds the Trainer around a new pipeline, and runs it.
 StopReason RunTrainer(const JobSpec& job, Pipeline& pipeline, std::optional<Resume> resume, absl::Time started) {
   Session& session = pipeline.session();
+  const std::unique_ptr<Objective> objective = HasReference(job) ? PreferenceObjective(job.data, job.held_out)
+                                                                 : SupervisedObjective(job.task.takes_tokens());
+  SLUICE_ASSIGN_OR_RETURN(const Files saved, resume && HasReference(job) ? resume->checkpoint.ReadFiles() : Files());
+  SLUICE_ASSIGN_OR_RETURN(std::optional<std::string> stop, objective->Prepare(pipeline, saved, [&] { return session.stop_request(); }));
   if (resume) SLUICE_RETURN_IF_ERROR(resume->Restore(pipeline));
+  if (stop) return stop;
   SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> gpus,
                           session.AllGather(GpuModelOf(pipeline.options().device).name));
   double peak_flops = 0;
@@ -80,11 +90,10 @@ StopReason RunTrainer(const JobSpec& job, Pipeline& pipeline, std::optional<Resu
   const Reporters reporters = session.rank() == 0 ? MakeReporters(job, pipeline) : Reporters();
   for (const auto& reporter : reporters) SLUICE_RETURN_IF_ERROR(reporter->StartAfter(pipeline.steps()));
   // The checkpoint is closed here, since memory-mapped files keep their disk space even after they are removed.
-  Checkpointer checkpointer(job, pipeline, reporters, /*resumed=*/std::exchange(resume, {}).has_value(), started);
-  const std::unique_ptr<Objective> objective = SupervisedObjective(job.task.takes_tokens());
+  Checkpointer checkpointer(job, pipeline, *objective, reporters, /*resumed=*/std::exchange(resume, {}).has_value(), started);
   const Trainer trainer{job, pipeline, job.data, *objective, checkpointer, reporters, peak_flops};
   const bool serves = job.purpose == JobSpec::Purpose::kServe;
-  SLUICE_ASSIGN_OR_RETURN(std::optional<std::string> stop, serves ? Serve(trainer) : trainer.Run());
+  SLUICE_ASSIGN_OR_RETURN(stop, serves ? Serve(trainer) : trainer.Run());
   if (stop && pipeline.steps() > 0) SLUICE_RETURN_IF_ERROR(checkpointer.SaveNow(/*touched=*/serves));
   return stop;
 }
@@ -103,7 +112,7 @@ absl::Status Train(JobSpec job, Session& session, absl::Time started) {
   absl::StatusOr<PipelineOptions> options = PrepareRank(job, session);
   if (!options.ok()) return session.Fail(options.status());
   // Skip loading the initial weights, since the checkpoint will overwrite all of them.
-  if (resume && !resume->checkpoint.manifest().without_frozen())
+  if (resume && !HasReference(job) && !resume->checkpoint.manifest().without_frozen())
     options->load = [](const ParameterInfo&, const at::Tensor&) { return absl::OkStatus(); };
   CommProfile profile;
   const bool profiles = job.config.network().profile() && session.rank() == 0;

@@ -118,7 +118,12 @@ absl::StatusOr<StepMetrics> Trainer::Report(const StepResult& result, const std:
   if (job.purpose == JobSpec::Purpose::kTrain)
     metrics.epoch = static_cast<double>(data.sampler.Position(result.step)) / static_cast<double>(data.sampler.samples);
   if (job.EvaluatesAfter(result.step)) {
-    SLUICE_ASSIGN_OR_RETURN(metrics.held_out, objective.Evaluate(pipeline, job.held_out));
+    if (job.held_out.dataset.samples > 0) {
+      SLUICE_ASSIGN_OR_RETURN(metrics.held_out, objective.Evaluate(pipeline, job.held_out));
+    }
+    if (task.prompts != nullptr) {
+      SLUICE_ASSIGN_OR_RETURN(metrics.samples, task.prompts->Complete(pipeline));
+    }
     // Resets the timers, so that the evaluation does not count as the next step's work.
     SLUICE_RETURN_IF_ERROR(pipeline.FetchStatistics().status());
   }

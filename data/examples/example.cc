@@ -61,21 +61,6 @@ absl::StatusOr<Example> FromIds(Fields& fields) {
   return example;
 }
 
-// Returns a text and an EOS token, of which everything after the first `prompt_size` bytes is trained on.
-absl::StatusOr<Example> FromText(const ChatTokenizer& tokenizer, std::string_view text, size_t prompt_size) {
-  if (text.empty()) return Example();
-  const Mark mark{prompt_size, Mark::Rule::kCommonPrefix};
-  SLUICE_ASSIGN_OR_RETURN(Tokenizer::Encoding encoding, tokenizer.EncodeText(text, {&mark, 1}));
-  Example example{std::move(encoding.ids)};
-  const std::optional<int32_t> end = tokenizer.eos_token_id();
-  const bool lacks_end = end && (example.ids.empty() || example.ids.back() != *end);
-  // Text that was rendered with a chat template often has a line break after its EOS token.
-  if (lacks_end && !tokenizer.EndsWithEos(text)) example.ids.push_back(*end);
-  example.changed_since_0_1 = tokenizer.StartsWithBos(text) || (lacks_end && tokenizer.EndsWithEos(text));
-  SetTrained(example, encoding.marks[0], example.ids.size(), true);
-  return example;
-}
-
 // Reads axolotl's template-free format, in which each segment has a text and says whether it is trained on.
 absl::StatusOr<Example> FromSegments(const ChatTokenizer& tokenizer, const OrderedJson& segments) {
   std::string text;
@@ -129,7 +114,22 @@ std::optional<Shape> ShapeOf(Fields& fields) {
   return best;
 }
 
-// Reports the fields that are left once an example has taken its own.
+}  // namespace
+
+absl::StatusOr<Example> ExampleFromText(const ChatTokenizer& tokenizer, std::string_view text, size_t prompt_size) {
+  if (text.empty()) return Example();
+  const Mark mark{prompt_size, Mark::Rule::kCommonPrefix};
+  SLUICE_ASSIGN_OR_RETURN(Tokenizer::Encoding encoding, tokenizer.EncodeText(text, {&mark, 1}));
+  Example example{std::move(encoding.ids)};
+  const std::optional<int32_t> end = tokenizer.eos_token_id();
+  const bool lacks_end = end && (example.ids.empty() || example.ids.back() != *end);
+  // Text that was rendered with a chat template often has a line break after its EOS token.
+  if (lacks_end && !tokenizer.EndsWithEos(text)) example.ids.push_back(*end);
+  example.changed_since_0_1 = tokenizer.StartsWithBos(text) || (lacks_end && tokenizer.EndsWithEos(text));
+  SetTrained(example, encoding.marks[0], example.ids.size(), true);
+  return example;
+}
+
 void NoteUnused(Fields& fields, Findings& findings) {
   for (size_t i = 0; i < kFieldCount; ++i) {
     const auto field = static_cast<Field>(i);
@@ -148,35 +148,39 @@ void NoteUnused(Fields& fields, Findings& findings) {
   }
 }
 
-}  // namespace
-
 ExampleReader::ExampleReader(const ExampleOptions& options, TokenizerSource tokenizer)
-    : options_(options), tokenizer_(std::move(tokenizer)), columns_(options.columns, options.ignored) {
+    : options_(options), tokenizer_(std::move(tokenizer)), columns_(options.columns, options.ignored, options.pairs) {
   keys_ = {Folded(options_.columns["role"]), Folded(options_.columns["content"])};
   for (const std::string& name : options.ignored) keys_.ignored.push_back(Folded(name));
 }
 
-absl::StatusOr<Example> ExampleReader::Read(Record record) {
+absl::StatusOr<std::vector<Example>> ExampleReader::Read(Record record) {
   if (!record.json.empty()) {
     SLUICE_ASSIGN_OR_RETURN(record.value, ParseOrderedJson(std::exchange(record.json, {}), /*packs_integers=*/true));
   }
   if (!record.value.is_object()) return BadInput("expected a JSON object");
   Findings findings;
   Fields fields = columns_.Read(std::move(record.value), findings);
-  absl::StatusOr<Example> example = FromFields(fields, record.padded, findings);
+  const auto read = [&]() -> absl::StatusOr<std::vector<Example>> {
+    if (options_.pairs) return FromPair(fields, record.padded, findings);
+    std::vector<Example> one(1);
+    SLUICE_ASSIGN_OR_RETURN(one[0], FromFields(fields, record.padded, findings));
+    return one;
+  };
+  absl::StatusOr<std::vector<Example>> examples = read();
   std::vector<std::string>& faults = findings.faults;
   faults.erase(std::ranges::unique(faults).begin(), faults.end());
   faults.resize(std::min<size_t>(faults.size(), 4));
   if (options_.strict && !faults.empty()) {
-    return BadInput(example.ok() ? "" : absl::StrCat(example.status().message(), "; "), absl::StrJoin(faults, "; "),
+    return BadInput(examples.ok() ? "" : absl::StrCat(examples.status().message(), "; "), absl::StrJoin(faults, "; "),
                     faults.back().starts_with("the chat template")
                         ? "; set data.chat_template to one that does not, or data.strict to false"
                         : "");
   }
-  SLUICE_RETURN_IF_ERROR(example.status());
-  example->notes = std::move(findings.notes);
-  example->notes.insert(example->notes.end(), faults.begin(), faults.end());
-  return example;
+  SLUICE_RETURN_IF_ERROR(examples.status());
+  std::vector<std::string>& notes = examples->front().notes = std::move(findings.notes);
+  notes.insert(notes.end(), faults.begin(), faults.end());
+  return examples;
 }
 
 absl::StatusOr<Example> ExampleReader::FromFields(Fields& fields, bool padded, Findings& findings) const {
@@ -203,7 +207,7 @@ absl::StatusOr<Example> ExampleReader::FromFields(Fields& fields, bool padded, F
       std::string text = std::move(fields.Take(shape == Shape::kText ? kText : kPrompt).get_ref<std::string&>());
       const size_t prompt_size = shape == Shape::kText || options_.train_on == TrainOn::kAll ? 0 : text.size();
       if (shape == Shape::kPair) text += fields.Take(kCompletion).get_ref<const std::string&>();
-      example = FromText(*tokenizer, text, prompt_size);
+      example = ExampleFromText(*tokenizer, text, prompt_size);
     }
   }
   // Beside input_ids, any text is what they were made from.

@@ -42,7 +42,14 @@ struct ExampleOptions {
   std::vector<std::string> ignored;
   TrainOn train_on = TrainOn::kAssistant;
   bool strict = true;
+  // Whether each record is a preference pair.
+  bool pairs = false;
 };
+
+// Returns a text and an EOS token, of which everything after the first `prompt_size` bytes is trained on.
+absl::StatusOr<Example> ExampleFromText(const ChatTokenizer& tokenizer, std::string_view text, size_t prompt_size);
+// Reports the fields that are left once an example has taken its own.
+void NoteUnused(Fields& fields, Findings& findings);
 
 // A reader is not thread-safe.
 class ExampleReader {
@@ -52,13 +59,17 @@ class ExampleReader {
   // `tokenizer` is called only for a record that has text to tokenise.
   ExampleReader(const ExampleOptions& options, TokenizerSource tokenizer);
 
-  // A record that is malformed, or with `strict` has a fault, is bad input.
-  absl::StatusOr<Example> Read(Record record);
+  // Returns the record's example, or a pair's chosen and rejected ones. A record that is malformed, or with `strict` has
+  // a fault, is bad input.
+  absl::StatusOr<std::vector<Example>> Read(Record record);
   const Columns& columns() const { return columns_; }
 
  private:
   absl::StatusOr<Example> FromFields(Fields& fields, bool padded, Findings& findings) const;
   absl::StatusOr<Example> FromChat(Fields& fields, ChatShape shape, bool padded, Findings& findings) const;
+  // These two are in pair.cc.
+  absl::StatusOr<std::vector<Example>> FromPair(Fields& fields, bool padded, Findings& findings) const;
+  absl::StatusOr<std::vector<Example>> FromChatPair(Fields& fields, bool padded, Findings& findings) const;
 
   ExampleOptions options_;
   TokenizerSource tokenizer_;

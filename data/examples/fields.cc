@@ -18,6 +18,7 @@ constexpr std::array<std::string_view, kFieldCount> kNames = {
     "input_ids",       "labels",          "attention_mask", "completion_mask", "assistant_masks",
     "loss_mask",       "messages",        "prompt",         "completion",      "text",
     "instruction",     "input",           "output",         "history",         "segments",
+"chosen", "rejected", "prompt_ids", "chosen_ids", "rejected_ids",
     "system",          "tools",           "functions",      "documents",       "chat_template_kwargs",
     "enable_thinking", "reasoning_effort"};
 
@@ -30,6 +31,7 @@ constexpr std::pair<std::string_view, Field> kOtherNames[] = {{"conversations", 
                                                               {"assistant_tokens_mask", kAssistantMasks}};
 
 constexpr int kMappedRank = 4;
+constexpr char kAllGood[] = "every example is trained on as a good one";
 
 bool IsEmpty(const OrderedJson& value) {
   return value.empty() || (value.is_string() && value.get_ref<const std::string&>().empty());
@@ -40,16 +42,21 @@ bool IsAnyOf(std::string_view name, std::initializer_list<std::string_view> name
 }
 
 // Returns why a column that is no field must not be read past, or nullptr if it may be.
-const char* Objection(std::string_view name, const OrderedJson& value) {
+const char* Objection(std::string_view name, const OrderedJson& value, bool pairs) {
   if (IsEmpty(value)) return nullptr;
   const auto all = [&](auto holds) {
     const std::optional<std::vector<int32_t>> numbers = IntegersOf(value);
     return numbers && std::ranges::all_of(*numbers, holds);
   };
-  if (IsAnyOf(name, {"label", "chosen", "rejected", "completions", "kto_tag", "preferred_output",
-                     "non_preferred_output", "reward", "rewards", "advantage", "advantages"}) ||
-      name.starts_with("chosen_") || name.starts_with("rejected_"))
-    return "every example is trained on as a good one";
+  // Beside a pair, such a column says where an answer came from or how it was rated.
+  if (name.starts_with("chosen_") || name.starts_with("rejected_")) {
+    if (pairs && !name.ends_with("_mask") && !name.ends_with("_labels")) return nullptr;
+    if (!pairs) return kAllGood;
+  }
+  if (IsAnyOf(name, {"chosen", "rejected"})) return "every example is trained on as a good one, unless train.objective is dpo";
+  if (IsAnyOf(name, {"label", "completions", "kto_tag", "preferred_output",
+                     "non_preferred_output", "reward", "rewards", "advantage", "advantages"}))
+    return pairs ? "the chosen answer is always the better one" : kAllGood;
   if (name == "weight" || name == "weights" || name == "loss_scale" || name.ends_with("_weight") ||
       name.ends_with("_weights"))
     return value == 1 || value == "1" || all([](int32_t weight) { return weight == 1; })
@@ -98,13 +105,16 @@ absl::StatusOr<OrderedJson> Fields::TakeStructure(Field field) {
   return parsed;
 }
 
-Columns::Columns(const std::map<std::string, std::string>& renamed, const std::vector<std::string>& ignored) {
+Columns::Columns(const std::map<std::string, std::string>& renamed, const std::vector<std::string>& ignored, bool pairs) : pairs_(pairs) {
   for (size_t i = 0; i < kFieldCount; ++i) meanings_[kNames[i]] = {static_cast<Field>(i), 2};
   for (const auto& [name, field] : kOtherNames) meanings_[name] = {field, 0};
   for (const auto& [field, column] : renamed) {
     const auto* found = std::ranges::find(kNames, field);
     if (found != kNames.end()) meanings_[Folded(column)] = {static_cast<Field>(found - kNames.begin()), kMappedRank};
   }
+  absl::erase_if(meanings_, [&](const auto& entry) {
+    return !pairs && entry.second.field >= kChosen && entry.second.field <= kRejectedIds;
+  });
   for (const std::string& name : ignored) ignored_.insert(Folded(name));
 }
 
@@ -124,7 +134,7 @@ Fields Columns::Read(OrderedJson record, Findings& findings) {
     if (ignored_.contains(name)) continue;
     const auto found = meanings_.find(name);
     if (found == meanings_.end()) {
-      if (const char* reason = Objection(name, value); reason != nullptr && findings.faults.size() < 8)
+      if (const char* reason = Objection(name, value, pairs_); reason != nullptr && findings.faults.size() < 8)
         findings.faults.push_back(CannotUse(key, reason));
       continue;
     }

@@ -34,6 +34,12 @@ enum class Field : uint8_t {
   kOutput,
   kHistory,
   kSegments,
+  // Only a preference pair has these five.
+  kChosen,
+  kRejected,
+  kPromptIds,
+  kChosenIds,
+  kRejectedIds,
   kSystem,
   kTools,
   kFunctions,
@@ -74,8 +80,9 @@ class Fields {
 // Knows which column holds which field. Letter case and spaces around a name do not matter.
 class Columns {
  public:
-  // `renamed` is data.columns, from a field's usual name to a column's, and `ignored` is data.ignore.
-  Columns(const std::map<std::string, std::string>& renamed, const std::vector<std::string>& ignored);
+  // `renamed` is data.columns, from a field's usual name to a column's, and `ignored` is data.ignore. `pairs` says
+  // that the records are preference pairs.
+  Columns(const std::map<std::string, std::string>& renamed, const std::vector<std::string>& ignored, bool pairs = false);
 
   // Takes a record apart. A column that would change what is trained, but that Sluice cannot use, is a fault.
   Fields Read(OrderedJson record, Findings& findings);
@@ -94,6 +101,7 @@ class Columns {
   absl::flat_hash_map<std::string, Meaning> meanings_;
   std::set<std::string> ignored_;
   std::set<std::string> met_;
+  bool pairs_;
 };
 
 // Returns the form of a column's or key's name by which it is compared.

@@ -123,6 +123,7 @@ class Executor {
     work.backward_is_next = next.stage == action.stage && next.microbatch == action.microbatch;
     work.offload = next_move_ < moves_.size() && moves_[next_move_].before == next_action_ &&
                    moves_[next_move_].kind == OffloadMove::Kind::kStartOffload;
+    work.adapters = !pass_.forward_only || pass_.forward_only->adapters;
     if (pass_.forward_only && action.microbatch < std::ssize(pass_.forward_only->sequences))
       work.sequence = pass_.forward_only->sequences[action.microbatch];
     SLUICE_ASSIGN_OR_RETURN(Stage::Result result, pass_.forward_only

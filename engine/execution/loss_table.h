@@ -45,7 +45,8 @@ class LossTable {
   // divided all gradients by the main loss's weight. `weights` is the total of KnownWeights() over the whole step.
   std::map<std::string, double> GradientScales(std::span<const double> weights, LossReduction reduction) const;
 
-  // Names the values in `terms`. An auxiliary loss without a weight of its own gets the main loss's weight.
+  // Names the values in `terms`. An auxiliary loss without a weight of its own gets the main loss's weight. A layer
+  // metric to which nothing was added is left out.
   Scores ScoresOf(std::span<const double> terms) const;
   // Returns the loss that a step minimises, auxiliary terms included.
   double TotalLoss(const Scores& scores, LossReduction reduction) const;

@@ -47,6 +47,9 @@ class Stage {
     bool offload = false;
     // Whether the backward pass follows at once, so that recomputing the stage's last layers would save nothing.
     bool backward_is_next = false;
+    // See LayerContext::paged and adapters.
+    const PagedBatch* paged = nullptr;
+    bool adapters = true;
   };
 
   struct Result {

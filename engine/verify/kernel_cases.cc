@@ -20,6 +20,7 @@
 #include "sluice/nn/ops/rope.h"
 #include "sluice/optimizer/sum_of_squares.h"
 #include "sluice/optimizer/update_rule.h"
+#include "sluice/nn/ops/kv_cache.h"
 
 namespace sluice {
 namespace {
@@ -97,6 +98,44 @@ CaseRun AttentionCase(AttentionVariant variant, Operands& operands, const CaseSi
     spec.documents = MakeDocuments(lengths, operands.device());
   }
   return operands.Differentiate([=, &operands] { return Tensors{SelfAttention(operands.context(), qkv, spec)}; });
+}
+
+// A pass that fills the cache from two prompts, and decodes a token of three sequences, two of which share a prompt.
+CaseRun GenerationCase(AttentionVariant variant, Operands& operands, const CaseSizes& sizes) {
+  const auto length = static_cast<int32_t>(sizes.length + kPageTokens);
+  const auto pages = static_cast<int32_t>((length + kPageTokens - 1) / kPageTokens);
+  // The first prompt's pages lie in reverse, and each sequence's own page comes after them.
+  PagePlan plan{.prompt_lengths = {length, 1}};
+  for (int32_t own = pages; own < pages + 2; ++own) {
+    plan.sequences.push_back({static_cast<int32_t>(plan.pages.size()), length, length + 1});
+    for (int32_t page = pages - 1; page >= 0; --page) plan.pages.push_back(page);
+    plan.pages.push_back(own);
+  }
+  plan.sequences.push_back({static_cast<int32_t>(plan.pages.size()), 1, 2});
+  plan.pages.insert(plan.pages.end(), {pages + 2, pages + 3});
+  const auto add = [&](int sequence, int32_t position) {
+    plan.positions.push_back(position);
+    plan.slots.push_back(plan.sequences[sequence].Slot(plan.pages.data(), position));
+  };
+  for (int32_t position = 0; position < length; ++position) add(0, position);
+  add(2, 0);
+  for (int i = 0; i < 3; ++i) add(i, plan.sequences[i].shared);
+
+  const at::Tensor qkv = operands.Noise(
+      {1, std::ssize(plan.slots), (sizes.group_size + 2) * sizes.kv_heads * sizes.head_dim}, operands.dtype());
+  const AttentionSpec spec{.head_dim = sizes.head_dim,
+                           .group_size = sizes.group_size,
+                           .scale = 0.9 / std::sqrt(sizes.head_dim),
+                           .window = variant.window ? length / 2 : 0,
+                           .soft_cap = variant.soft_cap};
+  return [=, &operands] {
+    KvCache cache;
+    cache.Resize(pages + 4);
+    const PagedBatch batch(plan, cache, operands.device());
+    LayerContext context = operands.context();
+    context.paged = &batch;
+    return Tensors{SelfAttention(context, qkv, spec)};
+  };
 }
 
 // Two stacked projections with biases, and if `adapted` with a LoRA adapter on the second.
@@ -280,6 +319,8 @@ const std::vector<KernelCase>& KernelCases() {
        bind_front(AttentionCase, AttentionVariant{.rope = true, .window = true, .soft_cap = 2})},
       {"variable lengths with a soft cap",
        bind_front(AttentionCase, AttentionVariant{.rope = true, .documents = true, .soft_cap = 2})},
+      {"paged attention", bind_front(GenerationCase, AttentionVariant())},
+      {"paged attention, window, soft cap", bind_front(GenerationCase, AttentionVariant{.window = true, .soft_cap = 2})},
       {"experts", bind_front(ExpertsCase, false)},
       {"experts, renormalised and padded", bind_front(ExpertsCase, true)},
       {"stacked linear layers", bind_front(LinearCase, false)},

@@ -12,9 +12,6 @@
 namespace sluice {
 namespace {
 
-// A side input with the microbatch's weight in the main loss, which is its weight in the balancing loss too.
-constexpr char kLossWeight[] = "loss_weight";
-
 std::string ModulePrefix(const ExpertsConfig& experts, int block) {
   return absl::StrCat(BlockPrefix(block), experts.names.module, ".");
 }
@@ -68,7 +65,7 @@ ExpertWeights DeclareExperts(const DecoderBuild& config, int block, LayerBuilder
 
 // Adds a layer's share of the balancing loss, which is averaged over `layers`, and of the metric.
 void Report(LayerContext& context, const Mixture& mixture, int64_t layers) {
-  if (mixture.tokens == 0 || context.decoding != nullptr) return;
+  if (mixture.tokens == 0 || context.decoding != nullptr || context.paged != nullptr) return;
   const Value& given = context.HostSideInput(kLossWeight);
   const double weight = given.isDouble() ? given.toDouble() : static_cast<double>(mixture.tokens);
   context.AddLoss(kRouterLoss,
@@ -112,7 +109,7 @@ Layer BuildExperts(const DecoderBuild& config, int block, LayerBuilder& builder)
 void PrepareForExperts(const ExpertsConfig& experts, Model& model) {
   model.auxiliary_losses[kRouterLoss] = {experts.router_loss};
   model.layer_metrics.insert(kMaxExpertShare);
-  model.side_inputs.insert(kRowLengths);
+  model.side_inputs.insert({kRowLengths, kLossWeight});
   model.side_inputs_from_target = SideInputsOf;
   model.filler = {at::full({1, 1}, 0, at::kLong), at::full({1, 1}, kIgnoredTarget, at::kLong)};
 }

@@ -164,6 +164,50 @@ struct CrossEntropy {
   float soft_cap;
 };
 
+// Attention of one new token of each sequence to that sequence's keys and values in a paged cache, its own included.
+struct PagedAttention {
+  // The tokens in a page.
+  static constexpr int32_t kPage = 16;
+  // On a GPU, one warp has to hold a head.
+  static constexpr int64_t kMaxHeadDim = 256;
+
+  // A sequence's first `shared` tokens are its prompt's, whose pages other sequences may have too. The rest begin on a
+  // page of their own.
+  struct Sequence {
+    // Returns the row of the cache that holds the token at `position`.
+    SLUICE_HOST_DEVICE int64_t Slot(const int32_t* pages, int32_t position) const {
+      const int32_t index = position < shared ? position : position + (kPage - shared % kPage) % kPage;
+      return static_cast<int64_t>(pages[first_page + index / kPage]) * kPage + index % kPage;
+    }
+    SLUICE_HOST_DEVICE int32_t FirstSeen(int64_t window) const {
+      return window > 0 && window < length ? length - static_cast<int32_t>(window) : 0;
+    }
+
+    // Where its pages start in `pages`.
+    int32_t first_page;
+    int32_t shared;
+    int32_t length;
+  };
+
+  DType dtype;
+  int64_t count;
+  int64_t kv_heads;
+  int64_t group_size;
+  int64_t head_dim;
+  // The sliding window and the soft cap of the scores. 0 means none.
+  int64_t window;
+  float soft_cap;
+  float scale;
+  const Sequence* sequences;
+  const int32_t* pages;
+  // [count, heads, head_dim], with a stride between sequences.
+  const void* queries;
+  int64_t query_stride;
+  // A row for each slot: the key heads, and then the value heads.
+  const void* cache;
+  void* result;
+};
+
 // A router's softmax over the experts, and its choice of each token's `top_k` most probable ones. Of equal logits, the
 // lower expert comes first.
 struct Route {

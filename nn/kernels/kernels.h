@@ -30,6 +30,7 @@ class Kernels {
   virtual void Run(const Rope& args, const Queue& queue) const = 0;
   virtual void Run(const Activation& args, const Queue& queue) const = 0;
   virtual void Run(const CrossEntropy& args, const Queue& queue) const = 0;
+  virtual void Run(const PagedAttention& args, const Queue& queue) const = 0;
   virtual void Run(const Route& args, const Queue& queue) const = 0;
   virtual void Run(const RouteBackward& args, const Queue& queue) const = 0;
   virtual void Run(const SortByExpert& args, const Queue& queue) const = 0;

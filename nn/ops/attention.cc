@@ -12,6 +12,7 @@
 #include "sluice/nn/ops/attention_kernel.h"
 #include "sluice/nn/ops/norm.h"
 #include "sluice/nn/ops/rope.h"
+#include "sluice/nn/ops/kv_cache.h"
 
 namespace sluice {
 namespace {
@@ -148,6 +149,49 @@ at::Tensor RunKernels(const kernels::Kernels& backend, const AttentionKernel* at
   return WithGradientRule(Tensors{qkv}, forward, {backward, has_norms && spec.query_norm->spec.trainable})[0];
 }
 
+at::Tensor Attend(LayerContext& context, const at::Tensor& qkv, const AttentionSpec& spec) {
+  const kernels::Kernels* backend = context.decoding == nullptr ? KernelsFor(qkv) : nullptr;
+  if (backend != nullptr && (!Rotates(spec) || SuitsRopeKernel(qkv, spec))) {
+    if (const AttentionKernel* attention = AttentionKernelFor(qkv, spec))
+      return RunKernels(*backend, attention, context.tensor_group, qkv, spec);
+    if (Rotates(spec))
+      return ReferenceAttention(context, Split(RunKernels(*backend, nullptr, context.tensor_group, qkv, spec), spec),
+                                spec);
+  }
+  return ReferenceAttention(context, ReferenceRope(context, Split(qkv, spec), spec), spec);
+}
+
+// Returns `qkv` after its norms and RoPE.
+at::Tensor Rotated(const LayerContext& context, const at::Tensor& qkv, const AttentionSpec& spec) {
+  if (!Rotates(spec)) return qkv.contiguous();
+  if (const kernels::Kernels* backend = KernelsFor(qkv); backend != nullptr && SuitsRopeKernel(qkv, spec))
+    return RunKernels(*backend, nullptr, context.tensor_group, qkv, spec);
+  const Qkv parts = ReferenceRope(context, Split(qkv, spec), spec);
+  return at::cat({parts.queries, parts.keys, parts.values}, 2).flatten(2);
+}
+
+// Stores all keys and values in the cache. The prompts then attend to themselves as in training, and the other tokens
+// to the cache.
+at::Tensor AttendWhileGenerating(LayerContext& context, const at::Tensor& qkv, const AttentionSpec& spec) {
+  const PagedBatch& batch = *context.paged;
+  const at::Tensor rotated = Rotated(context, qkv, spec);
+  const at::Tensor rows = rotated[0];
+  const int64_t query_width = rows.size(1) / (spec.group_size + 2) * spec.group_size;
+  const at::Tensor remembered = rows.slice(1, query_width);
+  const at::Tensor cache = batch.cache.Next(remembered).index_copy_(0, batch.slots, remembered);
+  const int64_t prefilled = rows.size(0) - batch.decoded();
+  at::Tensor decoded = AttendToCache(rows.slice(0, prefilled).slice(1, 0, query_width), cache, batch, spec).unsqueeze(0);
+  if (prefilled == 0) return decoded;
+  if (!batch.prompts) batch.prompts = MakeDocuments(batch.plan.prompt_lengths, qkv.device());
+  const AttentionSpec plain{.head_dim = spec.head_dim,
+                            .group_size = spec.group_size,
+                            .scale = spec.scale,
+                            .window = spec.window,
+                            .documents = batch.prompts,
+                            .soft_cap = spec.soft_cap};
+  return at::cat({Attend(context, rotated.slice(1, 0, prefilled), plain), decoded}, 1);
+}
+
 }  // namespace
 
 at::Tensor SelfAttention(LayerContext& context, const at::Tensor& qkv, const AttentionSpec& spec) {
@@ -160,15 +204,7 @@ at::Tensor SelfAttention(LayerContext& context, const at::Tensor& qkv, const Att
                    (spec.positions.defined() ||
                     spec.rope_table.size(0) >= (spec.documents ? spec.documents->longest : qkv.size(1)))),
               "the rotary embedding's table does not fit an input of ", qkv.sizes());
-  const kernels::Kernels* backend = context.decoding == nullptr ? KernelsFor(qkv) : nullptr;
-  if (backend != nullptr && (!Rotates(spec) || SuitsRopeKernel(qkv, spec))) {
-    if (const AttentionKernel* attention = AttentionKernelFor(qkv, spec))
-      return RunKernels(*backend, attention, context.tensor_group, qkv, spec);
-    if (Rotates(spec))
-      return ReferenceAttention(context, Split(RunKernels(*backend, nullptr, context.tensor_group, qkv, spec), spec),
-                                spec);
-  }
-  return ReferenceAttention(context, ReferenceRope(context, Split(qkv, spec), spec), spec);
+  return context.paged != nullptr ? AttendWhileGenerating(context, qkv, spec) : Attend(context, qkv, spec);
 }
 
 Documents MakeDocuments(std::span<const int64_t> lengths, at::Device device) {

@@ -12,8 +12,8 @@
 namespace sluice {
 
 // Causal self-attention, with the norms and the rotary embedding that `spec` asks for. `qkv` is [batch, length, the
-// query heads, then the key heads, then the value heads], and the result is [batch, length, the query heads]. While
-// decoding, it keeps the key-value cache in LayerContext::decoding.
+// query heads, then the key heads, then the value heads], and the result is [batch, length, the query heads]. It keeps
+// a key-value cache in LayerContext::paged or LayerContext::decoding, if either is set.
 at::Tensor SelfAttention(LayerContext& context, const at::Tensor& qkv, const AttentionSpec& spec);
 
 // Describes packed documents of the given lengths, which must be positive. The host does not wait for the device.

@@ -203,6 +203,9 @@ at::Tensor LmHeadLosses(LayerContext& context, const at::Tensor& given, const Pa
   for (const Parameter* each : tables) matrices.push_back(each->ValueIn(context.precision));
   const ScoredTokens scored(targets, options.host_targets, options.ignored, matrices[0].size(0));
   const Chunking chunking(scored.count(), matrices[0], options.chunk_bytes);
+  // Logits that wait for the backward pass are held for every microbatch in flight, so only small ones do.
+  const bool keeps_logits = chunking.chunks == 1 && scored.count() * matrices[0].size(0) * input.element_size() <=
+                                                        HeadChunkBytes(/*on_cpu=*/true);
   const bool eager = options.known_gradient.has_value();
   const bool trains = std::ranges::any_of(tables, [](const Parameter* each) { return each->spec.trainable; });
   const auto chunks = std::make_shared<std::vector<Chunk>>();
@@ -234,7 +237,7 @@ at::Tensor LmHeadLosses(LayerContext& context, const at::Tensor& given, const Pa
       chunk.CrossEntropy(chunking.Part(losses, i), options.known_gradient, chunking.Part(weights, i));
       if (eager) write_input_gradients(chunk, i, saved);
       if (eager) add_table_gradients(chunk);
-      if (chunking.chunks > 1) chunk.DropLogits();
+      if (!keeps_logits) chunk.DropLogits();
       if (!eager) chunks->push_back(std::move(chunk));
     }
     return Tensors{scored.Scatter(losses).view(targets.sizes())};
@@ -262,7 +265,7 @@ at::Tensor LmHeadLosses(LayerContext& context, const at::Tensor& given, const Pa
           chunk.DropLogits();
         });
       }
-      if (chunks->size() > 1 || !trains) chunk.DropLogits();
+      if (!keeps_logits || !trains) chunk.DropLogits();
     }
     return Each(of_inputs, for_all_tokens);
   };

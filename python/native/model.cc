@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 #include <vector>
+#include <tuple>
 
 #include "ATen/autocast_mode.h"
 #include "absl/container/flat_hash_map.h"
@@ -13,6 +14,8 @@
 #include "sluice/nn/ops/linear.h"
 #include "sluice/nn/random.h"
 #include "sluice/runtime/activation_store.h"
+#include "sluice/nn/ops/attention.h"
+#include "sluice/nn/ops/kv_cache.h"
 
 namespace sluice::python {
 namespace {
@@ -108,6 +111,10 @@ ParameterSpec SpecOf(py::handle declaration, const Object& source) {
 Model ModelOf(const py::object& program) {
   const Object shared(program);
   Model model{.divisible_stages = true};
+  const py::object decoder = program.attr("decoder");
+  if (const auto limits = decoder.attr("limits").cast<std::optional<std::tuple<int64_t, int64_t, int64_t>>>())
+    model.generation = std::make_from_tuple<GenerationLimits>(*limits);
+  model.optional_adapters = py::len(decoder.attr("without_adapters")) > 0;
   const auto specs = std::make_shared<std::vector<std::vector<ParameterSpec>>>();
   for (const py::handle layer : program.attr("layers")) {
     model.layers.push_back({.name = layer.attr("name").cast<std::string>(),
@@ -145,6 +152,12 @@ void BindLayerContext(py::module_& module) {
       .def_property_readonly(
           "target", [](const Context& self) { return self.layer().target != nullptr ? *self.layer().target : Value(); })
       .def_property_readonly("offloads", [](const Context&) { return ActivationStore::current() != nullptr; })
+      .def_property_readonly("adapters", [](const Context& self) { return self.layer().adapters; })
+      .def_property_readonly("decoded", [](const Context& self) { return self.layer().paged != nullptr ? self.layer().paged->decoded() : 0; })
+      .def_property_readonly("positions", [](const Context& self) { return self.layer().paged->positions; })
+      .def("attend", [](const Context& self, const at::Tensor& qkv, int64_t head_dim, int64_t group_size, double scale, int64_t window, double soft_cap) {
+        return SelfAttention(self.layer(), qkv, {.head_dim = head_dim, .group_size = group_size, .scale = scale, .window = window, .soft_cap = soft_cap});
+      })
       .def("keep",
            [](const Context&, const at::Tensor& tensor) { return Kept{ActivationStore::current()->Keep(tensor)}; })
       .def("seed", &Context::Seed)

@@ -4,6 +4,7 @@ from sluice.batches import Microbatches
 from sluice.driver import Driver
 from sluice.errors import Error, InputError
 from sluice.extension import native as _native_module
+from sluice.generation import Completion, Prompt, as_batch
 from sluice.optimizers import AdamW, Parameters
 from sluice.pipeline import Pipeline
 from sluice.results import Evaluation, Plan, StepResult, Verification
@@ -11,6 +12,7 @@ from sluice.results import Evaluation, Plan, StepResult, Verification
 __version__ = _native_module.VERSION
 __all__ = [
     "AdamW",
+    "Completion",
     "Driver",
     "Error",
     "Evaluation",
@@ -19,6 +21,8 @@ __all__ = [
     "Parameters",
     "Pipeline",
     "Plan",
+    "Prompt",
     "StepResult",
     "Verification",
+    "as_batch",
 ]

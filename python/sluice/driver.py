@@ -1,14 +1,15 @@
 """A client for a job that was started with --serve. docs/driver.md describes the calls."""
 
 import os
-from collections.abc import Mapping
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Unpack
 
 from torch import Tensor
 
 from sluice import settings
 from sluice.errors import InputError
 from sluice.extension import native
+from sluice.generation import Completion, Options, Prompt, Request, Seeds, Tokens
 from sluice.optimizers import AdamW
 from sluice.rank import interruptibly
 from sluice.results import Evaluation, StepResult
@@ -23,6 +24,7 @@ class Driver:
         """`folder` is the job's output. `patience` is the seconds to keep trying a job that does not answer."""
         self._native = interruptibly(lambda: native.Driver(os.fspath(folder), address, token, patience))
         self._interrupted = False
+        self._seeds = Seeds()
         # The shape of each parameter and buffer, by name.
         self.parameters = {name: tuple(shape) for name, shape, _ in self._native.parameters()}
 
@@ -48,27 +50,51 @@ class Driver:
         target: Any = None,
         weights: Tensor | None = None,
         *,
+        advantages: Tensor | None = None,
+        old_log_probabilities: Tensor | None = None,
+        reference_log_probabilities: Tensor | None = None,
+        clip: float | tuple[float, float] = 0.2,
+        kl: float = 0.0,
         reduction: Literal["mean", "sum"] = "mean",
         microbatches: int = 0,
         more_before_step: bool = False,
     ) -> Evaluation:
-        """Adds the batch's gradients to those since the last `step`. `weights` has a loss weight for each target."""
+        """Adds the batch's gradients to those since the last `step`. `weights` has a loss weight for each target.
+
+        `advantages`, one for each target or for each row, make a language model's loss the clipped one of PPO and GRPO.
+        """
         if reduction not in ("mean", "sum"):
             raise InputError(f'reduction must be "mean" or "sum", not {reduction!r}')
-        entries = [(input, target, weights)]
-        return Evaluation(*self._call("forward_backward", entries, microbatches, more_before_step, reduction == "sum"))
+        if advantages is None and kl:
+            raise InputError("kl is for the clipped loss, which needs advantages")
+        if advantages is not None and isinstance(target, Tensor) and target.ndim == 2:
+            if advantages.shape in ((len(target),), (len(target), 1)):
+                advantages = advantages.reshape(-1, 1).expand_as(target)
+        entries = [(input, target, weights, advantages, old_log_probabilities, reference_log_probabilities)]
+        low, high = clip if isinstance(clip, tuple | list) else (clip, clip)
+        return Evaluation(
+            *self._call("forward_backward", entries, microbatches, more_before_step, reduction == "sum", (low, high, kl))
+        )
 
     def forward(
-        self, input: Any, target: Any = None, weights: Tensor | None = None, *, microbatches: int = 0
+        self, input: Any, target: Any = None, weights: Tensor | None = None, *, microbatches: int = 0, adapters: bool = True
     ) -> Evaluation:
-        """Without dropout or gradients. A language model's output is each target's log-probability."""
-        (total, weight), outputs = self._call(
-            "forward", [(input, target, weights)], microbatches, True, target is not None
-        )
+        """Without dropout or gradients. A language model's output is each target's log-probability.
+
+        `adapters=False` leaves out the model's LoRA adapter.
+        """
+        entries = [(input, target, weights, None, None, None)]
+        (total, weight), outputs = self._call("forward", entries, microbatches, target is not None, adapters)
         return Evaluation(total, weight, outputs[0])
 
-    def step(self) -> StepResult:
-        return StepResult.of(self._call("step"))
+    def generate(self, prompts: Iterable[Tokens | Prompt], **options: Unpack[Options]) -> list[Completion]:
+        """Samples from the job's present weights. Returns each prompt's samples in order."""
+        request = Request(prompts, **options).prepared(self._seeds.next(self.steps))
+        return request.completions(self._call("generate", request))
+
+    def step(self, metrics: Mapping[str, float] | None = None) -> StepResult:
+        """`metrics` are numbers of the caller's own, such as a mean reward, which the job logs with the step's."""
+        return StepResult.of(self._call("step", {name: float(value) for name, value in (metrics or {}).items()}))
 
     def zero_grad(self) -> None:
         self._call("zero_gradients")

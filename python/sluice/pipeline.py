@@ -6,9 +6,9 @@ import math
 import os
 import pathlib
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from sluice import batches, errors, export, optimizers
 from sluice import settings as keys
 from sluice.errors import InputError
+from sluice.generation import Completion, Options, Prompt, Request, Seeds, Tokens
 from sluice.optimizers import AdamW, OptimizerFactory, SchedulerFactory, TorchOptimizer
 from sluice.plan_text import describe_plan
 from sluice.rank import Rank
@@ -102,6 +103,7 @@ class Pipeline:
         self._local: dict[str, Tensor] = {}
         self._reached: set[str] | None = None
         self._accumulating = False
+        self._seeds = Seeds()
         values = Values(self.model, None if weights is None else os.fspath(weights))
         _check_files(values, weights)
         try:
@@ -159,6 +161,14 @@ class Pipeline:
         with self._feeding(batch, predicts=True) as feeds:
             results = self._job.forward(feeds, True)[2]
         return ModelTask.join_outputs(results) if results else None
+
+    def generate(self, prompts: Iterable[Tokens | Prompt], **options: Unpack[Options]) -> list[Completion]:
+        """Samples from a causal language model of `transformers`. Every rank gets each prompt's samples in order."""
+        if obstacle := self._program.decoder.obstacle:
+            raise InputError(f"this model cannot generate on a pipeline: {obstacle}")
+        request = Request(prompts, **options).prepared(self._seeds.next(self.steps))
+        with self._calling(), self._engaged():
+            return request.completions(self._job.generate(request))
 
     def verify(self, batch: Any, tolerance: float = 1e-4) -> Verification:
         """Compares the batch's loss and gradients with those of the uncut model, which rank 0 must have room for."""
@@ -312,16 +322,21 @@ class Pipeline:
             raise
 
     @contextlib.contextmanager
+    def _engaged(self) -> Iterator[None]:
+        if self.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(self.device.type):
+            raise InputError('call the pipeline outside torch.autocast, and give it precision="bf16" or "fp16"')
+        try:
+            with self._program.engaged(self.device):
+                yield
+        finally:
+            bind_all(self._program.entries, self._local)
+
+    @contextlib.contextmanager
     def _feeding(self, batch: Any, predicts: bool = False) -> Iterator[list[tuple[int, int]]]:
         with self._calling():
-            if self.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(self.device.type):
-                raise InputError('call the pipeline outside torch.autocast, and give it precision="bf16" or "fp16"')
             parts = batches.cut(batch, self._job.microbatches * self._job.replicas)
-            try:
-                with self._task.holding(parts, predicts) as feeds, self._program.engaged(self.device):
-                    yield feeds
-            finally:
-                bind_all(self._program.entries, self._local)
+            with self._task.holding(parts, predicts) as feeds, self._engaged():
+                yield feeds
 
     def _reached_names(self) -> set[str]:
         if self._reached is None:

@@ -21,21 +21,7 @@ size_t LengthUpToStep(std::string_view lines, int64_t step) {
   return lines.size();
 }
 
-class MetricsFile final : public Reporter {
- public:
-  explicit MetricsFile(std::filesystem::path path) : path_(std::move(path)) {}
-
-  absl::Status StartAfter(int64_t step) override {
-    if (std::error_code ignored; !exists(path_, ignored)) {
-      SLUICE_ASSIGN_OR_RETURN(file_, OutputFile::Create(path_));
-      return absl::OkStatus();
-    }
-    SLUICE_ASSIGN_OR_RETURN(const MappedFile earlier, MappedFile::Open(path_));
-    SLUICE_ASSIGN_OR_RETURN(file_, OutputFile::Reopen(path_, LengthUpToStep(earlier.bytes(), step)));
-    return absl::OkStatus();
-  }
-
-  absl::Status Report(const StepMetrics& metrics) override {
+std::string MetricsLine(const StepMetrics& metrics) {
     const StepResult& result = metrics.result;
     OrderedJson line = {{"step", result.step},
                         {"loss", result.loss},
@@ -53,20 +39,53 @@ class MetricsFile final : public Reporter {
     if (result.loss_scale != 1) line["loss_scale"] = result.loss_scale;
     if (result.skipped) line["skipped"] = true;
     if (metrics.epoch) line["epoch"] = *metrics.epoch;
-    return file_.Append(ToText(line) + "\n");
+  return ToText(line) + "\n";
+}
+
+std::string SampleLines(const StepMetrics& metrics) {
+  std::string lines;
+  for (const TextSample& sample : metrics.samples)
+    lines += ToText(OrderedJson{{"step", metrics.result.step}, {"prompt", sample.prompt}, {"completion", sample.completion}}) + "\n";
+  return lines;
+}
+
+// A file of JSON lines, each of which has its step.
+class LinesFile final : public Reporter {
+ public:
+  using Format = std::string (*)(const StepMetrics&);
+
+  LinesFile(std::filesystem::path path, Format format) : path_(std::move(path)), format_(format) {}
+
+  absl::Status StartAfter(int64_t step) override {
+    if (std::error_code ignored; !exists(path_, ignored)) {
+      SLUICE_ASSIGN_OR_RETURN(file_, OutputFile::Create(path_));
+      return absl::OkStatus();
+    }
+    SLUICE_ASSIGN_OR_RETURN(const MappedFile earlier, MappedFile::Open(path_));
+    SLUICE_ASSIGN_OR_RETURN(file_, OutputFile::Reopen(path_, LengthUpToStep(earlier.bytes(), step)));
+    return absl::OkStatus();
+  }
+
+  absl::Status Report(const StepMetrics& metrics) override {
+    return file_.Append(format_(metrics));
   }
 
   absl::Status Sync() override { return file_.Sync(); }
 
  private:
   const std::filesystem::path path_;
+  const Format format_;
   OutputFile file_;
 };
 
 }  // namespace
 
 std::unique_ptr<Reporter> MetricsFileReporter(std::filesystem::path path) {
-  return std::make_unique<MetricsFile>(std::move(path));
+  return std::make_unique<LinesFile>(std::move(path), MetricsLine);
+}
+
+std::unique_ptr<Reporter> SamplesFileReporter(std::filesystem::path path) {
+  return std::make_unique<LinesFile>(std::move(path), SampleLines);
 }
 
 }  // namespace sluice

@@ -10,6 +10,8 @@
 namespace sluice {
 
 std::unique_ptr<Reporter> MetricsFileReporter(std::filesystem::path path);
+// Like MetricsFileReporter(), with a line for each of StepMetrics::samples.
+std::unique_ptr<Reporter> SamplesFileReporter(std::filesystem::path path);
 
 }  // namespace sluice
 

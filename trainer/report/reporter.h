@@ -12,8 +12,15 @@
 
 #include "absl/status/status.h"
 #include "sluice/optimizer/step_result.h"
+#include "sluice/base/json.h"
 
 namespace sluice {
+
+// A prompt, as a text or a list of messages, and what the model made of it.
+struct TextSample {
+  OrderedJson prompt;
+  std::string completion;
+};
 
 struct StepMetrics {
   double TokensPerSecond() const { return static_cast<double>(tokens) * 1000 / step_ms; }
@@ -35,6 +42,8 @@ struct StepMetrics {
   std::optional<double> mfu;
   // The epochs completed so far, with a fraction. Unset if a driver sends the batches.
   std::optional<double> epoch;
+  // The completions of eval.prompts, if there was an evaluation after this step.
+  std::vector<TextSample> samples;
 };
 
 // Only rank 0 has reporters.

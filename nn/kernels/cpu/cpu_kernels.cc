@@ -13,6 +13,7 @@
 #include "sluice/nn/kernels/cpu/elementwise.h"
 #include "sluice/nn/kernels/cpu/norm.h"
 #include "sluice/nn/kernels/cpu/optimizer.h"
+#include "sluice/nn/kernels/cpu/paged_attention.h"
 #include "sluice/nn/kernels/cpu/softmax.h"
 #include "sluice/nn/kernels/nf4.h"
 #include "sluice/nn/kernels/route.h"
@@ -286,6 +287,12 @@ void CpuKernels::Run(const SumRows& args, const Queue& /*queue*/) const {
       }
       results.Write(row);
     }
+  });
+}
+
+void CpuKernels::Run(const PagedAttention& args, const Queue& /*queue*/) const {
+  parallel_for_(args.count * args.kv_heads, /*grain=*/1, [&](int64_t start, int64_t end) {
+    for (int64_t i = start; i < end; ++i) cpu::AttendToPages(args, i / args.kv_heads, i % args.kv_heads);
   });
 }
 

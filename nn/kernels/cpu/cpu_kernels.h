@@ -22,6 +22,7 @@ class CpuKernels final : public Kernels {
   void Run(const Rope& args, const Queue& queue) const override;
   void Run(const Activation& args, const Queue& queue) const override;
   void Run(const CrossEntropy& args, const Queue& queue) const override;
+  void Run(const PagedAttention& args, const Queue& queue) const override;
   void Run(const Route& args, const Queue& queue) const override;
   void Run(const RouteBackward& args, const Queue& queue) const override;
   void Run(const SortByExpert& args, const Queue& queue) const override;

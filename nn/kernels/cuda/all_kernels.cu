@@ -8,4 +8,5 @@
 #include "sluice/nn/kernels/cuda/experts.cuh"
 #include "sluice/nn/kernels/cuda/norm.cuh"
 #include "sluice/nn/kernels/cuda/optimizer.cuh"
+#include "sluice/nn/kernels/cuda/paged_attention.cuh"
 #include "sluice/nn/kernels/cuda/rope.cuh"

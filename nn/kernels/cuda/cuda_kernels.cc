@@ -82,6 +82,12 @@ class Launcher final : public Kernels {
            BlockPerRow(args.rows, args.classes, kCrossEntropyThreads), &args, queue.stream);
   }
 
+  void Run(const PagedAttention& args, const Queue& queue) const override {
+    constexpr int64_t kBytes = kReductionBytes + int64_t{kPagedAttentionThreads} * kPack * sizeof(float);
+    Launch("sluice_paged_attention", {args.count, args.kv_heads * args.group_size, kPagedAttentionThreads, kBytes}, &args,
+           queue.stream);
+  }
+
   void Run(const Route& args, const Queue& queue) const override {
     Launch("sluice_route", {args.tokens, 1, kWarp}, &args, queue.stream);
   }

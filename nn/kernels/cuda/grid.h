@@ -18,6 +18,7 @@ inline constexpr int kNormThreads = 512;
 inline constexpr int kRopeThreads = 256;
 inline constexpr int kCrossEntropyThreads = 1024;
 inline constexpr int kColumnSumsThreads = 1024;
+inline constexpr int kPagedAttentionThreads = 128;
 inline constexpr int kSortThreads = 512;
 inline constexpr int kElementwiseThreads = 256;
 

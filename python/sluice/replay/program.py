@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from sluice import trees
 from sluice.hf import modeling
+from sluice.hf.decoder import Decoder
 from sluice.replay import dry_run, linear, patches
 from sluice.replay.layers import Layering
 from sluice.replay.placeholder import Placeholder
@@ -34,6 +35,7 @@ class Program:
         self.model = model = values.model
         self.state: State = values.state
         self.task = task
+        self.decoder = Decoder(model)
         self.units = find_units(model, cut_inside)
         self.active: Pass | None = None
         self.host_random = patches.HostRandom()

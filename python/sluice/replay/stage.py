@@ -83,6 +83,10 @@ class Pass:
                 stack.enter_context(program.host_random.forked())
             if not context.training:
                 stack.enter_context(patches.attributes(program.eval_mode))
+            if not context.adapters:
+                stack.enter_context(patches.attributes(program.decoder.without_adapters))
+            if context.decoded:
+                stack.enter_context(program.decoder.engaged(context))
             if context.offloads:
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack))
             for entry, tensor in self._between.items():
@@ -90,9 +94,12 @@ class Pass:
                 stack.callback(self._unbind, entry, tensor, self._placeholders[entry])
             self._seed("")
             with contextlib.suppress(_Done):
-                output = program.task.run(self._feed, self._place, self._is_last)
+                if context.decoded:
+                    output = program.decoder.logits(self._feed, context)
+                else:
+                    output = program.task.run(self._feed, self._place, self._is_last)
                 if self._is_last:
-                    result = program.task.score(output, context)
+                    result = output if context.decoded else program.task.score(output, context)
                     _refuse_placeholders(trees.tensors_of(result), "the loss")
                     return result
         return self._message()
