@@ -157,7 +157,7 @@ void AddGenerate(CLI::App& app, GenerateFlags& flags) {
   command
       .add_option("text", flags.arguments,
                   "The prompt, unless --prompt gives it, and then any KEY=VALUE of parallel, or for "
-                  "train.device, train.precision or train.threads")
+                  "model.quantize, train.device, train.precision or train.threads")
       ->default_str("");
   command.add_option("--folder", flags.folder)->group("");
   command.add_option("--prompts", flags.prompts, "A file with a prompt on each line, or records with a prompt or messages");

@@ -28,8 +28,8 @@ namespace sluice {
 namespace {
 
 // The keys of a config that apply to generation.
-constexpr std::array<std::string_view, 8> kKeys = {"parallel.pipeline", "parallel.split", "parallel.data", "parallel.tensor", "parallel.expert",
-                                                   "train.device", "train.precision", "train.threads"};
+constexpr std::array<std::string_view, 9> kKeys = {"parallel.pipeline", "parallel.split", "parallel.data", "parallel.tensor", "parallel.expert",
+                                                   "train.device", "train.precision", "train.threads", "model.quantize"};
 
 constexpr int kMaxRanks = 256;
 
@@ -150,7 +150,10 @@ absl::Status Run(const GenerateFlags& flags) {
   const absl::StatusOr<at::DeviceType> device = ChooseDeviceType(config.values.train().device());
   if (!device.ok()) return BadInput("--device ", device.status().message());
   const std::string precision = ResolvePrecision(config.values.train().precision(), *device);
-  SLUICE_ASSIGN_OR_RETURN(const ModelSource source, ModelSource::Open(flags.model, {.precision = precision}, flags.tokenizer == "bytes"));
+  const bool nf4 = config.values.model().quantize() == "nf4";
+  SLUICE_ASSIGN_OR_RETURN(const ModelSource source, ModelSource::Open(flags.model, {.precision = precision}, flags.tokenizer == "bytes", nf4));
+  if (nf4 && (!source.lora || !source.lora->quantized || source.folder.model().foreign))
+    return config.Refuse("model.quantize", "is for an adapter's folder of a built-in model");
   SLUICE_ASSIGN_OR_RETURN(PromptCodec codec, OpenCodec(flags, source));
   Order order{flags, config.values, *device, source, std::move(codec)};
   order.options = {flags.max_tokens, flags.temperature, flags.top_k, flags.top_p,

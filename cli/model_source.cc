@@ -80,7 +80,7 @@ absl::Status ModelSource::Resolve(std::string& name, std::string& tokenizer) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<ModelSource> ModelSource::Open(const std::string& name, const HfFolder::Options& options, bool bytes) {
+absl::StatusOr<ModelSource> ModelSource::Open(const std::string& name, const HfFolder::Options& options, bool bytes, bool nf4) {
   std::error_code ignored;
   const fs::path path = name;
   ModelSource source;
@@ -95,8 +95,9 @@ absl::StatusOr<ModelSource> ModelSource::Open(const std::string& name, const HfF
     }));
   } else if (exists(path / Lora::kConfigFile, ignored)) {
     SLUICE_ASSIGN_OR_RETURN(const Adapter adapter, Adapter::Open(path, {}, options));
-    source = {adapter.base(), adapter.lora(),
-              [adapter](const ParameterInfo& info, const at::Tensor& destination) { return adapter.CopyTo(info.name, destination); }};
+    source = {adapter.base(), adapter.lora(), WeightLoader(std::make_shared<HfFolder>(adapter.base()), adapter, /*seed=*/0)};
+    source.lora->quantized = nf4;
+    source.lora->wide = source.folder.wide_modules();
     SLUICE_RETURN_IF_ERROR(open_tokenizer(adapter.TokenizerFolder()));
   } else {
     SLUICE_ASSIGN_OR_RETURN(source.folder, HfFolder::Open(IsHubName(name, ".") ? path : absolute(path, ignored), options));

@@ -17,8 +17,9 @@ struct ModelSource {
   // If `name` is a job's config or output folder, replaces it by the job's exported model, or by its newest whole
   // checkpoint if that is more recent. Replaces a `tokenizer` of "auto" by the data.tokenizer of a job or a checkpoint.
   static absl::Status Resolve(std::string& name, std::string& tokenizer);
-  // Opens a name that Resolve() has seen. With `bytes`, each byte is a token.
-  static absl::StatusOr<ModelSource> Open(const std::string& name, const HfFolder::Options& options, bool bytes);
+  // Opens a name that Resolve() has seen. With `bytes`, each byte is a token. With `nf4`, an adapter's
+  // base model is quantized.
+  static absl::StatusOr<ModelSource> Open(const std::string& name, const HfFolder::Options& options, bool bytes, bool nf4);
 
   HfFolder folder;
   std::optional<Lora> lora;

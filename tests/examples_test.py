@@ -97,7 +97,7 @@ def test_the_python_driver_moves_the_preference(tmp_path):
     assert scores["Nay"] + 3 < scores["Aye"] < 0
 
 
-@pytest.mark.parametrize("page", ["communication", "driver", "layers", "library", "python", "workers"])
+@pytest.mark.parametrize("page", ["communication", "driver", "layers", "library", "preferences", "python", "workers"])
 def test_the_docs_quote_the_examples(page):
     def lines(text):
         return "\n".join(line.strip() for line in text.splitlines())

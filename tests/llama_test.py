@@ -233,7 +233,7 @@ def test_generate(tmp_path, family):
     assert ours(tmp_path / "gpt", "--temperature=0", "parallel.pipeline=3") == plain
     assert ours(job, "--seed=2", "parallel.pipeline=2") == ours(job, "--seed=2")
     assert ours(job, "train.precision=bf16").startswith("The gate is")
-    for setting, message in {"parallel.tensor=2": "does not apply", "parallel.pipeline=99": "more stages"}.items():
+    for setting, message in {"parallel.bucket_size=2": "does not apply", "parallel.pipeline=99": "more stages"}.items():
         result = harness.sluice("generate", job, "The gate is", setting)
         assert (result.returncode, message in result.stderr) == (2, True), result.stderr
 

@@ -29,7 +29,7 @@ absl::StatusOr<std::optional<std::filesystem::path>> SetEarlierRunAside(const st
     archive = folder / "earlier" / std::to_string(number);
   std::optional<std::filesystem::path> used;
   for (const std::string_view name :
-       {"model", "metrics.jsonl", "config.yaml", "plan.json", "trace.json", "tensorboard"}) {
+       {"model", "metrics.jsonl", "samples.jsonl", "config.yaml", "plan.json", "trace.json", "tensorboard"}) {
     if ((resumed && name != "model") || !exists(symlink_status(folder / name, ignored))) continue;
     SLUICE_RETURN_IF_ERROR(CreateFolder(archive));
     SLUICE_RETURN_IF_ERROR(Rename(folder / name, archive / name));

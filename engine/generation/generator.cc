@@ -72,7 +72,7 @@ void Unpack(const Value& value, const GenerateOptions& options, std::vector<Comp
 absl::StatusOr<absl::StatusOr<std::vector<Completion>>> Generator::Run(std::span<const Prompt> prompts,
                                                                        const GenerateOptions& options) {
   using Outcome = absl::StatusOr<std::vector<Completion>>;
-  const auto refuse = [](const absl::Status& reason) { return absl::StatusOr<Outcome>(absl::in_place, reason); };
+  const auto refuse = [](const absl::Status& reason) { return absl::StatusOr<Outcome>(std::in_place, reason); };
   Communicator& world = groups_.world->communicator();
   const absl::Cleanup release = [&] {
     Resize(0);
@@ -110,7 +110,7 @@ absl::StatusOr<absl::StatusOr<std::vector<Completion>>> Generator::Run(std::span
   SLUICE_ASSIGN_OR_RETURN(const std::vector<Value> results, AllGatherValues(world, "the generated sequences", Pack(completions)));
   completions.clear();
   for (const Value& result : results) Unpack(result, options, completions);
-  return absl::StatusOr<Outcome>(absl::in_place, std::move(completions));
+  return absl::StatusOr<Outcome>(std::in_place, std::move(completions));
 }
 
 absl::StatusOr<std::vector<Completion>> Generator::RunRing(const GenerationRequest& request, Range own, int64_t pages) {
