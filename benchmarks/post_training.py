@@ -80,7 +80,9 @@ def ours(task: str, folder: pathlib.Path, layout: list[str]) -> dict[str, float]
     shutil.rmtree(folder / "out", ignore_errors=True)
     command = ["cli/sluice", "run", str(folder / "job.yaml"), *layout]
     if task == "dpo":
-        subprocess.run([*command, "train.objective=dpo", f"data.path={folder}/pairs.jsonl"], check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(
+            [*command, "train.objective=dpo", f"data.path={folder}/pairs.jsonl"], check=True, stdout=subprocess.DEVNULL
+        )
         return summary([json.loads(line) for line in (folder / "out/metrics.jsonl").read_text().splitlines()])
     with subprocess.Popen([*command, "--serve"], stdout=subprocess.DEVNULL) as job:
         try:
@@ -97,20 +99,38 @@ def be_peer(task: str, folder: pathlib.Path, choice: str, precision: str) -> dic
     if task == "sampling":
         rows = torch.tensor(prompts())
         options = {"do_sample": True, "top_k": 0, "eos_token_id": None, "cache_implementation": choice}
-        return timed(lambda count: model.generate(rows, attention_mask=torch.ones_like(rows), max_new_tokens=count, **options))
+        return timed(
+            lambda count: model.generate(rows, attention_mask=torch.ones_like(rows), max_new_tokens=count, **options)
+        )
     # A word for each token id, so that both sides train on the same tokens.
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"<{i}>": i for i in range(DPO_SHAPE.vocabulary)}))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.TokenizersBackend(tokenizer_object=words, eos_token="<0>", pad_token="<0>")  # type: ignore[no-untyped-call]
     texts = [{key: "".join(f" <{i}>" for i in ids) for key, ids in pair.items()} for pair in pairs()]
     sizes = {"per_device_train_batch_size": int(choice), "gradient_accumulation_steps": PAIRS // int(choice)}
-    return summary(trl_peer.train(model, tokenizer, texts, learning_rate=LEARNING_RATE, bf16=precision == "bf16", **sizes))
+    return summary(
+        trl_peer.train(model, tokenizer, texts, learning_rate=LEARNING_RATE, bf16=precision == "bf16", **sizes)
+    )
 
 
 def theirs(task: str, folder: pathlib.Path, precision: str, library: str, choice: str) -> dict[str, float]:
     preload = f"{runs.ALLOCATORS['tcmalloc']['LD_PRELOAD']} {blas.preload(library)}"
-    environment = os.environ | {"LD_PRELOAD": preload, "OMP_NUM_THREADS": "2", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"}
-    command = [sys.executable, "-m", "benchmarks.post_training", task, f"--precision={precision}", "--peer", str(folder), choice]
+    environment = os.environ | {
+        "LD_PRELOAD": preload,
+        "OMP_NUM_THREADS": "2",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "TQDM_DISABLE": "1",
+    }
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.post_training",
+        task,
+        f"--precision={precision}",
+        "--peer",
+        str(folder),
+        choice,
+    ]
     result: dict[str, float] = json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
     return result
 
@@ -120,11 +140,13 @@ def compare(task: str, precision: str, library: str, rounds: int) -> None:
         folder = pathlib.Path(name)
         write_job(folder, DPO_SHAPE if task == "dpo" else SAMPLING_SHAPE, precision)
         own, peer = functools.partial(ours, task, folder), functools.partial(theirs, task, folder, precision, library)
-        layout = min(LAYOUTS, key=lambda each: own(each)["ms"])
+        trials = [own(each)["ms"] for each in LAYOUTS]
+        layout = LAYOUTS[trials.index(min(trials))]
         choice = min(PEER_CHOICES[task], key=lambda each: peer(each)["ms"])
         results = [(own(layout), peer(choice)) for _ in range(rounds)]
     ratios = sorted(other["ms"] / mine["ms"] for mine, other in results)
     print(f"{task} in {precision}: {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}) times as fast")
+    print(f"  Sluice's trials: {trials[0]:.0f} ms on two ranks, and {trials[1]:.0f} ms on one with two threads")
     print(f"  Sluice with {' '.join(layout)}: {results[-1][0]}\n  the peer with {choice}: {results[-1][1]}", flush=True)
 
 

@@ -52,7 +52,9 @@ def train(
             **defaults | settings,
         )
         data = datasets.load_from_disk(pathlib.Path(folder) / "pairs")
-        trainer = trl.DPOTrainer(model, args=config, train_dataset=data, processing_class=tokenizer, callbacks=[Watch()])
+        trainer = trl.DPOTrainer(
+            model, args=config, train_dataset=data, processing_class=tokenizer, callbacks=[Watch()]
+        )
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
     logs = [each for each in trainer.state.log_history if "loss" in each]

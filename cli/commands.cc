@@ -28,8 +28,8 @@
 #include "sluice/cli/verify.h"
 #include "sluice/cli/worker.h"
 #include "sluice/config/config_reference.h"
-#include "sluice/engine/schedule/generators.h"
 #include "sluice/engine/generate_options.h"
+#include "sluice/engine/schedule/generators.h"
 
 namespace sluice {
 namespace {
@@ -160,12 +160,16 @@ void AddGenerate(CLI::App& app, GenerateFlags& flags) {
                   "model.quantize, train.device, train.precision or train.threads")
       ->default_str("");
   command.add_option("--folder", flags.folder)->group("");
-  command.add_option("--prompts", flags.prompts, "A file with a prompt on each line, or records with a prompt or messages");
+  command.add_option("--prompts", flags.prompts,
+                     "A file with a prompt on each line, or records with a prompt or messages");
   command.add_flag("--chat", flags.chat, "Hold a conversation, with a message of the user's on each line of the input");
   command.add_option("-n,--samples", flags.samples, "The number of completions of each prompt")
       ->check(CLI::Range(1, static_cast<int>(GenerateOptions::kMaxSequences)));
-  command.add_flag("--json", flags.json, "Print JSON lines with tokens and log-probabilities, as is done for several completions");
-  command.add_option("--stop", flags.stops, "A token that ends a completion, by its text; may be repeated")->allow_extra_args(false)->default_str("");
+  command.add_flag("--json", flags.json,
+                   "Print JSON lines with tokens and log-probabilities, as is done for several completions");
+  command.add_option("--stop", flags.stops, "A token that ends a completion, by its text; may be repeated")
+      ->allow_extra_args(false)
+      ->default_str("");
   command.add_option("--system", flags.system, "The system message, for a model with a chat template");
   command.add_flag("--raw", flags.raw, "Continue the prompt as plain text, without the chat template");
   command.add_option("--max-tokens", flags.max_tokens, "The most tokens to generate")->check(CLI::PositiveNumber);
@@ -175,7 +179,8 @@ void AddGenerate(CLI::App& app, GenerateFlags& flags) {
   command
       .add_option("--top-p", flags.top_p, "Sample only from the likeliest tokens whose probabilities add up to this")
       ->check(CLI::Range(0.0, 1.0));
-  command.add_option("--top-k", flags.top_k, "Sample only from this many likeliest tokens; 0 means all")->check(CLI::NonNegativeNumber);
+  command.add_option("--top-k", flags.top_k, "Sample only from this many likeliest tokens; 0 means all")
+      ->check(CLI::NonNegativeNumber);
   command.add_option("--seed", flags.seed, "The random seed for sampling");
   command.add_option("--tokenizer", flags.tokenizer, "auto uses the model's tokenizer; bytes makes each byte a token")
       ->check(CLI::IsMember({"auto", "bytes"}));

@@ -24,7 +24,8 @@ absl::StatusOr<std::optional<std::string>> NextMessage(Pipeline& pipeline) {
     if (!std::getline(std::cin, line)) break;
     if (!absl::StripAsciiWhitespace(line).empty()) message = absl::StripTrailingAsciiWhitespace(line);
   }
-  SLUICE_ASSIGN_OR_RETURN(const Value shared, BroadcastValue(pipeline.groups().world->communicator(), "the user's message", message));
+  SLUICE_ASSIGN_OR_RETURN(const Value shared,
+                          BroadcastValue(pipeline.groups().world->communicator(), "the user's message", message));
   return shared.toOptional<std::string>();
 }
 
@@ -34,7 +35,8 @@ absl::StatusOr<std::string> Completer::Stream(const std::vector<int32_t>& tokens
   const bool prints = pipeline.session().rank() == 0;
   GenerateOptions own = options;
   own.on_token = [&, first = true](int64_t, int32_t token) mutable {
-    if (prints && std::ranges::count(options.stop_tokens, token) == 0) std::cout << codec.Piece(token, std::exchange(first, false)) << std::flush;
+    if (prints && std::ranges::count(options.stop_tokens, token) == 0)
+      std::cout << codec.Piece(token, std::exchange(first, false)) << std::flush;
   };
   const Prompt prompt{.tokens = tokens, .seed = seed};
   SLUICE_ASSIGN_OR_RETURN(const std::vector<Completion> completions, pipeline.Generate({&prompt, 1}, own));
@@ -57,8 +59,11 @@ absl::Status Completer::PrintAll(std::span<const TextPrompt> prompts, int sample
     SLUICE_ASSIGN_OR_RETURN(const std::vector<Completion> completions, pipeline.Generate(some, options));
     for (size_t i = 0; pipeline.session().rank() == 0 && i < completions.size(); ++i) {
       const Completion& each = completions[i];
-      std::cout << ToText(OrderedJson{{"prompt", prompts[first + i / samples].given}, {"completion", codec.Decode(each)},
-                                      {"stopped", each.stopped}, {"tokens", each.tokens}, {"log_probabilities", each.log_probabilities}})
+      std::cout << ToText(OrderedJson{{"prompt", prompts[first + i / samples].given},
+                                      {"completion", codec.Decode(each)},
+                                      {"stopped", each.stopped},
+                                      {"tokens", each.tokens},
+                                      {"log_probabilities", each.log_probabilities}})
                 << "\n";
     }
     std::cout << std::flush;

@@ -7,9 +7,9 @@
 
 #include "sluice/base/hub_name.h"
 #include "sluice/base/status.h"
+#include "sluice/cli/find_checkpoint.h"
 #include "sluice/trainer/export/model_export.h"
 #include "sluice/trainer/output_folder.h"
-#include "sluice/cli/find_checkpoint.h"
 
 namespace sluice {
 namespace {

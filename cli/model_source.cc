@@ -1,9 +1,9 @@
 #include "sluice/cli/model_source.h"
 
+#include <iostream>
 #include <memory>
 #include <system_error>
 #include <utility>
-#include <iostream>
 
 #include "sluice/base/file.h"
 #include "sluice/base/hub_name.h"
@@ -11,10 +11,10 @@
 #include "sluice/base/text.h"
 #include "sluice/checkpoint/manifest.h"
 #include "sluice/cli/find_checkpoint.h"
+#include "sluice/cli/supervisor/supervisor.h"
 #include "sluice/trainer/export/model_export.h"
 #include "sluice/trainer/output_folder.h"
 #include "sluice/trainer/weight_loader.h"
-#include "sluice/cli/supervisor/supervisor.h"
 
 namespace sluice {
 namespace {
@@ -26,14 +26,16 @@ absl::StatusOr<ModelSource> OpenCheckpoint(const fs::path& path, HfFolder::Optio
   SLUICE_ASSIGN_OR_RETURN(const Checkpoint checkpoint, Checkpoint::Open(path));
   SLUICE_ASSIGN_OR_RETURN(const Files files, checkpoint.ReadFiles());
   SLUICE_ASSIGN_OR_RETURN(const ModelExport plan, ModelExport::Unpack(files));
-  if (!plan.files.contains("config.json")) return BadInput(path.string(), ": is not a checkpoint of a Hugging Face model");
+  if (!plan.files.contains("config.json"))
+    return BadInput(path.string(), ": is not a checkpoint of a Hugging Face model");
   for (const auto& [name, contents] : plan.files) {
     SLUICE_RETURN_IF_ERROR(CreateFolder((scratch / name).parent_path()));
     SLUICE_RETURN_IF_ERROR(WriteFileAtomically(scratch / name, contents));
   }
   // A checkpoint of an adapter lacks the base model's weights.
   options.pretrained = plan.lora.has_value();
-  if (plan.lora && plan.source_dtypes.empty()) return BadInput(path.string(), ": its adapter was trained on random weights");
+  if (plan.lora && plan.source_dtypes.empty())
+    return BadInput(path.string(), ": its adapter was trained on random weights");
   ModelSource source{.lora = plan.lora};
   SLUICE_ASSIGN_OR_RETURN(source.folder, HfFolder::Open(plan.lora ? fs::path(plan.lora->base) : scratch, options));
   ParameterLoader base;
@@ -66,21 +68,25 @@ absl::Status ModelSource::Resolve(std::string& name, std::string& tokenizer) {
     const fs::path model = (is_output ? given : OutputFolderOf(config)) / "model";
     name = model;
     if (exists(model, ignored) &&
-        (!checkpoints.ok() || last_write_time(model, ignored) >= last_write_time(checkpoints->front() / kManifestFile, ignored)))
+        (!checkpoints.ok() ||
+         last_write_time(model, ignored) >= last_write_time(checkpoints->front() / kManifestFile, ignored)))
       return absl::OkStatus();
     if (!checkpoints.ok()) return BadInput(name, ": the job has not written its model, and has no checkpoint");
   }
   if (!checkpoints.ok()) return absl::OkStatus();
   SLUICE_ASSIGN_OR_RETURN(const Checkpoint checkpoint, NewestWholeCheckpoint(given));
   name = absolute(checkpoint.folder(), ignored);
-  if (name != absolute(given, ignored)) std::cerr << "Generating from " << Printable(checkpoint.folder().string()) << "\n";
+  if (name != absolute(given, ignored))
+    std::cerr << "Generating from " << Printable(checkpoint.folder().string()) << "\n";
   absl::StatusOr<Json> saved = ReadJsonObject(checkpoint.folder() / "files" / "trainer.json");
-  if (tokenizer == "auto" && saved.ok() && (*saved)["settings"].is_object() && (*saved)["settings"]["data.tokenizer"] == "bytes")
+  if (tokenizer == "auto" && saved.ok() && (*saved)["settings"].is_object() &&
+      (*saved)["settings"]["data.tokenizer"] == "bytes")
     tokenizer = "bytes";
   return absl::OkStatus();
 }
 
-absl::StatusOr<ModelSource> ModelSource::Open(const std::string& name, const HfFolder::Options& options, bool bytes, bool nf4) {
+absl::StatusOr<ModelSource> ModelSource::Open(const std::string& name, const HfFolder::Options& options, bool bytes,
+                                              bool nf4) {
   std::error_code ignored;
   const fs::path path = name;
   ModelSource source;
@@ -95,12 +101,14 @@ absl::StatusOr<ModelSource> ModelSource::Open(const std::string& name, const HfF
     }));
   } else if (exists(path / Lora::kConfigFile, ignored)) {
     SLUICE_ASSIGN_OR_RETURN(const Adapter adapter, Adapter::Open(path, {}, options));
-    source = {adapter.base(), adapter.lora(), WeightLoader(std::make_shared<HfFolder>(adapter.base()), adapter, /*seed=*/0)};
+    source = {adapter.base(), adapter.lora(),
+              WeightLoader(std::make_shared<HfFolder>(adapter.base()), adapter, /*seed=*/0)};
     source.lora->quantized = nf4;
     source.lora->wide = source.folder.wide_modules();
     SLUICE_RETURN_IF_ERROR(open_tokenizer(adapter.TokenizerFolder()));
   } else {
-    SLUICE_ASSIGN_OR_RETURN(source.folder, HfFolder::Open(IsHubName(name, ".") ? path : absolute(path, ignored), options));
+    SLUICE_ASSIGN_OR_RETURN(source.folder,
+                            HfFolder::Open(IsHubName(name, ".") ? path : absolute(path, ignored), options));
     source.load = [weights = source.folder.weights()](const ParameterInfo& info, const at::Tensor& destination) {
       return weights->CopyTo(info.name, destination);
     };

@@ -19,7 +19,8 @@ struct ModelSource {
   static absl::Status Resolve(std::string& name, std::string& tokenizer);
   // Opens a name that Resolve() has seen. With `bytes`, each byte is a token. With `nf4`, an adapter's
   // base model is quantized.
-  static absl::StatusOr<ModelSource> Open(const std::string& name, const HfFolder::Options& options, bool bytes, bool nf4);
+  static absl::StatusOr<ModelSource> Open(const std::string& name, const HfFolder::Options& options, bool bytes,
+                                          bool nf4);
 
   HfFolder folder;
   std::optional<Lora> lora;

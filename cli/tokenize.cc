@@ -63,8 +63,9 @@ absl::Status Tokenize(LoadedConfig config, std::optional<int64_t> shown, bool as
     return absl::OkStatus();
   }
   const proto::DataConfig& data = config.values.data();
-  std::cout << (data.has_path() ? Printable(data.path()) : "data.mix") << ": " << Count(task.samples, each == 2 ? "pair" : "sample")
-            << " of " << (task.data.has_examples ? "up to " : "") << Count(task.sequence_length, "token") << "\n";
+  std::cout << (data.has_path() ? Printable(data.path()) : "data.mix") << ": "
+            << Count(task.samples, each == 2 ? "pair" : "sample") << " of " << (task.data.has_examples ? "up to " : "")
+            << Count(task.sequence_length, "token") << "\n";
   for (int i = 0; const MixShare& source : task.data.mix)
     std::cout << "  " << Printable(data.mix(i++).path()) << ": " << Count(source.samples, "sample") << ", weight "
               << source.weight << "\n";
@@ -76,7 +77,9 @@ absl::Status Tokenize(LoadedConfig config, std::optional<int64_t> shown, bool as
   std::cout << "Sample " << *shown << ", with what is trained on between « and »:\n";
   for (int side = 0; side < each; ++side) {
     SLUICE_ASSIGN_OR_RETURN(const Example example, ExampleOf(task, (*shown - 1) * each + side));
-    std::cout << (each == 1 ? "\n" : side == 0 ? "\nChosen:\n" : "\nRejected:\n")
+    std::cout << (each == 1   ? "\n"
+                  : side == 0 ? "\nChosen:\n"
+                              : "\nRejected:\n")
               << Printable(Marked(example, chat_tokenizer.tokenizer())) << "\n";
   }
   return absl::OkStatus();

@@ -4,8 +4,8 @@
 
 #include "ATen/ops/tensor.h"
 #include "sluice/base/status.h"
-#include "sluice/models/side_inputs.h"
 #include "sluice/models/objectives.h"
+#include "sluice/models/side_inputs.h"
 
 namespace sluice {
 namespace {

@@ -46,7 +46,8 @@ Dataset Without(const Dataset& whole, std::vector<int64_t> left_out) {
 std::pair<Dataset, Dataset> HoldOut(const Dataset& whole, int64_t count, std::optional<uint64_t> seed) {
   const int64_t rest = whole.samples - count;
   if (!seed)
-    return {{rest, whole.read, whole.size_of, whole.sequences_per_sample}, Select(whole, count, [rest](int64_t index) { return rest + index; })};
+    return {{rest, whole.read, whole.size_of, whole.sequences_per_sample},
+            Select(whole, count, [rest](int64_t index) { return rest + index; })};
   const auto chosen = std::make_shared<std::vector<int64_t>>(count);
   for (int64_t i = 0; i < count; ++i) (*chosen)[i] = Permute(i, whole.samples, HashText(*seed, "held out"));
   std::ranges::sort(*chosen);
@@ -58,7 +59,8 @@ Dataset Concatenate(const std::vector<Dataset>& parts) {
   const auto locate = [shared =
                            std::make_shared<const std::vector<Dataset>>(parts)](int64_t& sample) -> const Dataset& {
     auto part = shared->begin();
-    for (const int each = part->sequences_per_sample; sample >= part->samples * each; ++part) sample -= part->samples * each;
+    for (const int each = part->sequences_per_sample; sample >= part->samples * each; ++part)
+      sample -= part->samples * each;
     return *part;
   };
   Dataset all{.sequences_per_sample = parts[0].sequences_per_sample};

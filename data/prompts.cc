@@ -1,9 +1,9 @@
 #include "sluice/data/prompts.h"
 
 #include <algorithm>
+#include <random>
 #include <system_error>
 #include <utility>
-#include <random>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
@@ -22,7 +22,9 @@ using enum Field;
 
 constexpr size_t kMaxFileBytes = size_t{256} << 20;
 
-absl::Status TooLarge(const fs::path& path) { return BadInput(path.string(), ": a file of prompts may hold at most 256 MiB"); }
+absl::Status TooLarge(const fs::path& path) {
+  return BadInput(path.string(), ": a file of prompts may hold at most 256 MiB");
+}
 
 absl::StatusOr<TextPrompt> FromRecord(const PromptCodec& codec, Columns& columns, Record record) {
   if (!record.json.empty()) {
@@ -40,7 +42,8 @@ absl::StatusOr<TextPrompt> FromRecord(const PromptCodec& codec, Columns& columns
     return prompt;
   }
   if (!fields.Has(kPrompt) && !fields.Has(kMessages) && !fields.Has(kInstruction)) fields[kPrompt] = fields.Take(kText);
-  if (fields.Has(kPrompt) && fields[kPrompt].is_string() && !fields.Has(kMessages) && !fields.Has(kSystem) && !fields.Has(kTools)) {
+  if (fields.Has(kPrompt) && fields[kPrompt].is_string() && !fields.Has(kMessages) && !fields.Has(kSystem) &&
+      !fields.Has(kTools)) {
     prompt.given = fields[kPrompt];
     SLUICE_ASSIGN_OR_RETURN(prompt.tokens, codec.EncodeText(prompt.given));
     return prompt;
@@ -77,13 +80,15 @@ absl::Status ReadLines(const fs::path& path, absl::FunctionRef<absl::Status(Reco
 
 absl::StatusOr<PromptCodec> PromptCodec::Open(ChatTokenizer tokenizer, Options options) {
   PromptCodec codec(std::move(tokenizer), std::move(options));
-  if (!codec.chats() && !codec.options_.system.empty()) return BadInput("--system needs a model with a chat template, and no --raw");
+  if (!codec.chats() && !codec.options_.system.empty())
+    return BadInput("--system needs a model with a chat template, and no --raw");
   return codec;
 }
 
 std::vector<int32_t> PromptCodec::StopTokens(int64_t vocabulary_size) const {
   std::set<int32_t> stops = options_.stops;
-  for (const std::optional<int32_t> end : {tokenizer_.eos_token_id(), chats() ? tokenizer_.EndOfTurn() : std::nullopt}) {
+  for (const std::optional<int32_t> end :
+       {tokenizer_.eos_token_id(), chats() ? tokenizer_.EndOfTurn() : std::nullopt}) {
     if (end) stops.insert(*end);
   }
   std::erase_if(stops, [&](int32_t token) { return token < 0 || token >= vocabulary_size; });
@@ -91,7 +96,8 @@ std::vector<int32_t> PromptCodec::StopTokens(int64_t vocabulary_size) const {
 }
 
 absl::StatusOr<std::vector<int32_t>> PromptCodec::EncodeText(const std::string& text) const {
-  if (chats() && !options_.continues_texts) return EncodeChat({OrderedJson::array({{{"role", "user"}, {"content", text}}})});
+  if (chats() && !options_.continues_texts)
+    return EncodeChat({OrderedJson::array({{{"role", "user"}, {"content", text}}})});
   SLUICE_ASSIGN_OR_RETURN(Tokenizer::Encoding encoding, tokenizer_.EncodeText(text));
   if (const std::optional<int32_t> end = tokenizer_.eos_token_id(); encoding.ids.empty() && end) encoding.ids = {*end};
   if (encoding.ids.empty()) return BadInput("the prompt is empty");
@@ -120,7 +126,8 @@ absl::StatusOr<std::vector<TextPrompt>> PromptCodec::Read(const fs::path& path) 
   };
   if (file.format->kind == DataFormat::Kind::kRecords) {
     std::error_code ignored;
-    const fs::path scratch = fs::temp_directory_path(ignored) / absl::StrCat("sluice-prompts-", absl::Hex(std::random_device()()));
+    const fs::path scratch =
+        fs::temp_directory_path(ignored) / absl::StrCat("sluice-prompts-", absl::Hex(std::random_device()()));
     const absl::Cleanup clean = [&] { remove_all(scratch, ignored); };
     ProgressMeter meter("Reading " + path.filename().string(), 0);
     const auto count_known = [&](const std::vector<std::string>& names) { return columns.CountKnown(names); };
@@ -139,7 +146,8 @@ std::string PromptCodec::Piece(int32_t token, bool first) const {
 
 std::string PromptCodec::Decode(const Completion& completion) const {
   std::string text;
-  for (size_t i = 0; i + (completion.stopped ? 1 : 0) < completion.tokens.size(); ++i) text += Piece(completion.tokens[i], i == 0);
+  for (size_t i = 0; i + (completion.stopped ? 1 : 0) < completion.tokens.size(); ++i)
+    text += Piece(completion.tokens[i], i == 0);
   return text;
 }
 

@@ -55,7 +55,8 @@ class PromptCodec {
   std::string Decode(const Completion& completion) const;
 
  private:
-  PromptCodec(ChatTokenizer tokenizer, Options options) : tokenizer_(std::move(tokenizer)), options_(std::move(options)) {}
+  PromptCodec(ChatTokenizer tokenizer, Options options)
+      : tokenizer_(std::move(tokenizer)), options_(std::move(options)) {}
 
   ChatTokenizer tokenizer_;
   Options options_;

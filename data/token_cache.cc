@@ -165,8 +165,8 @@ absl::StatusOr<TokenCache> TokenCache::Open(const Corpus& corpus, const fs::path
   if (!corpus.tokenizer.empty())
     std::ranges::copy(ChatTokenizer::FilesIn(corpus.tokenizer), std::back_inserter(inputs));
   const ExampleOptions& options = corpus.options;
-  uint64_t name =
-      HashText(kFormat, ToText(Json{corpus.kind, options.columns, options.ignored, options.train_on, options.strict, options.pairs}));
+  uint64_t name = HashText(kFormat, ToText(Json{corpus.kind, options.columns, options.ignored, options.train_on,
+                                                options.strict, options.pairs}));
   for (const fs::path& input : inputs) {
     struct stat info = {};
     stat(input.c_str(), &info);

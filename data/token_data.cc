@@ -68,7 +68,8 @@ ExampleOptions ExampleOptionsOf(const proto::DataConfig& config, const TokenCont
                          .train_on = config.train_on() == "all"    ? kAll
                                      : config.train_on() == "last" ? kLast
                                                                    : kAssistant,
-                         .strict = config.has_strict() ? config.strict() : context.strict, .pairs = context.pairs};
+                         .strict = config.has_strict() ? config.strict() : context.strict,
+                         .pairs = context.pairs};
   std::vector<const google::protobuf::FieldDescriptor*> given;
   proto::Columns::GetReflection()->ListFields(config.columns(), &given);
   for (const auto* field : given)
@@ -94,7 +95,8 @@ absl::StatusOr<TokenData> TokenData::Open(const proto::DataConfig& config, const
                                          ExampleOptionsOf(config, context),
                                          context.date};
   if (kind != DataFormat::Kind::kRecords && context.pairs)
-    return BadInput(files[0].path.string(), ": is read as ", files[0].format->name, ", but train.objective: dpo needs records of pairs");
+    return BadInput(files[0].path.string(), ": is read as ", files[0].format->name,
+                    ", but train.objective: dpo needs records of pairs");
   if (kind != DataFormat::Kind::kRecords && config.has_columns())
     return BadInput(files[0].path.string(), ": is read as ", files[0].format->name,
                     ", which has no columns for data.columns; set data.format");

@@ -7,8 +7,8 @@
 #include "sluice/base/status.h"
 #include "sluice/comm/sharding/mesh.h"
 #include "sluice/comm/value_codec.h"
-#include "sluice/runtime/exceptions.h"
 #include "sluice/nn/clipped_loss.h"
+#include "sluice/runtime/exceptions.h"
 
 namespace sluice {
 namespace {
@@ -27,12 +27,12 @@ absl::Status CheckWeights(const at::Tensor& weights, bool averaged) {
 }
 
 absl::StatusOr<Batch> CutEntry(const DriverCall& order, const v1::Batch& request, int index, int microbatches,
-const MicrobatchCheck& check, bool takes_advantages) {
+                               const MicrobatchCheck& check, bool takes_advantages) {
   const Microbatch& entry = order.samples[index];
   const bool trains = order.kind == DriverCall::Kind::kForwardBackward;
   if (request.samples(index).has_weights()) {
-    SLUICE_RETURN_IF_ERROR(
-        CheckWeights(entry.target.toTupleRef().elements()[1].toTensor(), trains && request.reduction() == v1::Batch::MEAN));
+    SLUICE_RETURN_IF_ERROR(CheckWeights(entry.target.toTupleRef().elements()[1].toTensor(),
+                                        trains && request.reduction() == v1::Batch::MEAN));
   }
   if (request.samples(index).has_advantages() && !takes_advantages)
     return BadInput("this model's loss takes no advantages");
@@ -64,8 +64,8 @@ absl::StatusOr<CutBatch> Cut(const DriverCall& order, const Pipeline& pipeline, 
                        ? request.microbatches()
                        : std::max(1, pipeline.plan().layout.planned_microbatches * replicas / request.samples_size());
   for (int index = 0; index < request.samples_size(); ++index) {
-    const absl::StatusOr<Batch> parts =
-        CatchExceptions([&] { return CutEntry(order, request, index, std::min(each, kMaxMicrobatches), check, takes_advantages); });
+    const absl::StatusOr<Batch> parts = CatchExceptions(
+        [&] { return CutEntry(order, request, index, std::min(each, kMaxMicrobatches), check, takes_advantages); });
     if (!parts.ok())
       return BadInput(request.samples_size() == 1 ? "" : absl::StrCat("entry ", index, ": "), parts.status().message());
     cut.microbatches.insert(cut.microbatches.end(), parts->begin(), parts->end());

@@ -39,7 +39,8 @@ struct Upload {
       SLUICE_RETURN_IF_ERROR(upload.values.Add(entry.input, *samples.mutable_input()));
       SLUICE_RETURN_IF_ERROR(upload.values.Add(entry.target, *samples.mutable_target()));
       for (const auto& [tensor, field] :
-           {std::pair(entry.weights, &v1::Samples::mutable_weights), std::pair(entry.advantages, &v1::Samples::mutable_advantages),
+           {std::pair(entry.weights, &v1::Samples::mutable_weights),
+            std::pair(entry.advantages, &v1::Samples::mutable_advantages),
             std::pair(entry.old_log_probabilities, &v1::Samples::mutable_old_log_probabilities),
             std::pair(entry.reference_log_probabilities, &v1::Samples::mutable_reference_log_probabilities)}) {
         v1::Value described;
@@ -142,7 +143,8 @@ class GrpcDriver final : public Driver {
     return result;
   }
 
-  absl::StatusOr<std::vector<Completion>> Generate(std::span<const Prompt> prompts, const GenerateOptions& options) override {
+  absl::StatusOr<std::vector<Completion>> Generate(std::span<const Prompt> prompts,
+                                                   const GenerateOptions& options) override {
     if (options.on_token) return BadInput("a driver gets whole sequences, so it takes no on_token");
     v1::GenerateRequest request = ToMessage(prompts, options);
     AssignSequence(request);

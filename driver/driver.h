@@ -5,23 +5,23 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
-#include <map>
-#include <span>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "sluice/comm/value.h"
+#include "sluice/engine/generate_options.h"
 #include "sluice/engine/losses.h"
 #include "sluice/engine/pass_options.h"
+#include "sluice/nn/clipped_loss.h"
 #include "sluice/optimizer/options.h"
 #include "sluice/optimizer/step_result.h"
 #include "sluice/rpc/tls_files.h"
-#include "sluice/engine/generate_options.h"
-#include "sluice/nn/clipped_loss.h"
 
 namespace sluice {
 
@@ -108,7 +108,8 @@ class Driver {
   }
 
   // Like Pipeline::Generate(), except that `options.on_token` is refused.
-  virtual absl::StatusOr<std::vector<Completion>> Generate(std::span<const Prompt> /*prompts*/, const GenerateOptions& /*options*/) {
+  virtual absl::StatusOr<std::vector<Completion>> Generate(std::span<const Prompt> /*prompts*/,
+                                                           const GenerateOptions& /*options*/) {
     return absl::UnimplementedError("this driver cannot generate");
   }
 

@@ -8,11 +8,11 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "sluice/engine/generate_options.h"
 #include "sluice/engine/losses.h"
 #include "sluice/optimizer/options.h"
 #include "sluice/optimizer/step_result.h"
 #include "sluice/proto/driver.pb.h"
-#include "sluice/engine/generate_options.h"
 
 namespace sluice {
 

@@ -1,9 +1,9 @@
 #include "sluice/driver/serve.h"
 
-#include <span>
-#include <utility>
 #include <algorithm>
 #include <map>
+#include <span>
+#include <utility>
 
 #include "sluice/base/clock.h"
 #include "sluice/base/status.h"
@@ -24,7 +24,8 @@ Message Parse(const Command& command) {
   return message;
 }
 
-absl::StatusOr<std::map<std::string, double>> DriverMetrics(const v1::Request& request, const std::vector<std::string>& taken) {
+absl::StatusOr<std::map<std::string, double>> DriverMetrics(const v1::Request& request,
+                                                            const std::vector<std::string>& taken) {
   constexpr int kMost = 256;
   if (request.metrics_size() > kMost) return BadInput("a step takes at most ", kMost, " metrics");
   std::map<std::string, double> metrics;
@@ -165,7 +166,8 @@ class Server {
 
   absl::StatusOr<DriverReply> Forward(const Command& command, const CutBatch& cut) {
     const auto request = Parse<v1::Batch>(command);
-    const ForwardOptions options{.outputs = !request.skip_outputs(), .loss = !request.skip_loss(), .adapters = !request.without_adapters()};
+    const ForwardOptions options{
+        .outputs = !request.skip_outputs(), .loss = !request.skip_loss(), .adapters = !request.without_adapters()};
     SLUICE_ASSIGN_OR_RETURN(const Evaluation evaluation, pipeline_.Forward(command.batch, options));
     DriverReply answer;
     v1::ResultPiece first;

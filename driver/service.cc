@@ -3,9 +3,9 @@
 #include <utility>
 
 #include "sluice/base/status.h"
+#include "sluice/nn/clipped_loss.h"
 #include "sluice/proto/driver.grpc.pb.h"
 #include "sluice/rpc/grpc_support.h"
-#include "sluice/nn/clipped_loss.h"
 
 namespace sluice {
 namespace {
@@ -37,8 +37,10 @@ absl::StatusOr<Microbatch> ReadEntry(const v1::Samples& samples, const v1::Clip&
   };
   SLUICE_RETURN_IF_ERROR(read(samples.has_weights(), samples.weights(), clipped.weights));
   SLUICE_RETURN_IF_ERROR(read(samples.has_advantages(), samples.advantages(), clipped.advantages));
-  SLUICE_RETURN_IF_ERROR(read(samples.has_old_log_probabilities(), samples.old_log_probabilities(), clipped.old_log_probabilities));
-  SLUICE_RETURN_IF_ERROR(read(samples.has_reference_log_probabilities(), samples.reference_log_probabilities(), clipped.reference_log_probabilities));
+  SLUICE_RETURN_IF_ERROR(
+      read(samples.has_old_log_probabilities(), samples.old_log_probabilities(), clipped.old_log_probabilities));
+  SLUICE_RETURN_IF_ERROR(read(samples.has_reference_log_probabilities(), samples.reference_log_probabilities(),
+                              clipped.reference_log_probabilities));
   if (samples.has_advantages()) {
     if (!target.isTensor()) return BadInput("advantages need a target that is a tensor of tokens");
     clipped.tokens = target.toTensor();

@@ -11,8 +11,8 @@
 #include "sluice/comm/sharding/mesh_groups.h"
 #include "sluice/engine/execution/stage.h"
 #include "sluice/engine/losses.h"
-#include "sluice/nn/parameter_table.h"
 #include "sluice/engine/rank_statistics.h"
+#include "sluice/nn/parameter_table.h"
 
 namespace sluice {
 

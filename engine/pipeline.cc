@@ -18,7 +18,9 @@
 #include "sluice/engine/execution/executor.h"
 #include "sluice/engine/execution/side_inputs.h"
 #include "sluice/engine/fetch.h"
+#include "sluice/engine/generation/generator.h"
 #include "sluice/engine/local_model.h"
+#include "sluice/engine/saver.h"
 #include "sluice/engine/start_up.h"
 #include "sluice/engine/state.h"
 #include "sluice/engine/trace.h"
@@ -33,8 +35,6 @@
 #include "sluice/runtime/device.h"
 #include "sluice/runtime/exceptions.h"
 #include "sluice/runtime/nvtx_range.h"
-#include "sluice/engine/generation/generator.h"
-#include "sluice/engine/saver.h"
 
 namespace sluice {
 namespace {
@@ -153,7 +153,8 @@ class RankPipeline final : public Pipeline {
     });
   }
 
-  absl::StatusOr<std::vector<Completion>> Generate(std::span<const Prompt> prompts, const GenerateOptions& options) override {
+  absl::StatusOr<std::vector<Completion>> Generate(std::span<const Prompt> prompts,
+                                                   const GenerateOptions& options) override {
     if (!generator_) return BadInput("this model cannot generate, since its layers keep no key-value cache");
     SLUICE_RETURN_IF_ERROR(CheckAdapters(options.adapters));
     SLUICE_ASSIGN_OR_RETURN(auto outcome, Guarded([&] { return generator_->Run(prompts, options); }));
@@ -374,8 +375,9 @@ class RankPipeline final : public Pipeline {
   }
 
   absl::Status CheckAdapters(bool wanted) const {
-    return wanted || optional_adapters_ ? absl::OkStatus()
-                                        : BadInput("only a LoRA adapter without modules_to_save can be turned off, and this model has none");
+    return wanted || optional_adapters_
+               ? absl::OkStatus()
+               : BadInput("only a LoRA adapter without modules_to_save can be turned off, and this model has none");
   }
 
   Precision precision() const { return {options_.precision, options_.fp32_residual}; }
@@ -431,7 +433,8 @@ class RankPipeline final : public Pipeline {
       const c10::NoGradGuard no_graph;
       return body();
     });
-    if (!result.ok()) return session_.Fail(WithRemedies(StatusOf(result), options_, admission_ && admission_->has_admitted()));
+    if (!result.ok())
+      return session_.Fail(WithRemedies(StatusOf(result), options_, admission_ && admission_->has_admitted()));
     session_.Idle();
     return result;
   }

@@ -7,25 +7,25 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <span>
 #include <string_view>
 #include <vector>
-#include <span>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "sluice/comm/sharding/mesh_groups.h"
 #include "sluice/engine/batch.h"
+#include "sluice/engine/generate_options.h"
 #include "sluice/engine/losses.h"
 #include "sluice/engine/pass_options.h"
 #include "sluice/engine/pipeline_options.h"
 #include "sluice/engine/planner/plan.h"
+#include "sluice/engine/rank_statistics.h"
 #include "sluice/nn/layer.h"
 #include "sluice/nn/parameter_table.h"
 #include "sluice/optimizer/options.h"
 #include "sluice/optimizer/step_result.h"
 #include "sluice/rpc/session.h"
-#include "sluice/engine/generate_options.h"
-#include "sluice/engine/rank_statistics.h"
 
 namespace sluice {
 
@@ -105,7 +105,8 @@ class Pipeline {
   // Samples from the present weights of a model that has Model::generation. All ranks pass the same prompts, which are
   // divided among the data-parallel replicas, and all get each prompt's samples in order. Gradients stay as they are. A
   // sequence that the cache could never hold is refused, and leaves the job running.
-  virtual absl::StatusOr<std::vector<Completion>> Generate(std::span<const Prompt> /*prompts*/, const GenerateOptions& /*options*/) {
+  virtual absl::StatusOr<std::vector<Completion>> Generate(std::span<const Prompt> /*prompts*/,
+                                                           const GenerateOptions& /*options*/) {
     return absl::UnimplementedError("this pipeline cannot generate");
   }
 

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/strip.h"
 #include "sluice/base/host.h"
 #include "sluice/base/status.h"
 #include "sluice/engine/layer_timing.h"
 #include "sluice/engine/local_model.h"
 #include "sluice/engine/planner/planner.h"
-#include "absl/strings/strip.h"
 
 namespace sluice {
 namespace {

@@ -11,10 +11,10 @@
 #include "ATen/ops/dropout.h"
 #include "absl/strings/str_cat.h"
 #include "sluice/models/side_inputs.h"
+#include "sluice/nn/ops/kv_cache.h"
 #include "sluice/nn/ops/nf4.h"
 #include "sluice/nn/tensor_parallel.h"
 #include "sluice/nn/tensor_parallel_sums.h"
-#include "sluice/nn/ops/kv_cache.h"
 
 namespace sluice {
 

@@ -3,12 +3,12 @@
 #include "ATen/ops/constant_pad_nd.h"
 #include "absl/strings/str_join.h"
 #include "sluice/base/status.h"
+#include "sluice/comm/sharding/shard_spec.h"
 #include "sluice/models/side_inputs.h"
-#include "sluice/nn/tensor_parallel.h"
 #include "sluice/nn/clipped_loss.h"
 #include "sluice/nn/ops/kv_cache.h"
+#include "sluice/nn/tensor_parallel.h"
 #include "sluice/nn/tensor_parallel_sums.h"
-#include "sluice/comm/sharding/shard_spec.h"
 
 namespace sluice {
 namespace {
@@ -50,7 +50,8 @@ at::Tensor NextLogits(LayerContext& context, const at::Tensor& input, const Para
 }  // namespace
 
 std::pair<Value, Value> UnpackTarget(const Value& target) {
-  if (!target.isTuple() || (target.toTupleRef().size() != 2 && !ClippedTarget::Unpack(target))) return {target, Value()};
+  if (!target.isTuple() || (target.toTupleRef().size() != 2 && !ClippedTarget::Unpack(target)))
+    return {target, Value()};
   return {target.toTupleRef().elements()[0], target.toTupleRef().elements()[1]};
 }
 
@@ -60,7 +61,8 @@ bool IsTokenMatrix(const Value& value) {
 
 at::Tensor TargetLogProbabilities(LayerContext& context, const at::Tensor& input, const Parameter& table,
                                   const std::optional<HeadAdapter>& adapter, double soft_cap) {
-  if (context.paged != nullptr || context.decoding != nullptr) return NextLogits(context, input, table, adapter, soft_cap);
+  if (context.paged != nullptr || context.decoding != nullptr)
+    return NextLogits(context, input, table, adapter, soft_cap);
   TORCH_CHECK(context.target != nullptr && !context.target->isNone(), "the head needs targets");
   const auto [tokens, weights] = UnpackTarget(*context.target);
   const at::Tensor& targets = tokens.toTensor();
@@ -92,8 +94,11 @@ LossTerms NextTokenLoss(const Value& log_probabilities, const Value& target, Lay
 }
 
 Model EmptyLanguageModel(const GenerationLimits& limits, const std::optional<Lora>& lora) {
-  return {.loss = NextTokenLoss, .side_inputs = {kDocumentLengths, kPositions}, .fused_loss = NextTokenLoss,
-          .generation = limits, .optional_adapters = lora && lora->saved.empty()};
+  return {.loss = NextTokenLoss,
+          .side_inputs = {kDocumentLengths, kPositions},
+          .fused_loss = NextTokenLoss,
+          .generation = limits,
+          .optional_adapters = lora && lora->saved.empty()};
 }
 
 absl::Status CheckTokens(const Value& input, const Value& target, int64_t vocabulary_size,

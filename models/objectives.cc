@@ -18,7 +18,8 @@ void UsePreferenceLoss(Model& model, double beta) {
     if (spans.isNone()) return {tokens.sum().mul(0), tokens.new_zeros({})};
     const at::Tensor own = SumOverSpans(tokens, spans.toTensor());
     const Value& reference = context.SideInput(kReferenceLogProbabilities);
-    const at::Tensor rewards = own.sub(reference.isNone() ? own.detach() : reference.toTensor()).mul(beta).view({-1, 2});
+    const at::Tensor rewards =
+        own.sub(reference.isNone() ? own.detach() : reference.toTensor()).mul(beta).view({-1, 2});
     const at::Tensor margins = rewards.select(1, 0).sub(rewards.select(1, 1));
     const at::Tensor pairs = margins.new_full({}, margins.numel());
     context.AddMetric(kRewardMargin, {margins.sum(), pairs});

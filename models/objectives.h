@@ -1,4 +1,5 @@
-// The losses of preference tuning and reinforcement learning, for a model whose output is each target's log-probability.
+// The losses of preference tuning and reinforcement learning, for a model whose output is each target's
+// log-probability.
 
 #ifndef SLUICE_MODELS_OBJECTIVES_H_
 #define SLUICE_MODELS_OBJECTIVES_H_
@@ -23,8 +24,8 @@ inline constexpr char kRewardMargin[] = "reward_margin";
 inline constexpr char kRewardAccuracy[] = "reward_accuracy";
 
 // Gives a model the loss of direct preference optimisation (DPO), in which each pair has the weight 1. A sequence's
-// reward is `beta` times its log-probability less the reference's, and a pair's loss is -log(sigmoid(margin)), where the
-// margin is the chosen sequence's reward less the rejected one's.
+// reward is `beta` times its log-probability less the reference's, and a pair's loss is -log(sigmoid(margin)), where
+// the margin is the chosen sequence's reward less the rejected one's.
 void UsePreferenceLoss(Model& model, double beta);
 
 // Returns doubles [sequences]: the sum of `log_probabilities` over each of `spans`, in a fixed order on any device.

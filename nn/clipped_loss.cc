@@ -16,8 +16,9 @@ at::Tensor OrUndefined(const Value& value) { return value.isNone() ? at::Tensor(
 }  // namespace
 
 Value ClippedTarget::Pack() const {
-  const Value rest = c10::ivalue::Tuple::create({OrNone(advantages), OrNone(old_log_probabilities),
-                                                 OrNone(reference_log_probabilities), options.low, options.high, options.kl});
+  const Value rest =
+      c10::ivalue::Tuple::create({OrNone(advantages), OrNone(old_log_probabilities),
+                                  OrNone(reference_log_probabilities), options.low, options.high, options.kl});
   return c10::ivalue::Tuple::create(OrNone(tokens), OrNone(weights), rest);
 }
 
@@ -26,21 +27,25 @@ std::optional<ClippedTarget> ClippedTarget::Unpack(const Value& target) {
   const auto& items = target.toTupleRef().elements();
   if (!items[2].isTuple() || items[2].toTupleRef().size() != 6) return std::nullopt;
   const auto& rest = items[2].toTupleRef().elements();
-  return ClippedTarget{OrUndefined(items[0]), OrUndefined(items[1]), OrUndefined(rest[0]), OrUndefined(rest[1]),
-                       OrUndefined(rest[2]), {rest[3].toDouble(), rest[4].toDouble(), rest[5].toDouble()}};
+  return ClippedTarget{OrUndefined(items[0]), OrUndefined(items[1]),
+                       OrUndefined(rest[0]),  OrUndefined(rest[1]),
+                       OrUndefined(rest[2]),  {rest[3].toDouble(), rest[4].toDouble(), rest[5].toDouble()}};
 }
 
 absl::Status ClippedTarget::Check() const {
-  if (!tokens.defined() || !advantages.defined()) return BadInput("the clipped loss needs target tokens and advantages");
-  for (const auto& [name, tensor] : {std::pair("advantages", advantages), std::pair("old log-probabilities", old_log_probabilities),
-                                     std::pair("reference log-probabilities", reference_log_probabilities)}) {
+  if (!tokens.defined() || !advantages.defined())
+    return BadInput("the clipped loss needs target tokens and advantages");
+  for (const auto& [name, tensor] :
+       {std::pair("advantages", advantages), std::pair("old log-probabilities", old_log_probabilities),
+        std::pair("reference log-probabilities", reference_log_probabilities)}) {
     if (!tensor.defined()) continue;
     if (!tensor.is_floating_point() || tensor.sizes() != tokens.sizes() || !tensor.isfinite().all().item<bool>())
       return BadInput("the ", name, " must be finite floating-point numbers in the target's shape, [",
                       absl::StrJoin(tokens.sizes(), ", "), "]");
   }
   if (!(options.low >= 0 && options.high >= 0)) return BadInput("the clipping range must not be negative");
-  if (!(options.kl >= 0 && std::isfinite(options.kl))) return BadInput("the KL coefficient must be finite and not negative");
+  if (!(options.kl >= 0 && std::isfinite(options.kl)))
+    return BadInput("the KL coefficient must be finite and not negative");
   if (options.kl > 0 && !reference_log_probabilities.defined())
     return BadInput("the KL term needs the reference log-probabilities");
   return absl::OkStatus();

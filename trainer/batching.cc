@@ -92,8 +92,7 @@ absl::StatusOr<DataSource> ResolveBatches(LoadedConfig& config, const JobTask& t
   const int64_t replicas = config.values.parallel().data();
   const int64_t budget = schedule.microbatch_tokens();
   if (budget > 0)
-    schedule.set_microbatches(
-        static_cast<int>(DivideUp(sampler.batch_size, replicas * (budget / SampleTokens(task)))));
+    schedule.set_microbatches(static_cast<int>(DivideUp(sampler.batch_size, replicas * (budget / SampleTokens(task)))));
   DataSource data{task.data.training, sampler, replicas * schedule.microbatches()};
   data.gives_row_lengths = task.data.has_examples && task.model.side_inputs.contains(kRowLengths);
 

@@ -40,8 +40,8 @@ std::optional<absl::Time> DeadlineOf(const proto::Config& config, absl::Time sta
 
 }  // namespace
 
-Checkpointer::Checkpointer(const JobSpec& job, Pipeline& pipeline, const Objective& objective, const Reporters& reporters, bool resumed,
-                           absl::Time started)
+Checkpointer::Checkpointer(const JobSpec& job, Pipeline& pipeline, const Objective& objective,
+                           const Reporters& reporters, bool resumed, absl::Time started)
     : job_(job),
       pipeline_(pipeline),
       objective_(objective),
@@ -119,9 +119,8 @@ absl::Status Checkpointer::Start() {
   Files files = leads_ ? FilesToSave(job_, pipeline_) : Files();
   if (leads_) objective_.AddFiles(files);
   SLUICE_RETURN_IF_ERROR(
-      pipeline_.Save(series_.PathOf(pipeline_.steps()), {.files = std::move(files),
-                                                         .background = true,
-                                                         .without_frozen = job_.config.lora().has_rank()}));
+      pipeline_.Save(series_.PathOf(pipeline_.steps()),
+                     {.files = std::move(files), .background = true, .without_frozen = job_.config.lora().has_rank()}));
   saved_step_ = writing_step_ = pipeline_.steps();
   return absl::OkStatus();
 }

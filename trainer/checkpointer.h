@@ -12,8 +12,8 @@
 #include "absl/time/time.h"
 #include "sluice/checkpoint/series.h"
 #include "sluice/trainer/job_spec.h"
-#include "sluice/trainer/report/reporter.h"
 #include "sluice/trainer/objective.h"
+#include "sluice/trainer/report/reporter.h"
 
 namespace sluice {
 
@@ -21,7 +21,8 @@ namespace sluice {
 class Checkpointer {
  public:
   // `resumed` says that the pipeline has just been restored from a checkpoint. The time limit counts from `started`.
-  Checkpointer(const JobSpec& job, Pipeline& pipeline, const Objective& objective, const Reporters& reporters, bool resumed, absl::Time started);
+  Checkpointer(const JobSpec& job, Pipeline& pipeline, const Objective& objective, const Reporters& reporters,
+               bool resumed, absl::Time started);
 
   // Called on rank 0. Returns why the job should save and stop now (a stop request or the time limit), or nullopt.
   std::optional<std::string> ReasonToStop() const;

@@ -3,18 +3,18 @@
 #include <cmath>
 
 #include "ATen/ops/arange.h"
+#include "ATen/ops/tensor.h"
 #include "sluice/base/hash.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
 #include "sluice/driver/serve.h"
 #include "sluice/engine/schedule/formats/csv.h"
+#include "sluice/models/objectives.h"
 #include "sluice/runtime/cores.h"
 #include "sluice/runtime/device.h"
 #include "sluice/trainer/batching.h"
 #include "sluice/trainer/planning/devices.h"
 #include "sluice/trainer/settings.h"
-#include "ATen/ops/tensor.h"
-#include "sluice/models/objectives.h"
 
 namespace sluice {
 
@@ -52,8 +52,9 @@ SessionOptions SessionOptionsOf(const JobSpec& job, const Launch& launch) {
   // These keys may differ from host to host. The contents of the files that they name are compared instead.
   std::erase_if(options.facts, [](const auto& fact) {
     return fact.first.ends_with(".path") || fact.first == "schedule.file" || fact.first == "output" ||
-           fact.first == "data.cache" || fact.first == "eval.prompts" || fact.first == "data.mix" || fact.first == "data.chat_template" ||
-           fact.first == "network.interface" || fact.first.starts_with("network.tls_") || fact.first == "train.threads";
+           fact.first == "data.cache" || fact.first == "eval.prompts" || fact.first == "data.mix" ||
+           fact.first == "data.chat_template" || fact.first == "network.interface" ||
+           fact.first.starts_with("network.tls_") || fact.first == "train.threads";
   });
   for (const IdentityField& field : kIdentityFields) {
     if (const auto& value = job.task.identity.*field.member) options.facts.emplace_back(field.label, *value);

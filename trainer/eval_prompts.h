@@ -18,7 +18,8 @@ namespace sluice {
 struct EvalPrompts {
   // Reads the prompts, and refuses any that `model` cannot complete. `stops` are tokens that end a completion.
   static absl::StatusOr<EvalPrompts> Open(const LoadedConfig& config, const Model& model,
-                                          const std::filesystem::path& tokenizer_folder, bool chats, std::set<int32_t> stops);
+                                          const std::filesystem::path& tokenizer_folder, bool chats,
+                                          std::set<int32_t> stops);
 
   // Collective. If there is no memory for the cache, warns and returns nothing.
   absl::StatusOr<std::vector<TextSample>> Complete(Pipeline& pipeline) const;

@@ -12,13 +12,13 @@
 #include "sluice/base/text.h"
 #include "sluice/engine/weights.h"
 #include "sluice/models/hf/folder.h"
+#include "sluice/models/objectives.h"
 #include "sluice/runtime/exceptions.h"
 #include "sluice/text/chat/chat_tokenizer.h"
 #include "sluice/trainer/example_check.h"
 #include "sluice/trainer/export/chat_files.h"
 #include "sluice/trainer/lora_settings.h"
 #include "sluice/trainer/weight_loader.h"
-#include "sluice/models/objectives.h"
 
 namespace sluice {
 namespace {
@@ -137,7 +137,8 @@ absl::StatusOr<JobTask> OpenFolder(LoadedConfig& config, Needs needs) {
   if (needs == Needs::kWeightsAndData && config.values.eval().has_prompts()) {
     std::set<int32_t> stops = folder.EosTokenIds();
     stops.insert(task.data.stops.begin(), task.data.stops.end());
-    SLUICE_ASSIGN_OR_RETURN(EvalPrompts prompts, EvalPrompts::Open(config, task.model, task.tokenizer_folder, task.data.has_chats, stops));
+    SLUICE_ASSIGN_OR_RETURN(EvalPrompts prompts,
+                            EvalPrompts::Open(config, task.model, task.tokenizer_folder, task.data.has_chats, stops));
     task.prompts = std::make_shared<const EvalPrompts>(std::move(prompts));
   }
   for (const Parameter& parameter : lora&& task.work ? task.model.DeclaredParameters() : std::deque<Parameter>()) {
@@ -202,7 +203,8 @@ absl::StatusOr<JobTask> OpenRegistered(LoadedConfig& config, Needs needs, const 
   if (model.has_dropout()) return config.Refuse("model.dropout", "is for the built-in models");
   if (model.quantize() == "nf4") return config.Refuse("model.quantize", "is for the built-in models");
   if (config.values.eval().has_prompts()) return config.Refuse("eval.prompts", "is for a Hugging Face model");
-  if (config.values.train().objective() == "dpo") return config.Refuse("train.objective", "dpo is for a Hugging Face model");
+  if (config.values.train().objective() == "dpo")
+    return config.Refuse("train.objective", "dpo is for a Hugging Face model");
   if (const proto::LoraConfig& lora = config.values.lora(); lora.has_rank() || lora.has_path())
     return config.Refuse(lora.has_rank() ? "lora.rank" : "lora.path", "is for the built-in models");
   const TaskSettings settings{model.path(), config.values.data().path(),

@@ -4,18 +4,18 @@
 #define SLUICE_TRAINER_JOB_TASK_H_
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
-#include <memory>
 
 #include "absl/status/statusor.h"
 #include "sluice/config/config.h"
+#include "sluice/trainer/eval_prompts.h"
 #include "sluice/trainer/export/model_export.h"
 #include "sluice/trainer/job_data.h"
 #include "sluice/trainer/job_identity.h"
 #include "sluice/trainer/task.h"
-#include "sluice/trainer/eval_prompts.h"
 
 namespace sluice {
 

@@ -3,11 +3,11 @@
 #ifndef SLUICE_TRAINER_OBJECTIVE_H_
 #define SLUICE_TRAINER_OBJECTIVE_H_
 
+#include <functional>
 #include <map>
 #include <memory>
-#include <string>
-#include <functional>
 #include <optional>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "sluice/data/data_source.h"
@@ -22,9 +22,10 @@ class Objective {
 
   virtual ~Objective() = default;
 
-  // Called once, while the pipeline still has the job's initial weights. `saved` is the files of the checkpoint that the
-  // job resumes from, if any. Returns early with the reason, if `reason_to_stop` gives one.
-  virtual absl::StatusOr<std::optional<std::string>> Prepare(Pipeline& /*pipeline*/, const Files& /*saved*/, const StopPoll& /*reason_to_stop*/) {
+  // Called once, while the pipeline still has the job's initial weights. `saved` is the files of the checkpoint that
+  // the job resumes from, if any. Returns early with the reason, if `reason_to_stop` gives one.
+  virtual absl::StatusOr<std::optional<std::string>> Prepare(Pipeline& /*pipeline*/, const Files& /*saved*/,
+                                                             const StopPoll& /*reason_to_stop*/) {
     return std::nullopt;
   }
   // Adds what a checkpoint must keep of the objective.

@@ -1,10 +1,10 @@
 #include "sluice/trainer/preference.h"
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <iostream>
 #include <map>
-#include <algorithm>
 
 #include "ATen/ops/cat.h"
 #include "ATen/ops/tensor.h"
@@ -52,7 +52,8 @@ class Preference final : public Objective {
  public:
   Preference(const DataSource& training, const DataSource& held_out) : sources_{InOrder(training), InOrder(held_out)} {}
 
-  absl::StatusOr<std::optional<std::string>> Prepare(Pipeline& pipeline, const Files& saved, const StopPoll& reason_to_stop) override {
+  absl::StatusOr<std::optional<std::string>> Prepare(Pipeline& pipeline, const Files& saved,
+                                                     const StopPoll& reason_to_stop) override {
     const std::string_view bytes = saved.contains(kReferenceFile) ? saved.at(kReferenceFile) : std::string_view();
     for (size_t offset = 0; offset + sizeof(Entry) <= bytes.size(); offset += sizeof(Entry)) {
       Entry entry{};
@@ -72,8 +73,9 @@ class Preference final : public Objective {
         done += std::ssize(keys);
         if (std::ranges::all_of(keys, [&](uint64_t key) { return reference_.contains(key); })) continue;
         if (session.rank() == 0 && MonotonicNow() >= next_line) {
-          std::cout << "Computing the reference log-probabilities: " << done - std::ssize(keys) << " of " << Count(total, "pair")
-                    << "\n" << std::flush;
+          std::cout << "Computing the reference log-probabilities: " << done - std::ssize(keys) << " of "
+                    << Count(total, "pair") << "\n"
+                    << std::flush;
           next_line = MonotonicNow() + absl::Seconds(15);
         }
         SLUICE_ASSIGN_OR_RETURN(std::optional<std::string> stop, Compute(pipeline, batch, keys, reason_to_stop));
@@ -104,19 +106,24 @@ class Preference final : public Objective {
 
  private:
   // Runs all replicas' `batch`, whose pairs have `keys`. Returns rank 0's reason to stop.
-  absl::StatusOr<std::optional<std::string>> Compute(Pipeline& pipeline, const Batch& batch, const std::vector<uint64_t>& keys,
+  absl::StatusOr<std::optional<std::string>> Compute(Pipeline& pipeline, const Batch& batch,
+                                                     const std::vector<uint64_t>& keys,
                                                      const StopPoll& reason_to_stop) {
     const MeshGroups& groups = pipeline.groups();
-    SLUICE_ASSIGN_OR_RETURN(const Evaluation result,
-                            pipeline.Forward(ShareOf(batch, groups.data->rank(), groups.data->size()), {.loss = false}));
+    SLUICE_ASSIGN_OR_RETURN(
+        const Evaluation result,
+        pipeline.Forward(ShareOf(batch, groups.data->rank(), groups.data->size()), {.loss = false}));
     std::vector<at::Tensor> sums;
     for (const Value& output : result.outputs)
       sums.push_back(SumOverSpans(output.toTensor(), batch[sums.size()].side_inputs.at(kSequenceSpans).toTensor()));
-    const Value own = sums.empty() ? Value() : c10::ivalue::Tuple::create(at::cat(sums).view({-1, 2}), reason_to_stop());
-    SLUICE_ASSIGN_OR_RETURN(const Value shared, BroadcastValue(groups.world->communicator(), "the reference log-probabilities", own));
+    const Value own =
+        sums.empty() ? Value() : c10::ivalue::Tuple::create(at::cat(sums).view({-1, 2}), reason_to_stop());
+    SLUICE_ASSIGN_OR_RETURN(const Value shared,
+                            BroadcastValue(groups.world->communicator(), "the reference log-probabilities", own));
     const auto& items = shared.toTupleRef().elements();
     const auto values = items[0].toTensor().accessor<double, 2>();
-    for (int64_t i = 0; i < std::ssize(keys); ++i) reference_.try_emplace(keys[i], std::array{values[i][0], values[i][1]});
+    for (int64_t i = 0; i < std::ssize(keys); ++i)
+      reference_.try_emplace(keys[i], std::array{values[i][0], values[i][1]});
     return items[1].toOptional<std::string>();
   }
 

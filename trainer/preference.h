@@ -10,7 +10,8 @@
 namespace sluice {
 
 // The reference model is the model as the job found it. Objective::Prepare() computes its log-probabilities for all
-// pairs of `training` and `held_out`, apart from those that the checkpoint has. The model must have UsePreferenceLoss().
+// pairs of `training` and `held_out`, apart from those that the checkpoint has. The model must have
+// UsePreferenceLoss().
 std::unique_ptr<Objective> PreferenceObjective(const DataSource& training, const DataSource& held_out);
 
 }  // namespace sluice

@@ -46,9 +46,9 @@ absl::Status CheckDependentKeys(const LoadedConfig& config) {
   const proto::Config& values = config.values;
   if (values.train().objective() != "dpo")
     return values.dpo().has_beta() ? config.Refuse("dpo.beta", "needs train.objective: dpo") : absl::OkStatus();
-  for (const auto& [key, set] : {std::pair("model.dropout", values.model().dropout() > 0), std::pair("lora.dropout", lora.dropout() > 0),
-                                 std::pair("data.pack", values.data().pack()),
-                                 std::pair("data.train_on", values.data().has_train_on())}) {
+  for (const auto& [key, set] :
+       {std::pair("model.dropout", values.model().dropout() > 0), std::pair("lora.dropout", lora.dropout() > 0),
+        std::pair("data.pack", values.data().pack()), std::pair("data.train_on", values.data().has_train_on())}) {
     if (set) return config.Refuse(key, "cannot be used with train.objective: dpo");
   }
   return absl::OkStatus();

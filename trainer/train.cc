@@ -16,6 +16,7 @@
 #include "sluice/runtime/exceptions.h"
 #include "sluice/trainer/engine_options.h"
 #include "sluice/trainer/planning/cards.h"
+#include "sluice/trainer/preference.h"
 #include "sluice/trainer/report/announcement.h"
 #include "sluice/trainer/report/metrics_file.h"
 #include "sluice/trainer/report/progress.h"
@@ -23,7 +24,6 @@
 #include "sluice/trainer/report/tensorboard.h"
 #include "sluice/trainer/serve_loop.h"
 #include "sluice/trainer/stopped.h"
-#include "sluice/trainer/preference.h"
 
 namespace sluice {
 namespace {
@@ -76,10 +76,11 @@ bool HasReference(const JobSpec& job) { return job.config.train().objective() ==
 // Builds the Trainer around a new pipeline, and runs it.
 StopReason RunTrainer(const JobSpec& job, Pipeline& pipeline, std::optional<Resume> resume, absl::Time started) {
   Session& session = pipeline.session();
-  const std::unique_ptr<Objective> objective = HasReference(job) ? PreferenceObjective(job.data, job.held_out)
-                                                                 : SupervisedObjective(job.task.takes_tokens());
-  SLUICE_ASSIGN_OR_RETURN(const Files saved, resume && HasReference(job) ? resume->checkpoint.ReadFiles() : Files());
-  SLUICE_ASSIGN_OR_RETURN(std::optional<std::string> stop, objective->Prepare(pipeline, saved, [&] { return session.stop_request(); }));
+  const std::unique_ptr<Objective> objective =
+      HasReference(job) ? PreferenceObjective(job.data, job.held_out) : SupervisedObjective(job.task.takes_tokens());
+  SLUICE_ASSIGN_OR_RETURN(const Files saved, resume&& HasReference(job) ? resume->checkpoint.ReadFiles() : Files());
+  SLUICE_ASSIGN_OR_RETURN(std::optional<std::string> stop,
+                          objective->Prepare(pipeline, saved, [&] { return session.stop_request(); }));
   if (resume) SLUICE_RETURN_IF_ERROR(resume->Restore(pipeline));
   if (stop) return stop;
   SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> gpus,
@@ -90,7 +91,8 @@ StopReason RunTrainer(const JobSpec& job, Pipeline& pipeline, std::optional<Resu
   const Reporters reporters = session.rank() == 0 ? MakeReporters(job, pipeline) : Reporters();
   for (const auto& reporter : reporters) SLUICE_RETURN_IF_ERROR(reporter->StartAfter(pipeline.steps()));
   // The checkpoint is closed here, since memory-mapped files keep their disk space even after they are removed.
-  Checkpointer checkpointer(job, pipeline, *objective, reporters, /*resumed=*/std::exchange(resume, {}).has_value(), started);
+  Checkpointer checkpointer(job, pipeline, *objective, reporters, /*resumed=*/std::exchange(resume, {}).has_value(),
+                            started);
   const Trainer trainer{job, pipeline, job.data, *objective, checkpointer, reporters, peak_flops};
   const bool serves = job.purpose == JobSpec::Purpose::kServe;
   SLUICE_ASSIGN_OR_RETURN(stop, serves ? Serve(trainer) : trainer.Run());

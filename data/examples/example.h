@@ -59,8 +59,8 @@ class ExampleReader {
   // `tokenizer` is called only for a record that has text to tokenise.
   ExampleReader(const ExampleOptions& options, TokenizerSource tokenizer);
 
-  // Returns the record's example, or a pair's chosen and rejected ones. A record that is malformed, or with `strict` has
-  // a fault, is bad input.
+  // Returns the record's example, or a pair's chosen and rejected ones. A record that is malformed, or with `strict`
+  // has a fault, is bad input.
   absl::StatusOr<std::vector<Example>> Read(Record record);
   const Columns& columns() const { return columns_; }
 

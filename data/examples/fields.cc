@@ -18,7 +18,7 @@ constexpr std::array<std::string_view, kFieldCount> kNames = {
     "input_ids",       "labels",          "attention_mask", "completion_mask", "assistant_masks",
     "loss_mask",       "messages",        "prompt",         "completion",      "text",
     "instruction",     "input",           "output",         "history",         "segments",
-"chosen", "rejected", "prompt_ids", "chosen_ids", "rejected_ids",
+    "chosen",          "rejected",        "prompt_ids",     "chosen_ids",      "rejected_ids",
     "system",          "tools",           "functions",      "documents",       "chat_template_kwargs",
     "enable_thinking", "reasoning_effort"};
 
@@ -53,9 +53,10 @@ const char* Objection(std::string_view name, const OrderedJson& value, bool pair
     if (pairs && !name.ends_with("_mask") && !name.ends_with("_labels")) return nullptr;
     if (!pairs) return kAllGood;
   }
-  if (IsAnyOf(name, {"chosen", "rejected"})) return "every example is trained on as a good one, unless train.objective is dpo";
-  if (IsAnyOf(name, {"label", "completions", "kto_tag", "preferred_output",
-                     "non_preferred_output", "reward", "rewards", "advantage", "advantages"}))
+  if (IsAnyOf(name, {"chosen", "rejected"}))
+    return "every example is trained on as a good one, unless train.objective is dpo";
+  if (IsAnyOf(name, {"label", "completions", "kto_tag", "preferred_output", "non_preferred_output", "reward", "rewards",
+                     "advantage", "advantages"}))
     return pairs ? "the chosen answer is always the better one" : kAllGood;
   if (name == "weight" || name == "weights" || name == "loss_scale" || name.ends_with("_weight") ||
       name.ends_with("_weights"))
@@ -105,7 +106,8 @@ absl::StatusOr<OrderedJson> Fields::TakeStructure(Field field) {
   return parsed;
 }
 
-Columns::Columns(const std::map<std::string, std::string>& renamed, const std::vector<std::string>& ignored, bool pairs) : pairs_(pairs) {
+Columns::Columns(const std::map<std::string, std::string>& renamed, const std::vector<std::string>& ignored, bool pairs)
+    : pairs_(pairs) {
   for (size_t i = 0; i < kFieldCount; ++i) meanings_[kNames[i]] = {static_cast<Field>(i), 2};
   for (const auto& [name, field] : kOtherNames) meanings_[name] = {field, 0};
   for (const auto& [field, column] : renamed) {

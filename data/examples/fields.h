@@ -82,7 +82,8 @@ class Columns {
  public:
   // `renamed` is data.columns, from a field's usual name to a column's, and `ignored` is data.ignore. `pairs` says
   // that the records are preference pairs.
-  Columns(const std::map<std::string, std::string>& renamed, const std::vector<std::string>& ignored, bool pairs = false);
+  Columns(const std::map<std::string, std::string>& renamed, const std::vector<std::string>& ignored,
+          bool pairs = false);
 
   // Takes a record apart. A column that would change what is trained, but that Sluice cannot use, is a fault.
   Fields Read(OrderedJson record, Findings& findings);

@@ -24,7 +24,8 @@ size_t CommonPrefix(const Items& a, const Items& b) {
 
 // Trains both sides on all their tokens after the first `prompt_size`.
 absl::StatusOr<Pair> AfterPrompt(Pair pair, size_t prompt_size, Findings& findings) {
-  if (pair[0].ids == pair[1].ids) findings.notes.emplace_back("the chosen and rejected answers are the same, so the pair teaches nothing");
+  if (pair[0].ids == pair[1].ids)
+    findings.notes.emplace_back("the chosen and rejected answers are the same, so the pair teaches nothing");
   for (Example& side : pair) {
     // A sequence's first token is never a target.
     if (side.ids.size() <= std::max<size_t>(prompt_size, 1))
@@ -45,7 +46,8 @@ absl::StatusOr<Pair> FromIds(Fields& fields, Findings& findings) {
     lists.push_back(*std::move(ids));
   }
   Pair pair(2, Example{lists[0]});
-  for (const int side : {0, 1}) pair[side].ids.insert(pair[side].ids.end(), lists[side + 1].begin(), lists[side + 1].end());
+  for (const int side : {0, 1})
+    pair[side].ids.insert(pair[side].ids.end(), lists[side + 1].begin(), lists[side + 1].end());
   return AfterPrompt(std::move(pair), lists[0].size(), findings);
 }
 
@@ -61,7 +63,8 @@ absl::StatusOr<Pair> FromTexts(const ChatTokenizer& tokenizer, Fields& fields, F
     while (inside_character()) --bytes;
     // A space before the first difference belongs to the next word.
     if (bytes > 0 && texts[0][bytes - 1] == ' ') --bytes;
-    if (bytes == 0) findings.notes.emplace_back("there is no prompt, and the chosen and rejected texts begin differently");
+    if (bytes == 0)
+      findings.notes.emplace_back("there is no prompt, and the chosen and rejected texts begin differently");
   }
   Pair pair;
   size_t prompt_size = SIZE_MAX;
@@ -83,7 +86,8 @@ void Unfold(OrderedJson& value) {
 }
 
 // Reads one side of a pair, with its prompt, as a whole conversation.
-absl::StatusOr<Conversation> ReadSide(Fields& fields, Field side, const MessageKeys& keys, bool padded, Findings& findings) {
+absl::StatusOr<Conversation> ReadSide(Fields& fields, Field side, const MessageKeys& keys, bool padded,
+                                      Findings& findings) {
   OrderedJson answer = fields.Take(side);
   fields.Take(side == kChosen ? kRejected : kChosen);
   if (!answer.is_string()) {
@@ -92,7 +96,8 @@ absl::StatusOr<Conversation> ReadSide(Fields& fields, Field side, const MessageK
     Findings own;
     SLUICE_ASSIGN_OR_RETURN(Conversation whole, ReadConversation(alone, ChatShape::kMessages, keys, padded, own));
     const OrderedJson& messages = whole.chat.messages;
-    const auto first = std::ranges::find_if(messages, [](const OrderedJson& message) { return message["role"] != "system"; });
+    const auto first =
+        std::ranges::find_if(messages, [](const OrderedJson& message) { return message["role"] != "system"; });
     // An answer that begins with the user's turn holds its prompt, which any other column only repeats.
     if (first != messages.end() && (*first)["role"] == "user") {
       alone.Take(kPrompt);
@@ -106,10 +111,12 @@ absl::StatusOr<Conversation> ReadSide(Fields& fields, Field side, const MessageK
     SLUICE_ASSIGN_OR_RETURN(fields[kPrompt], fields.TakeStructure(kMessages));
   }
   const bool alpaca = !fields.Has(kPrompt) && fields.Has(kInstruction) && answer.is_string();
-  if (!alpaca && !fields.Has(kPrompt)) return BadInput("a pair needs a prompt, or answers that begin with the user's message");
+  if (!alpaca && !fields.Has(kPrompt))
+    return BadInput("a pair needs a prompt, or answers that begin with the user's message");
   fields[alpaca ? kOutput : kCompletion] = std::move(answer);
-  SLUICE_ASSIGN_OR_RETURN(Conversation whole, ReadConversation(fields, alpaca ? ChatShape::kAlpaca : ChatShape::kPromptAndCompletion,
-                                                               keys, padded, findings));
+  SLUICE_ASSIGN_OR_RETURN(
+      Conversation whole,
+      ReadConversation(fields, alpaca ? ChatShape::kAlpaca : ChatShape::kPromptAndCompletion, keys, padded, findings));
   if (alpaca) whole.prompt_size = whole.masked.size() - 1;
   return whole;
 }
@@ -122,11 +129,13 @@ absl::StatusOr<Pair> ExampleReader::FromPair(Fields& fields, bool padded, Findin
   for (const Field field : {kPrompt, kChosen, kRejected}) Unfold(fields[field]);
   const auto is_side = [&](Field field) { return fields[field].is_string() || fields[field].is_structured(); };
   if (!is_side(kChosen) || !is_side(kRejected) || (fields.Has(kPrompt) && !is_side(kPrompt))) {
-    return BadInput("a pair needs chosen and rejected, as text or messages, or chosen_ids and rejected_ids, but this has ",
-                    fields.description().empty() ? "nothing" : fields.description(), "; map other names with data.columns");
+    return BadInput(
+        "a pair needs chosen and rejected, as text or messages, or chosen_ids and rejected_ids, but this has ",
+        fields.description().empty() ? "nothing" : fields.description(), "; map other names with data.columns");
   }
-  const bool plain = fields[kChosen].is_string() && fields[kRejected].is_string() && !fields.Has(kSystem) &&
-                     (fields.Has(kPrompt) ? fields[kPrompt].is_string() : !fields.Has(kMessages) && !fields.Has(kInstruction));
+  const bool plain =
+      fields[kChosen].is_string() && fields[kRejected].is_string() && !fields.Has(kSystem) &&
+      (fields.Has(kPrompt) ? fields[kPrompt].is_string() : !fields.Has(kMessages) && !fields.Has(kInstruction));
   SLUICE_ASSIGN_OR_RETURN(const ChatTokenizer* tokenizer, tokenizer_());
   absl::StatusOr<Pair> pair = plain ? FromTexts(*tokenizer, fields, findings) : FromChatPair(fields, padded, findings);
   if (pair.ok()) NoteUnused(fields, findings);
@@ -139,12 +148,14 @@ absl::StatusOr<Pair> ExampleReader::FromChatPair(Fields& fields, bool padded, Fi
   SLUICE_ASSIGN_OR_RETURN(const Conversation chosen, ReadSide(copy, kChosen, keys_, padded, findings));
   SLUICE_ASSIGN_OR_RETURN(const Conversation rejected, ReadSide(fields, kRejected, keys_, padded, findings));
   const size_t shared = CommonPrefix(chosen.chat.messages, rejected.chat.messages);
-  const size_t prompt_size = std::min({chosen.prompt_size > 0 ? chosen.prompt_size : shared, shared, chosen.masked.size() - 1,
-                                       rejected.masked.size() - 1});
-  if (prompt_size == 0) return BadInput("the chosen and rejected conversations must begin with the same prompt, and go on after it");
+  const size_t prompt_size = std::min({chosen.prompt_size > 0 ? chosen.prompt_size : shared, shared,
+                                       chosen.masked.size() - 1, rejected.masked.size() - 1});
+  if (prompt_size == 0)
+    return BadInput("the chosen and rejected conversations must begin with the same prompt, and go on after it");
   Chat prompt = chosen.chat;
   prompt.messages.erase(prompt.messages.begin() + static_cast<int64_t>(prompt_size), prompt.messages.end());
-  SLUICE_ASSIGN_OR_RETURN(const std::vector<int32_t> opening, tokenizer->EncodePrompt(std::move(prompt), /*add_generation_prompt=*/true));
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<int32_t> opening,
+                          tokenizer->EncodePrompt(std::move(prompt), /*add_generation_prompt=*/true));
   Pair pair;
   size_t tokens = opening.size();
   for (const Conversation* side : {&chosen, &rejected}) {

@@ -80,7 +80,8 @@ Scores LossTable::ScoresOf(std::span<const double> terms) const {
     if (!term.weight) scores.metrics[name].weight = terms[1];
   }
   for (const std::string& name : model_.layer_metrics) {
-    if (const WeightedSum& metric = scores.metrics[name]; metric.weight == 0 && metric.sum == 0) scores.metrics.erase(name);
+    if (const WeightedSum& metric = scores.metrics[name]; metric.weight == 0 && metric.sum == 0)
+      scores.metrics.erase(name);
   }
   return scores;
 }

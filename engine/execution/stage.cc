@@ -83,8 +83,8 @@ absl::StatusOr<Stage::Result> Stage::RunLayers(InFlightMicrobatch& in_flight, Se
                        .host_side_inputs = &in_flight.work.host_side_inputs,
                        .expert_group = groups_.expert.get(),
                        .communicator = &(groups_.expert ? groups_.expert : groups_.world)->communicator(),
-.paged = in_flight.work.paged,
-.adapters = in_flight.work.adapters};
+                       .paged = in_flight.work.paged,
+                       .adapters = in_flight.work.adapters};
   LayerState* state = nullptr;
   if (in_flight.work.sequence)
     state = states_.try_emplace(*in_flight.work.sequence, layers_.size() * layers_[0].count).first->second.data();

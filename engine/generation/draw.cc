@@ -27,7 +27,8 @@ at::Tensor Threshold(const at::Tensor& odds, const GenerateOptions& options) {
     const at::Tensor best = std::get<0>(odds.topk(std::min(count, all), 1));
     if (options.top_p == 1) return best.narrow(1, -1, 1);
     const at::Tensor sums = RunningSums(best);
-    const at::Tensor total = limited ? sums.narrow(1, -1, 1).to(at::kDouble) : sums.new_full({1, 1}, 0x1p40, at::kDouble);
+    const at::Tensor total =
+        limited ? sums.narrow(1, -1, 1).to(at::kDouble) : sums.new_full({1, 1}, 0x1p40, at::kDouble);
     const at::Tensor last = sums.lt(total.mul(options.top_p)).sum(1, /*keepdim=*/true);
     if (limited || count >= all || last.max().item<int64_t>() < count)
       return best.gather(1, last.clamp_max(best.size(1) - 1));

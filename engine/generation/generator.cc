@@ -91,7 +91,8 @@ absl::StatusOr<absl::StatusOr<std::vector<Completion>>> Generator::Run(std::span
   SLUICE_ASSIGN_OR_RETURN(const std::vector<Value> all, AllGatherValues(world, "the other ranks' prompts", own));
   int64_t room = own[1];
   for (const Value& other : all) {
-    if (other.toIntVector()[0] != own[0]) return refuse(BadInput("all ranks must generate from the same prompts and options"));
+    if (other.toIntVector()[0] != own[0])
+      return refuse(BadInput("all ranks must generate from the same prompts and options"));
     room = std::min(room, other.toIntVector()[1]);
   }
   if (!valid.ok()) return refuse(valid);
@@ -103,11 +104,13 @@ absl::StatusOr<absl::StatusOr<std::vector<Completion>>> Generator::Run(std::span
                                                    return absl::OkStatus();
                                                  }));
   SLUICE_RETURN_IF_ERROR(world.session().status());
-  if (!allocated.ok()) return refuse(BadInput("the key-value cache does not fit, so lower cache_bytes: ", allocated.message()));
+  if (!allocated.ok())
+    return refuse(BadInput("the key-value cache does not fit, so lower cache_bytes: ", allocated.message()));
 
   SLUICE_ASSIGN_OR_RETURN(std::vector<Completion> completions, RunRing(request, share, *pages));
   if (!local_.stages.contains(0) || groups_.tensor->rank() != 0) completions.clear();
-  SLUICE_ASSIGN_OR_RETURN(const std::vector<Value> results, AllGatherValues(world, "the generated sequences", Pack(completions)));
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<Value> results,
+                          AllGatherValues(world, "the generated sequences", Pack(completions)));
   completions.clear();
   for (const Value& result : results) Unpack(result, options, completions);
   return absl::StatusOr<Outcome>(std::in_place, std::move(completions));
@@ -115,7 +118,8 @@ absl::StatusOr<absl::StatusOr<std::vector<Completion>>> Generator::Run(std::span
 
 absl::StatusOr<std::vector<Completion>> Generator::RunRing(const GenerationRequest& request, Range own, int64_t pages) {
   SequenceScheduler scheduler(request, own, pages, groups_.pipeline->size());
-  SLUICE_RETURN_IF_ERROR((GenerationRing{groups_, plan_.layout, local_.stages, caches_}.Run(scheduler, request.options)));
+  SLUICE_RETURN_IF_ERROR(
+      (GenerationRing{groups_, plan_.layout, local_.stages, caches_}.Run(scheduler, request.options)));
   return scheduler.TakeCompletions();
 }
 
@@ -136,7 +140,8 @@ absl::StatusOr<int64_t> Generator::ChoosePages(const GenerationRequest& request,
     const int64_t alone = GenerationRequest::SharedPages(prompt) + request.OwnPages(prompt);
     if (alone >= room) {
       return BadInput("a prompt of ", prompt.tokens.size(), " tokens with up to ", request.MaxTokens(prompt),
-                      " new ones needs ", alone * kPageTokens, " slots of the key-value cache, but there is memory for ",
+                      " new ones needs ", alone * kPageTokens,
+                      " slots of the key-value cache, but there is memory for ",
                       std::max<int64_t>(0, room - 1) * kPageTokens, "; lower max_tokens or max_running",
                       request.options.cache_bytes ? ", or raise cache_bytes" : ", or use more ranks");
     }
@@ -144,7 +149,8 @@ absl::StatusOr<int64_t> Generator::ChoosePages(const GenerationRequest& request,
     together += alone + (prompt.samples - 1) * request.OwnPages(prompt);
     largest = std::max(largest, alone);
   }
-  return std::min(room, 1 + std::min(together, largest * std::min(request.options.max_running, GenerateOptions::kMaxSequences)));
+  return std::min(
+      room, 1 + std::min(together, largest * std::min(request.options.max_running, GenerateOptions::kMaxSequences)));
 }
 
 void Generator::Resize(int64_t pages) {

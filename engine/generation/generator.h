@@ -23,7 +23,8 @@ class Generator {
       : groups_(groups), plan_(plan), local_(local), limits_(limits), ranks_on_host_(ranks_on_host) {}
 
   // Collective. The outer status is a failure of the job. The inner one is a refusal, which is the same on all ranks.
-  absl::StatusOr<absl::StatusOr<std::vector<Completion>>> Run(std::span<const Prompt> prompts, const GenerateOptions& options);
+  absl::StatusOr<absl::StatusOr<std::vector<Completion>>> Run(std::span<const Prompt> prompts,
+                                                              const GenerateOptions& options);
 
  private:
   absl::StatusOr<std::vector<Completion>> RunRing(const GenerationRequest& request, Range own, int64_t pages);

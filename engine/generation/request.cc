@@ -32,7 +32,8 @@ absl::Status CheckVocabulary(std::span<const int32_t> tokens, int64_t size) {
 absl::Status CheckPrompt(const Prompt& prompt, const GenerationRequest& request) {
   if (prompt.tokens.empty()) return BadInput("is empty");
   if (std::ssize(prompt.tokens) > request.limits.max_positions)
-    return BadInput("has ", prompt.tokens.size(), " tokens, but the model takes at most ", request.limits.max_positions);
+    return BadInput("has ", prompt.tokens.size(), " tokens, but the model takes at most ",
+                    request.limits.max_positions);
   if (prompt.samples < 1) return BadInput("needs at least one sample");
   if (request.MaxTokens(prompt) < 1) return BadInput("needs a max_tokens of at least 1");
   return CheckVocabulary(prompt.tokens, request.limits.vocabulary_size);

@@ -64,11 +64,13 @@ class Runner {
     const PagePlan plan = PagePlan::Unpack(items[0]);
     const PagedBatch batch(plan, ring_.caches[stage], pipeline_.device());
     batch.cache.Rewind();
-    SLUICE_ASSIGN_OR_RETURN(const Stage::Result result,
-                            ring_.stages.at(stage).Evaluate({.input = items[2], .paged = &batch, .adapters = options_.adapters},
-                                                            /*scored=*/false));
+    SLUICE_ASSIGN_OR_RETURN(
+        const Stage::Result result,
+        ring_.stages.at(stage).Evaluate({.input = items[2], .paged = &batch, .adapters = options_.adapters},
+                                        /*scored=*/false));
     lane.carried = stage + 1 < stages_ ? Value(c10::ivalue::Tuple::create(items[0], items[1], result.output))
-                                       : DrawTokens(result.output.toTensor(), Upload(items[1].toTensor(), pipeline_.device()), options_);
+                                       : DrawTokens(result.output.toTensor(),
+                                                    Upload(items[1].toTensor(), pipeline_.device()), options_);
     return absl::OkStatus();
   }
 
@@ -77,7 +79,8 @@ class Runner {
     if (lane.carried.isTensor()) {
       at::Tensor drawn = lane.carried.toTensor();
       if (!drawn.is_cpu()) {
-        drawn = at::empty(drawn.sizes(), at::dtype(at::kDouble).pinned_memory(true)).copy_(drawn, /*non_blocking=*/true);
+        drawn =
+            at::empty(drawn.sizes(), at::dtype(at::kDouble).pinned_memory(true)).copy_(drawn, /*non_blocking=*/true);
         pipeline_.session().Await("the new tokens");
         SLUICE_RETURN_IF_ERROR(pipeline_.Synchronize());
       }
@@ -114,7 +117,8 @@ class Runner {
       const int to = ring_.layout.RankOfStage((*stage + 1) % stages_);
       if (from == to) continue;
       const std::string label = absl::StrCat("lane ", index, " of generation from stage ", *stage);
-      if (from == pipeline_.rank()) SLUICE_RETURN_IF_ERROR(SendValue(pipeline_, to, label, std::exchange(lane.carried, {})));
+      if (from == pipeline_.rank())
+        SLUICE_RETURN_IF_ERROR(SendValue(pipeline_, to, label, std::exchange(lane.carried, {})));
       if (to != pipeline_.rank()) continue;
       SLUICE_ASSIGN_OR_RETURN(PendingValue pending, PostReceiveValue(pipeline_, from, label));
       arriving.emplace_back(&lane, std::move(pending));
@@ -154,7 +158,8 @@ int LaneSpacing(const std::vector<int>& stage_ranks, int ranks) {
     return time;
   };
   int best = 1;
-  for (int spacing = 2; spacing * ranks <= stages; ++spacing) best = round_time(spacing) < round_time(best) ? spacing : best;
+  for (int spacing = 2; spacing * ranks <= stages; ++spacing)
+    best = round_time(spacing) < round_time(best) ? spacing : best;
   return best;
 }
 

@@ -17,7 +17,9 @@ SequenceScheduler::SequenceScheduler(const GenerationRequest& request, Range own
 }
 
 SequenceScheduler::Pass SequenceScheduler::Filler() {
-  return {.tokens = {0}, .plan = {.positions = {0}, .slots = {0}, .sequences = {{0, 0, 1}}, .pages = {0}}, .uniforms = {0, 0}};
+  return {.tokens = {0},
+          .plan = {.positions = {0}, .slots = {0}, .sequences = {{0, 0, 1}}, .pages = {0}},
+          .uniforms = {0, 0}};
 }
 
 std::vector<int32_t> SequenceScheduler::TakePages(int64_t count) {

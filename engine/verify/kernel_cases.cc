@@ -13,6 +13,7 @@
 #include "sluice/nn/ops/activation.h"
 #include "sluice/nn/ops/attention.h"
 #include "sluice/nn/ops/embedding.h"
+#include "sluice/nn/ops/kv_cache.h"
 #include "sluice/nn/ops/linear.h"
 #include "sluice/nn/ops/lm_head.h"
 #include "sluice/nn/ops/nf4.h"
@@ -20,7 +21,6 @@
 #include "sluice/nn/ops/rope.h"
 #include "sluice/optimizer/sum_of_squares.h"
 #include "sluice/optimizer/update_rule.h"
-#include "sluice/nn/ops/kv_cache.h"
 
 namespace sluice {
 namespace {
@@ -320,7 +320,8 @@ const std::vector<KernelCase>& KernelCases() {
       {"variable lengths with a soft cap",
        bind_front(AttentionCase, AttentionVariant{.rope = true, .documents = true, .soft_cap = 2})},
       {"paged attention", bind_front(GenerationCase, AttentionVariant())},
-      {"paged attention, window, soft cap", bind_front(GenerationCase, AttentionVariant{.window = true, .soft_cap = 2})},
+      {"paged attention, window, soft cap",
+       bind_front(GenerationCase, AttentionVariant{.window = true, .soft_cap = 2})},
       {"experts", bind_front(ExpertsCase, false)},
       {"experts, renormalised and padded", bind_front(ExpertsCase, true)},
       {"stacked linear layers", bind_front(LinearCase, false)},

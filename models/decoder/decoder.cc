@@ -1,8 +1,8 @@
 #include "sluice/models/decoder/decoder.h"
 
+#include <algorithm>
 #include <functional>
 #include <memory>
-#include <algorithm>
 
 #include "absl/strings/str_cat.h"
 #include "sluice/base/status.h"
@@ -88,7 +88,8 @@ Model MakeModel(const DecoderConfig& given, int64_t length, const std::optional<
   const int64_t keys = given.num_kv_heads * given.head_dim;
   int64_t widest = 4 * (queries + keys);
   for (size_t block = 0; block < given.windows.size(); ++block)
-    widest = std::max(widest, 3 * ActiveSize(given, block) + (given.HasExperts(block) ? 2 * given.experts.top_k * hidden_size : 0));
+    widest = std::max(
+        widest, 3 * ActiveSize(given, block) + (given.HasExperts(block) ? 2 * given.experts.top_k * hidden_size : 0));
   Model model = EmptyLanguageModel({given.vocabulary_size, given.max_positions, 4 * hidden_size + widest}, lora);
   if (given.experts.count > 0) PrepareForExperts(given.experts, model);
   AddLayer(model, "embedding", "", factory(BuildEmbedding), 0, hidden_size);

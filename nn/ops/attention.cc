@@ -10,9 +10,9 @@
 #include "ATen/ops/tensor.h"
 #include "sluice/nn/backend/dispatch.h"
 #include "sluice/nn/ops/attention_kernel.h"
+#include "sluice/nn/ops/kv_cache.h"
 #include "sluice/nn/ops/norm.h"
 #include "sluice/nn/ops/rope.h"
-#include "sluice/nn/ops/kv_cache.h"
 
 namespace sluice {
 namespace {
@@ -180,7 +180,8 @@ at::Tensor AttendWhileGenerating(LayerContext& context, const at::Tensor& qkv, c
   const at::Tensor remembered = rows.slice(1, query_width);
   const at::Tensor cache = batch.cache.Next(remembered).index_copy_(0, batch.slots, remembered);
   const int64_t prefilled = rows.size(0) - batch.decoded();
-  at::Tensor decoded = AttendToCache(rows.slice(0, prefilled).slice(1, 0, query_width), cache, batch, spec).unsqueeze(0);
+  at::Tensor decoded =
+      AttendToCache(rows.slice(0, prefilled).slice(1, 0, query_width), cache, batch, spec).unsqueeze(0);
   if (prefilled == 0) return decoded;
   if (!batch.prompts) batch.prompts = MakeDocuments(batch.plan.prompt_lengths, qkv.device());
   const AttentionSpec plain{.head_dim = spec.head_dim,

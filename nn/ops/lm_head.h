@@ -54,8 +54,8 @@ struct HeadOptions {
   // input and the table while each chunk's logits exist, and adds the table's at once. That takes three matmuls for
   // each chunk, and keeps no logits.
   //
-  // Without the promise, the table's gradient is queued. Unless they are one chunk of at most 64 MiB, the logits are then
-  // computed again for the backward pass, and once more for a deferred weight gradient.
+  // Without the promise, the table's gradient is queued. Unless they are one chunk of at most 64 MiB, the logits are
+  // then computed again for the backward pass, and once more for a deferred weight gradient.
   std::optional<double> known_gradient;
   at::Tensor weights;
 

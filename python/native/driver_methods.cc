@@ -8,8 +8,8 @@
 
 #include "sluice/base/status.h"
 #include "sluice/driver/driver.h"
-#include "sluice/trainer/settings.h"
 #include "sluice/python/native/generation.h"
+#include "sluice/trainer/settings.h"
 
 namespace sluice::python {
 namespace {
@@ -52,21 +52,27 @@ void BindDriver(py::module_& module) {
            })
       .def("set_learning_rate", [](Driver& self, double lr) { Unlocked([&] { return self.SetLearningRate(lr); }); })
       .def("forward_backward",
-           [](Driver& self, const std::vector<Entry>& entries, int microbatches, bool more_before_step, bool sums, const Clip& clip) {
+           [](Driver& self, const std::vector<Entry>& entries, int microbatches, bool more_before_step, bool sums,
+              const Clip& clip) {
              const BackwardOptions options{more_before_step, sums ? LossReduction::kSum : LossReduction::kMean};
-             return TotalOf(Unlocked([&] { return self.ForwardBackward(BatchOf(entries, microbatches, clip), options); }));
+             return TotalOf(
+                 Unlocked([&] { return self.ForwardBackward(BatchOf(entries, microbatches, clip), options); }));
            })
       .def("forward",
            [](Driver& self, const std::vector<Entry>& entries, int microbatches, bool loss, bool adapters) {
-             const Driver::Evaluation result =
-                 Unlocked([&] { return self.Forward(BatchOf(entries, microbatches), {.loss = loss, .adapters = adapters}); });
+             const Driver::Evaluation result = Unlocked(
+                 [&] { return self.Forward(BatchOf(entries, microbatches), {.loss = loss, .adapters = adapters}); });
              return std::pair(TotalOf(result.losses), result.outputs);
            })
-      .def("generate", [](Driver& self, const py::object& request) {
-        const GenerateCall call(request);
-        return ToList(Unlocked([&] { return self.Generate(call.prompts, call.options); }));
-      })
-      .def("step", [](Driver& self, const std::map<std::string, double>& metrics) { return Unlocked([&] { return self.StepWithMetrics(metrics); }); })
+      .def("generate",
+           [](Driver& self, const py::object& request) {
+             const GenerateCall call(request);
+             return ToList(Unlocked([&] { return self.Generate(call.prompts, call.options); }));
+           })
+      .def("step",
+           [](Driver& self, const std::map<std::string, double>& metrics) {
+             return Unlocked([&] { return self.StepWithMetrics(metrics); });
+           })
       .def("zero_gradients", [](Driver& self) { Unlocked([&] { return self.ZeroGradients(); }); })
       .def("fetch_parameter",
            [](Driver& self, const std::string& name) { return Unlocked([&] { return self.FetchParameter(name); }); })

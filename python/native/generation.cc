@@ -33,7 +33,8 @@ GenerateCall::GenerateCall(const py::object& request) {
 
 py::list ToList(const std::vector<Completion>& completions) {
   py::list all;
-  for (const Completion& each : completions) all.append(py::make_tuple(each.tokens, each.log_probabilities, each.stopped));
+  for (const Completion& each : completions)
+    all.append(py::make_tuple(each.tokens, each.log_probabilities, each.stopped));
   return all;
 }
 

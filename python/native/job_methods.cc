@@ -11,10 +11,10 @@
 #include "sluice/engine/export.h"
 #include "sluice/engine/schedule/formats/draw.h"
 #include "sluice/engine/verify/verify.h"
+#include "sluice/python/native/generation.h"
 #include "sluice/python/native/job.h"
 #include "sluice/rpc/agree.h"
 #include "sluice/trainer/report/plan_report.h"
-#include "sluice/python/native/generation.h"
 
 namespace sluice::python {
 namespace {
@@ -88,10 +88,11 @@ void BindTraining(py::class_<Job>& job) {
                  self.Run([&] { return self.pipeline().Forward(OwnShare(self, inputs), {outputs}); });
              return std::tuple(result.losses.total.loss.sum, result.losses.total.loss.weight, result.outputs);
            })
-      .def("generate", [](const Job& self, const py::object& request) {
-        const GenerateCall call(request);
-        return ToList(self.Run([&] { return self.pipeline().Generate(call.prompts, call.options); }));
-      })
+      .def("generate",
+           [](const Job& self, const py::object& request) {
+             const GenerateCall call(request);
+             return ToList(self.Run([&] { return self.pipeline().Generate(call.prompts, call.options); }));
+           })
       .def("step",
            [](Job& self) {
              StepResult result = self.Run([&] { return self.pipeline().Step(); });

@@ -4,18 +4,18 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
-#include <tuple>
 
 #include "ATen/autocast_mode.h"
 #include "absl/container/flat_hash_map.h"
 #include "sluice/base/hash.h"
+#include "sluice/nn/ops/attention.h"
+#include "sluice/nn/ops/kv_cache.h"
 #include "sluice/nn/ops/linear.h"
 #include "sluice/nn/random.h"
 #include "sluice/runtime/activation_store.h"
-#include "sluice/nn/ops/attention.h"
-#include "sluice/nn/ops/kv_cache.h"
 
 namespace sluice::python {
 namespace {
@@ -153,11 +153,20 @@ void BindLayerContext(py::module_& module) {
           "target", [](const Context& self) { return self.layer().target != nullptr ? *self.layer().target : Value(); })
       .def_property_readonly("offloads", [](const Context&) { return ActivationStore::current() != nullptr; })
       .def_property_readonly("adapters", [](const Context& self) { return self.layer().adapters; })
-      .def_property_readonly("decoded", [](const Context& self) { return self.layer().paged != nullptr ? self.layer().paged->decoded() : 0; })
+      .def_property_readonly(
+          "decoded",
+          [](const Context& self) { return self.layer().paged != nullptr ? self.layer().paged->decoded() : 0; })
       .def_property_readonly("positions", [](const Context& self) { return self.layer().paged->positions; })
-      .def("attend", [](const Context& self, const at::Tensor& qkv, int64_t head_dim, int64_t group_size, double scale, int64_t window, double soft_cap) {
-        return SelfAttention(self.layer(), qkv, {.head_dim = head_dim, .group_size = group_size, .scale = scale, .window = window, .soft_cap = soft_cap});
-      })
+      .def("attend",
+           [](const Context& self, const at::Tensor& qkv, int64_t head_dim, int64_t group_size, double scale,
+              int64_t window, double soft_cap) {
+             return SelfAttention(self.layer(), qkv,
+                                  {.head_dim = head_dim,
+                                   .group_size = group_size,
+                                   .scale = scale,
+                                   .window = window,
+                                   .soft_cap = soft_cap});
+           })
       .def("keep",
            [](const Context&, const at::Tensor& tensor) { return Kept{ActivationStore::current()->Keep(tensor)}; })
       .def("seed", &Context::Seed)

@@ -73,11 +73,19 @@ class Driver:
         entries = [(input, target, weights, advantages, old_log_probabilities, reference_log_probabilities)]
         low, high = clip if isinstance(clip, tuple | list) else (clip, clip)
         return Evaluation(
-            *self._call("forward_backward", entries, microbatches, more_before_step, reduction == "sum", (low, high, kl))
+            *self._call(
+                "forward_backward", entries, microbatches, more_before_step, reduction == "sum", (low, high, kl)
+            )
         )
 
     def forward(
-        self, input: Any, target: Any = None, weights: Tensor | None = None, *, microbatches: int = 0, adapters: bool = True
+        self,
+        input: Any,
+        target: Any = None,
+        weights: Tensor | None = None,
+        *,
+        microbatches: int = 0,
+        adapters: bool = True,
     ) -> Evaluation:
         """Without dropout or gradients. A language model's output is each target's log-probability.
 

@@ -83,7 +83,9 @@ class Request:
             temperature=float(self.temperature),
             top_k=_whole(self.top_k, "top_k"),
             top_p=float(self.top_p),
-            stop_tokens=_token_list([self.stop_tokens] if isinstance(self.stop_tokens, int) else self.stop_tokens, "stop_tokens"),
+            stop_tokens=_token_list(
+                [self.stop_tokens] if isinstance(self.stop_tokens, int) else self.stop_tokens, "stop_tokens"
+            ),
             seed=_seed(default_seed if self.seed is None else self.seed),
             max_running=_whole(self.max_running, "max_running"),
             cache_bytes=None if self.cache_bytes is None else _whole(self.cache_bytes, "cache_bytes"),
@@ -109,7 +111,9 @@ def as_batch(completions: Sequence[Completion]) -> tuple[Tensor, Tensor, Tensor]
     """Inputs, targets and the sampled log-probabilities, each [completions, length]. Only new tokens are targets."""
     if not completions:
         raise InputError("as_batch needs at least one completion")
-    inputs = torch.zeros(len(completions), max(len(each.prompt) + len(each.tokens) for each in completions) - 1, dtype=torch.int64)
+    inputs = torch.zeros(
+        len(completions), max(len(each.prompt) + len(each.tokens) for each in completions) - 1, dtype=torch.int64
+    )
     targets, sampled = torch.full_like(inputs, -100), torch.zeros(inputs.shape)
     for row, each in enumerate(completions):
         start, end = len(each.prompt) - 1, len(each.prompt) + len(each.tokens) - 1

@@ -46,7 +46,8 @@ std::vector<Prompt> ThreePrompts() {
 GenerateOptions Briefly() { return {.max_tokens = 5, .stop_tokens = {3}}; }
 
 // Collective. Expects each token's log-probability to be that of a training pass.
-void ExpectTrainingAgrees(Pipeline& pipeline, const std::vector<Prompt>& prompts, const Completions& completions, double tolerance) {
+void ExpectTrainingAgrees(Pipeline& pipeline, const std::vector<Prompt>& prompts, const Completions& completions,
+                          double tolerance) {
   Batch batch;
   for (const Prompt& prompt : prompts) {
     for (int i = 0; i < prompt.samples; ++i) {
@@ -60,7 +61,9 @@ void ExpectTrainingAgrees(Pipeline& pipeline, const std::vector<Prompt>& prompts
   ASSERT_OK_AND_ASSIGN(const Evaluation result, pipeline.Forward(ShareOf(batch, replicas.rank(), replicas.size())));
   for (size_t i = 0; i < result.outputs.size(); ++i) {
     const at::Tensor sampled = at::tensor(completions[i].log_probabilities);
-    EXPECT_LT(result.outputs[i].toTensor()[0].slice(0, -sampled.numel()).sub(sampled).abs().max().item<double>(), tolerance) << i;
+    EXPECT_LT(result.outputs[i].toTensor()[0].slice(0, -sampled.numel()).sub(sampled).abs().max().item<double>(),
+              tolerance)
+        << i;
   }
 }
 
@@ -81,7 +84,8 @@ TEST(GenerationTest, EveryLayoutDrawsTheTokensOfOneRank) {
       const std::vector<Prompt> prompts = ThreePrompts();
       Completions alone;
       AloneOnRankZero(session, [&](Session& own) {
-        WithPipeline(own, SmallModel(experts), OneFOneB(), [&](Pipeline& pipeline) { alone = pipeline.Generate(prompts, Briefly()).value(); });
+        WithPipeline(own, SmallModel(experts), OneFOneB(),
+                     [&](Pipeline& pipeline) { alone = pipeline.Generate(prompts, Briefly()).value(); });
       });
       WithPipeline(session, SmallModel(experts), options, [&](Pipeline& pipeline) {
         ASSERT_OK_AND_ASSIGN(const Completions spread, pipeline.Generate(prompts, Briefly()));
@@ -125,11 +129,13 @@ TEST(GenerationTest, SequencesWaitForRoomAndOneThatCannotFitIsRefused) {
       GenerateOptions options = Briefly();
       options.cache_bytes = 4 * kPageBytes;
       EXPECT_THAT(pipeline.Generate(prompts, options).status().message(),
-                  HasSubstr("a prompt of 38 tokens with up to 3 new ones needs 64 slots of the key-value cache, but there is memory for 48"));
+                  HasSubstr("a prompt of 38 tokens with up to 3 new ones needs 64 slots of the key-value cache, but "
+                            "there is memory for 48"));
       options.cache_bytes = 5 * kPageBytes;
       ASSERT_OK_AND_ASSIGN(const Completions waiting, pipeline.Generate(prompts, options));
       ExpectSameTokens(waiting, pipeline.Generate(prompts, Briefly()).value());
-      EXPECT_THAT(pipeline.Generate(prompts, {.seed = static_cast<uint64_t>(session.rank())}).status().message(), HasSubstr("the same prompts"));
+      EXPECT_THAT(pipeline.Generate(prompts, {.seed = static_cast<uint64_t>(session.rank())}).status().message(),
+                  HasSubstr("the same prompts"));
       EXPECT_THAT(pipeline.Generate(prompts, {.adapters = false}).status().message(), HasSubstr("LoRA adapter"));
       EXPECT_OK(pipeline.Generate(prompts, {.max_tokens = 1, .top_k = 3, .top_p = 0.5}));
     });
@@ -144,12 +150,14 @@ TEST(PostTrainingTest, ThePreferenceAndClippedLossesHavePlainAutogradsGradients)
     const at::Tensor numbers = targets.div(10.0);
     Model paired = SmallModel();
     UsePreferenceLoss(paired, 0.3);
-    const Microbatch pairs{inputs, targets,
+    const Microbatch pairs{inputs,
+                           targets,
                            {{kSequenceSpans, at::tensor({0, 6, 6, 10, 12, 18, 18, 23}, at::kLong).view({4, 2})},
                             {kReferenceLogProbabilities, at::tensor({-20.0, -15.0, -22.0, -18.0})}}};
     Model clipped = SmallModel();
     AllowClippedLoss(clipped);
-    const Microbatch rewarded{inputs, ClippedTarget{targets, {}, numbers.sub(1), numbers.neg().sub(2), numbers.sub(5), {.kl = 0.1}}.Pack()};
+    const Microbatch rewarded{
+        inputs, ClippedTarget{targets, {}, numbers.sub(1), numbers.neg().sub(2), numbers.sub(5), {.kl = 0.1}}.Pack()};
     for (const auto& [model, data] : {std::pair(paired, pairs), std::pair(clipped, rewarded)}) {
       const PipelineOptions options{.layout = {.schedule = "zero_bubble"}, .device = TestDevice(session)};
       ASSERT_OK_AND_ASSIGN(const VerifyReport report, Verify(session, model, options, {data, data}));

@@ -32,13 +32,21 @@ def assistant(text):
 
 def plain_pairs(count=15):
     return [
-        {"prompt": LINES[i][: 9 + i], "chosen": " " + LINES[i + 20][: 30 - i], "rejected": " " + LINES[i + 40][: 3 + 2 * i]}
+        {
+            "prompt": LINES[i][: 9 + i],
+            "chosen": " " + LINES[i + 20][: 30 - i],
+            "rejected": " " + LINES[i + 40][: 3 + 2 * i],
+        }
         for i in range(count)
     ]
 
 
 def as_chat(pair):
-    return {"prompt": [user(pair["prompt"])], "chosen": [assistant(pair["chosen"])], "rejected": [assistant(pair["rejected"])]}
+    return {
+        "prompt": [user(pair["prompt"])],
+        "chosen": [assistant(pair["chosen"])],
+        "rejected": [assistant(pair["rejected"])],
+    }
 
 
 def implicit(pair):
@@ -64,7 +72,11 @@ def weights_at(output, step):
 
 @pytest.mark.parametrize(
     ("family", "shape", "lora", "settings"),
-    [("gpt2", dict, False, SPREAD), ("mistral", as_chat, True, [*SPREAD, "data.padding=longest"]), ("gemma2", implicit, False, ["parallel.tensor=2"])],
+    [
+        ("gpt2", dict, False, SPREAD),
+        ("mistral", as_chat, True, [*SPREAD, "data.padding=longest"]),
+        ("gemma2", implicit, False, ["parallel.tensor=2"]),
+    ],
     ids=["text in full", "chats from an adapter", "an implicit prompt"],
 )
 def test_losses_metrics_and_every_gradient_follow_trl(tmp_path, family, shape, lora, settings):
@@ -72,42 +84,60 @@ def test_losses_metrics_and_every_gradient_follow_trl(tmp_path, family, shape, l
     job, tokenizer = make_job(tmp_path, pairs, family)
     model = oracle.load(tmp_path / "gpt")
     if lora:
-        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear", lora_dropout=0.3, init_lora_weights=False))
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(r=2, target_modules="all-linear", lora_dropout=0.3, init_lora_weights=False)
+        )
         model.save_pretrained(tmp_path / "start")
         settings = [*settings, f"lora.path={tmp_path}/start"]
     ours = harness.train(job, tmp_path / "out", *settings, "checkpoint.every=1")
-    before = safetensors.torch.load_file(tmp_path / ("start/adapter_model.safetensors" if lora else "gpt/model.safetensors"))
+    checked = []
 
-    gradients = []
-
-    def record():
-        gradients.append({name.replace(".default", ""): each.grad.clone() for name, each in model.named_parameters() if each.grad is not None})
+    def check_gradients():
+        """Then makes TRL's update end at our weights, so that rounding does not add up from step to step."""
+        checked.append(after := weights_at(tmp_path / "out", len(checked) + 1))
+        trained = {name.replace(".default", ""): each for name, each in model.named_parameters() if each.requires_grad}
+        assert after.keys() == trained.keys()
+        for name, parameter in trained.items():
+            gradient = (parameter.detach() - after[name]) / RATE
+            # The second term is the rounding of the weights, from whose change our gradient is read.
+            allowed = 1e-4 * parameter.grad.abs().max() + 2**-23 * after[name].abs().max() / RATE
+            assert (gradient - parameter.grad).abs().max() <= allowed, (len(checked), name)
+            parameter.grad.copy_(gradient)
 
     options = {"per_device_train_batch_size": 5, "optim": "sgd", "learning_rate": RATE, "max_grad_norm": 0, "beta": 0.2}
-    theirs = trl_peer.train(model, tokenizer, pairs, record, **options)
+    theirs = trl_peer.train(model, tokenizer, pairs, check_gradients, **options)
+    assert len(checked) == 3
     assert [line["loss"] for line in ours] == pytest.approx([line["loss"] for line in theirs], abs=2e-5)
     assert abs(ours[-1]["loss"] - ours[0]["loss"]) > 0.005
     # At the first step every margin is zero, up to rounding.
     for line, log in list(zip(ours, theirs, strict=True))[1:]:
         expected = {"reward_margin": log["rewards/margins"], "reward_accuracy": log["rewards/accuracies"]}
         assert line["metrics"] == pytest.approx(expected, abs=5e-5)
-    for step, expected in enumerate(gradients, 1):
-        after = weights_at(tmp_path / "out", step)
-        torch.testing.assert_close({name: (before[name] - after[name]) / RATE for name in after}, expected, rtol=1e-3, atol=2e-5)
-        before = after
 
 
-@pytest.mark.parametrize(("family", "more"), [("gpt2", ["train.precision=bf16"]), ("qwen3_moe", ["lora.rank=2", "parallel.expert=2", "train.router_loss=0.1"])])
+@pytest.mark.parametrize(
+    ("family", "more"),
+    [("gpt2", ["train.precision=bf16"]), ("qwen3_moe", ["lora.rank=2", "parallel.expert=2", "train.router_loss=0.1"])],
+)
 def test_the_same_bits_on_every_layout_and_across_a_resume(tmp_path, family, more):
     job, _ = make_job(tmp_path, plain_pairs(), family)
-    common = [*more, "data.shuffle=true", "eval.fraction=0.2", "eval.every=2", "optimizer.kind=adamw", "parallel.data=2"]
+    common = [
+        *more,
+        "data.shuffle=true",
+        "eval.fraction=0.2",
+        "eval.every=2",
+        "optimizer.kind=adamw",
+        "parallel.data=2",
+    ]
 
     def result(output, computes, *settings):
         run = harness.sluice("run", job, f"output={tmp_path / output}", *common, *settings)
         assert (run.returncode, "Computing the reference" in run.stdout) == (0, computes), run.stderr
         lines = harness.metrics(tmp_path / output)
         keys = ["loss", "eval_loss", "eval_reward_margin", "eval_reward_accuracy"]
-        return [[line.get(key) for key in keys] for line in lines], next((tmp_path / output / "model").glob("*.safetensors")).read_bytes()
+        return [[line.get(key) for key in keys] for line in lines], next(
+            (tmp_path / output / "model").glob("*.safetensors")
+        ).read_bytes()
 
     whole = result("whole", True, "train.steps=4")
     assert None not in whole[0][-1]
@@ -121,7 +151,10 @@ def test_pairs_that_a_resumed_job_meets_anew_get_the_initial_reference(tmp_path)
     held_out = f"eval.path={texts.write_lines(tmp_path / 'held.jsonl', plain_pairs()[10:])}"
     whole = harness.train(job, tmp_path / "whole", held_out, "data.sequence_length=60")
     harness.train(job, tmp_path / "out", "train.steps=1", "checkpoint.every=1", "data.sequence_length=60")
-    assert harness.train(job, tmp_path / "out", held_out, "data.sequence_length=60")[-1]["eval_loss"] == whole[-1]["eval_loss"]
+    assert (
+        harness.train(job, tmp_path / "out", held_out, "data.sequence_length=60")[-1]["eval_loss"]
+        == whole[-1]["eval_loss"]
+    )
 
 
 def test_a_model_that_trains_through_transformers_and_verify(tmp_path):
@@ -131,9 +164,20 @@ def test_a_model_that_trains_through_transformers_and_verify(tmp_path):
     (tmp_path / "p.txt").write_text("The gate is")
     settings = [f"eval.prompts={tmp_path}/p.txt", "eval.max_tokens=5", "parallel.pipeline=2"]
     native = harness.train(job, tmp_path / "native", *settings)
-    command = [sys.executable, "-m", "sluice", "run", job, f"output={tmp_path}/out", "model.implementation=transformers", *settings]
+    command = [
+        sys.executable,
+        "-m",
+        "sluice",
+        "run",
+        job,
+        f"output={tmp_path}/out",
+        "model.implementation=transformers",
+        *settings,
+    ]
     subprocess.run(command, check=True, timeout=3 * harness.TIMEOUT)
-    assert [line["loss"] for line in harness.metrics(tmp_path / "out")] == pytest.approx([line["loss"] for line in native], abs=2e-5)
+    assert [line["loss"] for line in harness.metrics(tmp_path / "out")] == pytest.approx(
+        [line["loss"] for line in native], abs=2e-5
+    )
     assert (tmp_path / "out/samples.jsonl").read_text() == (tmp_path / "native/samples.jsonl").read_text() != ""
 
 
@@ -151,12 +195,22 @@ def test_every_spelling_of_a_pair_gives_trls_tokens(tmp_path):
         config = trl.DPOConfig(output_dir=str(tmp_path / "trl"), use_cpu=True, bf16=False, report_to="none")
         model = oracle.load(tmp_path / "gpt")
         data = trl_peer.datasets.Dataset.from_list([record])
-        ids = trl.DPOTrainer(model, model.__class__(model.config), config, train_dataset=data, processing_class=tokenizer).train_dataset[0]
+        ids = trl.DPOTrainer(
+            model, model.__class__(model.config), config, train_dataset=data, processing_class=tokenizer
+        ).train_dataset[0]
         return {key: ids[key] for key in ("prompt_ids", "chosen_ids", "rejected_ids")}
 
     turns = {side: [user("Hi"), assistant("Hello"), *chat["prompt"], *chat[side]] for side in ("chosen", "rejected")}
     accents = {"chosen": "The café is open", "rejected": "The cafè is shut"}
-    for record in (pair, implicit(pair), accents, chat, implicit(chat), turns, pair | {"prompt": "The ga", "chosen": "te"}):
+    for record in (
+        pair,
+        implicit(pair),
+        accents,
+        chat,
+        implicit(chat),
+        turns,
+        pair | {"prompt": "The ga", "chosen": "te"},
+    ):
         ids = of_trl(record)
         expected = [
             {"input_ids": ids["prompt_ids"] + ids[side], "labels": [-100] * len(ids["prompt_ids"]) + ids[side]}
@@ -175,8 +229,13 @@ def test_every_spelling_of_a_pair_gives_trls_tokens(tmp_path):
     ):
         assert tokens(record) == expected, record
     with (tmp_path / "pairs.csv").open("w") as file:
-        csv.writer(file, delimiter=";").writerows([["My pairs"], ["Q", "good", "bad"], list(map(json.dumps, chat.values()))])
-    assert tokens(pair, f"data.path={tmp_path}/pairs.csv", "data.columns={prompt: q, chosen: good, rejected: bad}") == expected
+        csv.writer(file, delimiter=";").writerows(
+            [["My pairs"], ["Q", "good", "bad"], list(map(json.dumps, chat.values()))]
+        )
+    assert (
+        tokens(pair, f"data.path={tmp_path}/pairs.csv", "data.columns={prompt: q, chosen: good, rejected: bad}")
+        == expected
+    )
 
 
 def test_an_overlong_pair_is_dropped_whole(tmp_path):
@@ -192,8 +251,16 @@ def test_an_overlong_pair_is_dropped_whole(tmp_path):
     ("record", "setting", "message"),
     [
         ({"prompt": "a", "chosen": "b"}, "train.seed=1", "pairs.jsonl:1: a pair needs chosen and rejected"),
-        ({"prompt_ids": [1], "chosen_ids": [2], "rejected_ids": []}, "train.seed=1", "the rejected answer has no tokens"),
-        ({"chosen": [user("a"), assistant("b")], "rejected": [user("c"), assistant("d")]}, "train.seed=1", "the same prompt"),
+        (
+            {"prompt_ids": [1], "chosen_ids": [2], "rejected_ids": []},
+            "train.seed=1",
+            "the rejected answer has no tokens",
+        ),
+        (
+            {"chosen": [user("a"), assistant("b")], "rejected": [user("c"), assistant("d")]},
+            "train.seed=1",
+            "the same prompt",
+        ),
         (None, "train.objective=sft", "dpo.beta needs train.objective"),
         (None, "model.dropout=0.1", "cannot be used with train.objective"),
         (None, "data.pack=true", "cannot be used with train.objective"),

@@ -21,7 +21,9 @@ def with_tokenizer(folder, family, kind="smollm"):
 @contextlib.contextmanager
 def driving(job, output, *settings):
     """Yields a driver. The job must then finish without a word on its standard error."""
-    with harness.started([harness.SLUICE, "run", "--serve", job, f"output={output}", oracle.NO_DROPOUT, *settings]) as process:
+    with harness.started(
+        [harness.SLUICE, "run", "--serve", job, f"output={output}", oracle.NO_DROPOUT, *settings]
+    ) as process:
         harness.wait_until(lambda: (output / "job.json").exists() or process.poll() is not None)
         assert process.poll() is None, process.stderr.read()
         driver = sluice.Driver(output)

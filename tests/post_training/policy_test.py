@@ -25,7 +25,11 @@ def rollouts():
 
 @pytest.mark.parametrize(
     "layout",
-    [[], ["parallel.pipeline=2", "parallel.data=2", "schedule.kind=zbv", "schedule.recompute=true"], ["parallel.tensor=2"]],
+    [
+        [],
+        ["parallel.pipeline=2", "parallel.data=2", "schedule.kind=zbv", "schedule.recompute=true"],
+        ["parallel.tensor=2"],
+    ],
     ids=["alone", "replicas", "tensor"],
 )
 def test_the_clipped_loss_and_its_gradients(tmp_path, layout):
@@ -65,7 +69,13 @@ def test_the_adapter_can_be_left_out_and_bad_calls_are_refused(tmp_path):
     job = oracle.make_job(tmp_path, model=jobs.MODELS["mistral"])
     inputs, targets = rollouts()
     ones = torch.ones(targets.shape)
-    with jobs.driving(job, tmp_path / "out", "lora.rank=2", "lora.targets=[v_proj, down_proj, embed_tokens, lm_head]", "parallel.pipeline=2") as driver:
+    with jobs.driving(
+        job,
+        tmp_path / "out",
+        "lora.rank=2",
+        "lora.targets=[v_proj, down_proj, embed_tokens, lm_head]",
+        "parallel.pipeline=2",
+    ) as driver:
         before = driver.generate([[1, 2]], seed=1, max_tokens=8)
         driver.set_learning_rate(0.1)
         for message, options in {
@@ -82,7 +92,11 @@ def test_the_adapter_can_be_left_out_and_bad_calls_are_refused(tmp_path):
             driver.step({"kl": 1})
         assert driver.step().step == 1
         adapted, plain = (driver.forward(inputs, targets, adapters=each).output for each in (True, False))
-        assert driver.generate([[1, 2]], seed=1, max_tokens=8, adapters=False) == before != driver.generate([[1, 2]], seed=1, max_tokens=8)
+        assert (
+            driver.generate([[1, 2]], seed=1, max_tokens=8, adapters=False)
+            == before
+            != driver.generate([[1, 2]], seed=1, max_tokens=8)
+        )
     base = oracle.load(tmp_path / "gpt")
     torch.testing.assert_close(plain, log_probabilities(base, inputs, targets), rtol=0, atol=1e-4)
     model = peft.PeftModel.from_pretrained(base, tmp_path / "out/model")
@@ -95,9 +109,18 @@ def test_the_grpo_example_runs(tmp_path):
     jobs.with_tokenizer(tmp_path, "mistral")
     script = pathlib.Path("examples/python/grpo.py")
     assert len(script.read_text().splitlines()) < 100
-    serve = [harness.SLUICE, "run", "--serve", "examples/grpo.yaml", f"model.path={tmp_path}/gpt", f"output={tmp_path}/out"]
+    serve = [
+        harness.SLUICE,
+        "run",
+        "--serve",
+        "examples/grpo.yaml",
+        f"model.path={tmp_path}/gpt",
+        f"output={tmp_path}/out",
+    ]
     with harness.started(serve) as job:
         command = [sys.executable, script, tmp_path / "out", f"--tokenizer={tmp_path}/gpt", "--steps=2"]
         subprocess.run(command, check=True, timeout=harness.TIMEOUT)
         assert harness.finish(job) == (0, "")
-    assert [sorted(line["metrics"]) for line in harness.metrics(tmp_path / "out")] == [["clip_fraction", "kl", "reward"]] * 2
+    assert [sorted(line["metrics"]) for line in harness.metrics(tmp_path / "out")] == [
+        ["clip_fraction", "kl", "reward"]
+    ] * 2

@@ -16,7 +16,9 @@ PROMPTS = [harness.random_tokens(60)[length:][:length] for length in (1, 5, 17, 
 def greedy(model, prompt, count, stops=None):
     tokens = torch.tensor([prompt])
     options = {"do_sample": False, "eos_token_id": stops or [-1], "pad_token_id": 0}
-    return model.generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=count, **options)[0, len(prompt) :].tolist()
+    return model.generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=count, **options)[
+        0, len(prompt) :
+    ].tolist()
 
 
 def generate(*arguments, **options):
@@ -34,12 +36,18 @@ def test_greedy_tokens_and_log_probabilities_on_one_to_four_ranks(tmp_path, fami
     job = oracle.make_job(tmp_path, model=jobs.MODELS[family])
     model = oracle.load(tmp_path / "gpt")
     expected = [greedy(model, prompt, 20) for prompt in PROMPTS]
-    wide = "parallel.expert=2" if family == "qwen3_moe" else "parallel.data=2" if family == "gpt2" else "parallel.tensor=2"
-    layouts = [[f"parallel.pipeline={ranks}"] for ranks in (1, 2, 3, 4)] + [["parallel.pipeline=2", wide, "schedule.kind=zbv"]]
+    wide = (
+        "parallel.expert=2" if family == "qwen3_moe" else "parallel.data=2" if family == "gpt2" else "parallel.tensor=2"
+    )
+    layouts = [[f"parallel.pipeline={ranks}"] for ranks in (1, 2, 3, 4)] + [
+        ["parallel.pipeline=2", wide, "schedule.kind=zbv"]
+    ]
     for number, layout in enumerate(layouts):
         with jobs.driving(job, tmp_path / f"out{number}", *layout) as driver:
             assert [each.tokens for each in driver.generate(PROMPTS, max_tokens=20, temperature=0)] == expected, layout
-            inputs, targets, sampled = sluice.as_batch(driver.generate(PROMPTS, samples=2, max_tokens=20, temperature=1.5, top_k=30))
+            inputs, targets, sampled = sluice.as_batch(
+                driver.generate(PROMPTS, samples=2, max_tokens=20, temperature=1.5, top_k=30)
+            )
             torch.testing.assert_close(sampled, driver.forward(inputs, targets).output, rtol=0, atol=1e-4)
 
 
@@ -52,7 +60,9 @@ def test_draws_follow_the_distribution_and_only_their_own_seed(tmp_path):
             odds, order = (logits / temperature).softmax(0).sort(descending=True)
             odds[top_k or len(odds) :] = 0
             odds[odds.cumsum(0) - odds >= top_p * odds.sum()] = 0
-            drawn = driver.generate(PROMPTS[1:2], samples=20000, max_tokens=1, temperature=temperature, top_k=top_k, top_p=top_p)
+            drawn = driver.generate(
+                PROMPTS[1:2], samples=20000, max_tokens=1, temperature=temperature, top_k=top_k, top_p=top_p
+            )
             counts = torch.tensor([each.tokens[0] for each in drawn]).bincount(minlength=700)[order]
             assert not counts[odds == 0].any()
             expected = (20000 * odds / odds.sum())[odds > 0]
@@ -67,7 +77,11 @@ def test_draws_follow_the_distribution_and_only_their_own_seed(tmp_path):
         assert driver.generate(PROMPTS) != driver.generate(PROMPTS)
         stop = alone[0].tokens[9]
         [stopped, _] = driver.generate([own], max_tokens=30, stop_tokens=stop)
-        assert (stopped.tokens, stopped.stopped, alone[0].stopped) == (alone[0].tokens[: alone[0].tokens.index(stop) + 1], True, False)
+        assert (stopped.tokens, stopped.stopped, alone[0].stopped) == (
+            alone[0].tokens[: alone[0].tokens.index(stop) + 1],
+            True,
+            False,
+        )
 
 
 def test_bad_requests_are_refused_and_the_job_goes_on(tmp_path):
@@ -102,7 +116,9 @@ def test_a_file_of_prompts_and_a_conversation(tmp_path):
     flags = ["--temperature=0", "--max-tokens=6"]
 
     def answer(messages):
-        return greedy(model, tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False), 6, stops)
+        return greedy(
+            model, tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False), 6, stops
+        )
 
     questions = ["Is the gate open?", "Who keeps it, then?"]
     chats = [[{"role": "user", "content": each}] for each in questions]
@@ -110,7 +126,11 @@ def test_a_file_of_prompts_and_a_conversation(tmp_path):
     (tmp_path / "p.csv").write_text("Id;Prompt\n" + "".join(f"1;{each}\n" for each in questions))
     answered = [*chats[1], {"role": "assistant", "content": "Nobody"}]
     texts.write_lines(tmp_path / "p.jsonl", [{"prompt": questions[0], "label": 1}, {"messages": answered}])
-    for name, layout in {"p.txt": "parallel.data=3", "p.csv": "parallel.pipeline=1", "p.jsonl": "parallel.tensor=2"}.items():
+    for name, layout in {
+        "p.txt": "parallel.data=3",
+        "p.csv": "parallel.pipeline=1",
+        "p.jsonl": "parallel.tensor=2",
+    }.items():
         printed = lines_of(generate(folder, f"--prompts={tmp_path / name}", *flags, layout))
         assert [each["tokens"] for each in printed] == list(map(answer, chats)), name
     several = lines_of(generate(folder, questions[0], "-n3", "--max-tokens=6"))
@@ -120,17 +140,26 @@ def test_a_file_of_prompts_and_a_conversation(tmp_path):
     first = lines_of(generate(folder, questions[0], "--json", *flags))[0]["completion"]
     history = [*chats[0], {"role": "assistant", "content": first}, *chats[1]]
     expected = f"{first}\n{tokenizer.decode([each for each in answer(history) if each not in stops])}\n"
-    assert generate(folder, "--chat", *flags, "parallel.pipeline=2", input="\n\n".join(questions)) == expected.replace("\r", "\n")
+    assert generate(folder, "--chat", *flags, "parallel.pipeline=2", input="\n\n".join(questions)) == expected.replace(
+        "\r", "\n"
+    )
 
     texts.write_lines(tmp_path / "bad.jsonl", [{"prompt": "a"}, {"prompt": "gate " * 999}])
-    for flag, message in {f"--prompts={tmp_path}/bad.jsonl": "bad.jsonl:2: the prompt has", "--stop=two words": "one token"}.items():
+    for flag, message in {
+        f"--prompts={tmp_path}/bad.jsonl": "bad.jsonl:2: the prompt has",
+        "--stop=two words": "one token",
+    }.items():
         result = harness.sluice("generate", folder, flag)
         assert (result.returncode, message in result.stderr) == (2, True), result.stderr
 
 
-@pytest.mark.parametrize("settings", [[], ["lora.rank=2"], ["lora.rank=2", "model.quantize=nf4"]], ids=["full", "lora", "qlora"])
+@pytest.mark.parametrize(
+    "settings", [[], ["lora.rank=2"], ["lora.rank=2", "model.quantize=nf4"]], ids=["full", "lora", "qlora"]
+)
 def test_a_stopped_jobs_checkpoint_and_samples_at_each_evaluation(tmp_path, settings):
-    job = oracle.make_job(tmp_path, model=oracle.LLAMA, vocab_size=texts.VOCABULARY, hidden_size=64, intermediate_size=64)
+    job = oracle.make_job(
+        tmp_path, model=oracle.LLAMA, vocab_size=texts.VOCABULARY, hidden_size=64, intermediate_size=64
+    )
     texts.save_tokenizer("gpt2", tmp_path / "gpt")
     (tmp_path / "p.txt").write_text("The gate is\nA lock\n")
     settings = [*settings, "optimizer.lr=0.02", "checkpoint.every=2", "parallel.pipeline=2"]
@@ -140,9 +169,13 @@ def test_a_stopped_jobs_checkpoint_and_samples_at_each_evaluation(tmp_path, sett
     shutil.rmtree(out / "checkpoints/step-4")
     harness.train(job, out, *settings, *sampling, "train.steps=6")
     harness.train(job, tmp_path / "plain", *settings, "train.steps=6")
-    assert [line["loss"] for line in harness.metrics(out)] == [line["loss"] for line in harness.metrics(tmp_path / "plain")]
+    assert [line["loss"] for line in harness.metrics(out)] == [
+        line["loss"] for line in harness.metrics(tmp_path / "plain")
+    ]
     logged = lines_of((out / "samples.jsonl").read_text())
-    assert [(each["step"], each["prompt"]) for each in logged] == [(n, text) for n in (2, 4, 6) for text in ("The gate is", "A lock")]
+    assert [(each["step"], each["prompt"]) for each in logged] == [
+        (n, text) for n in (2, 4, 6) for text in ("The gate is", "A lock")
+    ]
 
     def completions(source, *more):
         flags = [f"--prompts={tmp_path}/p.txt", "--temperature=0", "--max-tokens=6"]

@@ -22,30 +22,32 @@ size_t LengthUpToStep(std::string_view lines, int64_t step) {
 }
 
 std::string MetricsLine(const StepMetrics& metrics) {
-    const StepResult& result = metrics.result;
-    OrderedJson line = {{"step", result.step},
-                        {"loss", result.loss},
-                        {"grad_norm", result.grad_norm},
-                        {"lr", result.lr},
-                        {"step_ms", metrics.step_ms},
-                        {"tokens_per_s", metrics.TokensPerSecond()},
-                        {"idle_fraction", metrics.idle_fraction},
-                        {"peak_outstanding", metrics.peak_outstanding},
-                        {"peak_memory_bytes", metrics.peak_memory_bytes}};
-    if (metrics.targets) line["tokens"] = *metrics.targets;
-    if (metrics.mfu) line["mfu"] = *metrics.mfu;
-    if (!result.metrics.empty()) line["metrics"] = result.metrics;
-    for (const auto& [name, value] : metrics.held_out) line["eval_" + name] = value;
-    if (result.loss_scale != 1) line["loss_scale"] = result.loss_scale;
-    if (result.skipped) line["skipped"] = true;
-    if (metrics.epoch) line["epoch"] = *metrics.epoch;
+  const StepResult& result = metrics.result;
+  OrderedJson line = {{"step", result.step},
+                      {"loss", result.loss},
+                      {"grad_norm", result.grad_norm},
+                      {"lr", result.lr},
+                      {"step_ms", metrics.step_ms},
+                      {"tokens_per_s", metrics.TokensPerSecond()},
+                      {"idle_fraction", metrics.idle_fraction},
+                      {"peak_outstanding", metrics.peak_outstanding},
+                      {"peak_memory_bytes", metrics.peak_memory_bytes}};
+  if (metrics.targets) line["tokens"] = *metrics.targets;
+  if (metrics.mfu) line["mfu"] = *metrics.mfu;
+  if (!result.metrics.empty()) line["metrics"] = result.metrics;
+  for (const auto& [name, value] : metrics.held_out) line["eval_" + name] = value;
+  if (result.loss_scale != 1) line["loss_scale"] = result.loss_scale;
+  if (result.skipped) line["skipped"] = true;
+  if (metrics.epoch) line["epoch"] = *metrics.epoch;
   return ToText(line) + "\n";
 }
 
 std::string SampleLines(const StepMetrics& metrics) {
   std::string lines;
   for (const TextSample& sample : metrics.samples)
-    lines += ToText(OrderedJson{{"step", metrics.result.step}, {"prompt", sample.prompt}, {"completion", sample.completion}}) + "\n";
+    lines += ToText(OrderedJson{
+                 {"step", metrics.result.step}, {"prompt", sample.prompt}, {"completion", sample.completion}}) +
+             "\n";
   return lines;
 }
 
@@ -66,9 +68,7 @@ class LinesFile final : public Reporter {
     return absl::OkStatus();
   }
 
-  absl::Status Report(const StepMetrics& metrics) override {
-    return file_.Append(format_(metrics));
-  }
+  absl::Status Report(const StepMetrics& metrics) override { return file_.Append(format_(metrics)); }
 
   absl::Status Sync() override { return file_.Sync(); }
 

@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "sluice/optimizer/step_result.h"
 #include "sluice/base/json.h"
+#include "sluice/optimizer/step_result.h"
 
 namespace sluice {
 

@@ -63,7 +63,8 @@ void AttendToPages(const PagedAttention& args, int64_t index, int64_t kv_head) {
 
   for (int32_t key = 0; key < keys; ++key) {
     const float* const row = read(key, kv_head);
-    for (int64_t i = 0; i < args.group_size; ++i) scores[i * keys + key] = args.scale * Dot(queries + i * size, row, size);
+    for (int64_t i = 0; i < args.group_size; ++i)
+      scores[i * keys + key] = args.scale * Dot(queries + i * size, row, size);
   }
   for (int64_t i = 0; i < args.group_size; ++i) {
     if (args.soft_cap != 0) cpu::SoftCap(scores + i * keys, keys, args.soft_cap, scores + args.group_size * keys);

@@ -84,8 +84,8 @@ class Launcher final : public Kernels {
 
   void Run(const PagedAttention& args, const Queue& queue) const override {
     constexpr int64_t kBytes = kReductionBytes + int64_t{kPagedAttentionThreads} * kPack * sizeof(float);
-    Launch("sluice_paged_attention", {args.count, args.kv_heads * args.group_size, kPagedAttentionThreads, kBytes}, &args,
-           queue.stream);
+    Launch("sluice_paged_attention", {args.count, args.kv_heads * args.group_size, kPagedAttentionThreads, kBytes},
+           &args, queue.stream);
   }
 
   void Run(const Route& args, const Queue& queue) const override {

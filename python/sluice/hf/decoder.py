@@ -37,7 +37,9 @@ class Decoder:
             return
         config = self._inner.config.get_text_config(decoder=True)
         inner = getattr(config, "intermediate_size", None)
-        widest = (inner if isinstance(inner, int) else 4 * config.hidden_size) * (getattr(config, "num_experts_per_tok", None) or 1)
+        widest = (inner if isinstance(inner, int) else 4 * config.hidden_size) * (
+            getattr(config, "num_experts_per_tok", None) or 1
+        )
         positions = max(0, getattr(config, "max_position_embeddings", None) or 0) or _NO_LIMIT
         self.limits = config.vocab_size, positions, 16 * config.hidden_size + 4 * widest
         self._keeps_some = "logits_to_keep" in inspect.signature(self._inner.forward).parameters
@@ -58,7 +60,9 @@ class Decoder:
     def logits(self, tokens: Tensor, context: native.Context) -> Tensor:
         """Runs the model on one row of tokens. On a stage before the last, it ends by the replay's exception."""
         keep = {"logits_to_keep": context.decoded} if self._keeps_some else {}
-        logits: Tensor = self._model(input_ids=tokens, position_ids=context.positions.long()[None], use_cache=False, **keep).logits
+        logits: Tensor = self._model(
+            input_ids=tokens, position_ids=context.positions.long()[None], use_cache=False, **keep
+        ).logits
         return logits[0, -context.decoded :]
 
 
@@ -67,16 +71,27 @@ class _Running:
 
 
 def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: object = None, scaling: float | None = None, **options: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object = None,
+    scaling: float | None = None,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     """An attention function of `transformers`. The operands are [1, heads, tokens, head size]."""
     size, value_size = query.shape[-1], value.shape[-1]
     width = max(size, value_size)
-    parts = [each if each.shape[-1] == width else functional.pad(each, (0, width - each.shape[-1])) for each in (query, key, value)]
+    parts = [
+        each if each.shape[-1] == width else functional.pad(each, (0, width - each.shape[-1]))
+        for each in (query, key, value)
+    ]
     qkv = torch.cat([each.to(value.dtype).transpose(1, 2) for each in parts], 2).flatten(2)
     window = options.get("sliding_window", _window_of(module))
     scale = size**-0.5 if scaling is None else scaling
-    output = _Running.context.attend(qkv, width, query.shape[1] // key.shape[1], scale, window or 0, options.get("softcap") or 0)
+    output = _Running.context.attend(
+        qkv, width, query.shape[1] // key.shape[1], scale, window or 0, options.get("softcap") or 0
+    )
     return output.unflatten(2, (-1, width))[..., :value_size], None
 
 
