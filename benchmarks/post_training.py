@@ -107,7 +107,10 @@ def be_peer(task: str, folder: pathlib.Path, choice: str, precision: str) -> dic
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.TokenizersBackend(tokenizer_object=words, eos_token="<0>", pad_token="<0>")  # type: ignore[no-untyped-call]
     texts = [{key: "".join(f" <{i}>" for i in ids) for key, ids in pair.items()} for pair in pairs()]
-    sizes = {"per_device_train_batch_size": int(choice), "gradient_accumulation_steps": PAIRS // int(choice)}
+    sizes: dict[str, Any] = {
+        "per_device_train_batch_size": int(choice),
+        "gradient_accumulation_steps": PAIRS // int(choice),
+    }
     return summary(
         trl_peer.train(model, tokenizer, texts, learning_rate=LEARNING_RATE, bf16=precision == "bf16", **sizes)
     )

@@ -9,7 +9,8 @@ from typing import Any
 
 import datasets
 import transformers
-import trl
+from trl.trainer.dpo_config import DPOConfig
+from trl.trainer.dpo_trainer import DPOTrainer
 
 
 def train(
@@ -36,12 +37,17 @@ def train(
             times.append(time.perf_counter())
 
     datasets.disable_progress_bars()
-    defaults = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "optim": "adamw_torch_fused"}
+    defaults: dict[str, Any] = {
+        "use_cpu": True,
+        "bf16": False,
+        "gradient_checkpointing": False,
+        "optim": "adamw_torch_fused",
+    }
     defaults |= {"precompute_ref_log_probs": True, "disable_tqdm": True}
     with tempfile.TemporaryDirectory() as folder:
         # TRL keeps the reference log-probabilities beside the data set's own files.
         datasets.Dataset.from_list(pairs).save_to_disk(pathlib.Path(folder) / "pairs")
-        config = trl.DPOConfig(
+        config = DPOConfig(
             output_dir=folder,
             num_train_epochs=1,
             lr_scheduler_type="constant",
@@ -52,9 +58,7 @@ def train(
             **defaults | settings,
         )
         data = datasets.load_from_disk(pathlib.Path(folder) / "pairs")
-        trainer = trl.DPOTrainer(
-            model, args=config, train_dataset=data, processing_class=tokenizer, callbacks=[Watch()]
-        )
+        trainer = DPOTrainer(model, args=config, train_dataset=data, processing_class=tokenizer, callbacks=[Watch()])
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
     logs = [each for each in trainer.state.log_history if "loss" in each]

@@ -8,6 +8,7 @@
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
 #include "sluice/driver/serve.h"
+#include "sluice/engine/generation/request.h"
 #include "sluice/engine/schedule/formats/csv.h"
 #include "sluice/models/objectives.h"
 #include "sluice/runtime/cores.h"
@@ -65,6 +66,10 @@ SessionOptions SessionOptionsOf(const JobSpec& job, const Launch& launch) {
   if (job.layout.custom_schedule) {
     const std::string csv = ToCsv(job.layout.custom_schedule->Make(config.schedule().microbatches()));
     options.facts.emplace_back("the schedule's file", absl::StrCat("hash ", absl::Hex(HashText(0, csv))));
+  }
+  if (const auto& own = job.task.prompts) {
+    const GenerationRequest request{own->prompts, own->options, job.task.model.generation.value_or(GenerationLimits())};
+    options.facts.emplace_back("the content of eval.prompts", absl::StrCat("hash ", absl::Hex(request.Fingerprint())));
   }
   options.facts.emplace_back("the number of held-out samples", absl::StrCat(job.task.data.held_out.samples));
   options.facts.emplace_back("--serve", job.purpose == JobSpec::Purpose::kServe ? "given" : "");

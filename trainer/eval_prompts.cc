@@ -5,6 +5,7 @@
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
 #include "sluice/engine/generation/request.h"
+#include "sluice/rpc/agree.h"
 
 namespace sluice {
 
@@ -36,6 +37,10 @@ absl::StatusOr<EvalPrompts> EvalPrompts::Open(const LoadedConfig& config, const 
 }
 
 absl::StatusOr<std::vector<TextSample>> EvalPrompts::Complete(Pipeline& pipeline) const {
+  // A job that has been asked to stop may have little time left for its checkpoint.
+  SLUICE_ASSIGN_OR_RETURN(const std::string stopping,
+                          BroadcastFromRankZero(pipeline.session(), pipeline.session().stop_request() ? "yes" : ""));
+  if (!stopping.empty()) return std::vector<TextSample>();
   const absl::StatusOr<std::vector<Completion>> completions = pipeline.Generate(prompts, options);
   SLUICE_RETURN_IF_ERROR(pipeline.session().status());
   if (!completions.ok() && pipeline.session().rank() == 0)

@@ -21,7 +21,7 @@ struct EvalPrompts {
                                           const std::filesystem::path& tokenizer_folder, bool chats,
                                           std::set<int32_t> stops);
 
-  // Collective. If there is no memory for the cache, warns and returns nothing.
+  // Collective. Returns nothing if the job has been asked to stop, or with a warning if generation is refused.
   absl::StatusOr<std::vector<TextSample>> Complete(Pipeline& pipeline) const;
 
   PromptCodec codec;

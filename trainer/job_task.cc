@@ -132,6 +132,10 @@ absl::StatusOr<JobTask> OpenFolder(LoadedConfig& config, Needs needs) {
   SLUICE_ASSIGN_OR_RETURN(const std::optional<Lora> lora, ResolveLora(config, folder, start));
   SLUICE_RETURN_IF_ERROR(AttachTokens(config, needs, model.path() + "/config.json", task));
   task.model = folder.model().make(task.sequence_length, lora);
+  if (dpo && task.foreign && !task.model.auxiliary_losses.empty())
+    return config.Refuse("train.objective",
+                         "dpo has no balancing loss for a model that trains through transformers; turn off "
+                         "output_router_logits in its config.json");
   if (dpo) UsePreferenceLoss(task.model, config.values.dpo().has_beta() ? config.values.dpo().beta() : kDefaultBeta);
   if (needs == Needs::kWeights) AllowClippedLoss(task.model);
   if (needs == Needs::kWeightsAndData && config.values.eval().has_prompts()) {

@@ -79,10 +79,11 @@ StopReason RunTrainer(const JobSpec& job, Pipeline& pipeline, std::optional<Resu
   const std::unique_ptr<Objective> objective =
       HasReference(job) ? PreferenceObjective(job.data, job.held_out) : SupervisedObjective(job.task.takes_tokens());
   SLUICE_ASSIGN_OR_RETURN(const Files saved, resume&& HasReference(job) ? resume->checkpoint.ReadFiles() : Files());
+  const Reporters none;
+  const Checkpointer clock(job, pipeline, *objective, none, /*resumed=*/false, started);
   SLUICE_ASSIGN_OR_RETURN(std::optional<std::string> stop,
-                          objective->Prepare(pipeline, saved, [&] { return session.stop_request(); }));
+                          objective->Prepare(pipeline, saved, [&] { return clock.ReasonToStop(); }));
   if (resume) SLUICE_RETURN_IF_ERROR(resume->Restore(pipeline));
-  if (stop) return stop;
   SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> gpus,
                           session.AllGather(GpuModelOf(pipeline.options().device).name));
   double peak_flops = 0;
@@ -93,6 +94,11 @@ StopReason RunTrainer(const JobSpec& job, Pipeline& pipeline, std::optional<Resu
   // The checkpoint is closed here, since memory-mapped files keep their disk space even after they are removed.
   Checkpointer checkpointer(job, pipeline, *objective, reporters, /*resumed=*/std::exchange(resume, {}).has_value(),
                             started);
+  if (stop) {
+    // The checkpoint keeps what the objective has prepared so far.
+    SLUICE_RETURN_IF_ERROR(checkpointer.SaveNow(/*touched=*/true));
+    return stop;
+  }
   const Trainer trainer{job, pipeline, job.data, *objective, checkpointer, reporters, peak_flops};
   const bool serves = job.purpose == JobSpec::Purpose::kServe;
   SLUICE_ASSIGN_OR_RETURN(stop, serves ? Serve(trainer) : trainer.Run());

@@ -1,6 +1,7 @@
 #include "sluice/engine/generation/generator.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "ATen/ops/tensor.h"
@@ -25,7 +26,7 @@ double SpareBytes(const MeshGroups& groups, const Plan& plan, int ranks_on_host)
 }
 
 // Returns a bound on the memory of one pass, besides the cache.
-double PassBytes(const GenerationRequest& request, int lanes) {
+double PassBytes(const GenerationRequest& request, int64_t running, int lanes) {
   int64_t sequences = 0;
   int64_t prefilled = 0;
   int64_t longest = 0;
@@ -34,12 +35,28 @@ double PassBytes(const GenerationRequest& request, int lanes) {
     prefilled += std::ssize(prompt.tokens);
     longest = std::max(longest, std::ssize(prompt.tokens));
   }
-  const int64_t decoded = (std::min(sequences, request.options.max_running) + lanes - 1) / lanes;
+  const int64_t decoded = (std::min(sequences, running) + lanes - 1) / lanes;
   const int64_t tokens = std::min(prefilled, kPrefillTokens + longest) + decoded;
   // The logits, their softmax and its masked copy, and for top-p their sorted values, indices and running sums.
   const int64_t per_logit = request.options.top_p < 1 ? 48 : 20;
   return static_cast<double>(tokens * request.limits.activations * int64_t{sizeof(float)} +
                              decoded * request.limits.vocabulary_size * per_logit);
+}
+
+// The numbers of running sequences to choose from. Fewer need less memory for their logits.
+std::vector<int64_t> Concurrencies(const GenerateOptions& options) {
+  std::vector<int64_t> all;
+  for (int64_t count = std::min(options.max_running, GenerateOptions::kMaxSequences); count > 0; count /= 2)
+    all.push_back(count);
+  return all;
+}
+
+// Returns the pages that the largest sequence needs by itself.
+int64_t LargestSequence(const GenerationRequest& request) {
+  int64_t largest = 0;
+  for (const Prompt& prompt : request.prompts)
+    largest = std::max(largest, GenerationRequest::SharedPages(prompt) + request.OwnPages(prompt));
+  return largest;
 }
 
 Value Pack(const std::vector<Completion>& completions) {
@@ -70,7 +87,7 @@ void Unpack(const Value& value, const GenerateOptions& options, std::vector<Comp
 }  // namespace
 
 absl::StatusOr<absl::StatusOr<std::vector<Completion>>> Generator::Run(std::span<const Prompt> prompts,
-                                                                       const GenerateOptions& options) {
+                                                                       const GenerateOptions& given) {
   using Outcome = absl::StatusOr<std::vector<Completion>>;
   const auto refuse = [](const absl::Status& reason) { return absl::StatusOr<Outcome>(std::in_place, reason); };
   Communicator& world = groups_.world->communicator();
@@ -78,24 +95,35 @@ absl::StatusOr<absl::StatusOr<std::vector<Completion>>> Generator::Run(std::span
     Resize(0);
     for (const Parameter& parameter : local_.parameters) parameter.rounded.reset();
   };
-  if (caches_.empty()) {
-    // One token through the model shows what a page takes on each rank.
-    const Prompt probe{.tokens = {0}, .max_tokens = 1};
-    for (const auto& [index, stage] : local_.stages) caches_[index].Resize(2);
-    SLUICE_RETURN_IF_ERROR(RunRing({{&probe, 1}, {}, limits_}, {0, 1}, 2).status());
-  }
+  // One token through the model shows what a page takes on each rank. It also makes any 16-bit copies of fp32 weights,
+  // which then count as used memory.
+  const Prompt probe{.tokens = {0}, .max_tokens = 1};
+  for (const auto& [index, stage] : local_.stages) caches_[index].Resize(2);
+  SLUICE_RETURN_IF_ERROR(RunRing({{&probe, 1}, {}, limits_}, {0, 1}, 2).status());
 
+  GenerateOptions options = given;
   const GenerationRequest request{prompts, options, limits_};
   const absl::Status valid = request.Check();
-  const std::vector<int64_t> own = {static_cast<int64_t>(request.Fingerprint()), valid.ok() ? RoomFor(request) : 0};
-  SLUICE_ASSIGN_OR_RETURN(const std::vector<Value> all, AllGatherValues(world, "the other ranks' prompts", own));
-  int64_t room = own[1];
+  const std::vector<int64_t> concurrencies = valid.ok() ? Concurrencies(options) : std::vector<int64_t>();
+  std::vector<int64_t> rooms = RoomFor(request, concurrencies);
+  const auto fingerprint = static_cast<int64_t>(request.Fingerprint());
+  SLUICE_ASSIGN_OR_RETURN(
+      const std::vector<Value> all,
+      AllGatherValues(world, "the other ranks' prompts", c10::ivalue::Tuple::create(fingerprint, rooms)));
   for (const Value& other : all) {
-    if (other.toIntVector()[0] != own[0])
+    const auto& items = other.toTupleRef().elements();
+    if (items[0].toInt() != fingerprint)
       return refuse(BadInput("all ranks must generate from the same prompts and options"));
-    room = std::min(room, other.toIntVector()[1]);
+    std::ranges::transform(rooms, items[1].toIntVector(), rooms.begin(), std::ranges::min);
   }
   if (!valid.ok()) return refuse(valid);
+  // Take the concurrency that lets the most sequences run.
+  const int64_t largest = LargestSequence(request);
+  const auto running = [&](size_t i) { return std::min(concurrencies[i], (rooms[i] - 1) / largest); };
+  size_t best = rooms.size() - 1;
+  for (size_t i = best; i-- > 0;) best = running(i) >= std::max<int64_t>(1, running(best)) ? i : best;
+  options.max_running = concurrencies[best];
+  const int64_t room = rooms[best];
   const Range share = EvenPart(std::ssize(prompts), groups_.data->size(), groups_.data->rank());
   const absl::StatusOr<int64_t> pages = ChoosePages(request, share, room);
   if (!pages.ok()) return refuse(pages.status());
@@ -113,6 +141,11 @@ absl::StatusOr<absl::StatusOr<std::vector<Completion>>> Generator::Run(std::span
                           AllGatherValues(world, "the generated sequences", Pack(completions)));
   completions.clear();
   for (const Value& result : results) Unpack(result, options, completions);
+  for (const Completion& each : completions) {
+    if (std::ranges::any_of(each.log_probabilities, [](float number) { return std::isnan(number); }))
+      return refuse(
+          BadInput("the model's logits are not finite; its weights have diverged, or overflow in this precision"));
+  }
   return absl::StatusOr<Outcome>(std::in_place, std::move(completions));
 }
 
@@ -123,18 +156,23 @@ absl::StatusOr<std::vector<Completion>> Generator::RunRing(const GenerationReque
   return scheduler.TakeCompletions();
 }
 
-int64_t Generator::RoomFor(const GenerationRequest& request) const {
+std::vector<int64_t> Generator::RoomFor(const GenerationRequest& request,
+                                        std::span<const int64_t> concurrencies) const {
   // The margin is for the allocator's rounding and fragmentation.
-  double bytes = 0.9 * SpareBytes(groups_, plan_, ranks_on_host_) - PassBytes(request, groups_.pipeline->size());
-  if (request.options.cache_bytes) bytes = std::min(bytes, static_cast<double>(*request.options.cache_bytes));
+  const double spare = 0.9 * SpareBytes(groups_, plan_, ranks_on_host_);
+  const auto most = static_cast<double>(request.options.cache_bytes.value_or(INT64_MAX / 2));
   int64_t page = 0;
   for (const auto& [index, cache] : caches_) page += cache.BytesPerPage();
-  return static_cast<int64_t>(std::max(0.0, bytes)) / std::max<int64_t>(1, page);
+  std::vector<int64_t> rooms;
+  for (const int64_t running : concurrencies) {
+    const double bytes = std::clamp(spare - PassBytes(request, running, groups_.pipeline->size()), 0.0, most);
+    rooms.push_back(static_cast<int64_t>(bytes) / std::max<int64_t>(1, page));
+  }
+  return rooms;
 }
 
 absl::StatusOr<int64_t> Generator::ChoosePages(const GenerationRequest& request, Range own, int64_t room) const {
   int64_t together = 0;
-  int64_t largest = 0;
   for (int64_t index = 0; index < std::ssize(request.prompts); ++index) {
     const Prompt& prompt = request.prompts[index];
     const int64_t alone = GenerationRequest::SharedPages(prompt) + request.OwnPages(prompt);
@@ -142,15 +180,13 @@ absl::StatusOr<int64_t> Generator::ChoosePages(const GenerationRequest& request,
       return BadInput("a prompt of ", prompt.tokens.size(), " tokens with up to ", request.MaxTokens(prompt),
                       " new ones needs ", alone * kPageTokens,
                       " slots of the key-value cache, but there is memory for ",
-                      std::max<int64_t>(0, room - 1) * kPageTokens, "; lower max_tokens or max_running",
+                      std::max<int64_t>(0, room - 1) * kPageTokens, "; lower max_tokens",
                       request.options.cache_bytes ? ", or raise cache_bytes" : ", or use more ranks");
     }
     if (index < own.start || index >= own.end) continue;
     together += alone + (prompt.samples - 1) * request.OwnPages(prompt);
-    largest = std::max(largest, alone);
   }
-  return std::min(
-      room, 1 + std::min(together, largest * std::min(request.options.max_running, GenerateOptions::kMaxSequences)));
+  return std::min(room, 1 + std::min(together, LargestSequence(request) * request.options.max_running));
 }
 
 void Generator::Resize(int64_t pages) {

@@ -24,13 +24,14 @@ class Generator {
 
   // Collective. The outer status is a failure of the job. The inner one is a refusal, which is the same on all ranks.
   absl::StatusOr<absl::StatusOr<std::vector<Completion>>> Run(std::span<const Prompt> prompts,
-                                                              const GenerateOptions& options);
+                                                              const GenerateOptions& given);
 
  private:
   absl::StatusOr<std::vector<Completion>> RunRing(const GenerationRequest& request, Range own, int64_t pages);
   // Returns the pages of the cache for the prompts in `own`, given the most that this rank has room for.
   absl::StatusOr<int64_t> ChoosePages(const GenerationRequest& request, Range own, int64_t room) const;
-  int64_t RoomFor(const GenerationRequest& request) const;
+  // Returns the pages that this rank has memory for, with each number of running sequences.
+  std::vector<int64_t> RoomFor(const GenerationRequest& request, std::span<const int64_t> concurrencies) const;
   void Resize(int64_t pages);
 
   const MeshGroups& groups_;
@@ -38,7 +39,7 @@ class Generator {
   LocalModel& local_;
   const GenerationLimits limits_;
   const int ranks_on_host_;
-  // Empty until the first call.
+  // By stage.
   std::map<int, KvCache> caches_;
 };
 

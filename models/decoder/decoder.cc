@@ -90,7 +90,10 @@ Model MakeModel(const DecoderConfig& given, int64_t length, const std::optional<
   for (size_t block = 0; block < given.windows.size(); ++block)
     widest = std::max(
         widest, 3 * ActiveSize(given, block) + (given.HasExperts(block) ? 2 * given.experts.top_k * hidden_size : 0));
-  Model model = EmptyLanguageModel({given.vocabulary_size, given.max_positions, 4 * hidden_size + widest}, lora);
+  // LongRoPE's short factors hold only up to the original length.
+  const bool is_short = !given.rope.long_frequencies.empty() && length <= given.rope.original_length;
+  const int64_t positions = is_short ? given.rope.original_length : given.max_positions;
+  Model model = EmptyLanguageModel({given.vocabulary_size, positions, 4 * hidden_size + widest}, lora);
   if (given.experts.count > 0) PrepareForExperts(given.experts, model);
   AddLayer(model, "embedding", "", factory(BuildEmbedding), 0, hidden_size);
   for (int block = 0; const int64_t window : given.windows) {

@@ -67,9 +67,9 @@ class Driver:
             raise InputError(f'reduction must be "mean" or "sum", not {reduction!r}')
         if advantages is None and kl:
             raise InputError("kl is for the clipped loss, which needs advantages")
-        if advantages is not None and isinstance(target, Tensor) and target.ndim == 2:
-            if advantages.shape in ((len(target),), (len(target), 1)):
-                advantages = advantages.reshape(-1, 1).expand_as(target)
+        rows = len(target) if isinstance(target, Tensor) and target.ndim == 2 else None
+        if advantages is not None and advantages.shape in ((rows,), (rows, 1)):
+            advantages = advantages.reshape(-1, 1).expand_as(target)
         entries = [(input, target, weights, advantages, old_log_probabilities, reference_log_probabilities)]
         low, high = clip if isinstance(clip, tuple | list) else (clip, clip)
         return Evaluation(

@@ -9,7 +9,6 @@ import sys
 import peft
 import pytest
 import safetensors.torch
-import torch
 import trl
 
 from benchmarks import trl_peer
@@ -155,6 +154,18 @@ def test_pairs_that_a_resumed_job_meets_anew_get_the_initial_reference(tmp_path)
         harness.train(job, tmp_path / "out", held_out, "data.sequence_length=60")[-1]["eval_loss"]
         == whole[-1]["eval_loss"]
     )
+
+
+def test_a_job_that_is_stopped_before_its_first_step_keeps_the_reference_so_far(tmp_path):
+    job, _ = make_job(tmp_path, plain_pairs())
+    whole = harness.train(job, tmp_path / "whole")
+    for done in (5, 10):
+        assert (
+            "stopped by the time limit"
+            in harness.sluice("run", job, f"output={tmp_path}/out", "train.time_limit=1ms").stderr
+        )
+        assert (tmp_path / "out/checkpoints/step-0/files/reference_log_probabilities.bin").stat().st_size == 24 * done
+    assert [line["loss"] for line in harness.train(job, tmp_path / "out")] == [line["loss"] for line in whole]
 
 
 def test_a_model_that_trains_through_transformers_and_verify(tmp_path):

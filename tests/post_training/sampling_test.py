@@ -103,10 +103,23 @@ def test_bad_requests_are_refused_and_the_job_goes_on(tmp_path):
         "adapter": ([[1]], {"adapters": False}),
     }
     with jobs.driving(job, tmp_path / "out", "parallel.pipeline=2", "schedule.memory_limit=1GiB") as driver:
+        driver.save()
         for message, (prompts, options) in refusals.items():
             with pytest.raises(sluice.InputError, match=message):
                 driver.generate(prompts, **options)
         assert len(driver.generate([[1]], max_tokens=3)[0].tokens) == 3
+        driver.init_optimizer({"kind": "sgd", "lr": 1e38}, clip_norm=None)
+        driver.forward_backward(*torch.tensor([[[1, 2]], [[2, 3]]]), torch.full((1, 2), 1e3), reduction="sum")
+        driver.step()
+        with pytest.raises(sluice.InputError, match="logits are not finite"):
+            driver.generate([[1]], top_p=0.9)
+        driver.load(0)
+
+
+def test_fewer_sequences_run_if_their_logits_would_leave_the_cache_no_room(tmp_path):
+    job = oracle.make_job(tmp_path, model=jobs.MODELS["mistral"], vocab_size=2**15)
+    with jobs.driving(job, tmp_path / "out", "schedule.memory_limit=600MiB") as driver:
+        assert len(driver.generate([[1]], samples=512, max_running=512, max_tokens=1, top_k=5, top_p=0.5)) == 512
 
 
 def test_a_file_of_prompts_and_a_conversation(tmp_path):

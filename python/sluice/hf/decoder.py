@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from sluice.errors import InputError
 from sluice.extension import native
 from sluice.hf import modeling
 from sluice.replay import patches
@@ -80,6 +81,10 @@ def _attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """An attention function of `transformers`. The operands are [1, heads, tokens, head size]."""
+    if attention_mask is not None:
+        raise InputError(
+            f"{type(module).__name__} makes an attention mask of its own, so it cannot generate on a pipeline"
+        )
     size, value_size = query.shape[-1], value.shape[-1]
     width = max(size, value_size)
     parts = [
@@ -112,8 +117,8 @@ def _find_obstacle(model: Any) -> str | None:
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     if model._is_stateful or kinds or any(isinstance(each, nn.Conv1d) for each in model.get_decoder().modules()):
         return "it has layers that keep a state other than keys and values"
-    if any(hasattr(each, "sinks") for each in model.modules()):
-        return "its attention has sinks"
+    if any(hasattr(each, "sinks") or hasattr(each, "prepare_dynamic_mask") for each in model.modules()):
+        return "its attention has sinks or a learnt mask"
     if "longrope" in str(getattr(config, "rope_parameters", "")):
         return "its LongRoPE would depend on the other sequences in a pass"
     return None
