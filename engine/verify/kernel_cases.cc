@@ -91,6 +91,8 @@ CaseRun AttentionCase(AttentionVariant variant, Operands& operands, const CaseSi
   if (variant.norms) {
     spec.query_norm = FloatVector(operands, sizes.head_dim);
     spec.key_norm = FloatVector(operands, sizes.head_dim);
+    // With the offset on top, the scores would be twice as large, and the softmax would magnify their rounding.
+    for (const Parameter* norm : {spec.query_norm, spec.key_norm}) norm->value.sub_(spec.norm_offset);
   }
   if (variant.documents) {
     std::vector<int64_t> lengths = {length / 3, 1, length - length / 3 - 1};

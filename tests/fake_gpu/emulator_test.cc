@@ -43,9 +43,11 @@ TEST(EmulatorTest, KernelsMatchWithTheThreadsInReverse) {
 TEST(EmulatorTest, LeavingOutAnyBarrierIsCaught) {
   OnRanks(1, [](Session&) {
     constexpr CaseSizes kSizes{1, 20, 520, 8, 1, 1, 8, 600};
-    ASSERT_LE(WorstError(kSizes), 1);
-    ASSERT_EQ(controls().barriers.size(), 7);
+    ExpectCasesMatch(Gpu(), at::kBFloat16, {kSizes});
+    ASSERT_EQ(controls().barriers.size(), 8);
     for (const std::string& place : std::set(controls().barriers)) {
+      // The next test has this one.
+      if (place.find("experts.cuh") != std::string::npos) continue;
       controls().skipped_barrier = place;
       double worst = 0;
       for (const bool reverse : {false, true}) {
@@ -55,6 +57,18 @@ TEST(EmulatorTest, LeavingOutAnyBarrierIsCaught) {
       EXPECT_GT(worst, 1) << place;
     }
   });
+}
+
+TEST(EmulatorTest, WithoutItsBarrierTheSortByExpertWritesOutOfBounds) {
+  const auto run = [] {
+    constexpr CaseSizes kSizes{1, 20, 520, 8, 1, 1, 8, 600};
+    WorstError(kSizes);
+    for (const std::string& place : controls().barriers) {
+      if (place.find("experts.cuh") != std::string::npos) controls().skipped_barrier = place;
+    }
+    WorstError(kSizes);
+  };
+  EXPECT_DEATH(run(), "heap-buffer-overflow");
 }
 
 TEST(EmulatorTest, AReadPastTheEndIsCaught) {

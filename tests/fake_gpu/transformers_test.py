@@ -40,6 +40,21 @@ def test_experts_through_the_all_to_all(tmp_path):
     torch.testing.assert_close(ours, oracle.gradients_of(oracle.load(tmp_path / "gpt")), rtol=1e-4, atol=1e-6)
 
 
+def test_dpo_and_samples_follow_the_cpu(tmp_path):
+    job = oracle.make_job(tmp_path, dtype=torch.bfloat16, model=QWEN, vocab_size=256)
+    pairs = [{"prompt": line[:9], "chosen": line[9:20], "rejected": "No."} for line in texts.PROSE.splitlines()[:4]]
+    texts.write_lines(tmp_path / "pairs.jsonl", pairs)
+    job.write_text(
+        "model: {path: gpt}\ndata: {path: pairs.jsonl, tokenizer: bytes, cache: cache}\noptimizer: {lr: 0.002}\n"
+        "train: {objective: dpo, steps: 3, batch_size: 4, threads: 1, device: cpu}\n"
+        "schedule: {kind: zbv, microbatches: 2}\neval: {prompts: pairs.jsonl, max_tokens: 3, every: 3}\n"
+    )
+    ours = [line["loss"] for line in train(job, tmp_path / "out")]
+    assert ours == pytest.approx([line["loss"] for line in harness.train(job, tmp_path / "cpu")], abs=0.01)
+    assert ours[-1] < ours[0] - 0.1
+    assert (tmp_path / "out/samples.jsonl").read_text().count("\n") == 4
+
+
 def test_a_rank_that_is_killed_inside_the_all_to_all_is_named(tmp_path):
     kills.check_a_kill_inside_the_all_to_all([WORKER, "train"], tmp_path)
 

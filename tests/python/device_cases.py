@@ -90,7 +90,9 @@ def check_bits(name, optimizer, **offload):
 
 
 if DEVICE == "fake":
-    torch._register_device_module("fake", types.SimpleNamespace(get_amp_supported_dtype=lambda: [torch.bfloat16]))
+    calls = {"get_amp_supported_dtype": lambda: [torch.bfloat16], "_is_in_bad_fork": lambda: False}
+    # The models are made on the CPU, and the engine seeds the device's generator.
+    torch._register_device_module("fake", types.SimpleNamespace(**calls, manual_seed_all=lambda seed: None))
 check_gradients()
 check_gradients(data=2, shard=True, optimizer=torch.optim.SGD)
 check_bits("own", sluice.AdamW(1e-2), offload=True, offload_optimizer=True)

@@ -47,14 +47,14 @@ def case_architectures():
     for model_type in small_models.CAUSAL:
         try:
             model = lively(model_type)
-            model(**small_models.token_batch())
+            copy.deepcopy(model)(**small_models.token_batch())
         except Exception:
             continue
         try:
             check(model)
             matching += 1
         except Exception as error:
-            if "cannot generate on a pipeline" not in str(error):
+            if not isinstance(error, sluice.InputError):
                 wrong[model_type] = str(error)[:200]
     print(f"{matching} architectures match")
     assert not wrong, "\n".join(f"{name}: {text!r}" for name, text in wrong.items())

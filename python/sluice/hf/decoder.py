@@ -119,6 +119,8 @@ def _find_obstacle(model: Any) -> str | None:
         return "it has layers that keep a state other than keys and values"
     if any(hasattr(each, "sinks") or hasattr(each, "prepare_dynamic_mask") for each in model.modules()):
         return "its attention has sinks or a learnt mask"
+    if any(hasattr(each, "create_position_ids_from_input_ids") for each in model.modules()):
+        return "its positions do not count from zero"
     if "longrope" in str(getattr(config, "rope_parameters", "")):
         return "its LongRoPE would depend on the other sequences in a pass"
     return None
