@@ -154,7 +154,7 @@ absl::Status RunRank(const Order& order, const Model& model, PipelineOptions opt
   options.device = DeviceOfRank(order.device, session->local_rank());
   SLUICE_ASSIGN_OR_RETURN(const auto pipeline, Pipeline::Create(*session, model, options));
   // A refusal is the same on all ranks.
-  const absl::Status outcome = Complete(order, *pipeline);
+  absl::Status outcome = Complete(order, *pipeline);
   if (!outcome.ok() && !absl::IsInvalidArgument(outcome)) return session->Fail(outcome);
   SLUICE_RETURN_IF_ERROR(session->Leave());
   return outcome;

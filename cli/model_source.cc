@@ -101,10 +101,10 @@ absl::StatusOr<ModelSource> ModelSource::Open(const std::string& name, const HfF
     }));
   } else if (exists(path / Lora::kConfigFile, ignored)) {
     SLUICE_ASSIGN_OR_RETURN(const Adapter adapter, Adapter::Open(path, {}, options));
-    source = {adapter.base(), adapter.lora(),
-              WeightLoader(std::make_shared<HfFolder>(adapter.base()), adapter, /*seed=*/0)};
-    source.lora->quantized = nf4;
-    source.lora->wide = source.folder.wide_modules();
+    Lora lora = adapter.lora();
+    lora.quantized = nf4;
+    lora.wide = adapter.base().wide_modules();
+    source = {adapter.base(), lora, WeightLoader(std::make_shared<HfFolder>(adapter.base()), adapter, /*seed=*/0)};
     SLUICE_RETURN_IF_ERROR(open_tokenizer(adapter.TokenizerFolder()));
   } else {
     SLUICE_ASSIGN_OR_RETURN(source.folder,

@@ -118,11 +118,13 @@ absl::StatusOr<std::vector<TextPrompt>> PromptCodec::Read(const fs::path& path) 
   std::vector<TextPrompt> prompts;
   size_t bytes = 0;
   const auto take = [&](Record record) {
-    if ((bytes += record.bytes) > kMaxFileBytes) return TooLarge(path);
+    bytes += record.bytes;
+    if (bytes > kMaxFileBytes) return TooLarge(path);
     const std::string place = record.place.In(path);
     absl::StatusOr<TextPrompt> prompt = FromRecord(*this, columns, std::move(record));
-    if (prompt.ok()) prompts.emplace_back(*std::move(prompt)).place = place;
-    return WithContext(prompt.status(), place);
+    if (!prompt.ok()) return WithContext(prompt.status(), place);
+    prompts.emplace_back(*std::move(prompt)).place = place;
+    return absl::OkStatus();
   };
   if (file.format->kind == DataFormat::Kind::kRecords) {
     std::error_code ignored;

@@ -61,7 +61,7 @@ class RankPipeline final : public Pipeline {
       SLUICE_RETURN_IF_ERROR(CheckKernelsAtStartUp(session_, options_.device, options_.precision));
       SLUICE_ASSIGN_OR_RETURN(plan_, ChoosePlan(groups_, model, options_));
       SLUICE_ASSIGN_OR_RETURN(local_, LocalModel::Build(groups_, model, layout_, options_.seed, precision()));
-      admission_.emplace(groups_, layout_, model, local_->table);
+      admission_ = std::make_unique<Admission>(groups_, layout_, model, local_->table);
       SLUICE_RETURN_IF_ERROR(CheckGroups(options_.optimizer, local_->table));
       session_.Await("its connections");
       SLUICE_RETURN_IF_ERROR(groups_.pipeline->communicator().Connect(local_->peers));
@@ -466,7 +466,7 @@ class RankPipeline final : public Pipeline {
   std::optional<LossScale> loss_scale_;
   Saver saver_{groups_};
   std::optional<Generator> generator_;
-  std::optional<Admission> admission_;
+  std::unique_ptr<Admission> admission_;
   Limiter limiter_;
   BusyTimer timer_;
   InputPrefetcher prefetcher_;

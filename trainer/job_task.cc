@@ -145,10 +145,10 @@ absl::StatusOr<JobTask> OpenFolder(LoadedConfig& config, Needs needs) {
                             EvalPrompts::Open(config, task.model, task.tokenizer_folder, task.data.has_chats, stops));
     task.prompts = std::make_shared<const EvalPrompts>(std::move(prompts));
   }
-  for (const Parameter& parameter : lora&& task.work ? task.model.DeclaredParameters() : std::deque<Parameter>()) {
+  for (const Parameter& parameter : lora && !task.foreign ? task.model.DeclaredParameters() : std::deque<Parameter>()) {
     // A lookup is no matmul, and the head's own matmul is counted already.
     const std::string& name = parameter.spec.name;
-    if (parameter.spec.trainable && !name.ends_with(Lora::kEmbeddingA) && !name.ends_with(Lora::kSaved))
+    if (task.work && parameter.spec.trainable && !name.ends_with(Lora::kEmbeddingA) && !name.ends_with(Lora::kSaved))
       task.work->adapter_weights += c10::multiply_integers(parameter.spec.shape);
   }
   SLUICE_ASSIGN_OR_RETURN(task.model_export,

@@ -114,6 +114,7 @@ class Preference final : public Objective {
         const Evaluation result,
         pipeline.Forward(ShareOf(batch, groups.data->rank(), groups.data->size()), {.loss = false}));
     std::vector<at::Tensor> sums;
+    sums.reserve(result.outputs.size());
     for (const Value& output : result.outputs)
       sums.push_back(SumOverSpans(output.toTensor(), batch[sums.size()].side_inputs.at(kSequenceSpans).toTensor()));
     const Value own =

@@ -78,7 +78,7 @@ int64_t ActiveSize(const DecoderConfig& config, size_t block) {
 
 Model MakeModel(const DecoderConfig& given, int64_t length, const std::optional<Lora>& lora) {
   const auto config = std::make_shared<const DecoderBuild>(given, lora);
-  const auto factory = [&](auto build, auto... arguments) {
+  const auto factory = [&](auto build, const auto&... arguments) {
     return [=](LayerBuilder& builder) { return build(*config, arguments..., builder); };
   };
   const auto rope = MakeRope(given.rope, given.head_dim, length);

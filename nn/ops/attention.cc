@@ -78,13 +78,13 @@ at::Tensor ReferenceAttention(LayerContext& context, const Qkv& input, const Att
   // The memory-efficient kernel does not take grouped keys and values.
   for (at::Tensor& each : seen)
     each = each.unsqueeze(3).expand({-1, -1, -1, spec.group_size, -1}).flatten(2, 3).transpose(1, 2);
-  if (spec.soft_cap != 0) {
+  if (mask && spec.soft_cap != 0) {
     const at::Tensor scores = input.queries.transpose(1, 2).matmul(seen[0].mT());
     const at::Tensor capped = scores.to(c10::promoteTypes(scores.scalar_type(), at::kFloat))
                                   .mul(spec.scale / spec.soft_cap)
                                   .tanh()
                                   .mul(spec.soft_cap);
-    const at::Tensor weights = capped.masked_fill(mask.value().logical_not(), -INFINITY).softmax(-1);
+    const at::Tensor weights = capped.masked_fill(mask->logical_not(), -INFINITY).softmax(-1);
     return at::dropout(weights.to(scores.scalar_type()), spec.dropout, /*train=*/true)
         .matmul(seen[1])
         .transpose(1, 2)
