@@ -34,7 +34,11 @@ def rounded(folder):
 
 def load_in_4_bits(folder, **options):
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", **options)
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cpu")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cpu")
+    # On a processor with AVX512-BF16, bitsandbytes would otherwise compute in bf16.
+    for module in model.modules():
+        module.support_avx512bf16_for_cpu = False
+    return model
 
 
 def with_adapter(base, folder):

@@ -1,6 +1,7 @@
 """Jobs with a config file whose model trains through `transformers`, and the driver's client."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -38,7 +39,10 @@ class Model(transformers.LlamaForCausalLM):
 
 def run(*arguments):
     command = [*SLUICE, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=3 * harness.TIMEOUT, check=False)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=3 * harness.TIMEOUT, check=False)
+    # peft imports bitsandbytes, which prints this on a processor with AVX512-BF16.
+    result.stderr = re.sub(r"Failed to load CPU gemm_4bit_forward.*\n", "", result.stderr)
+    return result
 
 
 def train(job, output, *settings):
