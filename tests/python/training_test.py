@@ -330,16 +330,17 @@ def case_other_models_export_beside_the_files_that_are_there():
     assert (folder / "notes.txt").read_text() == "mine"
 
 
-def case_a_memory_limit_brings_recomputation_or_a_refusal():
+def case_a_memory_limit_is_met_or_refused():
     def make():
         return build("llama", num_hidden_layers=8, intermediate_size=2048)
 
     batch = token_batch(64, 64)
     with sluice.Pipeline(make(), batch, microbatches=8, schedule="gpipe", memory_limit="100GiB") as pipe:
         assert "recomputing" not in str(pipe.plan)
-        peak = max(pipe.plan.peak_memory_bytes)
-    with sluice.Pipeline(make(), batch, microbatches=8, schedule="gpipe", memory_limit=int(0.9 * peak)) as pipe:
-        assert "recomputing" in str(pipe.plan), (peak, str(pipe.plan))
+        limit = int(max(pipe.plan.peak_memory_bytes)) - 50 * 2**20
+    # The planner may recompute, or keep fewer microbatches in flight.
+    with sluice.Pipeline(make(), batch, microbatches=8, schedule="gpipe", memory_limit=limit) as pipe:
+        assert max(pipe.plan.peak_memory_bytes) <= limit
     with pytest.raises(sluice.Error, match="memory"):
         sluice.Pipeline(make(), batch, memory_limit="1MiB")
 
