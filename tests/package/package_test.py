@@ -30,13 +30,13 @@ def shell(script, folder, **variables):
     return result.stdout
 
 
-def follow(title, folder, remote="", **variables):
-    """Writes the section's files, each of which starts with its name, and runs its commands."""
+def follow(title, folder, remote="", commands=None, **variables):
+    """Writes the section's files, each of which starts with its name, and runs its commands or those given."""
     shutil.copy(ROOT / "examples/mlp.cc", folder)
     printed = ""
     for language, text in re.findall(r"```(\w+)\n(.*?)```", GUIDE[title], re.DOTALL):
         if language == "sh":
-            printed += shell(text, folder, **variables)
+            printed += shell(commands or text, folder, **variables)
         else:
             (folder / text.split()[1]).write_text(text.replace("/path/to/sluice", str(remote)))
     return printed
@@ -148,6 +148,13 @@ def test_a_bazel_project_trains(tmp_path):
     )
     (project / "bin/bazel").chmod(0o755)
     try:
+        if os.environ.get("SLUICE_SAMPLE_BUILD"):
+            # The whole library takes GCC about nine minutes. These units have protos, LibTorch, gRPC and Highway.
+            units = "@sluice//engine:pipeline @sluice//driver @sluice//nn/kernels/cpu:gemm"
+            analyse = "bazel build --nobuild //:mlp @sluice//cli:sluice"
+            follow("From Bazel", project, remote, f"{analyse} && bazel build {units}")
+            assert list(project.glob("bazel-bin/external/sluice/engine/libpipeline*.a"))
+            return
         assert_mlp_learned(follow("From Bazel", project, remote))
         shell(f"bazel-bin/external/sluice/cli/sluice run {ROOT}/examples/tiny_gpt.yaml train.steps=30", project)
         assert_main_job_learned(project)
