@@ -8,6 +8,7 @@ import argparse
 import itertools
 import random
 import re
+from typing import Any
 
 import torch
 import transformers
@@ -40,7 +41,7 @@ def reward(problem: tuple[int, ...], completion: sluice.Completion) -> float:
 def attempt(some: list[tuple[int, ...]], samples: int) -> tuple[list[sluice.Completion], torch.Tensor]:
     """Returns the completions, and their rewards with a row for each problem."""
     chats = [[{"role": "system", "content": ""}, {"role": "user", "content": f"What is {a} + {b}?"}] for a, b in some]
-    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+    prompts: Any = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
     completions = driver.generate(
         prompts, samples=samples, max_tokens=MAX_TOKENS, stop_tokens=tokenizer.eos_token_id, seed=dice.getrandbits(32)
     )

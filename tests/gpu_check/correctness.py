@@ -65,7 +65,8 @@ def case(name, machine, folder):
 def gradients(ranks, settings, machine, folder):
     """Against plain PyTorch in double precision."""
     job = workloads.write_job(WORKLOAD, folder)
-    machine.run_job([BUNDLE / "tests/programs/gradient_worker", job, "train.precision=fp32", *settings], ranks)
+    worker = [BUNDLE / "tests/gpu_check/kernel_profile", "--gradients"]
+    machine.run_job([*worker, job, "train.precision=fp32", *settings], ranks)
     shape = WORKLOAD.shape
     model = torch_gpt2.load_layers(shape, range(shape.layers), folder / "model/model.safetensors").double()
     rows = workloads.read_batches(WORKLOAD, folder)[0]

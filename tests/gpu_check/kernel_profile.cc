@@ -8,6 +8,7 @@
 #include <map>
 #include <set>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/strings/str_format.h"
@@ -69,4 +70,9 @@ absl::Status Profile(const JobSpec& job, Session& session) {
 }  // namespace
 }  // namespace sluice
 
-int main(int argc, char** argv) { return sluice::RunJobWorker({argv + 1, argv + argc}, sluice::Profile); }
+// With --gradients first, it acts as tests/programs/gradient_worker, which would make the bundle too large.
+int main(int argc, char** argv) {
+  const bool gradients = argc > 1 && std::string_view(argv[1]) == "--gradients";
+  return sluice::RunJobWorker({argv + (gradients ? 2 : 1), argv + argc},
+                              gradients ? sluice::WriteGradients : sluice::Profile);
+}

@@ -23,7 +23,8 @@ class Decoder:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._inner: Any = next((each for each in model.modules() if modeling.is_pretrained(each)), None)
+        modules: list[Any] = list(model.modules())
+        self._inner: Any = next(filter(modeling.is_pretrained, modules), None)
         self.obstacle = _find_obstacle(self._inner)
         self.limits: tuple[int, int, int] | None = None
         # The attributes that turn a `peft` adapter off. There are none if it has trained copies of whole modules.
