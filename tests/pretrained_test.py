@@ -138,30 +138,31 @@ def test_the_chat_example_follows_transformers(tmp_path, lora, precision, tolera
     "layout", [["parallel.pipeline=2"], ["parallel.pipeline=1", "parallel.expert=2"]], ids=["pipeline", "experts"]
 )
 def test_granite_with_experts_follows_transformers(tmp_path, layout):
+    """Only three steps: rounding flips a few choices of experts, so that after five, `transformers` with eager attention
+    is 3e-3 from `transformers` with its default."""
     job = pathlib.Path("examples/chat.yaml")
     huggingface_hub.snapshot_download(GRANITE, allow_patterns=["*.json", "*.safetensors"])
     settings = [f"model.path={GRANITE}", *layout, "data.shuffle=false", f"data.cache={tmp_path}", "lora.rank=8"]
     settings += ["train.precision=fp32", "train.router_loss=0"]
     harness.train(job, tmp_path / "start", *settings, "train.steps=1", "optimizer.lr=0")
-    ours = [
-        line["loss"] for line in harness.train(job, tmp_path / "out", *settings, "train.steps=6", "optimizer.lr=1e-3")
-    ]
+    settings += ["train.steps=4", "optimizer.lr=1e-3", "checkpoint.every=3"]
+    *ours, fourth = (line["loss"] for line in harness.train(job, tmp_path / "out", *settings))
+    assert harness.sluice("export", tmp_path / "out/checkpoints/step-3", tmp_path / "adapter").returncode == 0
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(GRANITE)
     chats = [json.loads(line)["messages"] for line in job.with_suffix(".jsonl").read_text().splitlines()]
-    examples = texts.tokenized(job, *settings)[:24]
+    examples = texts.tokenized(job, *settings)[:16]
     assert examples[0]["input_ids"] == tokenizer.apply_chat_template(chats[0])["input_ids"][:-1]
     base = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
     model = peft.PeftModel.from_pretrained(base, tmp_path / "start/model", is_trainable=True)
-    theirs = oracle.train_on_examples(model, examples, 4, lr=1e-3)
+    theirs = oracle.train_on_examples(model, examples[:12], 4, lr=1e-3)
     gap = max(abs(a - b) for a, b in zip(ours, theirs, strict=True))
     print(f"loss {ours[0]:.4f} to {ours[-1]:.4f}, largest difference {gap:.1e}")
     assert ours == pytest.approx(theirs, abs=1e-3, rel=0)
 
     with torch.no_grad():
-        trained = oracle.example_loss(model, examples[:4]).item()
         exported = oracle.example_loss(
-            peft.PeftModel.from_pretrained(model.unload(), tmp_path / "out/model"), examples[:4]
+            peft.PeftModel.from_pretrained(model.unload(), tmp_path / "adapter"), examples[12:]
         ).item()
-    assert exported == pytest.approx(trained, abs=1e-3, rel=0)
+    assert exported == pytest.approx(fourth, abs=1e-3, rel=0)
     assert exported < ours[0] - 0.5
