@@ -138,8 +138,8 @@ def test_the_chat_example_follows_transformers(tmp_path, lora, precision, tolera
     "layout", [["parallel.pipeline=2"], ["parallel.pipeline=1", "parallel.expert=2"]], ids=["pipeline", "experts"]
 )
 def test_granite_with_experts_follows_transformers(tmp_path, layout):
-    """Only three steps: rounding flips a few choices of experts, so that after five, `transformers` with eager attention
-    is 3e-3 from `transformers` with its default."""
+    """Only three steps: after five, `transformers` with eager attention is 3e-3 from `transformers` with its default,
+    probably because rounding flips a few choices of experts."""
     job = pathlib.Path("examples/chat.yaml")
     huggingface_hub.snapshot_download(GRANITE, allow_patterns=["*.json", "*.safetensors"])
     settings = [f"model.path={GRANITE}", *layout, "data.shuffle=false", f"data.cache={tmp_path}", "lora.rank=8"]
