@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -23,8 +23,8 @@ class Decoder:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        modules: list[Any] = list(model.modules())
-        self._inner: Any = next(filter(modeling.is_pretrained, modules), None)
+        # None if there is no `transformers` model inside, which is an obstacle.
+        self._inner = cast(Any, next(filter(modeling.is_pretrained, model.modules()), None))
         self.obstacle = _find_obstacle(self._inner)
         self.limits: tuple[int, int, int] | None = None
         # The attributes that turn a `peft` adapter off. There are none if it has trained copies of whole modules.
