@@ -1,5 +1,6 @@
 #include "sluice/engine/verify/kernel_operands.h"
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
@@ -19,7 +20,14 @@ Operands::Operands(const CaseSetup& setup)
 }
 
 at::Tensor Operands::Noise(at::IntArrayRef shape, at::ScalarType dtype, double deviation) {
-  return at::randn(shape, generator_, at::kFloat).mul_(deviation).to(precision()).to(dtype).to(device());
+  // Drawing on the CPU takes far longer than any kernel, so a large operand repeats. The period is a prime, which no
+  // row's length divides.
+  constexpr int64_t kPeriod = 1048573;
+  const int64_t size = c10::multiply_integers(shape);
+  const at::Tensor drawn =
+      at::randn({std::min(size, kPeriod)}, generator_, at::kFloat).mul_(deviation).to(precision()).to(dtype);
+  const at::Tensor repeated = drawn.to(device()).expand({size / kPeriod + 1, -1}).flatten();
+  return repeated.narrow(0, 0, size).view(shape).clone();
 }
 
 at::Tensor Operands::Integers(at::IntArrayRef shape, int64_t limit) {

@@ -1,7 +1,10 @@
 #include "sluice/nn/ops/attention_kernel.h"
 
+#include "ATen/Context.h"
 #include "ATen/ops/_flash_attention_backward.h"
 #include "ATen/ops/_flash_attention_forward.h"
+#include "ATen/ops/_scaled_dot_product_cudnn_attention.h"
+#include "ATen/ops/_scaled_dot_product_cudnn_attention_backward.h"
 #include "sluice/nn/backend/dispatch.h"
 #include "sluice/nn/backend/parallel_for.h"
 #include "sluice/nn/kernels/cpu/attention.h"
@@ -142,16 +145,57 @@ class FlashAttention final : public AttentionKernel {
   };
 };
 
+// cuDNN's attention, through LibTorch. It uses Hopper's own matrix instructions, which LibTorch's flash attention does
+// not. Its tensors are [batch, heads, length, head_dim], and its results lie in memory in the order of its operands.
+class CudnnAttention final : public AttentionKernel {
+ public:
+  // cuDNN builds a plan for each new shape, which takes up to a second, so it gets only lengths that are likely to come
+  // again. Some of its releases also give NaN for a length that ends inside a tile of 128 keys.
+  static bool Suits(const at::Tensor& operand, const AttentionSpec& spec) {
+    const at::Context& settings = at::globalContext();
+    const int64_t length = operand.size(1);
+    return GpuModelOf(operand.device()).generation == 9 && length % 128 == 0 && !spec.documents &&
+           (spec.head_dim == 64 || spec.head_dim == 128) && (spec.window == 0 || spec.window >= length) &&
+           spec.dropout == 0 && spec.scale > 0 && settings.userEnabledCuDNNSDP() && !settings.deterministicAlgorithms();
+  }
+
+  at::Tensor Forward(const Qkv& input, const AttentionSpec& spec, Tensors& saved) const override {
+    const auto results = at::_scaled_dot_product_cudnn_attention(
+        Turned(input.queries), Turned(input.keys), Turned(input.values), /*attn_bias=*/std::nullopt,
+        /*compute_log_sumexp=*/true, /*dropout_p=*/0, /*is_causal=*/true, /*return_debug_mask=*/false, spec.scale);
+    // The output, the log-sum-exp, and the seed and offset of dropout.
+    const at::Tensor output = Turned(std::get<0>(results)).contiguous();
+    saved.insert(saved.end(), {output, std::get<1>(results), std::get<6>(results), std::get<7>(results)});
+    return output;
+  }
+
+  Qkv Backward(const Qkv& input, const AttentionSpec& spec, at::TensorList saved, const at::Tensor& gradient,
+               const Qkv& /*room*/) const override {
+    const int64_t length = gradient.size(1);
+    const auto [queries, keys, values] = at::_scaled_dot_product_cudnn_attention_backward(
+        Turned(gradient), Turned(input.queries), Turned(input.keys), Turned(input.values), Turned(saved[0]), saved[1],
+        saved[2], saved[3], /*attn_bias=*/{}, /*cum_seq_q=*/{}, /*cum_seq_k=*/{}, length, length, /*dropout_p=*/0,
+        /*is_causal=*/true, spec.scale);
+    return {Turned(queries).contiguous(), Turned(keys).contiguous(), Turned(values).contiguous()};
+  }
+
+ private:
+  static at::Tensor Turned(const at::Tensor& tensor) { return tensor.transpose(1, 2); }
+};
+
 }  // namespace
 
 const AttentionKernel* AttentionKernelFor(const at::Tensor& operand, const AttentionSpec& spec) {
   static const auto* const kCpu = new CpuAttention;
   static const auto* const kFlash = new FlashAttention;
+  static const auto* const kCudnn = new CudnnAttention;
   if (spec.soft_cap != 0) return spec.dropout == 0 ? &CappedAttention() : nullptr;
   if (operand.is_cpu()) return spec.dropout == 0 && spec.scale > 0 ? kCpu : nullptr;
   // Consumer GPUs lack the shared memory for the backward pass at most head dimensions above 192.
   const bool fits = spec.head_dim % 8 == 0 && (spec.head_dim <= 192 || (spec.head_dim == 256 && spec.dropout == 0));
-  return fits && operand.scalar_type() != at::kFloat && GpuModelOf(operand.device()).generation >= 8 ? kFlash : nullptr;
+  if (!fits || operand.scalar_type() == at::kFloat || GpuModelOf(operand.device()).generation < 8) return nullptr;
+  if (CudnnAttention::Suits(operand, spec)) return kCudnn;
+  return kFlash;
 }
 
 }  // namespace sluice

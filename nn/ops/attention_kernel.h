@@ -25,10 +25,10 @@ class AttentionKernel {
 const AttentionKernel& CappedAttention();
 constexpr int64_t CappedAttentionQueries(bool on_cpu) { return on_cpu ? 64 : 1024; }
 
-// Returns Sluice's own kernel on the CPU, and LibTorch's flash attention on a GPU. Returns null where none
-// applies: on the CPU for dropout or a scale that is not positive, and on a GPU for fp32, for GPUs before Ampere, and
-// for head dimensions that flash attention does not take. Neither has soft caps, so with one it returns
-// CappedAttention(), unless there is dropout.
+// Returns Sluice's own kernel on the CPU, and flash attention or cuDNN's on a GPU, for an `operand` of [batch, length,
+// any]. Returns null where none applies: on the CPU for dropout or a scale that is not positive, and on a GPU for fp32,
+// for GPUs before Ampere, and for head dimensions that flash attention does not take. None has soft caps, so with one
+// it returns CappedAttention(), unless there is dropout.
 const AttentionKernel* AttentionKernelFor(const at::Tensor& operand, const AttentionSpec& spec);
 
 }  // namespace sluice

@@ -1,4 +1,5 @@
 // The operations and mixed precision, on whichever device the test target selects.
+#include "ATen/Context.h"
 #include "ATen/ops/arange.h"
 #include "ATen/ops/ones.h"
 #include "sluice/base/testing.h"
@@ -22,6 +23,20 @@ INSTANTIATE_TEST_SUITE_P(Precisions, OperationsTest, testing::ValuesIn(kPrecisio
 
 TEST_P(OperationsTest, KernelsMatchTheirReferences) {
   OnRanks(1, [](Session& session) { ExpectCasesMatch(TestDevice(session), GetParam()); });
+}
+
+// On Hopper these sizes go to cuDNN, unless results must be deterministic.
+TEST_P(OperationsTest, AttentionOverWholeTilesMatchesItsReference) {
+  OnRanks(1, [](Session& session) {
+    at::globalContext().setDeterministicAlgorithms(false, /*warn_only=*/false);
+    for (const CaseSizes sizes : {CaseSizes{2, 128, 8, 8, 2, 3, 64, 8}, CaseSizes{1, 256, 8, 8, 1, 2, 128, 8}}) {
+      for (const char* name : {"attention", "RoPE and grouped attention", "partial RoPE"}) {
+        const auto each = std::ranges::find(KernelCases(), name, &KernelCase::name);
+        ASSERT_NE(each, KernelCases().end());
+        EXPECT_LE(each->ErrorOf({sizes, TestDevice(session), GetParam(), GetParam()}), 1) << name;
+      }
+    }
+  });
 }
 
 // With heads that flash attention takes, and matrices that end inside a block of their bucket.

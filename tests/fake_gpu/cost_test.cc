@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <iostream>
 
+#include "ATen/Context.h"
 #include "ATen/ops/arange.h"
 #include "ATen/ops/ones.h"
 #include "c10/core/GradMode.h"
@@ -10,6 +11,7 @@
 #include "sluice/engine/layer_timing.h"
 #include "sluice/engine/pipeline.h"
 #include "sluice/models/decoder/decoder.h"
+#include "sluice/nn/ops/attention.h"
 #include "sluice/nn/ops/lm_head.h"
 #include "sluice/tests/fake_gpu/control.h"
 
@@ -69,6 +71,30 @@ TEST(LaunchesTest, ALlamaBlockTakesAtMost35) {
       EXPECT_LE(block, 35);
       EXPECT_GE(block, 12) << "its matmuls alone";
     }
+  });
+}
+
+TEST(LaunchesTest, CudnnGetsOnlyShapesThatComeAgainOnHopper) {
+  OnRanks(1, [](Session& session) {
+    const auto uses_cudnn = [&](int64_t length, const AttentionSpec& spec) {
+      const at::Tensor qkv =
+          at::ones({1, length, 3 * spec.head_dim}, at::device(TestDevice(session)).dtype(at::kBFloat16));
+      WeightGradientQueue queue;
+      LayerContext context{.weight_gradients = queue, .precision = at::kBFloat16};
+      TakeLaunches();
+      SelfAttention(context, qkv, spec);
+      return std::ranges::count(TakeLaunches(), "cuDNN attention", &Launched::name) > 0;
+    };
+    const AttentionSpec plain{.head_dim = 64, .scale = 1};
+    at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
+    EXPECT_FALSE(uses_cudnn(128, plain));
+    at::globalContext().setDeterministicAlgorithms(false, /*warn_only=*/false);
+    EXPECT_TRUE(uses_cudnn(128, plain));
+    EXPECT_FALSE(uses_cudnn(192, plain));
+    EXPECT_FALSE(uses_cudnn(128, {.head_dim = 64, .scale = 1, .dropout = 0.1}));
+    EXPECT_FALSE(uses_cudnn(128, {.head_dim = 64, .scale = 1, .window = 127}));
+    const Documents documents = MakeDocuments(std::array<int64_t, 2>{100, 28}, TestDevice(session));
+    EXPECT_FALSE(uses_cudnn(128, {.head_dim = 64, .scale = 1, .documents = documents}));
   });
 }
 

@@ -1,5 +1,5 @@
-// The doubles of cuBLAS, the grouped matmul and flash attention, as LibTorch calls them. None has a CPU kernel of the
-// same kind.
+// The doubles of cuBLAS, the grouped matmul, flash attention and cuDNN's attention, as LibTorch calls them. None has a
+// CPU kernel of the same kind.
 #include <cmath>
 #include <optional>
 #include <tuple>
@@ -183,12 +183,46 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> FlashBackward(
       .Backward(gradient, output, log_sums, dropout, seed);
 }
 
+// cuDNN's attention has flash attention's arithmetic, on [batch, heads, length, head_dim].
+Flash Cudnn(Launch& launch, at::TensorList qkv, double dropout, bool is_causal, std::optional<double> scale) {
+  TORCH_CHECK(is_causal && dropout == 0, "the double implements only causal attention without dropout");
+  TORCH_CHECK(!at::globalContext().deterministicAlgorithms(), "cuDNN's attention is not deterministic");
+  return {launch, qkv[0].transpose(1, 2), qkv[1].transpose(1, 2), qkv[2].transpose(1, 2), {}, 0, scale, std::nullopt};
+}
+
+void CudnnForward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const std::vector<c10::IValue> given = torch::jit::pop(*stack, op.schema().arguments().size());
+  Launch launch("cuDNN attention");
+  Flash cudnn = Cudnn(launch, {given[0].toTensor(), given[1].toTensor(), given[2].toTensor()}, given[5].toDouble(),
+                      given[6].toBool(), given[8].toOptional<double>());
+  const at::Tensor seed = launch.ToDevice(at::arange(1, at::kLong));
+  const auto [output, log_sums] = cudnn.Forward(/*dropout=*/0, seed);
+  const at::Tensor none;
+  torch::jit::push(*stack, output.transpose(1, 2), given[4].toBool() ? log_sums.unsqueeze(3) : none, none, none,
+                   output.size(1), output.size(1), seed, seed, none);
+}
+
+std::tuple<at::Tensor, at::Tensor, at::Tensor> CudnnBackward(
+    const at::Tensor& gradient, const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+    const at::Tensor& output, const at::Tensor& log_sums, const at::Tensor& seed, const at::Tensor& /*offset*/,
+    const at::Tensor& /*bias*/, const at::Tensor& /*offsets*/, const at::Tensor& /*key_offsets*/, int64_t /*longest*/,
+    int64_t /*longest_key*/, double dropout, bool is_causal, std::optional<double> scale) {
+  TORCH_CHECK(gradient.strides() == output.strides(), "cuDNN needs the output and its gradient to lie alike");
+  Launch launch("cuDNN attention's backward");
+  const auto [queries, keys, values] =
+      Cudnn(launch, {query, key, value}, dropout, is_causal, scale)
+          .Backward(gradient.transpose(1, 2), output.transpose(1, 2), log_sums.squeeze(3), dropout, seed);
+  return {queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2)};
+}
+
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("addmm.out", Addmm);
   library.impl("addmm.dtype_out", AddmmAs);
   library.impl("_grouped_mm", GroupedMatmul);
   library.impl("_flash_attention_forward", torch::CppFunction::makeFromBoxedFunction<&FlashForward>());
   library.impl("_flash_attention_backward", FlashBackward);
+  library.impl("_scaled_dot_product_cudnn_attention", torch::CppFunction::makeFromBoxedFunction<&CudnnForward>());
+  library.impl("_scaled_dot_product_cudnn_attention_backward", CudnnBackward);
 }
 
 }  // namespace

@@ -122,8 +122,9 @@ def bench(machine, folder):
 
 def python(machine, folder):
     """The Python package, on a model of plain PyTorch."""
-    # The bundle's C++ runtime is loaded first, which an installed package has no need of.
-    variables = {"PYTHONPATH": str(BUNDLE / "python"), "LD_PRELOAD": str(BUNDLE / "lib/libstdc++.so.6")}
+    # Python would load the system's older copies of these first. An installed package gives its own private names.
+    ours = " ".join(str(BUNDLE / "lib" / name) for name in ("libstdc++.so.6", "libcrypto.so.3", "libssl.so.3"))
+    variables = {"PYTHONPATH": str(BUNDLE / "python"), "LD_PRELOAD": ours}
     release = sysconfig.get_python_version()
     if (BUNDLE / "python/release.txt").read_text().strip() != release:
         raise NotRunError(f"the bundle is for another Python; make it with SLUICE_PYTHON_RELEASE={release}")

@@ -103,7 +103,8 @@ class Launcher final : public Kernels {
   }
 
   void Run(const SumRows& args, const Queue& queue) const override {
-    Launch("sluice_sum_rows", RowsByTiles(args.rows, args.width, kElementwiseThreads), &args, queue.stream);
+    const int64_t packs = args.rows * DivideUp(args.width, kPack);
+    Launch("sluice_sum_rows", {DivideUp(packs, kElementwiseThreads), 1, kElementwiseThreads}, &args, queue.stream);
   }
 
   void Run(const EmbeddingBackward& args, const Queue& queue) const override {

@@ -56,32 +56,35 @@ template <typename R, typename T, bool kCentred>
 SLUICE_DEVICE void NormaliseRowsBackward(const NormBackward& args) {
   const int64_t column = OwnColumn();
   const int64_t count = args.width - column;
+  const Floats weight = Floats::Load(args.weight, column, count);
   Floats of_weight;
   Floats of_bias;
   for (int64_t row = blockIdx.x; row < args.rows; row += gridDim.x) {
     const int64_t start = row * args.width;
+    // All of a row's loads start together, so that a thread waits for memory only once.
+    const Pack<R> x = Pack<R>::Load(args.sum, start + column, count);
+    const Pack<T> outer = Pack<T>::Load(args.output_gradient, start + column, count);
+    Pack<R> result = Pack<R>::Load(args.sum_gradient, start + column, args.sum_gradient != nullptr ? count : 0);
     const float mean = kCentred ? args.mean[row] : 0;
     const float rstd = args.rstd[row];
     // The means over the row of the normalised input's gradient, and of that times the normalised input.
     float plain = 0;
     float along = 0;
-    for (int64_t j = FirstColumn(); j < args.width; j += ColumnStride()) {
-      const Pack<R> x = Pack<R>::Load(args.sum, start + j, args.width - j);
-      const Pack<T> outer = Pack<T>::Load(args.output_gradient, start + j, args.width - j);
-      const Floats weight = Floats::Load(args.weight, j, args.width - j);
+    const auto add = [&](const Pack<R>& inputs, const Pack<T>& gradients, const Floats& weights) {
       SLUICE_UNROLL for (int i = 0; i < kPack; ++i) {
-        const float of_normalised = outer[i] * (weight[i] + args.weight_offset);
+        const float of_normalised = gradients[i] * (weights[i] + args.weight_offset);
         plain += of_normalised;
-        along += of_normalised * ((x[i] - mean) * rstd);
+        along += of_normalised * ((inputs[i] - mean) * rstd);
       }
+    };
+    if (gridDim.y == 1) add(x, outer, weight);
+    for (int64_t j = FirstColumn(); gridDim.y > 1 && j < args.width; j += ColumnStride()) {
+      add(Pack<R>::Load(args.sum, start + j, args.width - j),
+          Pack<T>::Load(args.output_gradient, start + j, args.width - j), Floats::Load(args.weight, j, args.width - j));
     }
-    Pack<R> result = Pack<R>::Load(args.sum_gradient, start + column, args.sum_gradient != nullptr ? count : 0);
     plain = kCentred ? BlockReduce<Plus>(plain) / static_cast<float>(args.width) : 0;
     along = BlockReduce<Plus>(along) / static_cast<float>(args.width);
 
-    const Pack<R> x = Pack<R>::Load(args.sum, start + column, count);
-    const Pack<T> outer = Pack<T>::Load(args.output_gradient, start + column, count);
-    const Floats weight = Floats::Load(args.weight, column, count);
     SLUICE_UNROLL for (int i = 0; i < kPack; ++i) {
       const float normalised = (x[i] - mean) * rstd;
       result.Set(i, result[i] + (outer[i] * (weight[i] + args.weight_offset) - plain - normalised * along) * rstd);
