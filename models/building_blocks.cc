@@ -113,21 +113,19 @@ void Projection::DeclareQuantized(const ParameterFactory& factory, const Spec& s
 at::Tensor Projection::operator()(LayerContext& context, const at::Tensor& input, bool with_bias) const {
   const bool sums_shards = !column_parallel_ && context.tensor_group != nullptr;
   const bool adapted = !lora_a_.weights.empty() && context.adapters;
-  std::array layers = {base_, lora_a_};
-  if (!with_bias || sums_shards) layers[0].biases.clear();
-  // Running the base weights and the A matrices in one call lets both accumulate into one gradient for the input.
-  const bool together = adapted && context.tensor_group == nullptr && (dropout_ == 0 || !context.training);
-  const Tensors outputs = ApplyLinears(context, column_parallel_ ? EnterShards(context, input) : input,
-                                       std::span(layers).first(together ? 2 : 1));
-  at::Tensor output = sums_shards ? LeaveShards(*context.tensor_group, outputs[0]) : outputs[0];
-  if (sums_shards && with_bias && !base_.biases.empty()) output = output.add(bias()->value).to(output.scalar_type());
-  if (!adapted) return output;
-
+  LinearWeights base = base_;
+  if (!with_bias || sums_shards) base.biases.clear();
   std::vector<LoraUp> adapters;
-  for (int64_t i = 0, column = 0; i < std::ssize(lora_b_); column += base_.weights[i++]->value.size(0)) {
+  for (int64_t i = 0, column = 0; adapted && i < std::ssize(lora_b_); column += base_.weights[i++]->value.size(0)) {
     if (lora_b_[i] != nullptr) adapters.push_back({lora_b_[i], column});
   }
-  return AddLora(context, output, together ? outputs[1] : AdapterHidden(context, input), adapters, scale_);
+  if (adapted && context.tensor_group == nullptr && (dropout_ == 0 || !context.training))
+    return ApplyLoraLinear(context, input, base, lora_a_, adapters, scale_);
+
+  at::Tensor output = ApplyLinear(context, column_parallel_ ? EnterShards(context, input) : input, base);
+  if (sums_shards) output = LeaveShards(*context.tensor_group, output);
+  if (sums_shards && with_bias && !base_.biases.empty()) output = output.add(bias()->value).to(output.scalar_type());
+  return adapted ? AddLora(context, output, AdapterHidden(context, input), adapters, scale_) : output;
 }
 
 at::Tensor Projection::AdapterHidden(LayerContext& context, const at::Tensor& input) const {

@@ -140,20 +140,23 @@ CaseRun GenerationCase(AttentionVariant variant, Operands& operands, const CaseS
   };
 }
 
-// Two stacked projections with biases, and if `adapted` with a LoRA adapter on the second.
-CaseRun LinearCase(bool adapted, Operands& operands, const CaseSizes& sizes) {
+enum class Adapters : uint8_t { kNone, kOnSecond, kOnBoth };
+
+// Two stacked projections, which have biases unless both have a LoRA adapter.
+CaseRun LinearCase(Adapters adapters, Operands& operands, const CaseSizes& sizes) {
   constexpr int64_t kRank = 8;
   const std::array rows = {sizes.kv_heads * sizes.head_dim, sizes.intermediate_size};
   const at::Tensor input = operands.Input({sizes.batch, sizes.length, sizes.hidden_size}, operands.dtype());
-  std::vector<LinearWeights> layers(1);
-  layers[0].weights = Stack(operands.Weights(rows, sizes.hidden_size, operands.dtype()));
-  layers[0].biases = Stack(operands.Weights(rows, {}, operands.dtype()));
-  if (adapted) layers.emplace_back().weights = Stack(operands.Weights(kRank, sizes.hidden_size, operands.dtype()));
-  const LoraUp up{adapted ? operands.Weights(rows[1], kRank, operands.dtype())[0] : nullptr, rows[0]};
-  return operands.Differentiate([=, &operands] {
-    const Tensors outputs = ApplyLinears(operands.context(), input, layers);
-    return Tensors{adapted ? AddLora(operands.context(), outputs[0], outputs[1], {up}, 1.5) : outputs[0]};
-  });
+  LinearWeights base{Stack(operands.Weights(rows, sizes.hidden_size, operands.dtype()))};
+  if (adapters != Adapters::kOnBoth) base.biases = Stack(operands.Weights(rows, {}, operands.dtype()));
+  if (adapters == Adapters::kNone)
+    return operands.Differentiate([=, &operands] { return Tensors{ApplyLinear(operands.context(), input, base)}; });
+  std::vector<LoraUp> ups;
+  if (adapters == Adapters::kOnBoth) ups.push_back({operands.Weights(rows[0], kRank, operands.dtype())[0], 0});
+  ups.push_back({operands.Weights(rows[1], kRank, operands.dtype())[0], rows[0]});
+  const LinearWeights down{Stack(operands.Weights(kRank * std::ssize(ups), sizes.hidden_size, operands.dtype()))};
+  return operands.Differentiate(
+      [=, &operands] { return Tensors{ApplyLoraLinear(operands.context(), input, base, down, ups, 1.5)}; });
 }
 
 // Routing, permuting, the grouped matmuls, combining and the balancing loss.
@@ -326,8 +329,9 @@ const std::vector<KernelCase>& KernelCases() {
        bind_front(GenerationCase, AttentionVariant{.window = true, .soft_cap = 2})},
       {"experts", bind_front(ExpertsCase, false)},
       {"experts, renormalised and padded", bind_front(ExpertsCase, true)},
-      {"stacked linear layers", bind_front(LinearCase, false)},
-      {"linear layers with LoRA", bind_front(LinearCase, true)},
+      {"stacked linear layers", bind_front(LinearCase, Adapters::kNone)},
+      {"linear layers with LoRA", bind_front(LinearCase, Adapters::kOnBoth)},
+      {"biases, and LoRA on one layer", bind_front(LinearCase, Adapters::kOnSecond)},
       {"NF4", DequantizeCase},
       {"embedding", EmbeddingCase},
       {"head and cross-entropy", bind_front(HeadCase, true, 0)},

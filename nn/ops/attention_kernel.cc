@@ -152,11 +152,11 @@ class CudnnAttention final : public AttentionKernel {
   // cuDNN builds a plan for each new shape, which takes up to a second, so it gets only lengths that are likely to come
   // again. Some of its releases also give NaN for a length that ends inside a tile of 128 keys.
   static bool Suits(const at::Tensor& operand, const AttentionSpec& spec) {
-    const at::Context& settings = at::globalContext();
     const int64_t length = operand.size(1);
     return GpuModelOf(operand.device()).generation == 9 && length % 128 == 0 && !spec.documents &&
            (spec.head_dim == 64 || spec.head_dim == 128) && (spec.window == 0 || spec.window >= length) &&
-           spec.dropout == 0 && spec.scale > 0 && settings.userEnabledCuDNNSDP() && !settings.deterministicAlgorithms();
+           spec.dropout == 0 && spec.scale > 0 && at::Context::hasCuDNN() &&
+           !at::globalContext().deterministicAlgorithms();
   }
 
   at::Tensor Forward(const Qkv& input, const AttentionSpec& spec, Tensors& saved) const override {

@@ -29,6 +29,24 @@ at::Tensor EmptyRows(const at::Tensor& like, int64_t width) {
   return like.new_empty(shape);
 }
 
+// The forward pass of one linear layer. If `so_far` is defined, the layer must have no biases, and adds to it in place.
+at::Tensor LinearForward(const LinearWeights& layer, at::ScalarType precision, const at::Tensor& input,
+                         const at::Tensor& so_far = {}) {
+  const at::Tensor added = so_far.defined() ? so_far : ValueIn(layer.biases, precision);
+  const auto room = [&](int64_t width) { return so_far.defined() ? so_far : EmptyRows(input, width); };
+  if (!layer.absmax.empty()) {
+    const Nf4Matrix matrix = QuantizedOf(layer);
+    at::Tensor result = room(matrix.rows());
+    matrix.Forward(result, input, added);
+    return result;
+  }
+  const bool in_out = layer.layout == WeightLayout::kInOut;
+  const at::Tensor matrix = ValueIn(layer.weights, precision);
+  at::Tensor result = room(matrix.size(in_out ? 1 : 0));
+  Matmul(result, input, {matrix, !in_out}, {.added = added});
+  return result;
+}
+
 // The backward pass of one linear layer. It queues the weights' gradient, adds the biases' at once and, if `needed`,
 // adds the input's gradient to `result`.
 void LinearBackward(WeightGradientQueue& queue, const LinearWeights& layer, at::ScalarType precision,
@@ -58,6 +76,47 @@ void LinearBackward(WeightGradientQueue& queue, const LinearWeights& layer, at::
   }
 }
 
+// The matmuls of a layer's B matrices.
+struct UpProjections {
+  // Sets each adapter's columns of the contiguous `output`, or with `accumulate` adds to them.
+  void Forward(const at::Tensor& output, const at::Tensor& hidden, bool accumulate) const {
+    for (size_t i = 0; i < adapters.size(); ++i) {
+      const at::Tensor part = Wide(output, i);
+      Matmul(part, Narrow(hidden, i), {adapters[i].weight->ValueIn(precision), /*turned=*/true},
+             {accumulate ? part : at::Tensor(), scale});
+    }
+  }
+
+  // Queues the matrices' gradients, and returns that of `hidden`. `gradient` is contiguous.
+  at::Tensor Backward(WeightGradientQueue& queue, const at::Tensor& gradient, const at::Tensor& hidden) const {
+    at::Tensor of_hidden = hidden.new_empty(hidden.sizes());
+    for (size_t i = 0; i < adapters.size(); ++i) {
+      const Parameter& weight = *adapters[i].weight;
+      const at::Tensor part = Wide(gradient, i);
+      Matmul(Narrow(of_hidden, i), part, weight.ValueIn(precision), {.scale = scale});
+      if (!weight.spec.trainable) continue;
+      queue.Submit([&weight, part, factor = scale, x = Narrow(hidden, i)] {
+        const Untracked untracked;
+        Matmul(weight.gradient, {part, /*turned=*/true}, x, {weight.gradient, factor});
+      });
+    }
+    return of_hidden;
+  }
+
+  // Return adapter `i`'s columns of a tensor like the output, and of one like `hidden`.
+  at::Tensor Wide(const at::Tensor& all, size_t i) const {
+    return Matrix(all).View().narrow(1, adapters[i].first_column, adapters[i].weight->value.size(0));
+  }
+  at::Tensor Narrow(const at::Tensor& all, size_t i) const {
+    const int64_t rank = all.size(-1) / std::ssize(adapters);
+    return Matrix(all).View().narrow(1, rank * static_cast<int64_t>(i), rank);
+  }
+
+  std::vector<LoraUp> adapters;
+  double scale;
+  at::ScalarType precision;
+};
+
 }  // namespace
 
 at::Tensor CastForMatmul(const LayerContext& context, const at::Tensor& input, const Parameter& weight) {
@@ -78,17 +137,7 @@ Tensors ApplyLinears(LayerContext& context, const at::Tensor& given, std::span<c
   const auto forward = [&](Tensors& saved) {
     const Untracked untracked;
     saved = {trains_weights ? input : at::Tensor()};
-    for (const LinearWeights& layer : layers) {
-      if (!layer.absmax.empty()) {
-        const Nf4Matrix matrix = QuantizedOf(layer);
-        matrix.Forward(outputs.emplace_back(EmptyRows(input, matrix.rows())), input, ValueIn(layer.biases, precision));
-        continue;
-      }
-      const bool in_out = layer.layout == WeightLayout::kInOut;
-      const at::Tensor matrix = ValueIn(layer.weights, precision);
-      Matmul(outputs.emplace_back(EmptyRows(input, matrix.size(in_out ? 1 : 0))), input, {matrix, !in_out},
-             {.added = ValueIn(layer.biases, precision)});
-    }
+    for (const LinearWeights& layer : layers) outputs.push_back(LinearForward(layer, precision, input));
     return std::move(outputs);
   };
   auto backward = [&queue = context.weight_gradients,
@@ -109,8 +158,8 @@ Tensors ApplyLinears(LayerContext& context, const at::Tensor& given, std::span<c
 
 at::Tensor AddLora(LayerContext& context, const at::Tensor& given, const at::Tensor& hidden,
                    const std::vector<LoraUp>& adapters, double scale) {
-  const int64_t rank = hidden.size(-1) / std::ssize(adapters);
   if (ReferenceScope::active()) {
+    const int64_t rank = hidden.size(-1) / std::ssize(adapters);
     at::Tensor sum = given;
     for (int64_t i = 0; const auto& [weight, first] : adapters) {
       const at::Tensor change = at::linear(hidden.narrow(-1, rank * i++, rank), weight->value);
@@ -118,39 +167,54 @@ at::Tensor AddLora(LayerContext& context, const at::Tensor& given, const at::Ten
     }
     return sum;
   }
-  // Calls `body` with each adapter's weight, its columns of `wide`, and the index of its first column of `hidden`.
-  const auto for_each = [adapters, rank](const at::Tensor& wide, const auto& body) {
-    for (int64_t i = 0; const auto& [weight, first] : adapters)
-      body(*weight, Matrix(wide).View().narrow(1, first, weight->value.size(0)), rank * i++);
-  };
-  const auto columns = [rank](const at::Tensor& narrow, int64_t first) {
-    return Matrix(narrow).View().narrow(1, first, rank);
-  };
-  const at::ScalarType precision = context.precision;
+  const UpProjections ups{adapters, scale, context.precision};
   const auto forward = [&](Tensors& saved) {
     const Untracked untracked;
     saved = {hidden};
     const at::Tensor output = given.contiguous();
-    for_each(output, [&](const Parameter& weight, const at::Tensor& part, int64_t first) {
-      Matmul(part, columns(hidden, first), {weight.ValueIn(precision), /*turned=*/true}, {part, scale});
-    });
+    ups.Forward(output, hidden, /*accumulate=*/true);
     return Tensors{output};
   };
-  const auto backward = [&queue = context.weight_gradients, for_each, columns, precision, scale](
-                            const Tensors& gradients, const Tensors& saved) {
+  const auto backward = [&queue = context.weight_gradients, ups](const Tensors& gradients, const Tensors& saved) {
     const Untracked untracked;
-    const at::Tensor of_hidden = saved[0].new_empty(saved[0].sizes());
-    for_each(gradients[0].contiguous(), [&](const Parameter& weight, const at::Tensor& part, int64_t first) {
-      Matmul(columns(of_hidden, first), part, weight.ValueIn(precision), {.scale = scale});
-      if (!weight.spec.trainable) return;
-      queue.Submit([&weight, part, scale, x = columns(saved[0], first)] {
-        const Untracked still;
-        Matmul(weight.gradient, {part, /*turned=*/true}, x, {weight.gradient, scale});
-      });
-    });
-    return Tensors{gradients[0], of_hidden};
+    return Tensors{gradients[0], ups.Backward(queue, gradients[0].contiguous(), saved[0])};
   };
   return WithGradientRule({given, hidden}, forward, {backward, adapters[0].weight->spec.trainable})[0];
+}
+
+// An adapter's matmuls are bound by memory. So they come first and only write their result, and the base layer's
+// matmul, which is bound by arithmetic, reads it and adds to it.
+at::Tensor ApplyLoraLinear(LayerContext& context, const at::Tensor& given, const LinearWeights& base,
+                           const LinearWeights& down, const std::vector<LoraUp>& adapters, double scale) {
+  if (ReferenceScope::active())
+    return AddLora(context, ReferenceLinear(given, base), ReferenceLinear(given, down), adapters, scale);
+  const UpProjections ups{adapters, scale, context.precision};
+  const at::Tensor input = CastForMatmul(context, given, *base.weights[0]);
+  const bool trains_weights = IsTrained(base.weights) || IsTrained(down.weights);
+  const auto forward = [&](Tensors& saved) {
+    const Untracked untracked;
+    const at::Tensor hidden = LinearForward(down, ups.precision, input);
+    saved = {trains_weights ? input : at::Tensor(), hidden};
+    if (adapters.size() < base.weights.size() || !base.biases.empty()) {
+      const at::Tensor output = LinearForward(base, ups.precision, input);
+      ups.Forward(output, hidden, /*accumulate=*/true);
+      return Tensors{output};
+    }
+    const at::Tensor output = EmptyRows(input, adapters.back().first_column + adapters.back().weight->value.size(0));
+    ups.Forward(output, hidden, /*accumulate=*/false);
+    return Tensors{LinearForward(base, ups.precision, input, output)};
+  };
+  const auto backward = [=, &queue = context.weight_gradients, needed = input.requires_grad()](const Tensors& gradients,
+                                                                                               const Tensors& saved) {
+    const Untracked untracked;
+    const at::Tensor outer = gradients[0].contiguous();
+    Tensors result(1);
+    LinearBackward(queue, down, ups.precision, saved[0], ups.Backward(queue, outer, saved[1]), needed, result[0]);
+    LinearBackward(queue, base, ups.precision, saved[0], outer, needed, result[0]);
+    return result;
+  };
+  const bool trains = trains_weights || IsTrained(base.biases) || adapters[0].weight->spec.trainable;
+  return WithGradientRule(Tensors{input}, forward, {backward, trains})[0];
 }
 
 void AddColumnSums(const at::Tensor& gradient, const at::Tensor& sums) {

@@ -31,6 +31,11 @@ struct LoraUp {
 at::Tensor AddLora(LayerContext& context, const at::Tensor& output, const at::Tensor& hidden,
                    const std::vector<LoraUp>& adapters, double scale);
 
+// Like AddLora() on the results of `base` and of the A matrices `down` for one `input`, but faster. Each adapter must
+// have the columns of one of `base.weights`.
+at::Tensor ApplyLoraLinear(LayerContext& context, const at::Tensor& input, const LinearWeights& base,
+                           const LinearWeights& down, const std::vector<LoraUp>& adapters, double scale);
+
 // Adds the sum of `gradient` over all its dimensions but the last to the vector `sums`.
 void AddColumnSums(const at::Tensor& gradient, const at::Tensor& sums);
 

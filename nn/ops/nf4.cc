@@ -81,11 +81,12 @@ at::Tensor Nf4Matrix::Dequantize(at::ScalarType dtype) const {
   return result;
 }
 
-void Nf4Matrix::Forward(const at::Tensor& result, const at::Tensor& input, const at::Tensor& bias) const {
+void Nf4Matrix::Forward(const at::Tensor& result, const at::Tensor& input, const at::Tensor& added) const {
   ForEachSlice(rows(), columns(), codes.is_cpu(), [&](int64_t first, int64_t end) {
     const Nf4Matrix slice{codes.slice(0, first, end), absmax.slice(0, first, end)};
-    Matmul(Matrix(result).View().slice(1, first, end), input, {slice.Dequantize(input.scalar_type()), /*turned=*/true},
-           {.added = bias.defined() ? bias.slice(0, first, end) : bias});
+    const at::Tensor part = Matrix(result).View().slice(1, first, end);
+    const at::Tensor base = added.is_same(result) ? part : added.defined() ? added.slice(0, first, end) : added;
+    Matmul(part, input, {slice.Dequantize(input.scalar_type()), /*turned=*/true}, {.added = base});
   });
 }
 

@@ -21,9 +21,9 @@ struct Nf4Matrix {
   int64_t columns() const { return 2 * codes.size(1); }
   at::Tensor Dequantize(at::ScalarType dtype) const;
 
-  // Forward() computes result = input @ matrix^T + bias, and Backward() result = gradient @ matrix + added. `bias` may
-  // be undefined, and `added` is undefined or `result`. Each expands only a slice of the matrix at a time.
-  void Forward(const at::Tensor& result, const at::Tensor& input, const at::Tensor& bias) const;
+  // Forward() computes result = input @ matrix^T + added, and Backward() result = gradient @ matrix + added. `added` is
+  // undefined or `result`, or in Forward() a bias. Each expands only a slice of the matrix at a time.
+  void Forward(const at::Tensor& result, const at::Tensor& input, const at::Tensor& added) const;
   void Backward(const at::Tensor& result, const at::Tensor& gradient, const at::Tensor& added) const;
 
   // uint8 [out, in / 2].

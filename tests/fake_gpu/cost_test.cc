@@ -8,6 +8,7 @@
 #include "c10/core/GradMode.h"
 #include "sluice/base/testing.h"
 #include "sluice/comm/testing/on_ranks.h"
+#include "sluice/engine/execution/autocast.h"
 #include "sluice/engine/layer_timing.h"
 #include "sluice/engine/pipeline.h"
 #include "sluice/models/decoder/decoder.h"
@@ -81,6 +82,7 @@ TEST(LaunchesTest, CudnnGetsOnlyShapesThatComeAgainOnHopper) {
           at::ones({1, length, 3 * spec.head_dim}, at::device(TestDevice(session)).dtype(at::kBFloat16));
       WeightGradientQueue queue;
       LayerContext context{.weight_gradients = queue, .precision = at::kBFloat16};
+      const AutocastScope as_in_a_stage(qkv.device().type(), at::kBFloat16);
       TakeLaunches();
       SelfAttention(context, qkv, spec);
       return std::ranges::count(TakeLaunches(), "cuDNN attention", &Launched::name) > 0;

@@ -24,6 +24,7 @@ static const sluice::fake_gpu::Index& gridDim = sluice::fake_gpu::running_thread
 #define __expf std::exp
 #define __fdividef(a, b) ((a) / (b))
 #define rsqrtf(x) (1 / std::sqrt(x))
+#define __stcs(address, value) static_cast<void>(*(address) = (value))
 #define atomicAdd(address, term) (*(address) += (term))
 using std::isnan;
 

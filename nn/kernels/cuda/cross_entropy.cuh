@@ -69,7 +69,7 @@ SLUICE_DEVICE void CrossEntropyOfRow(const CrossEntropy& args) {
         const float slope = kCapped ? 1 - logit * inverse_cap * logit * inverse_cap : 1;
         logits.Set(i, (__expf(logit - overall) * share - (place == i ? factor : 0)) * slope);
       }
-      (ignored ? Pack<T>() : logits).Store(stored_row, column, classes - column);
+      (ignored ? Pack<T>() : logits).template Store</*kStreaming=*/true>(stored_row, column, classes - column);
     });
   }
 }

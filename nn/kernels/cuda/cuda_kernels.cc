@@ -37,10 +37,9 @@ class Launcher final : public Kernels {
   }
 
   void Run(const NormBackward& args, const Queue& queue) const override {
-    // Enough groups of rows to fill a large GPU, but few enough that their partial sums, if any, cost little.
-    const bool frozen = args.weight_gradient == nullptr && args.bias_gradient == nullptr;
-    const int64_t groups =
-        frozen ? args.rows : std::min({DivideUp(args.rows, 4), DivideUp(1 << 20, args.width), kMaxPartialRows});
+    // As many groups of rows as an H100 runs at once, but few enough that their partial sums, if any, cost little.
+    const int64_t threads = RowsByTiles(1, args.width, kNormThreads).threads;
+    const int64_t groups = std::min({DivideUp(args.rows, 4), 132 * (kNormThreads / threads), kMaxPartialRows});
     NormBackward partial = args;
     if (args.weight_gradient != nullptr) partial.weight_gradient = queue.scratch(groups * args.width);
     if (args.bias_gradient != nullptr) partial.bias_gradient = queue.scratch(groups * args.width);
@@ -78,8 +77,10 @@ class Launcher final : public Kernels {
   }
 
   void Run(const CrossEntropy& args, const Queue& queue) const override {
+    // Two blocks on a multiprocessor overlap better, but only while all their rows fit the L2 cache.
+    const int64_t threads = args.classes > 1 << 16 ? kCrossEntropyThreads : kCrossEntropyThreads / 2;
     Launch(args.soft_cap == 0 ? "sluice_cross_entropy" : "sluice_capped_cross_entropy",
-           BlockPerRow(args.rows, args.classes, kCrossEntropyThreads), &args, queue.stream);
+           BlockPerRow(args.rows, args.classes, threads), &args, queue.stream);
   }
 
   void Run(const PagedAttention& args, const Queue& queue) const override {

@@ -85,13 +85,18 @@ class Pack {
     return pack;
   }
 
-  // Writes the first `count` elements, from element `index` of `data`.
+  // Writes the first `count` elements, from element `index` of `data`. With `kStreaming`, the L2 cache evicts them
+  // first.
+  template <bool kStreaming = false>
   SLUICE_DEVICE void Store(void* data, int64_t index, int64_t count) const {
     if (count <= 0) return;
     Bits* to = static_cast<Bits*>(data) + index;
     if (IsWhole(to, count)) {
-      SLUICE_UNROLL for (int i = 0; i < kWords; i += 4) reinterpret_cast<uint4*>(to)[i / 4] =
-          uint4{words_[i], words_[i + 1], words_[i + 2], words_[i + 3]};
+      SLUICE_UNROLL for (int i = 0; i < kWords; i += 4) {
+        uint4* const place = reinterpret_cast<uint4*>(to) + i / 4;
+        const uint4 stored = {words_[i], words_[i + 1], words_[i + 2], words_[i + 3]};
+        kStreaming ? __stcs(place, stored) : static_cast<void>(*place = stored);
+      }
     } else {
       SLUICE_UNROLL for (int i = 0; i < kPack; ++i) {
         if (i < count) to[i] = static_cast<Bits>(bits(i));

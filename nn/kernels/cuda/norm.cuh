@@ -59,14 +59,33 @@ SLUICE_DEVICE void NormaliseRowsBackward(const NormBackward& args) {
   const Floats weight = Floats::Load(args.weight, column, count);
   Floats of_weight;
   Floats of_bias;
+  struct Row {
+    Pack<R> x;
+    Pack<T> outer;
+    Pack<R> result;
+    float mean = 0;
+    float rstd = 0;
+  };
+  const auto load = [&](int64_t row) {
+    const int64_t index = row * args.width + column;
+    return row >= args.rows
+               ? Row()
+               : Row{Pack<R>::Load(args.sum, index, count), Pack<T>::Load(args.output_gradient, index, count),
+                     Pack<R>::Load(args.sum_gradient, index, args.sum_gradient != nullptr ? count : 0),
+                     kCentred ? args.mean[row] : 0, args.rstd[row]};
+  };
+  // The next row's loads are in flight while the block works on this one. LayerNorm lacks the registers for that.
+  constexpr bool kPrefetch = !kCentred;
+  Row next = kPrefetch ? load(blockIdx.x) : Row();
   for (int64_t row = blockIdx.x; row < args.rows; row += gridDim.x) {
     const int64_t start = row * args.width;
-    // All of a row's loads start together, so that a thread waits for memory only once.
-    const Pack<R> x = Pack<R>::Load(args.sum, start + column, count);
-    const Pack<T> outer = Pack<T>::Load(args.output_gradient, start + column, count);
-    Pack<R> result = Pack<R>::Load(args.sum_gradient, start + column, args.sum_gradient != nullptr ? count : 0);
-    const float mean = kCentred ? args.mean[row] : 0;
-    const float rstd = args.rstd[row];
+    if (!kPrefetch) next = load(row);
+    const Pack<R> x = next.x;
+    const Pack<T> outer = next.outer;
+    Pack<R> result = next.result;
+    const float mean = next.mean;
+    const float rstd = next.rstd;
+    if (kPrefetch) next = load(row + gridDim.x);
     // The means over the row of the normalised input's gradient, and of that times the normalised input.
     float plain = 0;
     float along = 0;
