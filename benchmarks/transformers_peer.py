@@ -17,6 +17,17 @@ import torch
 from benchmarks import torch_gpt2, torch_llama, workloads
 
 
+def cast_experts(model: Any) -> None:
+    """Autocast passes over grouped matmuls, which would leave the experts in fp32 and several times slower."""
+
+    def in_bf16(name: str) -> property:
+        return property(lambda experts: experts._parameters[name].bfloat16())
+
+    # On the class, so that the blocks still share their compiled code.
+    for name in ("gate_up_proj", "down_proj"):
+        setattr(type(model.model.layers[0].mlp.experts), name, in_bf16(name))
+
+
 def train(
     model: Any, batches: torch.Tensor, sequences: int, *, bf16: bool, compiled: bool
 ) -> Iterator[dict[str, object]]:
@@ -66,6 +77,8 @@ def main() -> None:
     model = torch_llama.load_model(workload, arguments.folder, arguments.device)
     if arguments.experts:
         model.set_experts_implementation(arguments.experts)
+    if workload.has_experts and workload.precision == "bf16":
+        cast_experts(model)
     modes = [False, True] if arguments.eager_too else [arguments.compile]
     repeats = len(modes) * len(arguments.sequences) > 1
     initial = {weight: weight.to("cpu", copy=True) for weight in model.parameters() if weight.requires_grad and repeats}

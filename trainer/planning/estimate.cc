@@ -18,7 +18,7 @@
 namespace sluice {
 namespace {
 
-// What kernels reach of a card's data sheet, and the seconds that a launch adds. No GPU has calibrated these.
+// What kernels reach of a card's data sheet, and the seconds that a launch adds. docs/memory.md says how well they fit.
 constexpr double kMatmulShare = 0.75;
 constexpr double kBandwidthShare = 0.8;
 constexpr double kFp32Share = 0.2;
