@@ -16,6 +16,7 @@
 #include "sluice/driver/driver.h"
 #include "sluice/driver/serve.h"
 #include "sluice/engine/pipeline.h"
+#include "sluice/engine/snapshots.h"
 #include "sluice/engine/verify/verify.h"
 #include "sluice/engine/weights.h"
 #include "sluice/models/generate.h"

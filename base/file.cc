@@ -10,8 +10,12 @@
 #include <array>
 #include <cerrno>
 #include <system_error>
+#include <utility>
 
 #include "absl/strings/cord.h"
+#include "absl/strings/numbers.h"
+#include "sluice/base/hash.h"
+#include "sluice/base/host.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
 
@@ -123,9 +127,23 @@ absl::StatusOr<std::string> InputFile::Read(int64_t offset, int64_t count) const
 absl::StatusOr<OutputFile> OutputFile::Create(const std::filesystem::path& path, mode_t mode) {
   // Always create a new file, so that `mode` applies and no symbolic link is followed.
   unlink(path.c_str());
+  return CreateNew(path, mode);
+}
+
+absl::StatusOr<OutputFile> OutputFile::CreateNew(const std::filesystem::path& path, mode_t mode) {
   OutputFile file;
   file.path_ = path;
   file.fd_ = OpenDescriptor(path, O_WRONLY | O_CREAT | O_EXCL, mode);
+  if (file.fd_ != nullptr) return file;
+  const bool exists = errno == EEXIST;
+  const absl::Status error = WriteError(path);
+  return exists ? absl::AlreadyExistsError(error.message()) : error;
+}
+
+absl::StatusOr<OutputFile> OutputFile::Overwrite(const std::filesystem::path& path) {
+  OutputFile file;
+  file.path_ = path;
+  file.fd_ = OpenDescriptor(path, O_WRONLY);
   if (file.fd_ == nullptr) return WriteError(path);
   return file;
 }
@@ -149,8 +167,14 @@ absl::Status OutputFile::Append(std::string_view bytes) {
 
 absl::Status OutputFile::Sync() { return fsync(*fd_) == 0 ? absl::OkStatus() : WriteError(path_); }
 
+absl::Status OutputFile::MoveTo(const std::filesystem::path& path) { return Rename(std::exchange(path_, path), path); }
+
+std::filesystem::path PartialPath(const std::filesystem::path& path) {
+  return absl::StrCat(path.string(), ".", absl::Hex(static_cast<uint32_t>(HashText(0, HostName()))), ".partial");
+}
+
 absl::Status WriteFileAtomically(const std::filesystem::path& path, std::string_view contents, mode_t mode) {
-  const std::filesystem::path partial = path.string() + ".partial";
+  const std::filesystem::path partial = PartialPath(path);
   SLUICE_ASSIGN_OR_RETURN(OutputFile file, OutputFile::Create(partial, mode));
   absl::Status status = file.Append(contents);
   if (status.ok()) status = file.Sync();
@@ -161,7 +185,7 @@ absl::Status WriteFileAtomically(const std::filesystem::path& path, std::string_
 
 absl::Status CreateAtomically(const std::filesystem::path& path,
                               const std::function<absl::Status(const std::filesystem::path&)>& write) {
-  const std::filesystem::path partial = path.string() + ".partial";
+  const std::filesystem::path partial = PartialPath(path);
   std::error_code ignored;
   remove_all(partial, ignored);
   absl::Status status = write(partial);
@@ -179,6 +203,29 @@ absl::Status WriteFolder(const std::filesystem::path& folder, const std::map<std
     SLUICE_RETURN_IF_ERROR(WriteFileAtomically(folder / name, contents));
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<std::string>> ListFolder(const std::filesystem::path& folder) {
+  namespace fs = std::filesystem;
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error); !error && entry != fs::directory_iterator(); entry.increment(error))
+    names.push_back(entry->path().filename());
+  if (error && error != std::errc::no_such_file_or_directory) return BadInput(folder.string(), ": ", error.message());
+  return names;
+}
+
+bool IsListed(const std::filesystem::path& path) {
+  const absl::StatusOr<std::vector<std::string>> names = ListFolder(path.has_parent_path() ? path.parent_path() : ".");
+  return names.ok() && std::ranges::count(*names, path.filename().string()) > 0;
+}
+
+std::vector<int> InheritableDescriptors() {
+  std::vector<int> descriptors;
+  for (const std::string& name : ListFolder("/proc/self/fd").value_or(std::vector<std::string>())) {
+    if (int fd = 0; absl::SimpleAtoi(name, &fd) && fcntl(fd, F_GETFD) == 0) descriptors.push_back(fd);
+  }
+  return descriptors;
 }
 
 bool IsPlainName(std::string_view name) {
@@ -215,13 +262,23 @@ absl::Status CreateFolder(const std::filesystem::path& path) {
 }
 
 absl::StatusOr<FolderLock> FolderLock::Acquire(const std::filesystem::path& folder, bool wait) {
+  if (OpenDescriptor(folder, O_RDONLY | O_DIRECTORY) == nullptr) return ReadError(folder);
+  const std::filesystem::path path = folder / ".lock";
   FolderLock lock;
-  lock.fd_ = OpenDescriptor(folder, O_RDONLY | O_DIRECTORY);
-  if (lock.fd_ == nullptr) return ReadError(folder);
-  if (TEMP_FAILURE_RETRY(flock(*lock.fd_, LOCK_EX | (wait ? 0 : LOCK_NB))) != 0 && errno == EWOULDBLOCK) {
-    return absl::AlreadyExistsError(absl::StrCat(folder.string(), " is locked"));
+  while (true) {
+    const Descriptor fd = OpenDescriptor(path, O_RDWR | O_CREAT | O_NOFOLLOW, 0666);
+    // Whoever cannot write to the folder has no need of its lock.
+    if (fd == nullptr) return lock;
+    if (TEMP_FAILURE_RETRY(flock(*fd, LOCK_EX | (wait ? 0 : LOCK_NB))) != 0 && errno == EWOULDBLOCK)
+      return absl::AlreadyExistsError(absl::StrCat(folder.string(), " is locked"));
+    // A holder removes the file before it lets go, so the lock counts only if its file still has the name.
+    struct stat locked = {};
+    struct stat named = {};
+    if (fstat(*fd, &locked) != 0 || stat(path.c_str(), &named) != 0 || locked.st_ino != named.st_ino) continue;
+    std::error_code ignored;
+    lock.fd_ = {fd.get(), [fd, whole = absolute(path, ignored)](const int*) { unlink(whole.c_str()); }};
+    return lock;
   }
-  return lock;
 }
 
 }  // namespace sluice

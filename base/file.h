@@ -12,6 +12,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -73,17 +74,28 @@ class OutputFile {
   // Creates an empty file, replacing any file at `path`.
   static absl::StatusOr<OutputFile> Create(const std::filesystem::path& path, mode_t mode = 0666);
 
+  // Like Create(), but returns kAlreadyExists if there is a file. Of several processes on any hosts, one succeeds.
+  static absl::StatusOr<OutputFile> CreateNew(const std::filesystem::path& path, mode_t mode = 0666);
+  // Opens an existing file, and writes over it from its start.
+  static absl::StatusOr<OutputFile> Overwrite(const std::filesystem::path& path);
+
   // Opens an existing file, truncates it to `bytes` bytes, and appends from there.
   static absl::StatusOr<OutputFile> Reopen(const std::filesystem::path& path, size_t bytes);
 
   absl::Status Append(std::string_view bytes);
   // Returns once the contents are on disk.
   absl::Status Sync();
+  // Renames the file, which stays open.
+  absl::Status MoveTo(const std::filesystem::path& path);
 
  private:
   std::filesystem::path path_;
   std::shared_ptr<const int> fd_;
 };
+
+// Returns `path` with a suffix that names this host. Hosts that share a file system without locks then do not write to
+// the same temporary file, and each still finds what it has left behind.
+std::filesystem::path PartialPath(const std::filesystem::path& path);
 
 // Writes and syncs a file so that, after a crash, `path` holds either its old contents or all of `contents`.
 absl::Status WriteFileAtomically(const std::filesystem::path& path, std::string_view contents, mode_t mode = 0666);
@@ -95,6 +107,15 @@ absl::Status CreateAtomically(const std::filesystem::path& path,
 
 // Creates a folder and writes `files`, a map from relative path to contents, into it.
 absl::Status WriteFolder(const std::filesystem::path& folder, const std::map<std::string, std::string>& files);
+
+// Returns the names in a folder, in any order, and none if the folder is missing.
+absl::StatusOr<std::vector<std::string>> ListFolder(const std::filesystem::path& folder);
+
+// Whether `path` is in the list of its folder. NFS answers stat() from a cache, which can hide a new file for a minute.
+bool IsListed(const std::filesystem::path& path);
+
+// Returns this process's file descriptors that would stay open across an exec.
+std::vector<int> InheritableDescriptors();
 
 // Whether `name` is a single path component, so that it cannot refer to anything outside its folder.
 bool IsPlainName(std::string_view name);
@@ -113,7 +134,8 @@ absl::Status Exchange(const std::filesystem::path& first, const std::filesystem:
 // Creates a folder and its parents. Returns kInvalidArgument if that fails.
 absl::Status CreateFolder(const std::filesystem::path& path);
 
-// An advisory lock on a folder, held until the last copy of this object or the process ends.
+// An advisory lock on a folder, held until the last copy of this object or the process ends. It is on a file .lock in
+// the folder, since NFS keeps the lock of a folder itself within one host.
 class FolderLock {
  public:
   // Takes the lock. If the lock is already held, blocks with `wait` and returns kAlreadyExists without it. On a file

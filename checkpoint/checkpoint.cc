@@ -73,6 +73,17 @@ absl::StatusOr<Checkpoint> Checkpoint::OpenVerified(Session& session, const std:
   return checkpoint;
 }
 
+absl::StatusOr<Checkpoint> Checkpoint::FromPieces(const std::string& label, Manifest manifest,
+                                                  std::map<std::string, std::string> files, PieceReader reader) {
+  Checkpoint checkpoint;
+  checkpoint.folder_ = label;
+  checkpoint.manifest_ = std::move(manifest);
+  checkpoint.files_ = std::move(files);
+  checkpoint.reader_ = std::move(reader);
+  SLUICE_RETURN_IF_ERROR(AsDataLoss(checkpoint.Index()));
+  return checkpoint;
+}
+
 absl::Status Checkpoint::Index() {
   const std::string manifest = folder_ / kManifestFile;
   for (const Manifest::Tensor& tensor : manifest_.tensors()) {
@@ -92,21 +103,25 @@ absl::Status Checkpoint::Index() {
     const auto whole = stored_.find({piece.tensor(), ""});
     if (whole == stored_.end() || piece.start() < 0 || piece.end() <= piece.start())
       return BadInput(manifest, ": a piece of ", piece.tensor(), " is malformed");
-    if (!shards_.contains(piece.file())) {
-      SLUICE_ASSIGN_OR_RETURN(shards_[piece.file()], SafetensorsFile::Open(folder_ / piece.file()));
-    }
-    const SafetensorsFile& shard = shards_[piece.file()];
-    const auto entry = shard.entries().find(KeyOf(piece));
     Stored& stored =
         stored_.try_emplace({piece.tensor(), piece.slot()}, whole->second.layout, whole->second.info).first->second;
-    if (entry == shard.entries().end() || entry->second.info.dtype != stored.info.dtype ||
-        entry->second.info.shape != std::vector{piece.end() - piece.start()}) {
-      return BadInput(shard.path().string(), ": lacks the piece of ", KeyOf(piece), " that the manifest lists");
-    }
+    if (!reader_) SLUICE_RETURN_IF_ERROR(FindInShard(piece, stored.info.dtype));
     stored.pieces.push_back(index);
   }
   for (auto& [key, stored] : stored_) SLUICE_RETURN_IF_ERROR(CheckCover(key.first, stored));
   return absl::OkStatus();
+}
+
+absl::Status Checkpoint::FindInShard(const Manifest::Piece& piece, at::ScalarType dtype) {
+  if (!shards_.contains(piece.file())) {
+    SLUICE_ASSIGN_OR_RETURN(shards_[piece.file()], SafetensorsFile::Open(folder_ / piece.file()));
+  }
+  const SafetensorsFile& shard = shards_[piece.file()];
+  const auto entry = shard.entries().find(KeyOf(piece));
+  if (entry != shard.entries().end() && entry->second.info.dtype == dtype &&
+      entry->second.info.shape == std::vector{piece.end() - piece.start()})
+    return absl::OkStatus();
+  return BadInput(shard.path().string(), ": lacks the piece of ", KeyOf(piece), " that the manifest lists");
 }
 
 // Sorts `stored.pieces` by tensor-parallel shard and offset, and checks that they cover the tensor exactly once.
@@ -134,7 +149,7 @@ const SafetensorsFile::Entry& Checkpoint::EntryOf(const Manifest::Piece& piece) 
 }
 
 absl::Status Checkpoint::Verify(int share, int shares) const {
-  for (int index = share; index < manifest_.pieces_size(); index += shares) {
+  for (int index = share; !reader_ && index < manifest_.pieces_size(); index += shares) {
     const Manifest::Piece& piece = manifest_.pieces(index);
     const SafetensorsFile& shard = shards_.at(piece.file());
     if (Crc32c(EntryOf(piece).bytes) != piece.crc32c())
@@ -167,14 +182,15 @@ at::Tensor Checkpoint::Read(const std::string& name, const std::string& slot) co
     const Manifest::Piece& piece = manifest_.pieces(index);
     const bool cut = PartsOf(tensor) > 1;
     if (cut && piece.start() == 0) part = at::empty(ShapeOfPart(tensor, info, piece.part()), info.dtype);
-    shards_.at(piece.file()).CopyTo(EntryOf(piece), part.view(-1).slice(0, piece.start(), piece.end()));
+    const at::Tensor room = part.view(-1).slice(0, piece.start(), piece.end());
+    reader_ ? reader_(index, piece, room) : shards_.at(piece.file()).CopyTo(EntryOf(piece), room);
     if (cut && piece.end() == part.numel()) PartitionOf(tensor).Place(part, whole, piece.part(), PartsOf(tensor));
   }
   return whole;
 }
 
 absl::StatusOr<std::map<std::string, std::string>> Checkpoint::ReadFiles() const {
-  std::map<std::string, std::string> files;
+  std::map<std::string, std::string> files = files_;
   for (const Manifest::File& listed : manifest_.files()) {
     const std::filesystem::path path = folder_ / kFilesFolder / listed.name();
     const absl::StatusOr<MappedFile> file = MappedFile::Open(path);

@@ -4,6 +4,7 @@
 #define SLUICE_CHECKPOINT_CHECKPOINT_H_
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <string>
 #include <utility>
@@ -25,6 +26,13 @@ class Checkpoint {
   // Collective. Opens the checkpoint on all ranks, which divide the checksum verification among themselves. On an error
   // all ranks get the same status, and the session does not fail.
   static absl::StatusOr<Checkpoint> OpenVerified(Session& session, const std::filesystem::path& folder);
+
+  // Fills `destination`, which is contiguous and on the CPU, with the manifest's piece at `index`. It may throw.
+  using PieceReader =
+      std::function<void(int index, const proto::Manifest::Piece& piece, const at::Tensor& destination)>;
+  // Opens a checkpoint that is not in a folder, and whose `reader` does its own verifying. folder() gives `label`.
+  static absl::StatusOr<Checkpoint> FromPieces(const std::string& label, proto::Manifest manifest,
+                                               std::map<std::string, std::string> files, PieceReader reader);
 
   // Verifies the checksums of every `shares`-th piece, starting at index `share`. Share 0 also verifies the files of
   // ReadFiles(). Read() does not verify checksums.
@@ -54,6 +62,7 @@ class Checkpoint {
   };
 
   absl::Status Index();
+  absl::Status FindInShard(const proto::Manifest::Piece& piece, at::ScalarType dtype);
   absl::Status CheckCover(const std::string& name, Stored& stored) const;
   const SafetensorsFile::Entry& EntryOf(const proto::Manifest::Piece& piece) const;
 
@@ -63,6 +72,9 @@ class Checkpoint {
   // Keyed by tensor name and slot.
   std::map<std::pair<std::string, std::string>, Stored> stored_;
   std::map<std::string, SafetensorsFile> shards_;
+  // Those of FromPieces().
+  PieceReader reader_;
+  std::map<std::string, std::string> files_;
 };
 
 }  // namespace sluice

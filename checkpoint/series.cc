@@ -20,21 +20,12 @@ namespace fs = std::filesystem;
 
 constexpr char kPrefix[] = "step-";
 
-absl::StatusOr<std::vector<std::string>> NamesIn(const fs::path& folder) {
-  std::vector<std::string> names;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error); !error && entry != fs::directory_iterator(); entry.increment(error))
-    names.push_back(entry->path().filename());
-  if (error && error != std::errc::no_such_file_or_directory) return BadInput(folder.string(), ": ", error.message());
-  return names;
-}
-
 }  // namespace
 
 fs::path CheckpointSeries::PathOf(int64_t step) const { return folder_ / absl::StrCat(kPrefix, step); }
 
 absl::StatusOr<std::vector<int64_t>> CheckpointSeries::Steps() const {
-  SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> names, NamesIn(folder_));
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder_));
   std::vector<int64_t> steps;
   for (const std::string& name : names) {
     int64_t step = 0;
@@ -77,7 +68,7 @@ absl::Status CheckpointSeries::Prune(int64_t last, int keep) const {
 
 void CheckpointSeries::Sweep() const {
   std::error_code ignored;
-  for (const std::string& name : NamesIn(folder_).value_or(std::vector<std::string>())) {
+  for (const std::string& name : ListFolder(folder_).value_or(std::vector<std::string>())) {
     if (!name.starts_with(kPrefix)) continue;
     if (absl::StrContains(name, kPartialMark)) remove_all(folder_ / name, ignored);
     std::string_view own = name;

@@ -49,6 +49,7 @@ absl::Status StartRanks(const BenchFlags& flags, const Plan& plan, const std::st
                                         "--sizes=" + absl::StrJoin(plan.sizes, ","),
                                         "--operations=" + absl::StrJoin(plan.operations, ",")};
   if (!flags.interface.empty()) arguments.push_back("--interface=" + flags.interface);
+  if (flags.pairs) arguments.emplace_back("--pairs");
   if (flags.json) arguments.emplace_back("--json");
   return Supervise(arguments, flags.ranks.value_or(std::max(2, DeviceCount(plan.device))));
 }
@@ -66,12 +67,23 @@ void Print(const std::vector<CommProfile::Row>& rows, bool json) {
   }
 }
 
+// Returns the `ends` of BenchmarkCollective() for each trial of `operation`: for a transfer, every pair of `ranks`.
+std::vector<std::optional<std::pair<int, int>>> EndsOf(const std::string& operation, int ranks) {
+  std::vector<std::optional<std::pair<int, int>>> all;
+  for (int near = 0; operation == "transfer" && near < ranks; ++near) {
+    for (int far = near + 1; far < ranks; ++far) all.emplace_back(std::pair(near, far));
+  }
+  if (all.empty()) all.emplace_back();
+  return all;
+}
+
 absl::Status RunRank(const BenchFlags& flags, const Plan& plan, const Launch& launch) {
   const SessionOptions options{.launch = launch,
                                .folder = flags.folder.empty() ? "." : flags.folder,
                                .interface = flags.interface,
                                .facts = {{"--sizes", absl::StrJoin(plan.sizes, ",")},
                                          {"--operations", absl::StrJoin(plan.operations, ",")},
+                                         {"--pairs", flags.pairs ? "given" : ""},
                                          {"--device", c10::DeviceTypeName(plan.device)}}};
   if (launch.rank == 0) SLUICE_RETURN_IF_ERROR(CreateFolder(options.folder));
   SLUICE_ASSIGN_OR_RETURN(const std::unique_ptr<Session> session, JoinJob(options));
@@ -83,9 +95,11 @@ absl::Status RunRank(const BenchFlags& flags, const Plan& plan, const Launch& la
   for (const std::string& operation : plan.operations) {
     for (const int64_t bytes : plan.sizes) {
       session->Work(absl::StrCat("the trial of ", operation, " with ", FormatBytes(static_cast<double>(bytes))));
-      const absl::StatusOr<CommProfile::Row> row = BenchmarkCollective(**group, operation, bytes);
-      if (!row.ok()) return session->Fail(row.status());
-      rows.push_back(*row);
+      for (const auto& ends : EndsOf(operation, flags.pairs ? launch.world_size : 0)) {
+        const absl::StatusOr<CommProfile::Row> row = BenchmarkCollective(**group, operation, bytes, ends);
+        if (!row.ok()) return session->Fail(row.status());
+        rows.push_back(*row);
+      }
     }
   }
   SLUICE_RETURN_IF_ERROR(session->Leave());

@@ -21,6 +21,7 @@ struct BenchFlags {
   std::string interface;
   std::string folder;
   bool json = false;
+  bool pairs = false;
 };
 
 // Runs as one rank if a launcher started this process, and otherwise starts all ranks on this host. Rank 0 prints the

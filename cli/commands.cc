@@ -17,6 +17,7 @@
 #include "sluice/base/version.h"
 #include "sluice/cli/bench.h"
 #include "sluice/cli/bench_kernels.h"
+#include "sluice/cli/doctor.h"
 #include "sluice/cli/exit.h"
 #include "sluice/cli/export.h"
 #include "sluice/cli/generate.h"
@@ -41,6 +42,7 @@ struct Arguments {
   PlanFlags plan;
   BenchFlags bench;
   KernelBenchFlags kernel_bench;
+  DoctorFlags doctor;
   PlanOutput plan_output;
   std::optional<std::string> devices;
   StatusFlags status;
@@ -90,11 +92,20 @@ void AddBench(CLI::App& app, Arguments& arguments) {
   comm.add_option("--operations", flags.operations,
                   "The operations to time, such as transfer,all-reduce (default: all)")
       ->delimiter(',');
+  comm.add_flag("--pairs", flags.pairs, "Time a transfer between every two ranks, not only the first and the last");
   comm.add_option("--interface", flags.interface, "The network interface, such as eth0");
   comm.add_option("--folder", flags.folder,
                   "A folder that all ranks share, for job.json (default: the working directory)");
   comm.add_flag("--json", flags.json, "Print a line of JSON for each row");
   AddLaunch(comm, arguments.launch);
+}
+
+void AddDoctor(CLI::App& app, DoctorFlags& flags) {
+  CLI::App& doctor = *app.add_subcommand(
+      "doctor", "Check this host's GPUs, links, kernels, gradients and recovery, and print a report for a bug");
+  doctor.add_option("--device", flags.device, "auto, cpu or cuda")->check(CLI::IsMember({"auto", "cpu", "cuda"}));
+  doctor.add_option("--ranks", flags.ranks, "The number of ranks (default: one for each GPU, or 2 on the CPU)")
+      ->check(CLI::Range(1, 64));
 }
 
 void AddVerify(CLI::App& app, Arguments& arguments) {
@@ -209,6 +220,7 @@ void AddExamples(CLI::App& app) {
                                           {"generate", "runs/job \"What is a sluice?\" --temperature 0"},
                                           {"tokenize", "job.yaml --show 1"},
                                           {"bench", "comm --ranks 4"},
+                                          {"doctor", "| tee report.txt"},
                                           {"plan", "job.yaml --devices 4xrtx4090"},
                                           {"plan", "--kind zbv --ranks 4 --microbatches 8"},
                                           {"keys", "| less"}}) {
@@ -234,6 +246,7 @@ void AddCommands(CLI::App& app, Arguments& arguments) {
   // Launchers that wrap a script put --local-rank straight after the program's name, before the subcommand.
   app.add_option("--local-rank,--local_rank", arguments.launch.local_rank)->group("");
   AddBench(app, arguments);
+  AddDoctor(app, arguments.doctor);
 
   CLI::App& plan =
       *app.add_subcommand("plan", "Show whether a job fits and how it would run, or draw a schedule without a job");
@@ -284,6 +297,7 @@ absl::Status Dispatch(const CLI::App& given, const Arguments& arguments) {
   if (command == "verify") return VerifyJob(arguments.config, arguments.overrides, arguments.verify, arguments.launch);
   if (command == "status") return ShowStatus(arguments.config, arguments.overrides, arguments.status);
   if (command == "stop") return StopJob(arguments.config, arguments.overrides, arguments.status);
+  if (command == "doctor") return RunDoctor(arguments.doctor);
   if (command == "generate") return Generate(arguments.generate);
   if (command == "keys") {
     std::cout << ConfigReference();

@@ -4,6 +4,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "sluice/rpc/generation.h"
 
 namespace sluice {
 
@@ -20,12 +21,6 @@ inline constexpr int kExitStopped = 75;
 
 // Returns the time in kStartVariable, or else the time at which this process began.
 absl::Time JobStart();
-
-// Returns whether `failure` means that a rank was lost, so that a restart may help. Anything else, such as bad input,
-// an exception or a full disk, would only happen again.
-inline bool IsRestartable(const absl::Status& failure) {
-  return absl::IsAborted(failure) || absl::IsDeadlineExceeded(failure) || absl::IsUnavailable(failure);
-}
 
 // Returns the error with which a job ends after a second Ctrl-C.
 inline absl::Status Interrupted() {

@@ -9,6 +9,7 @@
 #include "sluice/base/host.h"
 #include "sluice/base/json.h"
 #include "sluice/base/status.h"
+#include "sluice/base/text.h"
 #include "sluice/rpc/coordinator/job_status.h"
 #include "sluice/trainer/output_folder.h"
 
@@ -43,6 +44,20 @@ std::string Doing(const RankStatus& rank) {
   return (rank.state == proto::Activity::WORKING ? "" : "waiting for ") + rank.action;
 }
 
+void ShowHealth(const std::vector<RankStatus>& ranks, const Generation& generation) {
+  std::cout << "\nGeneration " << generation.number << ", after " << Count(generation.failures, "failure")
+            << (generation.messages.empty()                              ? "."
+                : std::ssize(generation.messages) == generation.failures ? ":"
+                                                                         : ". The latest:")
+            << "\n";
+  for (const std::string& message : generation.messages) std::cout << "  " << Printable(message) << "\n";
+  for (int index = 0; const RankStatus& rank : ranks) {
+    if (rank.slowdown)
+      std::cout << absl::StrFormat("Rank %d is slow: it takes %.1f times as long as usual.\n", index, *rank.slowdown);
+    ++index;
+  }
+}
+
 }  // namespace
 
 absl::Status StopJob(const std::string& place, const std::vector<std::string>& overrides, const StatusFlags& flags) {
@@ -59,7 +74,8 @@ absl::Status StopJob(const std::string& place, const std::vector<std::string>& o
 
 absl::Status ShowStatus(const std::string& place, const std::vector<std::string>& overrides, const StatusFlags& flags) {
   SLUICE_ASSIGN_OR_RETURN(const JobFile job, FindJob(place, overrides, flags.coordinator));
-  SLUICE_ASSIGN_OR_RETURN(const std::vector<RankStatus> ranks, FetchJobStatus(job));
+  Generation generation;
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<RankStatus> ranks, FetchJobStatus(job, generation));
   int width = 4;
   for (const RankStatus& rank : ranks) width = std::max(width, static_cast<int>(rank.host.size()));
   if (!flags.json)
@@ -75,13 +91,17 @@ absl::Status ShowStatus(const std::string& place, const std::vector<std::string>
                                                     : "absent"},
                                {"action", rank.action},
                                {"outstanding", rank.outstanding},
-                               {"seconds", seconds}}
+                               {"seconds", seconds},
+                               {"slowdown", rank.slowdown ? OrderedJson(*rank.slowdown) : OrderedJson()},
+                               {"generation", generation.number},
+                               {"failures", generation.failures}}
                 << "\n";
     } else {
       std::cout << absl::StrFormat("%4d  %-*s  %7d  %6d  %11d  %6.0fs  %s\n", index++, width, rank.host, rank.pid,
                                    rank.step, rank.outstanding, seconds, Doing(rank));
     }
   }
+  if (!flags.json) ShowHealth(ranks, generation);
   return absl::OkStatus();
 }
 

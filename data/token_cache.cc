@@ -181,10 +181,11 @@ absl::StatusOr<TokenCache> TokenCache::Open(const Corpus& corpus, const fs::path
   SLUICE_RETURN_IF_ERROR(WithContext(CreateFolder(own), "set data.cache to a folder that can be written"));
   SLUICE_ASSIGN_OR_RETURN(const FolderLock lock, FolderLock::Acquire(own, /*wait=*/true));
   if (absl::StatusOr<TokenCache> found = Read(path, stamp, corpus.date); found.ok()) return found;
-  const absl::Status written = CreateAtomically(
-      path, [&](const fs::path& partial) { return Writer(corpus).Write(partial, own / "scratch", stamp); });
+  const fs::path scratch = PartialPath(own / "scratch");
+  const absl::Status written =
+      CreateAtomically(path, [&](const fs::path& partial) { return Writer(corpus).Write(partial, scratch, stamp); });
   std::error_code ignored;
-  remove_all(own / "scratch", ignored);
+  remove_all(scratch, ignored);
   return written.ok() ? Read(path, stamp, corpus.date) : written;
 }
 

@@ -29,7 +29,7 @@ void CallQueue::Reply(SharedAnswer answer) {
 
 void CallQueue::Close(const absl::Status& reason) {
   const absl::MutexLock lock(mutex_);
-  closed_.Update(absl::AbortedError(reason.message()));
+  closed_.Update(absl::IsUnavailable(reason) ? reason : absl::AbortedError(reason.message()));
 }
 
 }  // namespace sluice

@@ -67,7 +67,7 @@ class CallQueue {
   absl::StatusOr<std::optional<DriverCall>> Take(absl::Duration timeout);
   void Reply(SharedAnswer answer);
 
-  // Makes every current and future wait return kAborted, with the message of the first `reason` given.
+  // Makes every current and future wait fail with the first `reason` given, as kAborted unless it is kUnavailable.
   void Close(const absl::Status& reason);
 
  private:

@@ -38,18 +38,26 @@ absl::StatusOr<std::map<std::string, double>> DriverMetrics(const v1::Request& r
   return metrics;
 }
 
+// A driver retries after kUnavailable, and so learns from the restarted job which step it is back at.
+absl::Status ForDriver(const Session& session, const absl::Status& failure) {
+  const bool restarts = IsRestartable(failure) && session.options().restarts && session.options().restarts();
+  return {restarts ? absl::StatusCode::kUnavailable : absl::StatusCode::kAborted, failure.message()};
+}
+
 class Server {
  public:
   Server(Pipeline& pipeline, const ServeOptions& options)
       : pipeline_(pipeline), session_(pipeline.session()), options_(options) {}
 
   absl::Status Lead(CallQueue& queue) {
-    const std::shared_ptr<void> subscription = session_.OnFailure(std::bind_front(&CallQueue::Close, &queue));
+    const std::shared_ptr<void> subscription =
+        session_.OnFailure([&](const absl::Status& failure) { queue.Close(ForDriver(session_, failure)); });
     while (!finished_) {
       session_.Standby("a driver's call");
       SLUICE_ASSIGN_OR_RETURN(const DriverCall order, Next(queue));
       if (order.kind == DriverCall::Kind::kStop) {
-        queue.Close(absl::AbortedError("the job was stopped by " + order.request));
+        queue.Close(order.request == kRegroupReason ? absl::UnavailableError("the job is taking in a worker")
+                                                    : absl::AbortedError("the job was stopped by " + order.request));
         return Fulfil(order).status();
       }
       session_.Work("the checking of a driver's call");
@@ -252,7 +260,8 @@ absl::Status ServeDriver(Pipeline& pipeline, const ServeOptions& options) {
     return server.Lead(service->queue());
   });
   absl::Status outcome = status.ok() ? status : session.Fail(status);
-  if (service != nullptr) service->queue().Close(outcome.ok() ? absl::AbortedError("the job has finished") : outcome);
+  if (service != nullptr)
+    service->queue().Close(outcome.ok() ? absl::AbortedError("the job has finished") : ForDriver(session, outcome));
   return outcome;
 }
 

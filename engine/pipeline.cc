@@ -250,17 +250,30 @@ class RankPipeline final : public Pipeline {
 
   absl::Status Save(const std::filesystem::path& folder, const SaveOptions& options) override {
     SLUICE_RETURN_IF_ERROR(FinishSave());
-    if (microbatches_in_step_ > 0)
-      return absl::FailedPreconditionError("a checkpoint holds no gradients, so step or zero them first");
-    absl::StatusOr<Snapshot> snapshot =
-        CatchExceptions([&] { return State(options.weights_only).Share(steps_, options.without_frozen); });
-    SLUICE_RETURN_IF_ERROR(AllReduceStatus(session_, snapshot.status()));
+    absl::StatusOr<Snapshot> snapshot = ShareOf(options);
+    SLUICE_RETURN_IF_ERROR(snapshot.status());
     if (session_.rank() == 0) snapshot->files = options.files;
     SLUICE_RETURN_IF_ERROR(Guarded([&] {
       return saver_.Start(folder, *std::move(snapshot),
                           options.background ? SpareHostBytes(groups_, plan_, ranks_on_host_) : -1);
     }));
     return options.background ? absl::OkStatus() : FinishSave();
+  }
+
+  absl::StatusOr<Snapshot> Share(bool without_frozen) override { return ShareOf({.without_frozen = without_frozen}); }
+
+  // Also waits for the device, so that the tensors can be copied.
+  absl::StatusOr<Snapshot> ShareOf(const SaveOptions& options) {
+    if (microbatches_in_step_ > 0)
+      return absl::FailedPreconditionError("a checkpoint holds no gradients, so step or zero them first");
+    absl::StatusOr<Snapshot> snapshot =
+        CatchExceptions([&] { return State(options.weights_only).Share(steps_, options.without_frozen); });
+    SLUICE_RETURN_IF_ERROR(AllReduceStatus(session_, snapshot.status()));
+    SLUICE_RETURN_IF_ERROR(Guarded([&] {
+      session_.Await("its device");
+      return groups_.world->communicator().Synchronize();
+    }));
+    return snapshot;
   }
 
   absl::Status FinishSave() override { return saver_.Finish(); }
@@ -484,15 +497,6 @@ class RankPipeline final : public Pipeline {
 };
 
 }  // namespace
-
-absl::StatusOr<Files> Pipeline::Load(const std::filesystem::path& folder, const LoadOptions& options) {
-  SLUICE_RETURN_IF_ERROR(FinishSave());
-  SLUICE_ASSIGN_OR_RETURN(const Checkpoint checkpoint, Checkpoint::OpenVerified(session(), folder));
-  absl::StatusOr<Files> files = checkpoint.ReadFiles();
-  SLUICE_RETURN_IF_ERROR(AllReduceStatus(session(), files.status()));
-  SLUICE_RETURN_IF_ERROR(Restore(checkpoint, options));
-  return files;
-}
 
 absl::StatusOr<std::unique_ptr<Pipeline>> Pipeline::Create(Session& session, const Model& model,
                                                            const PipelineOptions& options) {

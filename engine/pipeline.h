@@ -50,6 +50,7 @@ struct LoadOptions {
 };
 
 class Checkpoint;
+struct Snapshot;
 
 struct Evaluation {
   // The same on every rank.
@@ -137,6 +138,9 @@ class Pipeline {
   virtual absl::Status FinishSave() = 0;
   // Whether a background save is still running. This call is not collective.
   virtual bool saving() const = 0;
+
+  // Returns this rank's part of what Save() would write, for engine/snapshots.h. Its tensors are not copies.
+  virtual absl::StatusOr<Snapshot> Share(bool without_frozen);
 
   // Loads a checkpoint that was saved under any layout, and returns its SaveOptions::files. The optimizer keeps its
   // settings, and accumulated gradients are dropped. A checkpoint that is damaged (kDataLoss) or of another model is

@@ -7,8 +7,6 @@
 namespace sluice {
 
 absl::Status Saver::Start(const std::filesystem::path& folder, Snapshot snapshot, double spare_bytes) {
-  session().Await("its device");
-  SLUICE_RETURN_IF_ERROR(groups_.world->communicator().Synchronize());
   session().Work("the copying of its state for a checkpoint");
   const bool copies = static_cast<double>(snapshot.Bytes()) <= spare_bytes;
   writer_ = std::make_unique<CheckpointWriter>(session(), folder, std::move(snapshot), copies);

@@ -18,8 +18,9 @@ class Saver {
   // `groups` must outlive this object.
   explicit Saver(const MeshGroups& groups) : groups_(groups) {}
 
-  // Starts to write `snapshot`. If it fits `spare_bytes`, it is copied and written in the background. Otherwise it is
-  // written before the call returns. An error is a failure of the job, and Finish() reports those of the writing.
+  // Starts to write `snapshot`, whose device must be idle. If it fits `spare_bytes`, it is copied and written in the
+  // background. Otherwise it is written before the call returns. An error is a failure of the job, and Finish() reports
+  // those of the writing.
   absl::Status Start(const std::filesystem::path& folder, Snapshot snapshot, double spare_bytes);
   absl::Status Finish();
   bool saving() const { return writer_ != nullptr && !writer_->done(); }

@@ -9,6 +9,7 @@
 #include "sluice/base/text.h"
 #include "sluice/proto/control.grpc.pb.h"
 #include "sluice/rpc/grpc_support.h"
+#include "sluice/rpc/rank_service.h"
 
 namespace sluice {
 namespace {
@@ -69,15 +70,9 @@ class GrpcMailbox final : public Mailbox {
   }
 
   absl::Status Start() {
-    SLUICE_ASSIGN_OR_RETURN(Address own, Address::Parse(session_.options().launch.coordinator));
-    SLUICE_ASSIGN_OR_RETURN(own.host, ListenHost(own, session_.options().interface));
-    own.port = 0;
-    SLUICE_ASSIGN_OR_RETURN(server_, Serve({&queue_}, session_.options().token, session_.options().tls, own));
-    SLUICE_ASSIGN_OR_RETURN(const std::vector<std::string> addresses, session_.AllGather(own.ToString()));
-    for (int peer = 0; peer < session_.world_size(); ++peer) {
-      SLUICE_ASSIGN_OR_RETURN(routes_[peer].address, Address::Parse(addresses[peer]));
-      if (session_.options().interface.empty()) routes_[peer].address.host = session_.members()[peer].ip;
-    }
+    std::vector<Address> addresses;
+    SLUICE_ASSIGN_OR_RETURN(server_, ServeOnEveryRank(session_, queue_, addresses));
+    for (int peer = 0; peer < session_.world_size(); ++peer) routes_[peer].address = addresses[peer];
     return absl::OkStatus();
   }
 

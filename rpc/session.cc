@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "absl/synchronization/mutex.h"
+#include "sluice/base/clock.h"
 #include "sluice/base/file.h"
 #include "sluice/base/host.h"
 #include "sluice/base/status.h"
@@ -37,14 +38,18 @@ class GrpcSession final : public Session {
     if (ticker_) Fail(absl::AbortedError("it quit before the job was done")).IgnoreError();
     ticker_.reset();
     client_.reset();
-    if (std::error_code ignored; coordinator_ != nullptr && !options_.folder.empty()) {
+    // A later generation may have written its own job.json.
+    if (std::error_code ignored; coordinator_ != nullptr && !options_.folder.empty() && !IsSuperseded()) {
       std::filesystem::remove(JobFile::PathIn(options_.folder), ignored);
     }
   }
 
   absl::Status Start() {
     if (rank() == 0) {
-      SLUICE_RETURN_IF_ERROR(ClaimFolder());
+      // The claim of a generation that has regrouped outranks the lock of a frozen rank 0.
+      const absl::Status claimed = ClaimFolder();
+      if (IsSuperseded()) return Superseded();
+      if (!options_.generation.regrouped) SLUICE_RETURN_IF_ERROR(claimed);
       SLUICE_ASSIGN_OR_RETURN(coordinator_, HostCoordinator(options_));
     }
     SLUICE_RETURN_IF_ERROR(ReachCoordinator(options_, std::bind_front(&GrpcSession::Attach, this)));
@@ -106,7 +111,14 @@ class GrpcSession final : public Session {
     activity_.set_outstanding(microbatches);
   }
 
+  void SetSlowRanks(const std::map<int, double>& factors) override {
+    const absl::MutexLock lock(mutex_);
+    *activity_.mutable_slow_ranks() = {factors.begin(), factors.end()};
+  }
+
   absl::Status status() const override {
+    // A rank that wakes from a freeze must not act before its next heartbeat tells it that the job has gone on.
+    if (WasFrozen() && IsSuperseded()) return Superseded();
     const absl::MutexLock lock(mutex_);
     return failure_;
   }
@@ -167,7 +179,7 @@ class GrpcSession final : public Session {
     // alive.
     const JobFile other = JobFile::Read(options_.folder).value_or(JobFile());
     if (const absl::StatusOr<Address> address = Address::Parse(other.address);
-        address.ok() && !address->IsLoopback() && FetchJobStatus(other).ok()) {
+        address.ok() && !address->IsLoopback() && !options_.generation.regrouped && FetchJobStatus(other).ok()) {
       return BadInput(options_.folder.string(), ": another job is running in this folder, by its job.json at ",
                       other.address);
     }
@@ -261,8 +273,21 @@ class GrpcSession final : public Session {
     }
   }
 
-  void Tick() {
+  bool IsSuperseded() const { return options_.superseded && options_.superseded(); }
+
+  bool WasFrozen() const {
+    if (!options_.superseded) return false;
     const absl::MutexLock lock(mutex_);
+    return MonotonicNow() - ticked_ > options_.timeouts.heartbeat / 2;
+  }
+
+  void Tick() {
+    const absl::Duration now = MonotonicNow();
+    // The other ranks hear from rank 0, which spares a shared file system their questions.
+    const bool superseded = (rank() == 0 || WasFrozen()) && IsSuperseded();
+    const absl::MutexLock lock(mutex_);
+    ticked_ = now;
+    if (superseded) SetFailure(Superseded());
     proto::Report report;
     *report.mutable_heartbeat() = activity_;
     client_->Send(std::move(report));
@@ -310,6 +335,8 @@ class GrpcSession final : public Session {
   // Rank 0's identity and last activity. Rank 0 hosts the coordinator, so each rank must detect its death itself.
   proto::Member rank0_ ABSL_GUARDED_BY(mutex_);
   proto::Activity rank0_activity_ ABSL_GUARDED_BY(mutex_);
+  // When Tick() last ran, by MonotonicNow().
+  absl::Duration ticked_ ABSL_GUARDED_BY(mutex_) = MonotonicNow();
   absl::Duration silent_for_ ABSL_GUARDED_BY(mutex_);
   std::vector<Member> members_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::string> gathered_ ABSL_GUARDED_BY(mutex_);

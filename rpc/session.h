@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -82,6 +83,8 @@ class Session {
   virtual void Standby(std::string_view what) = 0;
   // Reports the number of in-flight microbatches on this rank, over all its stages.
   virtual void SetOutstanding(int microbatches) = 0;
+  // Called on rank 0. Reports the ranks that are persistently slow, and by what factor.
+  virtual void SetSlowRanks(const std::map<int, double>& /*factors*/) {}
 
   // OK, or the job's first failure.
   virtual absl::Status status() const = 0;

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "sluice/rpc/generation.h"
 #include "sluice/rpc/hosted_service.h"
 #include "sluice/rpc/launch/launcher.h"
 #include "sluice/rpc/timeouts.h"
@@ -45,6 +46,12 @@ struct SessionOptions {
   // Gives access to the store that `launch.store` describes. JoinJob() sets it.
   std::shared_ptr<NoticeBoard> board;
   TlsFiles tls;
+  // The job's restarts so far, which `sluice status` shows.
+  Generation generation;
+  // Returns whether other workers have begun a later generation, which ends this one. It is called on any thread.
+  std::function<bool()> superseded;
+  // Returns whether the job would be restarted if it lost a rank now, so that a driver should wait for it.
+  std::function<bool()> restarts;
 };
 
 }  // namespace sluice

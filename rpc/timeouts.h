@@ -17,6 +17,8 @@ struct Timeouts {
   absl::Duration heartbeat = absl::Seconds(10);
   // How long one Session::Work() activity may take, and how long the whole job may go without progress.
   absl::Duration action = absl::Minutes(10);
+  // How long a host keeps the snapshots of a job whose workers there have all ended.
+  absl::Duration linger = absl::Minutes(5);
 };
 
 }  // namespace sluice

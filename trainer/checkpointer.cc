@@ -20,6 +20,9 @@ namespace {
 constexpr absl::Duration kSaveInterval = absl::Minutes(15);
 // The write speed of all ranks together that is assumed until a save has been timed.
 constexpr double kAssumedBytesPerSecond = 200e6;
+// A generation is healthy once it has trained for this many steps and for this long.
+constexpr int64_t kHealthySteps = 5;
+constexpr absl::Duration kHealthyTime = absl::Seconds(10);
 
 absl::Duration AssumedSaveTime(const Pipeline& pipeline) {
   double bytes = 0;
@@ -41,18 +44,24 @@ std::optional<absl::Time> DeadlineOf(const proto::Config& config, absl::Time sta
 }  // namespace
 
 Checkpointer::Checkpointer(const JobSpec& job, Pipeline& pipeline, const Objective& objective,
-                           const Reporters& reporters, bool resumed, absl::Time started)
+                           const Reporters& reporters, std::optional<int64_t> saved_step, const Context& context)
     : job_(job),
       pipeline_(pipeline),
       objective_(objective),
       reporters_(reporters),
-      started_(started),
-      deadline_(DeadlineOf(job.config, started)),
+      context_(context),
+      first_step_(pipeline.steps()),
+      began_(MonotonicNow()),
+      deadline_(DeadlineOf(job.config, context.started)),
       series_(SeriesIn(job.config.output())),
       leads_(pipeline.session().rank() == 0),
-      keeps_checkpoints_(resumed || job.config.checkpoint().every() > 0),
-      saved_step_(resumed ? std::optional(pipeline.steps()) : std::nullopt),
-      save_started_(MonotonicNow()) {}
+      keeps_checkpoints_(saved_step || job.config.checkpoint().every() > 0),
+      saved_step_(saved_step),
+      save_started_(MonotonicNow()) {
+  // A failure may have cut short a checkpoint that was due before the snapshot that the job resumes from.
+  const int64_t every = job.config.checkpoint().every();
+  owed_ = every > 0 && pipeline.steps() / every > saved_step.value_or(0) / every;
+}
 
 std::optional<std::string> Checkpointer::ReasonToStop() const {
   if (std::optional<std::string> request = pipeline_.session().stop_request()) return request;
@@ -62,7 +71,7 @@ std::optional<std::string> Checkpointer::ReasonToStop() const {
   const bool evaluates = job_.EvaluatesAfter(pipeline_.steps() + 1);
   const int64_t steps = 2 + (evaluates ? job_.task.data.held_out.samples / job_.data.sampler.batch_size : 0);
   const absl::Duration save = longest_save_ > absl::ZeroDuration() ? longest_save_ : AssumedSaveTime(pipeline_);
-  const absl::Duration spare = std::clamp((*deadline_ - started_) / 20, absl::Seconds(1), absl::Minutes(1));
+  const absl::Duration spare = std::clamp((*deadline_ - context_.started) / 20, absl::Seconds(1), absl::Minutes(1));
   if (absl::Now() + steps * slowest_recent_step_ + 2 * save + spare < *deadline_) return std::nullopt;
   return "the time limit";
 }
@@ -103,7 +112,41 @@ absl::StatusOr<std::optional<std::string>> Checkpointer::BetweenSteps(const Step
     // the abandoned history.
     if (std::exchange(went_back_, false)) SLUICE_RETURN_IF_ERROR(Collect());
   }
-  return items[2].toOptional<std::string>();
+  std::optional<std::string> stop = items[2].toOptional<std::string>();
+  const bool ends =
+      stop || (job_.purpose == JobSpec::Purpose::kTrain && pipeline_.steps() == job_.config.train().steps());
+  if (last == nullptr || ends) return stop;
+  SLUICE_ASSIGN_OR_RETURN(const bool taken,
+                          context_.snapshots.AfterStep(pipeline_, [this] { return SnapshotFiles(); }));
+  if (taken) NoteKept(pipeline_.steps());
+  return stop;
+}
+
+Files Checkpointer::SnapshotFiles() const {
+  // What rank 0's host has not yet written would be lost with it. A failure shows at the next write.
+  for (const auto& reporter : reporters_) {
+    if (context_.snapshots.spans_hosts()) reporter->Sync().IgnoreError();
+  }
+  Files files = FilesToResume(job_, pipeline_);
+  objective_.AddFiles(files);
+  return files;
+}
+
+void Checkpointer::NoteKept(int64_t step) const {
+  if (context_.on_healthy && step - first_step_ >= kHealthySteps && MonotonicNow() - began_ >= kHealthyTime)
+    context_.on_healthy();
+}
+
+absl::StatusOr<bool> Checkpointer::Snapshot() {
+  return context_.snapshots.TakeNow(pipeline_, [this] { return SnapshotFiles(); });
+}
+
+absl::Status Checkpointer::HandOver(bool touched) {
+  SLUICE_RETURN_IF_ERROR(Settle());
+  // A checkpoint is preferred to a snapshot of the same step, so it must be written again.
+  if (saved_step_ >= pipeline_.steps()) return SaveNow(touched);
+  SLUICE_ASSIGN_OR_RETURN(const bool kept, Snapshot());
+  return kept ? absl::OkStatus() : SaveNow(touched);
 }
 
 absl::Status Checkpointer::SaveAndFail(const absl::Status& failure) {
@@ -139,6 +182,7 @@ absl::Status Checkpointer::Collect() {
   }
   if (timed) longest_save_ = std::max(longest_save_, MonotonicNow() - save_started_);
   keeps_checkpoints_ = true;
+  NoteKept(written);
   if (!leads_) return absl::OkStatus();
   unproved_step_ = written;
   // After a driver has rolled back, later checkpoints belong to the abandoned history, and a restart must not use them.
@@ -174,10 +218,12 @@ absl::Status Checkpointer::FinishPruning() {
   return OrFail(pruning_.get());
 }
 
-void Checkpointer::NoteLoad() {
+absl::Status Checkpointer::NoteLoad() {
   unproved_step_.reset();
   owed_ = skipping_ = false;
   went_back_ = true;
+  // The snapshots so far belong to the abandoned history.
+  return Snapshot().status();
 }
 
 absl::Status Checkpointer::Settle() {

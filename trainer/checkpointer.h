@@ -1,9 +1,10 @@
-// Decides when a job saves a checkpoint or stops early, and which checkpoints it keeps.
+// Decides when a job saves a checkpoint, takes a snapshot or stops early, and which checkpoints it keeps.
 
 #ifndef SLUICE_TRAINER_CHECKPOINTER_H_
 #define SLUICE_TRAINER_CHECKPOINTER_H_
 
 #include <cstdint>
+#include <functional>
 #include <future>
 #include <optional>
 #include <string>
@@ -11,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "sluice/checkpoint/series.h"
+#include "sluice/engine/snapshots.h"
 #include "sluice/trainer/job_spec.h"
 #include "sluice/trainer/objective.h"
 #include "sluice/trainer/report/reporter.h"
@@ -20,9 +22,17 @@ namespace sluice {
 // Every rank has a Checkpointer, and rank 0's makes the decisions. The constructor's arguments must outlive it.
 class Checkpointer {
  public:
-  // `resumed` says that the pipeline has just been restored from a checkpoint. The time limit counts from `started`.
+  struct Context {
+    // When the job began, restarts included. The time limit counts from then.
+    absl::Time started;
+    Snapshots& snapshots;
+    // Called once this generation has trained for a good while, and kept the result in a snapshot or a checkpoint.
+    std::function<void()> on_healthy;
+  };
+
+  // If the pipeline has just been restored, `saved_step` is Resume::saved_step.
   Checkpointer(const JobSpec& job, Pipeline& pipeline, const Objective& objective, const Reporters& reporters,
-               bool resumed, absl::Time started);
+               std::optional<int64_t> saved_step, const Context& context);
 
   // Called on rank 0. Returns why the job should save and stop now (a stop request or the time limit), or nullopt.
   std::optional<std::string> ReasonToStop() const;
@@ -39,14 +49,18 @@ class Checkpointer {
   // Collective. Returns once a checkpoint of the pipeline's current state is on disk. `touched` says that something
   // other than a step may have changed the state, so that a checkpoint of the same step must be written again.
   absl::Status SaveNow(bool touched);
+  // Collective. Takes a snapshot now, and returns whether it is complete.
+  absl::StatusOr<bool> Snapshot();
+  // Collective. Like SaveNow(), for a generation that hands on to the next. A snapshot will do.
+  absl::Status HandOver(bool touched);
   // Collective. Waits for any background save, and for the removal of old checkpoints.
   absl::Status Settle();
   // Collective, at the end of the job. Waits for any background save, and then calls SaveNow() if keeps_checkpoints().
   absl::Status Finish(bool touched);
 
-  // Call it after the pipeline has been rolled back to a checkpoint. The steps that follow then do not count as
-  // evidence that a checkpoint saved before the rollback is good.
-  void NoteLoad();
+  // Collective. Call it after the pipeline has been rolled back to a checkpoint. The steps that follow then do not
+  // count as evidence that a checkpoint saved before the rollback is good.
+  absl::Status NoteLoad();
 
   // Whether the output folder has checkpoints, or will have them.
   bool keeps_checkpoints() const { return keeps_checkpoints_ || writing_step_; }
@@ -56,6 +70,9 @@ class Checkpointer {
   // same on all ranks, and leaves the job running.
   absl::Status OrFail(const absl::Status& status);
   bool Due() const;
+  Files SnapshotFiles() const;
+  // Notes that the state at `step` is in a snapshot or a checkpoint.
+  void NoteKept(int64_t step) const;
   // Starts a background save.
   absl::Status Start();
   // Waits for the background save, if there is one, and returns its result.
@@ -69,8 +86,11 @@ class Checkpointer {
   Pipeline& pipeline_;
   const Objective& objective_;
   const Reporters& reporters_;
-  // When the job began, restarts included, and when it must have ended.
-  const absl::Time started_;
+  const Context& context_;
+  // The step and the MonotonicNow() at which this generation began to train.
+  const int64_t first_step_;
+  const absl::Duration began_;
+  // When the job must have ended.
   const std::optional<absl::Time> deadline_;
   const CheckpointSeries series_;
   const bool leads_;

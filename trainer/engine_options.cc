@@ -40,16 +40,20 @@ absl::StatusOr<std::optional<Microbatch>> TypicalMicrobatch(const JobSpec& job) 
   return largest;
 }
 
+SessionOptions NetworkOptionsOf(const proto::Config& config, const Launch& launch) {
+  const absl::Duration rendezvous = ConfigDuration(config.failure().rendezvous_timeout());
+  return {.launch = launch,
+          .folder = config.output(),
+          .interface = config.network().interface(),
+          .timeouts = {rendezvous, ConfigDuration(config.failure().heartbeat_timeout()),
+                       ConfigDuration(config.failure().action_timeout()), /*linger=*/rendezvous},
+          .tls = TlsFilesOf(config)};
+}
+
 SessionOptions SessionOptionsOf(const JobSpec& job, const Launch& launch) {
   const proto::Config& config = job.config;
-  SessionOptions options{.launch = launch,
-                         .folder = config.output(),
-                         .interface = config.network().interface(),
-                         .facts = ListSettings(config)};
-  options.timeouts = {ConfigDuration(config.failure().rendezvous_timeout()),
-                      ConfigDuration(config.failure().heartbeat_timeout()),
-                      ConfigDuration(config.failure().action_timeout())};
-  options.tls = TlsFilesOf(config);
+  SessionOptions options = NetworkOptionsOf(config, launch);
+  options.facts = ListSettings(config);
   // These keys may differ from host to host. The contents of the files that they name are compared instead.
   std::erase_if(options.facts, [](const auto& fact) {
     return fact.first.ends_with(".path") || fact.first == "schedule.file" || fact.first == "output" ||
@@ -81,7 +85,7 @@ absl::StatusOr<PipelineOptions> PrepareRank(const JobSpec& job, Session& session
   const proto::Config& config = job.config;
   const proto::TrainConfig& train = config.train();
   SLUICE_RETURN_IF_ERROR(
-      TakeCores(session, job.device_type, train.has_threads() ? std::optional(train.threads()) : std::nullopt));
+      TakeCores(session, job.device_type, train.has_threads() ? std::optional(train.threads()) : job.threads));
   if (train.deterministic()) UseDeterministicKernels(job.device_type);
   SLUICE_ASSIGN_OR_RETURN(const std::optional<Microbatch> sample, TypicalMicrobatch(job));
   PipelineOptions options{

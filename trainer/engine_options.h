@@ -11,6 +11,8 @@
 
 namespace sluice {
 
+// The part of SessionOptionsOf() that needs neither the model nor the data.
+SessionOptions NetworkOptionsOf(const proto::Config& config, const Launch& launch);
 SessionOptions SessionOptionsOf(const JobSpec& job, const Launch& launch);
 
 // Collective. Gives this rank its share of the cores, and returns the options to create its pipeline with.

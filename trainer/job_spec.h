@@ -43,6 +43,8 @@ struct JobSpec {
   at::DeviceType device_type = at::kCPU;
   // The default of train.fp32_residual, which is true for a job that Sluice 0.1 began.
   bool began_with_fp32_residual = false;
+  // The default of train.threads for a job that resumes on a changing number of ranks.
+  std::optional<int> threads;
 };
 
 // Fills in train.device and train.precision, and checks the network's settings unless the purpose is kPlan.

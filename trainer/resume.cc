@@ -5,6 +5,7 @@
 #include <ranges>
 #include <utility>
 
+#include "ATen/Parallel.h"
 #include "absl/numeric/int128.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
@@ -85,6 +86,7 @@ absl::Status ReadFiles(const JobSpec& job, Resume& resume) {
   SLUICE_RETURN_IF_ERROR(ReadIdentity(job, (*saved)["identity"], resume));
   resume.position = (*saved)["position"];
   resume.samples = (*saved)["samples"];
+  if ((*saved)["threads"].is_number_unsigned() && (*saved)["threads"] > 0) resume.threads = (*saved)["threads"];
   resume.template_date = TextAt(*saved, kTemplateDateKey);
   // Sluice 0.1 did not write default_residual, and kept the residual stream in fp32.
   resume.began_with_fp32_residual = TextAt(*saved, kDefaultResidualKey) != "bf16";
@@ -133,12 +135,18 @@ absl::StatusOr<std::vector<int64_t>> StepsIn(const CheckpointSeries& series, Ses
 CheckpointSeries SeriesIn(const std::filesystem::path& output) { return CheckpointSeries(output / "checkpoints"); }
 
 Files FilesToSave(const JobSpec& job, const Pipeline& pipeline) {
+  Files files = FilesToResume(job, pipeline);
+  files.merge(job.task.model_export.Pack());
+  return files;
+}
+
+Files FilesToResume(const JobSpec& job, const Pipeline& pipeline) {
   const bool serves = job.purpose == JobSpec::Purpose::kServe;
   Json identity;
   for (const IdentityField& field : kIdentityFields) {
     if (const auto& value = job.task.identity.*field.member) identity[field.key] = *value;
   }
-  Files files = job.task.model_export.Pack();
+  Files files;
   files[kTrainerFile] =
       ToText(Json{{kTemplateDateKey, job.task.data.template_date},
                   {kDefaultResidualKey, job.began_with_fp32_residual ? "fp32" : "bf16"},
@@ -146,6 +154,7 @@ Files FilesToSave(const JobSpec& job, const Pipeline& pipeline) {
                   {"identity", identity},
                   {"position", serves ? job.data.sampler.first_position : job.data.sampler.Position(pipeline.steps())},
                   {"samples", job.data.sampler.samples},
+                  {"threads", at::get_num_threads()},
                   {"settings", AsObject(ListSettings(job.config))}},
              /*indent=*/1) +
       "\n";
@@ -161,6 +170,21 @@ absl::StatusOr<Resume> Resume::Open(const JobSpec& job, Session& session, int64_
   if (resume.step() != step)
     return BadInput(resume.checkpoint.folder().string(), ": holds step ", resume.step(),
                     ", which does not match the folder's name; rename the folder");
+  resume.saved_step = step;
+  SLUICE_RETURN_IF_ERROR(AllReduceStatus(session, ReadFiles(job, resume)));
+  return resume;
+}
+
+absl::StatusOr<std::optional<Resume>> Resume::Find(const JobSpec& job, Session& session, const Checkpoint* snapshot) {
+  if (snapshot == nullptr) return Find(job, session);
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<int64_t> steps, StepsIn(SeriesIn(job.config.output()), session));
+  Resume resume{.checkpoint = *snapshot};
+  if (!steps.empty()) resume.saved_step = steps[0];
+  if (resume.saved_step >= resume.step()) {
+    SLUICE_ASSIGN_OR_RETURN(std::optional<Resume> saved, Find(job, session));
+    if (saved && saved->step() >= resume.step()) return saved;
+    resume.saved_step = saved ? saved->saved_step : std::nullopt;
+  }
   SLUICE_RETURN_IF_ERROR(AllReduceStatus(session, ReadFiles(job, resume)));
   return resume;
 }
@@ -195,6 +219,8 @@ absl::Status Resume::Advance(JobSpec& job) const {
   proto::Config& config = job.config;
   Sampler& sampler = job.data.sampler;
   job.began_with_fp32_residual = began_with_fp32_residual;
+  // On the CPU the bits depend on the threads, whose default would change with the number of ranks.
+  if (config.failure().has_min_ranks()) job.threads = threads;
   // A job that is served without data passes the checkpoint's description of the data on to its own checkpoints.
   if (job.task.samples == 0 && samples > 0) {
     sampler.samples = samples;

@@ -18,8 +18,10 @@ namespace sluice {
 // Returns the checkpoints of the job whose output folder is `output`.
 CheckpointSeries SeriesIn(const std::filesystem::path& output);
 
-// Returns the trainer's own files for a checkpoint, as SaveOptions::files takes them.
+// Returns the trainer's own files for a checkpoint, as SaveOptions::files takes them. A snapshot needs only the small
+// ones of FilesToResume().
 Files FilesToSave(const JobSpec& job, const Pipeline& pipeline);
+Files FilesToResume(const JobSpec& job, const Pipeline& pipeline);
 
 struct Resume {
   struct Change {
@@ -31,6 +33,8 @@ struct Resume {
   // checkpoint. Rank 0 warns about newer ones that are damaged, and renames them. Returns bad input if all are damaged,
   // or if the checkpoint belongs to another job.
   static absl::StatusOr<std::optional<Resume>> Find(const JobSpec& job, Session& session);
+  // Collective. Like the other Find(), but takes `snapshot`, unless that is null or no later than the checkpoint.
+  static absl::StatusOr<std::optional<Resume>> Find(const JobSpec& job, Session& session, const Checkpoint* snapshot);
   // Collective. Opens the checkpoint of `step`, with the checks of Find().
   static absl::StatusOr<Resume> Open(const JobSpec& job, Session& session, int64_t step);
 
@@ -44,6 +48,9 @@ struct Resume {
   int64_t step() const { return checkpoint.manifest().step(); }
 
   Checkpoint checkpoint;
+  // The step of the newest checkpoint on disk, which is not step() if the job resumes from a snapshot.
+  std::optional<int64_t> saved_step;
+  std::optional<int> threads;
   // The samples that had been taken over all epochs, and the samples in one epoch.
   int64_t position = 0;
   int64_t samples = 0;

@@ -22,7 +22,7 @@ absl::Status LoadForDriver(const Trainer& trainer, std::optional<int64_t> step) 
       step ? absl::StatusOr<std::optional<Resume>>(Resume::Open(job, session, *step)) : Resume::Find(job, session));
   if (!resume) return absl::NotFoundError("the job has no checkpoint");
   SLUICE_RETURN_IF_ERROR(resume->Restore(trainer.pipeline));
-  trainer.checkpointer.NoteLoad();
+  SLUICE_RETURN_IF_ERROR(trainer.checkpointer.NoteLoad());
   absl::Status status;
   for (const auto& reporter : trainer.reporters) status.Update(reporter->StartAfter(trainer.pipeline.steps()));
   return AllReduceStatus(session, status);

@@ -141,6 +141,17 @@ absl::StatusOr<Mesh> ResolveRanks(LoadedConfig& config, std::optional<int> world
                         : file
                             ? std::ranges::max(file->stage_ranks) + 1
                             : std::max(1, parallel.split().empty() ? devices / slice : parallel.split_size() / chunks);
+  if (const proto::FailureConfig& failure = config.values.failure(); failure.has_min_ranks()) {
+    const int64_t ranks = world_size.value_or(own_depth * slice);
+    if (file) return config.Refuse("failure.min_ranks", "cannot be used with schedule.file, which fixes the ranks");
+    if (failure.min_ranks() > ranks)
+      return config.Refuse("failure.min_ranks", absl::StrCat("is above the job's ", Count(ranks, "rank")));
+    // The depth and the split describe the job with all its ranks.
+    if (int64_t{own_depth} * slice > ranks) {
+      parallel.clear_pipeline();
+      parallel.clear_split();
+    }
+  }
   if (!world_size && int64_t{own_depth} * slice > kMaxRanks)
     return config.Refuse("parallel.data", absl::StrCat("makes more than ", kMaxRanks, " ranks"));
   absl::StatusOr<Mesh> mesh =

@@ -21,6 +21,10 @@ inline absl::Status Stopped(std::string_view message) {
 
 inline bool IsStopped(const absl::Status& status) { return status.GetPayload(kStoppedMark).has_value(); }
 
+// The status of a generation that has ended cleanly, so that the next can take in more workers.
+inline absl::Status Regrouping() { return absl::CancelledError("sluice/regrouping"); }
+inline bool IsRegrouping(const absl::Status& status) { return status == Regrouping(); }
+
 }  // namespace sluice
 
 #endif  // SLUICE_TRAINER_STOPPED_H_

@@ -20,6 +20,7 @@
 #include "sluice/trainer/report/announcement.h"
 #include "sluice/trainer/report/metrics_file.h"
 #include "sluice/trainer/report/progress.h"
+#include "sluice/trainer/report/slow_ranks.h"
 #include "sluice/trainer/report/summary.h"
 #include "sluice/trainer/report/tensorboard.h"
 #include "sluice/trainer/serve_loop.h"
@@ -60,6 +61,8 @@ Reporters MakeReporters(const JobSpec& job, const Pipeline& pipeline) {
   reporters.push_back(MetricsFileReporter(folder / "metrics.jsonl"));
   reporters.push_back(std::make_unique<TensorBoardReporter>(folder / "tensorboard"));
   if (job.task.prompts != nullptr) reporters.push_back(SamplesFileReporter(folder / "samples.jsonl"));
+  reporters.push_back(
+      std::make_unique<SlowRanks>(job.mesh, std::bind_front(&Session::SetSlowRanks, &pipeline.session())));
   if (job.purpose == JobSpec::Purpose::kServe) return reporters;
   const char* unit = job.task.takes_tokens() ? "tokens" : "samples";
   const int threads = pipeline.session().options().launch.local_size.value_or(1) * at::get_num_threads();
@@ -74,13 +77,14 @@ Reporters MakeReporters(const JobSpec& job, const Pipeline& pipeline) {
 bool HasReference(const JobSpec& job) { return job.config.train().objective() == "dpo"; }
 
 // Builds the Trainer around a new pipeline, and runs it.
-StopReason RunTrainer(const JobSpec& job, Pipeline& pipeline, std::optional<Resume> resume, absl::Time started) {
+StopReason RunTrainer(const JobSpec& job, Pipeline& pipeline, std::optional<Resume> resume,
+                      const Checkpointer::Context& context) {
   Session& session = pipeline.session();
   const std::unique_ptr<Objective> objective =
       HasReference(job) ? PreferenceObjective(job.data, job.held_out) : SupervisedObjective(job.task.takes_tokens());
   SLUICE_ASSIGN_OR_RETURN(const Files saved, resume&& HasReference(job) ? resume->checkpoint.ReadFiles() : Files());
   const Reporters none;
-  const Checkpointer clock(job, pipeline, *objective, none, /*resumed=*/false, started);
+  const Checkpointer clock(job, pipeline, *objective, none, std::nullopt, context);
   SLUICE_ASSIGN_OR_RETURN(std::optional<std::string> stop,
                           objective->Prepare(pipeline, saved, [&] { return clock.ReasonToStop(); }));
   if (resume) SLUICE_RETURN_IF_ERROR(resume->Restore(pipeline));
@@ -88,12 +92,23 @@ StopReason RunTrainer(const JobSpec& job, Pipeline& pipeline, std::optional<Resu
                           session.AllGather(GpuModelOf(pipeline.options().device).name));
   double peak_flops = 0;
   for (const std::string& name : gpus) peak_flops += PeakFlops(name, pipeline.options().precision).value_or(NAN);
+  SLUICE_RETURN_IF_ERROR(session.status());
+  if (const std::string& loss = context.snapshots.loss(); session.rank() == 0 && !loss.empty()) {
+    std::cout << "No snapshot in memory is whole, so the job goes back to "
+              << (resume ? "its checkpoint: " : "its start: ") << loss << "\n";
+  }
   if (session.rank() == 0) SLUICE_RETURN_IF_ERROR(AnnounceJob(job, pipeline, resume ? &*resume : nullptr));
   const Reporters reporters = session.rank() == 0 ? MakeReporters(job, pipeline) : Reporters();
-  for (const auto& reporter : reporters) SLUICE_RETURN_IF_ERROR(reporter->StartAfter(pipeline.steps()));
+  for (const auto& reporter : reporters) {
+    SLUICE_RETURN_IF_ERROR(session.status());
+    SLUICE_RETURN_IF_ERROR(reporter->StartAfter(pipeline.steps()));
+  }
   // The checkpoint is closed here, since memory-mapped files keep their disk space even after they are removed.
-  Checkpointer checkpointer(job, pipeline, *objective, reporters, /*resumed=*/std::exchange(resume, {}).has_value(),
-                            started);
+  const std::optional<int64_t> saved_step = resume ? std::exchange(resume, {})->saved_step : std::nullopt;
+  Checkpointer checkpointer(job, pipeline, *objective, reporters, saved_step, context);
+  // A lost host has left some parts of the snapshot with only one holder.
+  if (context.snapshots.spans_hosts() && pipeline.steps() > saved_step.value_or(0))
+    SLUICE_RETURN_IF_ERROR(checkpointer.Snapshot().status());
   if (stop) {
     // The checkpoint keeps what the objective has prepared so far.
     SLUICE_RETURN_IF_ERROR(checkpointer.SaveNow(/*touched=*/true));
@@ -102,20 +117,32 @@ StopReason RunTrainer(const JobSpec& job, Pipeline& pipeline, std::optional<Resu
   const Trainer trainer{job, pipeline, job.data, *objective, checkpointer, reporters, peak_flops};
   const bool serves = job.purpose == JobSpec::Purpose::kServe;
   SLUICE_ASSIGN_OR_RETURN(stop, serves ? Serve(trainer) : trainer.Run());
-  if (stop && pipeline.steps() > 0) SLUICE_RETURN_IF_ERROR(checkpointer.SaveNow(/*touched=*/serves));
+  if (!stop || pipeline.steps() == 0) return stop;
+  SLUICE_RETURN_IF_ERROR(stop == kRegroupReason ? checkpointer.HandOver(/*touched=*/serves)
+                                                : checkpointer.SaveNow(/*touched=*/serves));
   return stop;
 }
 
 }  // namespace
 
-absl::Status Train(JobSpec job, Session& session, absl::Time started) {
-  absl::StatusOr<std::optional<Resume>> found = Resume::Find(job, session);
+absl::Status Train(JobSpec job, Session& session, absl::Time started, std::function<void()> on_healthy) {
+  const proto::FailureConfig& failure = job.config.failure();
+  SnapshotOptions keeping{.folder = job.config.output(), .without_frozen = job.config.lora().has_rank()};
+  if (failure.has_snapshot_every()) keeping.every = failure.snapshot_every();
+  // Without restarts, only a launcher that starts the workers again could use a snapshot.
+  if (failure.max_restarts() == 0 && !keeping.every) keeping.every = 0;
+  SLUICE_ASSIGN_OR_RETURN(const std::unique_ptr<Snapshots> snapshots, Snapshots::Open(session, keeping));
+  const Checkpointer::Context context{started, *snapshots, std::move(on_healthy)};
+  absl::StatusOr<std::optional<Resume>> found = Resume::Find(job, session, snapshots->found());
   if (!found.ok()) return FailJob(session, found.status());
   std::optional<Resume>& resume = *found;
   if (const absl::Status moved = resume ? resume->Advance(job) : absl::OkStatus(); !moved.ok())
     return FailJob(session, moved);
   SLUICE_ASSIGN_OR_RETURN(const bool finished, resume ? IsFinished(job, session, *resume) : false);
-  if (finished) return session.Leave();
+  if (finished) {
+    snapshots->Discard();
+    return session.Leave();
+  }
 
   absl::StatusOr<PipelineOptions> options = PrepareRank(job, session);
   if (!options.ok()) return session.Fail(options.status());
@@ -128,11 +155,14 @@ absl::Status Train(JobSpec job, Session& session, absl::Time started) {
   SLUICE_ASSIGN_OR_RETURN(const std::unique_ptr<Pipeline> pipeline,
                           Pipeline::Create(session, job.task.model, *options));
   const StopReason ending =
-      CatchExceptions([&] { return RunTrainer(job, *pipeline, std::exchange(resume, {}), started); });
+      CatchExceptions([&] { return RunTrainer(job, *pipeline, std::exchange(resume, {}), context); });
   if (!ending.ok()) return FailJob(session, ending.status());
   if (profiles) std::cout << "\nThe collectives of rank 0:\n" << FormatProfile(profile.Rows()) << std::flush;
-  SLUICE_RETURN_IF_ERROR(session.Leave());
+  // The model or the state is safe by now, so the loss of a rank no longer matters.
+  if (const absl::Status left = session.Leave(); !IsRestartable(left)) SLUICE_RETURN_IF_ERROR(left);
   const std::optional<std::string>& stop = *ending;
+  if (stop == kRegroupReason) return Regrouping();
+  snapshots->Discard();
   if (!stop) return absl::OkStatus();
   if (pipeline->steps() == 0) return Stopped(absl::StrCat("stopped by ", *stop, " before step 1"));
   return Stopped(absl::StrCat("stopped by ", *stop, " after step ", pipeline->steps(), ", which is saved in ",

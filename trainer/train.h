@@ -3,6 +3,8 @@
 #ifndef SLUICE_TRAINER_TRAIN_H_
 #define SLUICE_TRAINER_TRAIN_H_
 
+#include <functional>
+
 #include "absl/status/status.h"
 #include "absl/time/clock.h"
 #include "sluice/rpc/session.h"
@@ -10,10 +12,11 @@
 
 namespace sluice {
 
-// Collective. Resumes from the newest checkpoint in the output folder, if there is one. Then it trains or serves a
-// driver, exports the model and leaves the session. The time limit counts from `started`. Returns the job's first
-// failure, or Stopped().
-absl::Status Train(JobSpec job, Session& session, absl::Time started = absl::Now());
+// Collective. Resumes from the job's newest snapshot or checkpoint, if there is one. Then it trains or serves a driver,
+// exports the model and leaves the session. `started` and `on_healthy` are those of Checkpointer::Context. Returns the
+// job's first failure, Stopped() or Regrouping().
+absl::Status Train(JobSpec job, Session& session, absl::Time started = absl::Now(),
+                   std::function<void()> on_healthy = nullptr);
 
 }  // namespace sluice
 

@@ -127,6 +127,7 @@ absl::StatusOr<StepMetrics> Trainer::Report(const StepResult& result, const std:
     // Resets the timers, so that the evaluation does not count as the next step's work.
     SLUICE_RETURN_IF_ERROR(pipeline.FetchStatistics().status());
   }
+  SLUICE_RETURN_IF_ERROR(pipeline.session().status());
   for (const auto& reporter : reporters) SLUICE_RETURN_IF_ERROR(reporter->Report(metrics));
   return metrics;
 }

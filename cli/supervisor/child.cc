@@ -41,8 +41,19 @@ std::vector<std::string> Environment(const std::map<std::string, std::string>& c
 
 }  // namespace
 
+absl::Status ReplaceProcess(const std::string& program, std::vector<std::string> arguments,
+                            const std::map<std::string, std::string>& variables) {
+  std::vector<std::string> environment = Environment(variables);
+  // A stop signal then waits for the new program's handler.
+  const sigset_t blocked = RelayedSignals();
+  pthread_sigmask(SIG_BLOCK, &blocked, nullptr);
+  execve(program.c_str(), Pointers(arguments).data(), Pointers(environment).data());
+  return absl::ErrnoToStatus(errno, "cannot start " + program + " again");
+}
+
 absl::StatusOr<std::unique_ptr<Child>> Child::Start(std::vector<std::string> arguments,
-                                                    std::map<std::string, std::string> variables, bool sheltered) {
+                                                    std::map<std::string, std::string> variables, bool sheltered,
+                                                    const std::string& log) {
   std::array<int, 2> ends;
   if (pipe2(ends.data(), O_CLOEXEC) != 0) return absl::ErrnoToStatus(errno, "cannot start a worker");
   fcntl(ends[0], F_SETFL, O_NONBLOCK);
@@ -58,6 +69,11 @@ absl::StatusOr<std::unique_ptr<Child>> Child::Start(std::vector<std::string> arg
   const pid_t pid = fork();
   if (pid == 0) {
     if (sheltered) std::signal(SIGINT, SIG_IGN);
+    if (const int file = log.empty() ? -1 : open(log.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
+        file >= 0) {
+      dup2(file, STDOUT_FILENO);
+      dup2(file, STDERR_FILENO);
+    }
     // Check getppid(), since the parent may have died before PR_SET_PDEATHSIG took effect.
     if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent && fcntl(ends[1], F_SETFD, 0) == 0)
       execve(argv[0], argv.data(), envp.data());

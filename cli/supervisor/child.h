@@ -15,13 +15,18 @@
 
 namespace sluice {
 
+// Runs `program` in place of this process, with `variables` added to the environment. It returns only on failure.
+absl::Status ReplaceProcess(const std::string& program, std::vector<std::string> arguments,
+                            const std::map<std::string, std::string>& variables);
+
 class Child {
  public:
   // Runs `arguments`, which start with the path of a program, with `variables` added to the environment. The child is
   // killed when the calling thread ends. If `sheltered`, the child ignores Ctrl-C, and starts with RelayedSignals()
-  // blocked.
+  // blocked. Unless `log` is empty, its output and errors go to that file.
   static absl::StatusOr<std::unique_ptr<Child>> Start(std::vector<std::string> arguments,
-                                                      std::map<std::string, std::string> variables, bool sheltered);
+                                                      std::map<std::string, std::string> variables, bool sheltered,
+                                                      const std::string& log = "");
   Child(const Child&) = delete;
   Child& operator=(const Child&) = delete;
   // Kills the child, if it has not ended.

@@ -12,11 +12,13 @@
 #include <system_error>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
 #include "sluice/base/clock.h"
 #include "sluice/base/host.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
+#include "sluice/checkpoint/memory/snapshot_folder.h"
 #include "sluice/cli/exit.h"
 #include "sluice/cli/supervisor/child.h"
 #include "sluice/cli/supervisor/signals.h"
@@ -132,14 +134,14 @@ class Attempt {
   absl::Duration patience_ = absl::InfiniteDuration();
 };
 
-std::vector<std::string>& OwnCommand() {
+std::vector<std::string>& GivenCommand() {
   static auto* const command = new std::vector<std::string>;
   return *command;
 }
 
 // `script_port` is MASTER_PORT for a user's script, and 0 for Sluice's own workers.
 absl::Status RunAttempts(const std::vector<std::string>& command, int world_size,
-                         const std::optional<Recovery>& recovery, int script_port) {
+                         const std::optional<Recovery>& recovery, int script_port, int max_restarts) {
   const std::string size = absl::StrCat(world_size);
   std::map<std::string, std::string> variables = {{"WORLD_SIZE", size},
                                                   {"LOCAL_WORLD_SIZE", size},
@@ -152,13 +154,23 @@ absl::Status RunAttempts(const std::vector<std::string>& command, int world_size
   std::signal(SIGCHLD, SIG_DFL);
   std::optional<StopSignals> signals;
   if (recovery || script_port != 0) signals.emplace(/*interrupts=*/true);
-  for (int restarts = 0;; ++restarts) {
-    variables[kAttemptVariable] = absl::StrCat(restarts);
+  // If the folder cannot be made, the workers say so when they first want it.
+  const std::filesystem::path snapshots = SnapshotFolder::PathOf(NewToken().substr(0, 16));
+  std::unique_ptr<SnapshotFolder> keeper;
+  if (signals) keeper = SnapshotFolder::Keep(snapshots, "run", /*linger=*/absl::ZeroDuration()).value_or(nullptr);
+  const absl::Cleanup removal = [&] {
+    if (keeper != nullptr) keeper->Remove();
+  };
+  variables[kSnapshotFolderVariable] = snapshots;
+  for (Generation generation;;) {
+    variables[kAttemptVariable] = absl::StrCat(generation.number - 1);
+    variables[kGenerationVariable] = generation.ToText();
     absl::Status status = Attempt(recovery, script_port != 0).Run(command, world_size, variables);
-    if (!recovery || restarts == recovery->max_restarts || !IsRestartable(status) || StopSignals::reason())
-      return status;
-    std::cerr << absl::StrCat("sluice: ", Printable(status.message()), "; restart ", restarts + 1, " of ",
-                              recovery->max_restarts, "\n");
+    std::error_code ignored;
+    generation = generation.Next(status, /*was_healthy=*/remove(snapshots / kHealthyFile, ignored));
+    if (generation.restarts > max_restarts || !IsRestartable(status) || StopSignals::reason()) return status;
+    std::cerr << absl::StrCat("sluice: ", Printable(status.message()), "; restart ", generation.restarts, " of ",
+                              max_restarts, "\n");
   }
 }
 
@@ -173,23 +185,26 @@ absl::Status InScratchFolder(const std::function<absl::Status(const std::string&
   return status;
 }
 
-void SetOwnCommand(std::vector<std::string> command) { OwnCommand() = std::move(command); }
+void SetOwnCommand(std::vector<std::string> command) { GivenCommand() = std::move(command); }
+
+std::string OwnProgram() {
+  // The real path, if that still exists, makes ps show the program's name.
+  std::error_code error;
+  const std::string path = std::filesystem::canonical("/proc/self/exe", error);
+  return error ? "/proc/self/exe" : path;
+}
+
+std::vector<std::string> OwnCommand() { return GivenCommand().empty() ? std::vector{OwnProgram()} : GivenCommand(); }
 
 absl::Status Supervise(const std::vector<std::string>& arguments, int world_size,
                        const std::optional<Recovery>& recovery) {
   std::vector<std::string> command = OwnCommand();
-  if (command.empty()) {
-    // Run the program by its real path if that still exists, so that ps shows its name.
-    std::error_code error;
-    command = {std::filesystem::canonical("/proc/self/exe", error)};
-    if (error) command = {"/proc/self/exe"};
-  }
   command.insert(command.end(), arguments.begin(), arguments.end());
-  return RunAttempts(command, world_size, recovery, /*script_port=*/0);
+  return RunAttempts(command, world_size, recovery, /*script_port=*/0, recovery ? recovery->max_restarts : 0);
 }
 
-absl::Status SuperviseScript(const std::vector<std::string>& command, int world_size, int port) {
-  return RunAttempts(command, world_size, std::nullopt, port);
+absl::Status SuperviseScript(const std::vector<std::string>& command, int world_size, int port, int max_restarts) {
+  return RunAttempts(command, world_size, std::nullopt, port, max_restarts);
 }
 
 }  // namespace sluice

@@ -13,6 +13,9 @@
 
 namespace sluice {
 
+// A worker creates this file in its snapshot folder once the job is healthy, which starts the count of restarts again.
+inline constexpr char kHealthyFile[] = "healthy";
+
 // The restart settings, for workers that resume from a checkpoint by themselves, and that save and stop on SIGTERM.
 struct Recovery {
   int max_restarts = 0;
@@ -25,12 +28,16 @@ struct Recovery {
 absl::Status Supervise(const std::vector<std::string>& arguments, int world_size,
                        const std::optional<Recovery>& recovery = std::nullopt);
 
+// The path of this process's executable, and the command that starts this program.
+std::string OwnProgram();
+std::vector<std::string> OwnCommand();
+
 // Makes Supervise() start `command` and not this process's executable, for a program that an interpreter runs.
 void SetOwnCommand(std::vector<std::string> command);
 
 // Like Supervise(), for a `command` that runs a user's script, with `port` as MASTER_PORT. The script's process starts
-// as a sheltered Child. It gets Ctrl-C as kRelayedInterrupt, and other stop signals as SIGTERM. It is never restarted.
-absl::Status SuperviseScript(const std::vector<std::string>& command, int world_size, int port);
+// as a sheltered Child. It gets Ctrl-C as kRelayedInterrupt, and other stop signals as SIGTERM.
+absl::Status SuperviseScript(const std::vector<std::string>& command, int world_size, int port, int max_restarts = 0);
 
 // Calls `body` with a new temporary folder, and removes the folder afterwards.
 absl::Status InScratchFolder(const std::function<absl::Status(const std::string& folder)>& body);

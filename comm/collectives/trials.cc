@@ -39,14 +39,15 @@ class Patterns {
   const at::Tensor ramp_;
 };
 
-Trial MakeTrial(const Group& group, const std::string& operation, const Patterns& patterns) {
+Trial MakeTrial(const Group& group, const std::string& operation, const Patterns& patterns, std::pair<int, int> ends) {
   const int rank = group.rank();
   const int last = group.size() - 1;
   const at::Tensor own = patterns.Of(rank);
   const at::Tensor output = own.clone();
   if (operation == "transfer") {
-    if (rank == 0) return {{Send(own, last), Receive(output, last)}, output, patterns.Of(last)};
-    if (rank == last) return {{Receive(output, 0), Send(own, 0)}, output, patterns.Of(0)};
+    const auto [near, far] = ends;
+    if (rank == near) return {{Send(own, far), Receive(output, far)}, output, patterns.Of(far)};
+    if (rank == far) return {{Receive(output, near), Send(own, near)}, output, patterns.Of(near)};
     return {};
   }
   if (operation == "broadcast")
@@ -84,12 +85,13 @@ std::vector<std::string> TrialOperations() {
   return {"transfer", "broadcast", "all-reduce", "all-gather", "reduce-scatter", "all-to-all"};
 }
 
-absl::StatusOr<CommProfile::Row> BenchmarkCollective(Group& group, const std::string& operation, int64_t bytes) {
+absl::StatusOr<CommProfile::Row> BenchmarkCollective(Group& group, const std::string& operation, int64_t bytes,
+                                                     std::optional<std::pair<int, int>> ends) {
   return CatchExceptions([&]() -> absl::StatusOr<CommProfile::Row> {
     const c10::DeviceGuard on(group.device());
     const int64_t length = std::max<int64_t>(1, bytes / 4 / group.size()) * group.size();
     const Patterns patterns(group, length);
-    const Trial trial = MakeTrial(group, operation, patterns);
+    const Trial trial = MakeTrial(group, operation, patterns, ends.value_or(std::pair(0, group.size() - 1)));
     // The first call sets up connections. The next few estimate how many calls fit in kTrialTime.
     SLUICE_RETURN_IF_ERROR(Repeat(group, trial, 1).status());
     const int64_t few = std::clamp<int64_t>((int64_t{4} << 20) / bytes, 1, 100);
@@ -99,7 +101,7 @@ absl::StatusOr<CommProfile::Row> BenchmarkCollective(Group& group, const std::st
                                            std::clamp<int64_t>(kTrialTime * few / sample, 5, 100'000)));
     SLUICE_ASSIGN_OR_RETURN(const absl::Duration time, Repeat(group, trial, calls.toInt()));
     const bool transfer = operation == "transfer";
-    return CommProfile::Row{operation,
+    return CommProfile::Row{ends ? absl::StrCat(operation, " ", ends->first, "-", ends->second) : operation,
                             DescribeTensors(patterns.Of(0)),
                             transfer ? 2 : group.size(),
                             calls.toInt() * (transfer ? 2 : 1),

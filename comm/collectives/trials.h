@@ -4,7 +4,9 @@
 #define SLUICE_COMM_COLLECTIVES_TRIALS_H_
 
 #include <cstdint>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -20,7 +22,9 @@ std::vector<std::string> TrialOperations();
 // Repeats one of TrialOperations() on fp32 tensors of about `bytes` for about a quarter of a second, and returns the
 // timing. All ranks of the group must call it, and there must be at least two. Returns kDataLoss if the first call or
 // the last delivers a wrong value.
-absl::StatusOr<CommProfile::Row> BenchmarkCollective(Group& group, const std::string& operation, int64_t bytes);
+// `ends` chooses two other ranks for a transfer.
+absl::StatusOr<CommProfile::Row> BenchmarkCollective(Group& group, const std::string& operation, int64_t bytes,
+                                                     std::optional<std::pair<int, int>> ends = std::nullopt);
 
 }  // namespace sluice
 

@@ -146,7 +146,7 @@ class Repository {
     if (Exists(snapshot() / name)) return absl::OkStatus();
     // What an interrupted download has fetched stays here. A commit's files never change, so the next one can go on.
     const fs::path partial =
-        folder_ / "blobs" / absl::StrCat(commit_, "-", absl::StrReplaceAll(name, {{"/", "-"}}), ".incomplete");
+        PartialPath(folder_ / "blobs" / absl::StrCat(commit_, "-", absl::StrReplaceAll(name, {{"/", "-"}})));
     SLUICE_RETURN_IF_ERROR(CreateFolder(partial.parent_path()));
     std::error_code missing;
     const auto kept = static_cast<int64_t>(file_size(partial, missing));

@@ -48,9 +48,8 @@ class PythonOptimizer final : public ExternalOptimizer {
 bool AppliesToScripts(const std::string& key) {
   const std::set<std::string> wanted = {"train.seed",    "train.precision",     "train.device",
                                         "train.threads", "train.deterministic", "train.steps"};
-  const std::set<std::string> unwanted = {"parallel.tensor",      "parallel.expert",
-                                          "train.router_loss",    "schedule.microbatch_tokens",
-                                          "failure.max_restarts", "network.profile"};
+  const std::set<std::string> unwanted = {"parallel.tensor", "parallel.expert", "train.router_loss",
+                                          "schedule.microbatch_tokens", "network.profile"};
   const std::set<std::string> sections = {"parallel", "schedule", "optimizer", "failure", "network"};
   return wanted.contains(key) || (sections.contains(key.substr(0, key.find('.'))) && !unwanted.contains(key));
 }
@@ -100,6 +99,7 @@ Job::~Job() { Destroy(); }
 void Job::Destroy() {
   PyThreadState* const python = PyEval_SaveThread();
   watch_.reset();
+  snapshots.reset();
   pipeline_.reset();
   session_.reset();
   PyEval_RestoreThread(python);

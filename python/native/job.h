@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "sluice/engine/pipeline.h"
+#include "sluice/engine/snapshots.h"
 #include "sluice/python/native/call_watch.h"
 #include "sluice/python/native/calls.h"
 #include "sluice/trainer/job_spec.h"
@@ -56,6 +57,8 @@ class Job {
   void Destroy();
 
   bool interruptible = true;
+  // Set once the script has asked for them.
+  std::unique_ptr<Snapshots> snapshots;
 
  private:
   absl::Status Unify() const;

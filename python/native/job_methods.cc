@@ -51,6 +51,14 @@ py::dict DescribePlan(const Job& job) {
   return described;
 }
 
+// Returns the files of a checkpoint or a snapshot that has just been loaded.
+py::dict Restored(Job& job, const Files& files) {
+  job.ForgetReached();
+  py::dict converted;
+  for (const auto& [name, contents] : files) converted[py::str(name)] = py::bytes(contents);
+  return converted;
+}
+
 void BindSession(py::class_<Job>& job) {
   job.def(py::init<const std::vector<std::string>&, const Launch&, const std::string&, const std::string&>())
       .def_readwrite("interruptible", &Job::interruptible)
@@ -73,7 +81,11 @@ void BindSession(py::class_<Job>& job) {
            [](const Job& self, const std::string& text) {
              return self.Run([&] { return self.session().AllGather(text); });
            })
-      .def("leave", [](const Job& self) { self.Run([&] { return self.session().Leave(); }); })
+      .def("leave",
+           [](const Job& self) {
+             self.Run([&] { return self.session().Leave(); });
+             if (self.snapshots != nullptr) self.snapshots->Discard();
+           })
       .def("destroy", &Job::Destroy);
 }
 
@@ -141,11 +153,20 @@ void BindState(py::class_<Job>& job) {
            })
       .def("load",
            [](Job& self, const std::string& folder, bool weights_only) {
-             py::dict files;
-             for (const auto& [name, contents] : self.Run([&] { return self.pipeline().Load(folder, {weights_only}); }))
-               files[py::str(name)] = py::bytes(contents);
-             self.ForgetReached();
-             return files;
+             return Restored(self, self.Run([&] { return self.pipeline().Load(folder, {weights_only}); }));
+           })
+      .def("recover",
+           [](Job& self, const std::string& folder, bool without_frozen) {
+             SnapshotOptions options{.folder = folder, .without_frozen = without_frozen};
+             if (const auto& failure = self.spec().config.failure(); failure.has_snapshot_every())
+               options.every = failure.snapshot_every();
+             self.snapshots = self.Run([&] { return Snapshots::Open(self.session(), options); });
+             const std::optional<Files> files = self.Run([&] { return self.snapshots->Restore(self.pipeline()); });
+             return files ? py::object(Restored(self, *files)) : py::none();
+           })
+      .def("snapshot",
+           [](const Job& self, const Files& files) {
+             return self.Run([&] { return self.snapshots->AfterStep(self.pipeline(), [&] { return files; }); });
            })
       .def("write_tensors", [](const Job& self, const std::string& file,
                                const std::vector<std::tuple<std::string, std::string, at::Tensor>>& tensors) {

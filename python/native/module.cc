@@ -51,7 +51,11 @@ int RunCommand(const std::vector<std::string>& own_command, std::vector<std::str
 int RunScript(const std::vector<std::string>& command, const std::vector<std::string>& settings, int port) {
   const py::gil_scoped_release release;
   const absl::StatusOr<JobSpec> job = ResolveScriptSettings(settings, std::nullopt);
-  return Conclude(job.ok() ? SuperviseScript(command, job->mesh.world_size(), port) : job.status());
+  if (!job.ok()) return Conclude(job.status());
+  // A script may not be safe to run twice, so it is restarted only on request.
+  const proto::FailureConfig& failure = job->config.failure();
+  return Conclude(
+      SuperviseScript(command, job->mesh.world_size(), port, failure.has_max_restarts() ? failure.max_restarts() : 0));
 }
 
 }  // namespace

@@ -103,6 +103,7 @@ class Pipeline:
         self._local: dict[str, Tensor] = {}
         self._reached: set[str] | None = None
         self._accumulating = False
+        self._recovers = False
         self._seeds = Seeds()
         values = Values(self.model, None if weights is None else os.fspath(weights))
         _check_files(values, weights)
@@ -221,6 +222,29 @@ class Pipeline:
             files = self._job.load(os.path.abspath(folder), weights_only)
         self._reached, self._accumulating = set(), False
         return optimizers.deserialize(files[_EXTRA_FILE]) if _EXTRA_FILE in files else None
+
+    def recover(self, folder: PathLike, *, frozen: bool = True) -> Any:
+        """Turns on `snapshot`, and loads the newest that this job took before it was restarted. Returns its `extra`.
+
+        `folder` belongs to this job alone, and gets one small file. With no snapshot, nothing is loaded.
+        """
+        with self._calling():
+            if self._recovers:
+                raise InputError("recover() has been called already")
+            files = self._job.recover(os.path.abspath(folder), not frozen)
+        self._recovers = True
+        if files is None:
+            return None
+        self._reached, self._accumulating = set(), False
+        return optimizers.deserialize(files[_EXTRA_FILE]) if _EXTRA_FILE in files else None
+
+    def snapshot(self, extra: Any = None) -> bool:
+        """Call it after each `step`. If a snapshot is due, keeps the state and `extra` in host memory, and says so."""
+        files = {} if extra is None else {_EXTRA_FILE: optimizers.serialize(extra, "extra")}
+        with self._calling():
+            if not self._recovers:
+                raise InputError("snapshot() needs a recover() before it")
+            return self._job.snapshot(files)
 
     def export(self, folder: PathLike, dtype: torch.dtype | None = None) -> None:
         """Writes a folder for the model's `from_pretrained`: for a `peft` model, that of its adapter."""

@@ -31,6 +31,7 @@ class Service final : public Coordinator, public proto::Coordinator::CallbackSer
  public:
   explicit Service(const SessionOptions& options)
       : token_(options.token),
+        generation_(options.generation.ToText()),
         streams_(options.launch.world_size),
         detector_(
             options.launch.world_size, options.timeouts,
@@ -62,7 +63,10 @@ class Service final : public Coordinator, public proto::Coordinator::CallbackSer
 
   grpc::ServerUnaryReactor* Status(grpc::CallbackServerContext* context, const proto::Empty* /*request*/,
                                    proto::JobStatus* reply) override {
-    return Answer(*context, [&](FailureDetector& detector) { *reply = detector.Status(); });
+    return Answer(*context, [&](FailureDetector& detector) {
+      *reply = detector.Status();
+      reply->set_generation(generation_);
+    });
   }
 
   grpc::ServerUnaryReactor* Stop(grpc::CallbackServerContext* context, const proto::Empty* /*request*/,
@@ -168,6 +172,7 @@ class Service final : public Coordinator, public proto::Coordinator::CallbackSer
   };
 
   const std::string token_;
+  const std::string generation_;
   absl::Mutex mutex_;
   std::vector<Stream*> streams_ ABSL_GUARDED_BY(mutex_);
   FailureDetector detector_ ABSL_GUARDED_BY(mutex_);

@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "sluice/base/status.h"
 #include "sluice/rpc/coordinator/failure_messages.h"
+#include "sluice/rpc/generation.h"
 
 namespace sluice {
 namespace {
@@ -97,7 +98,8 @@ void FailureDetector::OnReport(int rank, const proto::Report& report) {
 void FailureDetector::OnDisconnect(int rank) { Abort(Died(ranks_[rank].join.member(), ranks_[rank].activity)); }
 
 void FailureDetector::RequestStop(const std::string& reason) {
-  if (stop_ || over_) return;
+  // A real stop replaces a request to regroup.
+  if (over_ || (stop_ && stop_->stop() != kRegroupReason)) return;
   stop_.emplace().set_stop(reason);
   if (started_) Broadcast(*stop_);
 }

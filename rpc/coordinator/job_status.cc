@@ -38,6 +38,11 @@ absl::StatusOr<Reply> Ask(const JobFile& job,
 absl::Status RequestJobStop(const JobFile& job) { return Ask(job, &Stub::Stop).status(); }
 
 absl::StatusOr<std::vector<RankStatus>> FetchJobStatus(const JobFile& job) {
+  Generation unused;
+  return FetchJobStatus(job, unused);
+}
+
+absl::StatusOr<std::vector<RankStatus>> FetchJobStatus(const JobFile& job, Generation& generation) {
   SLUICE_ASSIGN_OR_RETURN(const proto::JobStatus reply, Ask(job, &Stub::Status));
   std::vector<RankStatus> ranks;
   for (const proto::JobStatus::Rank& rank : reply.ranks()) {
@@ -45,7 +50,11 @@ absl::StatusOr<std::vector<RankStatus>> FetchJobStatus(const JobFile& job) {
     ranks.push_back({rank.member().host(), rank.member().pid(),
                      rank.has_member() ? std::optional(activity.state()) : std::nullopt, activity.step(),
                      activity.description(), activity.outstanding(), absl::Seconds(rank.unchanged_seconds())});
+    const auto& slow = reply.ranks(0).activity().slow_ranks();
+    if (const auto found = slow.find(static_cast<int>(ranks.size()) - 1); found != slow.end())
+      ranks.back().slowdown = found->second;
   }
+  generation = Generation::Parse(reply.generation()).value_or(Generation());
   return ranks;
 }
 

@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "sluice/proto/control.pb.h"
+#include "sluice/rpc/generation.h"
 #include "sluice/rpc/launch/job_file.h"
 
 namespace sluice {
@@ -30,10 +31,14 @@ struct RankStatus {
   int outstanding = 0;
   // The time since the rank's action last changed.
   absl::Duration unchanged_for;
+  // For a rank that is persistently slow, how many times as long as usual it takes.
+  std::optional<double> slowdown;
 };
 
 // Returns the status of each rank, indexed by rank.
 absl::StatusOr<std::vector<RankStatus>> FetchJobStatus(const JobFile& job);
+// Also gives the job's generation and failures.
+absl::StatusOr<std::vector<RankStatus>> FetchJobStatus(const JobFile& job, Generation& generation);
 
 // Asks the job to save and exit, like Session::RequestStop().
 absl::Status RequestJobStop(const JobFile& job);

@@ -74,6 +74,7 @@ absl::Status ReachCoordinator(SessionOptions& options,
   }
   const absl::Duration start = MonotonicNow();
   while (true) {
+    if (options.superseded && options.superseded()) return Superseded();
     Address address = given;
     std::string token = options.token;
     absl::Status status = needs_board ? ReadBoard(options, address) : absl::OkStatus();

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/strings/numbers.h"
+#include "sluice/base/host.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
 
@@ -55,6 +56,17 @@ absl::StatusOr<std::string> InterfaceIp(const std::string& name) {
   names.reserve(ips.size());
   for (const auto& [known, ip] : ips) names.push_back(known);
   return BadInput("this host has no network interface \"", name, "\" with an address; ", Suggest(name, names));
+}
+
+std::string OwnHost() {
+  std::string name = HostName();
+  const addrinfo wanted = {.ai_family = AF_INET, .ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  if (getaddrinfo(name.c_str(), nullptr, &wanted, &found) != 0) return name;
+  std::array<char, NI_MAXHOST> ip;
+  const int failed = getnameinfo(found->ai_addr, found->ai_addrlen, ip.data(), ip.size(), nullptr, 0, NI_NUMERICHOST);
+  freeaddrinfo(found);
+  return failed != 0 || Address{ip.data()}.IsLoopback() ? name : ip.data();
 }
 
 absl::StatusOr<std::string> ListenHost(const Address& coordinator, const std::string& interface) {

@@ -28,6 +28,10 @@ struct Address {
 // The IP address of a network interface such as "eth0", IPv4 if it has one.
 absl::StatusOr<std::string> InterfaceIp(const std::string& name);
 
+// How other hosts can reach this one: by the IP address of its name, which they may not be able to resolve, or by the
+// name if that leads here only to loopback.
+std::string OwnHost();
+
 // Returns the host that a rank's servers bind to: loopback if the coordinator is on loopback, else the IP address of
 // `interface`, or all interfaces if `interface` is empty.
 absl::StatusOr<std::string> ListenHost(const Address& coordinator, const std::string& interface);

@@ -63,7 +63,8 @@ absl::Status FindLocalPlace(const Launcher& launcher, const LaunchFlags& flags, 
 }
 
 absl::Status FindAttempt(const Launcher& launcher, Launch& launch) {
-  std::vector<const char*> names = {kAttemptVariable, "TORCHELASTIC_RESTART_COUNT"};
+  // TORCHELASTIC_RESTART_COUNT cannot serve, since each of torchrun's agents counts only its own workers' failures.
+  std::vector<const char*> names = {kAttemptVariable};
   if (launcher.rank == std::string_view(kSlurm.rank))
     names = {kAttemptVariable, "SLURM_RESTART_COUNT", "SLURM_STEP_ID"};
   for (const char* name : names) {
@@ -79,8 +80,7 @@ absl::Status FindCoordinator(const Launcher& launcher, Launch& launch) {
   std::string port = GetEnv("MASTER_PORT").value_or("0");
   if (host && GetEnv("TORCHELASTIC_USE_AGENT_STORE") == "True") {
     launch.store = {JoinHostPort(*host, std::exchange(port, "0")),
-                    absl::StrCat("sluice/", GetEnv("TORCHELASTIC_RUN_ID").value_or(""), "/",
-                                 GetEnv("TORCHELASTIC_RESTART_COUNT").value_or("0"), "/address")};
+                    absl::StrCat("sluice/", GetEnv("TORCHELASTIC_RUN_ID").value_or(""), "/address")};
   }
   // Use loopback if all ranks are on one host, although launchers give that host's public name.
   const bool one_host = launch.world_size == 1 || launch.local_size == launch.world_size;

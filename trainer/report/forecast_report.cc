@@ -66,6 +66,11 @@ std::string DescribeForecast(const Forecast& forecast, const std::vector<std::st
     absl::StrAppend(&text, "To save memory: ", savings, ".\n");
   absl::StrAppend(&text, "Host memory: ", FormatBytes(forecast.HostBytes()), ", and ",
                   FormatBytes(forecast.SnapshotBytes()), " more to save checkpoints in the background.\n");
+  const proto::FailureConfig& failure = forecast.job.config.failure();
+  if (failure.has_snapshot_every() ? failure.snapshot_every() > 0 : failure.max_restarts() > 0) {
+    absl::StrAppend(&text, "Snapshots, if there is room: ", FormatBytes(2 * forecast.SnapshotBytes()),
+                    " of /dev/shm on one host, or twice that over several.\n");
+  }
   absl::StrAppendFormat(&text, "%s: %.0f %s/s", plan.measured ? "From the layers' times" : "Estimate, not measured",
                         forecast.TokensPerSecond(), forecast.job.task.takes_tokens() ? "tokens" : "samples");
   if (const std::optional<double> seconds = RunSeconds(forecast)) {

@@ -59,12 +59,17 @@ class LinesFile final : public Reporter {
   LinesFile(std::filesystem::path path, Format format) : path_(std::move(path)), format_(format) {}
 
   absl::Status StartAfter(int64_t step) override {
-    if (std::error_code ignored; !exists(path_, ignored)) {
-      SLUICE_ASSIGN_OR_RETURN(file_, OutputFile::Create(path_));
-      return absl::OkStatus();
+    // The lines go to a new file, since an earlier rank 0 that wakes from a freeze may still append to the old one. The
+    // temporary name is the same for all generations, so that a later one takes it away from such a rank.
+    const std::filesystem::path partial = path_.string() + ".partial";
+    SLUICE_ASSIGN_OR_RETURN(OutputFile file, OutputFile::Create(partial));
+    if (IsListed(path_)) {
+      SLUICE_ASSIGN_OR_RETURN(const MappedFile earlier, MappedFile::Open(path_));
+      SLUICE_RETURN_IF_ERROR(file.Append(earlier.bytes().substr(0, LengthUpToStep(earlier.bytes(), step))));
+      SLUICE_RETURN_IF_ERROR(file.Sync());
     }
-    SLUICE_ASSIGN_OR_RETURN(const MappedFile earlier, MappedFile::Open(path_));
-    SLUICE_ASSIGN_OR_RETURN(file_, OutputFile::Reopen(path_, LengthUpToStep(earlier.bytes(), step)));
+    SLUICE_RETURN_IF_ERROR(file.MoveTo(path_));
+    file_ = file;
     return absl::OkStatus();
   }
 

@@ -1,0 +1,116 @@
+#include "sluice/checkpoint/memory/share.h"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "ATen/ops/empty.h"
+#include "absl/crc/crc32c.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "sluice/base/status.h"
+
+namespace sluice {
+namespace {
+
+// The bytes that are checksummed and then copied, few enough that the second pass finds them in the cache.
+constexpr int64_t kCacheBytes = 256 << 10;
+// The bytes that come from a device, or are converted, at a time.
+constexpr int64_t kStagingBytes = 4 << 20;
+
+}  // namespace
+
+std::optional<ShareName> ShareName::Parse(const std::string& text) {
+  const std::vector<std::string> words = absl::StrSplit(text, '-');
+  ShareName name;
+  if (words.size() != 5 || !absl::SimpleAtoi(words[0], &name.serial) || !absl::SimpleAtoi(words[2], &name.step) ||
+      !absl::SimpleAtoi(words[3], &name.ranks) || !absl::SimpleAtoi(words[4], &name.rank) || !IsPlainName(text))
+    return std::nullopt;
+  name.origin = words[1];
+  return name;
+}
+
+std::string ShareName::ToString() const { return absl::StrCat(serial, "-", origin, "-", step, "-", ranks, "-", rank); }
+
+absl::StatusOr<ShareWriter> ShareWriter::Open(const std::filesystem::path& path, const std::filesystem::path& spare) {
+  ShareWriter writer;
+  writer.path_ = path;
+  std::error_code no_spare;
+  rename(spare, writer.partial(), no_spare);
+  SLUICE_ASSIGN_OR_RETURN(
+      writer.file_, no_spare ? OutputFile::Create(writer.partial(), 0600) : OutputFile::Overwrite(writer.partial()));
+  return writer;
+}
+
+absl::Status ShareWriter::Append(std::string_view bytes) {
+  size_ += std::ssize(bytes);
+  return file_.Append(bytes);
+}
+
+absl::Status ShareWriter::Append(Snapshot snapshot) {
+  const bool on_device =
+      std::ranges::any_of(snapshot.pieces, [](const auto& piece) { return !piece.elements.value.is_cpu(); });
+  const at::Tensor staging = at::empty({kStagingBytes}, at::dtype(at::kByte).pinned_memory(on_device));
+  proto::ShareIndex index;
+  for (int i = 0; const auto& [elements, dtype] : snapshot.pieces) {
+    const auto element_bytes = static_cast<int64_t>(c10::elementSize(dtype));
+    absl::crc32c_t checksum{0};
+    for (int64_t first = 0; first < elements.value.numel(); first += kStagingBytes / element_bytes) {
+      const StoredWeight part = elements.Slice(first, first + kStagingBytes / element_bytes);
+      at::Tensor plain = part.value;
+      if (!plain.is_cpu() || plain.scalar_type() != dtype)
+        part.CopyTo(plain = staging.view(dtype).narrow(0, 0, plain.numel()));
+      const std::string_view bytes(static_cast<const char*>(plain.const_data_ptr()), plain.nbytes());
+      for (size_t start = 0; start < bytes.size(); start += kCacheBytes) {
+        checksum = absl::ExtendCrc32c(checksum, bytes.substr(start, kCacheBytes));
+        SLUICE_RETURN_IF_ERROR(Append(bytes.substr(start, kCacheBytes)));
+      }
+    }
+    snapshot.manifest.mutable_pieces(i++)->set_crc32c(static_cast<uint32_t>(checksum));
+    index.add_ends(size_);
+  }
+  index.set_manifest(snapshot.manifest.SerializeAsString());
+  index.mutable_files()->insert(snapshot.files.begin(), snapshot.files.end());
+  const std::string text = index.SerializeAsString();
+  const int64_t length = std::ssize(text);
+  return Append(text + std::string(reinterpret_cast<const char*>(&length), sizeof(length)));
+}
+
+absl::Status ShareWriter::Finish(const absl::Status& written) {
+  std::error_code error;
+  if (written.ok()) resize_file(partial(), size_, error);
+  absl::Status status = error ? absl::ErrnoToStatus(error.value(), partial().string()) : written;
+  if (status.ok()) status = Rename(partial(), path_);
+  if (!status.ok()) remove(partial(), error);
+  return status;
+}
+
+absl::StatusOr<proto::ShareIndex> VerifyShare(const std::filesystem::path& path) {
+  SLUICE_ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
+  const absl::Status damaged = absl::DataLossError(path.string() + " is damaged");
+  int64_t length = 0;
+  const int64_t end = file.version().size - int64_t{sizeof(length)};
+  if (end < 0) return damaged;
+  SLUICE_ASSIGN_OR_RETURN(std::string bytes, file.Read(end, sizeof(length)));
+  std::memcpy(&length, bytes.data(), sizeof(length));
+  if (length < 0 || length > end) return damaged;
+  SLUICE_ASSIGN_OR_RETURN(bytes, file.Read(end - length, length));
+  proto::ShareIndex index;
+  proto::Manifest manifest;
+  if (!index.ParseFromString(bytes) || !manifest.ParseFromString(index.manifest()) ||
+      manifest.pieces_size() != index.ends_size())
+    return damaged;
+  int64_t place = 0;
+  for (int i = 0; i < index.ends_size(); ++i) {
+    if (index.ends(i) > end - length) return damaged;
+    absl::crc32c_t checksum{0};
+    for (; place < index.ends(i); place += std::ssize(bytes)) {
+      SLUICE_ASSIGN_OR_RETURN(bytes, file.Read(place, std::min(kCacheBytes, index.ends(i) - place)));
+      checksum = absl::ExtendCrc32c(checksum, bytes);
+    }
+    if (static_cast<uint32_t>(checksum) != manifest.pieces(i).crc32c()) return damaged;
+  }
+  return index;
+}
+
+}  // namespace sluice
