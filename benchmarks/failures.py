@@ -19,6 +19,7 @@ import torch.distributed
 from benchmarks import peer, workloads
 
 ENDLESS = ["train.steps=1000000", "parallel.pipeline=2", "train.device=cpu"]
+NO_SNAPSHOTS = "failure.snapshot_every=0"
 
 
 @contextlib.contextmanager
@@ -50,7 +51,7 @@ def steps(folder: pathlib.Path) -> list[float]:
 def sluice_fault(job: pathlib.Path, victim: int, fate: signal.Signals) -> tuple[float, float]:
     """Seconds until the failure is named, and until the first step of the restarted job begins."""
     shutil.rmtree(job.parent / "out", ignore_errors=True)
-    with started("cli/sluice", "run", job, *ENDLESS, "checkpoint.every=2", "failure.max_restarts=1") as supervisor:
+    with started("cli/sluice", "run", job, *ENDLESS, "checkpoint.every=0", "failure.snapshot_every=1") as supervisor:
         assert supervisor.stdout
         assert supervisor.stderr
         seconds_until(lambda: len(steps(job.parent)) >= 5)
@@ -91,7 +92,7 @@ def peer_fault(folder: pathlib.Path, fate: signal.Signals, patience: float) -> s
 def save_cost(job: pathlib.Path, saves: int) -> str:
     """The time between two steps' lines, less the second step's own, is what the loop stood still for."""
     ends: list[float] = []
-    with started("cli/sluice", "run", job, *ENDLESS, "checkpoint.every=2", "checkpoint.keep=1"):
+    with started("cli/sluice", "run", job, *ENDLESS, "checkpoint.every=2", "checkpoint.keep=1", NO_SNAPSHOTS):
         while len(ends) < 2 * saves + 2:
             assert seconds_until(lambda: len(steps(job.parent)) > len(ends))
             ends.append(1000 * time.monotonic())

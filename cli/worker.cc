@@ -144,7 +144,8 @@ absl::Status AsRank(const JobSpec& job, const Launch& launch, const std::filesys
   return InSession(std::move(options), std::identity(), body);
 }
 
-absl::Status RunWorker(LoadedConfig config, const LaunchFlags& flags, bool serve) {
+absl::Status RunWorker(LoadedConfig config, const LaunchFlags& flags, bool serve,
+                       const std::function<absl::Status(JobSpec&, Session&)>& prepare) {
   StopOnSignal stopper;
   UseTensorArena();
   SLUICE_ASSIGN_OR_RETURN(const Launch launch, DetectLaunch(flags));
@@ -153,12 +154,13 @@ absl::Status RunWorker(LoadedConfig config, const LaunchFlags& flags, bool serve
   absl::StatusOr<std::optional<JobSpec>> opened = OpenForGeneration(
       std::move(config), launch, serve ? JobSpec::Purpose::kServe : JobSpec::Purpose::kTrain, recovery);
   if (!opened.ok()) return recovery.has_place() ? end(opened.status()) : opened.status();
-  const std::optional<JobSpec>& job = *opened;
+  std::optional<JobSpec>& job = *opened;
   if (!job) return absl::OkStatus();
   SessionOptions options = SessionOptionsOf(*job, launch);
   recovery.Apply(options);
   return end(InSession(std::move(options), end, [&](Session& session) {
     SLUICE_RETURN_IF_ERROR(recovery.OnJoined(session));
+    if (prepare) SLUICE_RETURN_IF_ERROR(prepare(*job, session));
     bool asked = false;
     const Ticker doorman(absl::Milliseconds(100), [&] {
       if (recovery.CanGrow() && !std::exchange(asked, true)) session.RequestStop(kRegroupReason);

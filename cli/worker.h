@@ -19,8 +19,10 @@ absl::Status AsRank(const JobSpec& job, const Launch& launch, const std::filesys
                     const std::function<absl::Status(Session&)>& body);
 
 // Runs one rank of a job, which trains or, with `serve`, serves a driver. Returns the job's first failure, or
-// Stopped().
-absl::Status RunWorker(LoadedConfig config, const LaunchFlags& flags, bool serve);
+// Stopped(). To recover from a failure, it starts this program again in place of the process. `prepare` may change the
+// job once the rank has joined it.
+absl::Status RunWorker(LoadedConfig config, const LaunchFlags& flags, bool serve,
+                       const std::function<absl::Status(JobSpec&, Session&)>& prepare = nullptr);
 
 }  // namespace sluice
 

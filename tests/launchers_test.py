@@ -97,12 +97,21 @@ def test_the_kubernetes_manifest(job, expected, tmp_path):
     assert manifest["spec"]["completions"] == manifest["spec"]["parallelism"] == int(variables["WORLD_SIZE"])
     assert pod["subdomain"] == service["metadata"]["name"]
     assert variables["MASTER_ADDR"] == f"{manifest['metadata']['name']}-0.{pod['subdomain']}"
+    [final] = [rule["onExitCodes"] for rule in manifest["spec"]["podFailurePolicy"]["rules"] if "onExitCodes" in rule]
+    assert final == {"containerName": container["name"], "operator": "In", "values": [2, 75]}
     variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": harness.free_port()}
     with contextlib.ExitStack() as stack:
         pods = []
         for index in range(manifest["spec"]["completions"]):
             _, subcommand, config = container["command"]
-            command = [harness.SLUICE, subcommand, job.parent / config, f"output={tmp_path}/{index}", *MESH]
+            command = [
+                harness.SLUICE,
+                subcommand,
+                job.parent / config,
+                *container["args"],
+                f"output={tmp_path}/{index}",
+                *MESH,
+            ]
             pods.append(stack.enter_context(harness.started(command, JOB_COMPLETION_INDEX=index, **variables)))
         assert [harness.finish(each) for each in pods] == [(0, "")] * len(pods)
     assert harness.weights(tmp_path / "0") == expected

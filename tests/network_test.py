@@ -3,52 +3,18 @@
 import contextlib
 import json
 import re
-import shutil
-import subprocess
 
 import pytest
 
 from tests import harness
+from tests.cluster.hosts import IP, enter, namespaces, run_in
 
-# Its own host name and shared memory too, so that nothing but the links joins the two.
-HOST = ["unshare", "--net", "--ipc", "--uts", "--mount"]
-IP = shutil.which("ip", path="/usr/sbin:/sbin:/usr/bin:/bin")
 LINKS = {"slow0": "10.201.1", "fast0": "10.201.2"}
-
-
-def enter(pid):
-    return [
-        "nsenter",
-        f"--target={pid}",
-        "--user",
-        "--preserve-credentials",
-        "--net",
-        "--ipc",
-        "--uts",
-        "--mount",
-        "--wd",
-    ]
-
-
-@contextlib.contextmanager
-def host(command):
-    """Yields the id of a process that holds new namespaces."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([*command, "sh", "-c", "mount -t sysfs none /sys && echo && read _"], **pipes) as holder:
-        if not holder.stdout.readline():
-            pytest.skip("this machine does not allow new namespaces")
-        yield holder.pid
-
-
-def run_in(pid, *command):
-    return subprocess.run([*enter(pid), *map(str, command)], check=True, capture_output=True, text=True).stdout
 
 
 @pytest.fixture
 def hosts():
-    if IP is None:
-        pytest.skip("it needs iproute2")
-    with host([*HOST, "--user", "--map-root-user"]) as first, host([*enter(first), *HOST]) as second:
+    with namespaces() as first, namespaces(first) as second:
         for link in LINKS:
             run_in(first, IP, "link", "add", link, "type", "veth", "peer", "name", link, "netns", second)
         for number, pid in enumerate((first, second), start=1):
@@ -99,7 +65,7 @@ def test_two_hosts_give_the_bits_of_one(hosts, tmp_path, interface, told):
 
 def test_a_partition_is_named_on_both_sides(hosts, tmp_path):
     job = harness.write_job(tmp_path)
-    endless = ["train.steps=1000000000", "optimizer.lr=0", "failure.heartbeat_timeout=2s"]
+    endless = ["train.steps=1000000000", "optimizer.lr=0", "failure.heartbeat_timeout=2s", "failure.max_restarts=0"]
     with contextlib.ExitStack() as stack:
         workers = [
             stack.enter_context(

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pathlib
 import re
 import signal
 import subprocess
@@ -27,6 +28,10 @@ def job(tmp_path_factory):
 def expected(job):
     harness.train(job, job.parent / "whole", *SETTINGS)
     return results(job.parent / "whole")
+
+
+def snapshot_folder(pid):
+    return pathlib.Path(re.search(r"SNAPSHOT_FOLDER=([^\0]*)", pathlib.Path(f"/proc/{pid}/environ").read_text())[1])
 
 
 def results(output):
@@ -81,8 +86,62 @@ def test_a_run_restarts_as_often_as_it_may_and_ends_with_the_same_bits(job, expe
     assert results(tmp_path) == expected
 
 
+def test_by_default_a_run_goes_on_from_memory_and_leaves_nothing_there(job, expected, tmp_path):
+    with run(job, tmp_path, *SETTINGS, *TWO, "checkpoint.every=0") as supervisor:
+        for victim in (0, 1):
+            harness.wait_for_step(tmp_path, 200 * (victim + 1))
+            pids = harness.children(supervisor.pid)
+            folder = snapshot_folder(pids[0])
+            harness.wait_until(lambda folder=folder: any(folder.glob("*/*-2-?")))
+            os.kill(pids[victim], signal.SIGKILL)
+        code, error = harness.finish(supervisor)
+    assert (code, re.findall(r"restart (\d) of 3", error)) == (0, ["1", "2"])
+    assert results(tmp_path) == expected
+    assert [os.path.exists(path) for path in (tmp_path / "earlier", folder)] == [False, False]
+
+
+def test_the_count_of_restarts_starts_again_after_healthy_training(job, tmp_path):
+    with run(job, tmp_path, *ENDLESS, "failure.max_restarts=1", "failure.snapshot_every=20") as supervisor:
+        for seconds in (0, 12):
+            harness.wait_for_step(tmp_path, harness.steps_logged(tmp_path) + 30)
+            time.sleep(seconds)
+            pids = harness.children(supervisor.pid)
+            folder = snapshot_folder(pids[0])
+            os.kill(pids[1], signal.SIGKILL)
+            assert supervisor.stderr.readline().endswith("; restart 1 of 1\n")
+        harness.wait_for_step(tmp_path, harness.steps_logged(tmp_path) + 30)
+        assert "Generation 3, after 2 failures:" in harness.sluice("status", tmp_path).stdout
+    # `sluice run` has been killed, so it is the keeper that removes this.
+    harness.wait_until(lambda: not os.path.exists(folder))
+
+
+def test_status_names_a_rank_that_is_persistently_slow(job, tmp_path):
+    settings = ["parallel.pipeline=1", "parallel.data=2", "schedule.microbatches=1"]
+    with registered(job, tmp_path / "out", "lopsided", *settings):
+        harness.wait_for_step(tmp_path / "out", 11)
+        harness.wait_until(lambda: "is slow" in harness.sluice("status", tmp_path / "out").stdout)
+        assert re.findall(r"Rank (\d) is slow", harness.sluice("status", tmp_path / "out").stdout) == ["1"]
+
+
+def test_the_doctor_passes_and_can_fail():
+    result = harness.sluice("doctor", "--device=cpu", "--ranks=3")
+    assert (result.returncode, re.findall(r"^passed  (\w+)", result.stdout, re.MULTILINE)) == (
+        0,
+        ["kernels", "links", "gradients", "recovery"],
+    )
+    assert re.findall(r"transfer (\d-\d)", result.stdout) == ["0-1", "0-2", "1-2"]
+    result = harness.sluice("doctor", "--device=cpu", env=os.environ | {"UCX_TLS": "none-such"})
+    assert (result.returncode, "FAILED  links" in result.stdout, "UCX_TLS=none-such" in result.stdout) == (
+        1,
+        True,
+        True,
+    )
+
+
 def test_a_lone_rank_that_freezes_is_noticed(job, tmp_path):
-    with run(job, tmp_path, "train.steps=1000000000", "failure.heartbeat_timeout=1s") as supervisor:
+    with run(
+        job, tmp_path, "train.steps=1000000000", "failure.heartbeat_timeout=1s", "failure.max_restarts=0"
+    ) as supervisor:
         harness.wait_for_step(tmp_path, 1)
         os.kill(harness.children(supervisor.pid)[0], signal.SIGSTOP)
         assert harness.finish(supervisor) == (1, "sluice: rank 0 is frozen: it was stopped by a signal\n")

@@ -1,6 +1,7 @@
 """`--serve`, through the protocol itself."""
 
 import os
+import signal
 import subprocess
 import time
 
@@ -211,6 +212,26 @@ def test_a_driver_is_told_of_a_restart(job, tmp_path):
             code, error = harness.finish(driver)
     assert code == 1
     assert "the job was restarted, and its weights are back at those after 0 steps" in error
+
+
+def test_a_driver_learns_which_snapshot_the_job_is_back_at(job, tmp_path):
+    def step():
+        driver.send("ForwardBackward", driver.pieces(INPUTS, TARGETS))
+        driver.call("Step")
+        return driver.fetch("FetchParameter", TABLE).tolist()
+
+    with client.serving(job, tmp_path, *TWO_RANKS, "failure.snapshot_every=2") as (driver, process):
+        third = [step() for _ in range(3)][-1]
+        before, calls = (tmp_path / "job.json").read_text(), driver.calls
+        os.kill(harness.children(process.pid)[1], signal.SIGKILL)
+        assert refusal(lambda: driver.call("ZeroGradients"))[0] == Code.UNAVAILABLE
+        assert process.stderr.readline().endswith("; restart 1 of 3\n")
+        harness.wait_until(lambda: harness.sluice("status", tmp_path).returncode == 0)
+        assert (tmp_path / "job.json").read_text() != before
+        driver = client.Client(tmp_path)
+        code, message = refusal(lambda: driver.send("Step", pb.Request(call=next(calls))))
+        assert (code, "back at those after 2 steps" in message, driver.welcome.steps) == (Code.DATA_LOSS, True, 2)
+        assert step() == third
 
 
 def test_a_registered_model_refuses_what_is_unlike_its_samples(tmp_path):

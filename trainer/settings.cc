@@ -23,8 +23,9 @@ constexpr int64_t kMaxBatchSize = 1'000'000;
 constexpr int kDefaultMicrobatches = 8;
 
 bool IsWithin(const std::filesystem::path& path, const std::filesystem::path& folder) {
-  std::error_code ignored;
-  return (weakly_canonical(path, ignored) / "").string().starts_with((weakly_canonical(folder, ignored) / "").string());
+  std::error_code error;
+  const std::string outer = weakly_canonical(folder, error) / "";
+  return !error && (weakly_canonical(path, error) / "").string().starts_with(outer);
 }
 
 // Returns the microbatches per data-parallel replica: `wanted`, but no more than there are samples for.

@@ -33,11 +33,13 @@ std::string FingerprintOf(const SessionOptions& options) {
 }
 
 // The bytes that snapshots may take on this host, with those that `folder` holds already. They leave half of the free
-// memory, for saving checkpoints and for other programs.
+// memory, for saving checkpoints and for other programs, and a tenth of the free /dev/shm, which NCCL needs too.
 double RoomIn(const fs::path& folder) {
   std::error_code error;
   const fs::space_info space = fs::space(folder, error);
-  double room = error ? 0 : std::min<double>(space.available, static_cast<double>(HostMemory::Now().available) / 2);
+  double room = error ? 0
+                      : std::min(0.9 * static_cast<double>(space.available),
+                                 static_cast<double>(HostMemory::Now().available) / 2);
   for (const std::string& name : ListFolder(folder).value_or(std::vector<std::string>())) {
     const uintmax_t size = file_size(folder / name, error);
     room += error ? 0 : static_cast<double>(size);

@@ -21,7 +21,13 @@ spec:
   completionMode: Indexed
   completions: 4  # These two and WORLD_SIZE must be equal.
   parallelism: 4
-  backoffLimit: 12  # A failure ends all four pods, so this allows three restarts, each from the newest checkpoint.
+  backoffLimit: 12  # How many lost pods are replaced. The others wait for the new one, and keep the snapshots.
+  podFailurePolicy:
+    rules:
+      - action: Ignore  # An evicted pod is replaced, and does not count.
+        onPodConditions: [{type: DisruptionTarget}]
+      - action: FailJob  # Bad input (2) would only fail again, and a job that was stopped (75) must stay so.
+        onExitCodes: {containerName: worker, operator: In, values: [2, 75]}
   template:
     spec:
       subdomain: sluice
@@ -31,6 +37,7 @@ spec:
         - name: worker
           image: your-image-with-sluice
           command: [sluice, worker, job.yaml]
+          args: [failure.max_restarts=3]
           workingDir: /job
           env:
             - {name: WORLD_SIZE, value: "4"}

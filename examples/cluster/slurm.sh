@@ -9,5 +9,6 @@
 #
 # The ranks find one another through job.json, so the output folder must be on a file system that the nodes share.
 # With --gpus-per-node each task sees all of its node's GPUs, which NCCL needs for its fastest paths.
+# The job is ended 30 s after its first task, unless you set SLURM_WAIT=0, as a job with failure.min_ranks must.
 set -euo pipefail
-srun --kill-on-bad-exit=0 --wait=30 "$1" worker "${@:2}"
+srun --kill-on-bad-exit=0 --no-kill --wait="${SLURM_WAIT:-30}" "$1" worker "${@:2}"

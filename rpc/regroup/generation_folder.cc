@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/cord.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
@@ -78,14 +79,22 @@ std::string GenerationFolder::ReadLease(int64_t number) const {
 }
 
 void GenerationFolder::WriteEnd(int64_t number, const absl::Status& outcome) const {
+  // The first line has the keys of the status's payloads, which mark a kind of ending.
+  std::string text;
+  outcome.ForEachPayload([&](std::string_view key, const absl::Cord&) { absl::StrAppend(&text, key, " "); });
+  absl::StrAppend(&text, "\n", PackResult(outcome.ok() ? absl::StatusOr<std::string>("finished") : outcome));
   // All members write the same, so the first is enough.
   if (absl::StatusOr<OutputFile> file = OutputFile::CreateNew(PathOf(number, ".end")); file.ok())
-    file->Append(PackResult(outcome.ok() ? absl::StatusOr<std::string>("finished") : outcome)).IgnoreError();
+    file->Append(text).IgnoreError();
 }
 
 std::optional<absl::Status> GenerationFolder::ReadEnd(int64_t number) const {
-  const std::string text = ReadFile(PathOf(number, ".end"), kMaxBytes).value_or("");
-  return text.empty() ? std::nullopt : std::optional(UnpackResult(text, 0).status());
+  const std::pair<std::string, std::string> parts =
+      absl::StrSplit(ReadFile(PathOf(number, ".end"), kMaxBytes).value_or(""), absl::MaxSplits('\n', 1));
+  if (parts.second.empty()) return std::nullopt;
+  absl::Status outcome = UnpackResult(parts.second, 0).status();
+  for (const std::string_view key : absl::StrSplit(parts.first, ' ', absl::SkipEmpty())) outcome.SetPayload(key, {});
+  return outcome;
 }
 
 std::shared_ptr<NoticeBoard> GenerationFolder::BoardOf(int64_t number) const {

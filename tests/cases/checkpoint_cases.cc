@@ -7,6 +7,7 @@
 
 #include "sluice/base/testing.h"
 #include "sluice/comm/testing/on_ranks.h"
+#include "sluice/engine/snapshots.h"
 #include "sluice/nn/module.h"
 #include "sluice/tests/cases/awkward_model.h"
 #include "sluice/tests/cases/with_pipeline.h"
@@ -48,6 +49,32 @@ Weights TrainTo(Pipeline& pipeline, int64_t steps) {
 template <typename Kind, typename Options>
 OptimizerOptions Torch(const Options& options) {
   return {.torch = [=](const StageParameters& stage) { return std::make_shared<Kind>(stage.tensors, options); }};
+}
+
+TEST(SnapshotTest, TheNewestGoesOnExactlyOnAnotherLayout) {
+  OnRanks(2, [](Session& session) {
+    const SnapshotOptions every_other{.folder = TestFolder(), .every = 2, .without_frozen = true};
+    const auto open = [&] { return Snapshots::Open(session, every_other).value(); };
+    Weights expected;
+    WithPipeline(session, Layers(), {.layout = {.schedule = "1f1b"}}, [&](Pipeline& pipeline) {
+      const std::unique_ptr<Snapshots> snapshots = open();
+      EXPECT_EQ(snapshots->Restore(pipeline).value(), std::nullopt);
+      for (int64_t step = 1; step <= 7; ++step) {
+        expected = TrainTo(pipeline, step);
+        const auto files = [&] { return Files{{"position", std::to_string(step)}}; };
+        EXPECT_EQ(snapshots->AfterStep(pipeline, files).value(), step % 2 == 0);
+      }
+    });
+    WithPipeline(session, Layers(), {.layout = {.schedule = "zbv"}}, [&](Pipeline& pipeline) {
+      const std::unique_ptr<Snapshots> snapshots = open();
+      EXPECT_EQ(snapshots->Restore(pipeline).value(), (Files{{"position", "6"}}));
+      EXPECT_EQ(pipeline.steps(), 6);
+      ExpectSameWeights(TrainTo(pipeline, 7), expected);
+      ASSERT_OK(session.AllGather(""));
+      snapshots->Discard();
+    });
+    EXPECT_EQ(open()->found(), nullptr);
+  });
 }
 
 TEST(CheckpointTest, TheLossScaleAndItsCountOfGoodStepsSurvive) {

@@ -21,7 +21,7 @@ ORDER = [
     ("^libraries|^kernels in bf16", True),
     ("^kernels|^Bf16Test|OperationsTest|^LlamaTrainingTest", False),
     ("^speed of (Qwen 2.5 0.5B|a small)", True),
-    ("^(gradients|memory|resume|kill|verify|bench|python)", False),
+    ("^(gradients|memory|resume|recovery|doctor|kill|verify|bench|python)", False),
     ("^speed", True),
     ("", False),
 ]

@@ -31,6 +31,7 @@ SAVINGS = {
     "QLoRA, recomputed": ["lora.rank=8", "model.quantize=nf4", "schedule.recompute=true"],
     "offloaded": ["schedule.kind=gpipe", "schedule.offload=true", "optimizer.offload=true"],
 }
+ENDLESS = ["train.steps=1000000", "optimizer.lr=0"]
 # The most that a case of device_test starts.
 CASE_RANKS = 8
 
@@ -82,7 +83,7 @@ def verify(machine, folder):
 def kill(victim, machine, folder):
     """The others end by themselves, and name the rank that was killed."""
     job = workloads.write_job(WORKLOAD, folder)
-    with machine.workers([BUNDLE / "cli/sluice", "worker", job, "train.steps=1000000", "optimizer.lr=0"], 3) as ranks:
+    with machine.workers([BUNDLE / "cli/sluice", "worker", job, *ENDLESS, "failure.max_restarts=0"], 3) as ranks:
         metrics = folder / "out/metrics.jsonl"
         harness.wait_until(lambda: (metrics.exists() and metrics.stat().st_size) or ranks[0].poll() is not None)
         ranks.pop(victim).kill()
@@ -91,6 +92,32 @@ def kill(victim, machine, folder):
             assert code == 1, error
             assert re.search(rf"sluice: rank {victim} .* died", error), error
         return f"the others ended after {time.monotonic() - start:.1f} s"
+
+
+def recovery(machine, folder):
+    """Three ranks lose rank 0, and two go on from a snapshot, to the bit."""
+    job = workloads.write_job(WORKLOAD, folder)
+    command = [
+        BUNDLE / "cli/sluice",
+        "worker",
+        job,
+        "train.steps=40",
+        "train.deterministic=true",
+        "train.precision=bf16",
+    ]
+    machine.run_job([*command, f"output={folder}/calm"], 1)
+    with machine.workers([*command, "failure.snapshot_every=1", "failure.min_ranks=2"], 3) as ranks:
+        harness.wait_until(lambda: harness.steps_logged(folder / "out") >= 5 or ranks[0].poll() is not None)
+        ranks.pop(0).kill()
+        for code, error in map(harness.finish, ranks):
+            assert (code, "; restart 1 of 3" in error) == (0, True), error
+    depths = [len(line["idle_fraction"]) for line in harness.metrics(folder / "out")]
+    assert (depths[3], depths[-1]) == (3, 2), depths
+    assert harness.weights(folder / "out") == harness.weights(folder / "calm")
+
+
+def doctor(machine, _):
+    return machine.run([BUNDLE / "cli/sluice", "doctor", f"--device={machine.device}"], 240)
 
 
 def resume(machine, folder):
@@ -134,6 +161,7 @@ def python(machine, folder):
 
 def checks(machine):
     found = {"libraries": libraries, "bench comm": bench, "verify": verify, "resume": resume, "python": python}
+    found |= {"recovery": recovery, "doctor": doctor}
     found |= {f"kernels in {name}": functools.partial(kernels, name) for name in ("bf16", "fp16", "fp32")}
     for line in machine.run([BUNDLE / "tests/device_test", "--gtest_list_tests"], 120).splitlines():
         if not line.startswith(" "):

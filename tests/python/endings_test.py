@@ -47,6 +47,21 @@ def test_sluice_run_passes_settings_to_the_pipeline_and_the_rest_to_the_script(t
     assert printed_by(*SLUICE, "run", SCRIPT, *arguments) == [f"2 ranks, gpipe, {loss} --lr=3 data.x=1"] * 2
 
 
+def test_a_script_that_asks_for_snapshots_goes_on_from_the_newest(tmp_path):
+    script = "tests/python/recovering.py"
+    [calm] = printed_by(sys.executable, script, "lives", tmp_path)
+    torchrun = [
+        *TORCHRUN,
+        "--max-restarts=1",
+        "--master-addr=127.0.0.1",
+        f"--master-port={harness.free_port()}",
+        script,
+    ]
+    for launch in ([*SLUICE, "run", script, "parallel.pipeline=2", "failure.max_restarts=1"], torchrun):
+        assert printed_by(*launch, "dies", tmp_path) == ["6" + calm.removeprefix("0")]
+        assert not list(tmp_path.iterdir())
+
+
 def test_the_plain_binary_points_to_the_package():
     result = harness.sluice("run", SCRIPT)
     assert (result.returncode, "needs `sluice run` from the Python package" in result.stderr) == (2, True)
