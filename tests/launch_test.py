@@ -10,7 +10,7 @@ import pytest
 
 from tests import harness
 
-ENDLESS = ["train.steps=1000000000", "optimizer.lr=0", "failure.heartbeat_timeout=3s"]
+ENDLESS = ["train.steps=1000000000", "optimizer.lr=0", "failure.heartbeat_timeout=3s", "failure.max_restarts=0"]
 
 
 @pytest.fixture

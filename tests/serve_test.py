@@ -224,7 +224,7 @@ def test_a_driver_learns_which_snapshot_the_job_is_back_at(job, tmp_path):
         third = [step() for _ in range(3)][-1]
         before, calls = (tmp_path / "job.json").read_text(), driver.calls
         os.kill(harness.children(process.pid)[1], signal.SIGKILL)
-        assert refusal(lambda: driver.call("ZeroGradients"))[0] == Code.UNAVAILABLE
+        assert refusal(lambda: driver.call("Save"))[0] == Code.UNAVAILABLE
         assert process.stderr.readline().endswith("; restart 1 of 3\n")
         harness.wait_until(lambda: harness.sluice("status", tmp_path).returncode == 0)
         assert (tmp_path / "job.json").read_text() != before

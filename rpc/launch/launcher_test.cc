@@ -72,7 +72,7 @@ TEST(LauncherTest, ReadsEveryLaunchersVariables) {
                               {"TORCHELASTIC_USE_AGENT_STORE", "True"},
                               {"TORCHELASTIC_RUN_ID", "id"},
                               {"TORCHELASTIC_RESTART_COUNT", "2"}};
-  EXPECT_EQ(Detect(Join(torchrun, srun)), "3/4 1/2 n0:0 via n0:9 sluice/id/2/address");
+  EXPECT_EQ(Detect(Join(torchrun, srun)), "3/4 1/2 n0:0 via n0:9 sluice/id/address");
   EXPECT_EQ(Detect(Join({{"TORCHELASTIC_USE_AGENT_STORE", "False"}}, torchrun), {.local_rank = 0}), "3/4 0/2 n0:9");
 
   for (const std::string prefix : {"OMPI_COMM_WORLD_", "MV2_COMM_WORLD_"}) {

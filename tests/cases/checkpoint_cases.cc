@@ -138,7 +138,7 @@ TEST(CheckpointTest, EveryOptimizerGoesOnExactlyOnAnotherLayout) {
     }
     std::vector<std::string> left;
     for (const auto& entry : std::filesystem::directory_iterator(TestFolder())) left.push_back(entry.path().filename());
-    EXPECT_THAT(left, testing::UnorderedElementsAre("job.json", "latest", "start"));
+    EXPECT_THAT(left, testing::UnorderedElementsAre(".lock", "job.json", "latest", "start"));
   });
 }
 
