@@ -70,7 +70,6 @@ def peer_fault(folder: pathlib.Path, fate: signal.Signals, patience: float) -> s
         sys.executable,
         "-m",
         "benchmarks.peer",
-        "small",
         folder,
         "--steps=10",
         "--schedule=1F1B",

@@ -19,7 +19,7 @@ namespace {
 constexpr double kBudget = 0.015;
 // What is assumed until a snapshot has been timed.
 constexpr absl::Duration kAssumedOverhead = absl::Milliseconds(10);
-constexpr double kAssumedBytesPerSecond = 4e9;
+constexpr double kAssumedBytesPerSecond = 1.5e9;
 
 absl::Duration AssumedStall(const Pipeline& pipeline) {
   double bytes = 0;

@@ -24,8 +24,6 @@ spec:
   backoffLimit: 12  # How many lost pods are replaced. The others wait for the new one, and keep the snapshots.
   podFailurePolicy:
     rules:
-      - action: Ignore  # An evicted pod is replaced, and does not count.
-        onPodConditions: [{type: DisruptionTarget}]
       - action: FailJob  # Bad input (2) would only fail again, and a job that was stopped (75) must stay so.
         onExitCodes: {containerName: worker, operator: In, values: [2, 75]}
   template:

@@ -12,7 +12,7 @@ from tests.families import configs
 def check_a_kill_inside_the_all_to_all(program, folder):
     """A rank is stopped until its partner waits for it in a layer of experts, and is then killed."""
     job = configs.make_job(folder, "mixtral", num_hidden_layers=12)
-    command = [*program, job, "parallel.expert=2", "train.steps=1000000", "optimizer.lr=0"]
+    command = [*program, job, "parallel.expert=2", "train.steps=1000000", "optimizer.lr=0", "failure.max_restarts=0"]
     with harness.workers(command, 2) as (survivor, victim):
         harness.wait_for_step(folder / "out", 2)
         for attempt in itertools.count():
