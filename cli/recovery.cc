@@ -40,13 +40,15 @@ SessionOptions OptionsOf(const LoadedConfig& config, Launch launch) {
 
 }  // namespace
 
+std::optional<Generation> InheritedGeneration() { return Generation::Parse(GetEnv(kGenerationVariable).value_or("")); }
+
 WorkerRecovery::WorkerRecovery(const LoadedConfig& config, Launch launch)
     : config_(config.values),
       options_(OptionsOf(config, std::move(launch))),
       folder_(options_.folder),
       supervised_(GetEnv(kReportPipeVariable) || GetEnv("TORCHELASTIC_RUN_ID")),
       inherited_descriptors_(InheritableDescriptors()),
-      inherited_(Generation::Parse(GetEnv(kGenerationVariable).value_or(""))),
+      inherited_(InheritedGeneration()),
       generation_(inherited_.value_or(Generation())) {
   sched_getaffinity(0, sizeof(cores_), &cores_);
   if (supervised_) return;
@@ -101,7 +103,14 @@ void WorkerRecovery::OnHealthy() {
     OutputFile::Create(std::filesystem::path(*folder) / kHealthyFile).IgnoreError();
 }
 
-bool WorkerRecovery::IsSuperseded() const { return folder_.Newest() > generation_.number; }
+void WorkerRecovery::CloseJob(const absl::Status& outcome) const {
+  if (supervised_ || !shares_folder_) return;
+  const Generation next = generation_.Next(absl::OkStatus(), /*was_healthy=*/false);
+  if (folder_.TryToClaim({next}).ok()) folder_.WriteEnd(next.number, outcome);
+}
+
+// The launcher's generation has not claimed its number, so workers of an earlier one may.
+bool WorkerRecovery::IsSuperseded() const { return folder_.Newest() >= generation_.number + (has_place() ? 1 : 0); }
 
 bool WorkerRecovery::HasRestartsLeft() const {
   return (healthy_ ? 0 : generation_.restarts) < config_.failure().max_restarts();
@@ -113,12 +122,12 @@ absl::Status WorkerRecovery::End(const absl::Status& outcome) {
   const std::scoped_lock lock(one_at_a_time);
   if (IsRegrouping(outcome)) return Restart(generation_.Next(absl::OkStatus(), healthy_));
   Generation next = generation_.Next(outcome, healthy_);
+  // A worker that has been left behind joins the newest generation, and does not end it by claiming another.
+  if (IsSuperseded()) next.number = std::min(next.number, folder_.Newest());
   const int ranks = world_size();
-  const bool may_fit_more =
-      ranks < options_.launch.world_size && (absl::IsInvalidArgument(outcome) || absl::IsResourceExhausted(outcome));
   const int limit = config_.failure().max_restarts();
   std::string plan;
-  if (may_fit_more) {
+  if (ranks < options_.launch.world_size && NeedsMoreRanks(outcome)) {
     next.too_few_ranks = ranks;
     plan = absl::StrCat("waiting for more than ", Count(ranks, "rank"));
   } else if (IsRestartable(outcome) && shares_folder_ && HasRestartsLeft()) {

@@ -20,6 +20,9 @@
 
 namespace sluice {
 
+// Returns what an earlier process of this worker, or `sluice run`, has handed on.
+std::optional<Generation> InheritedGeneration();
+
 class WorkerRecovery {
  public:
   // Construct it before the process changes its CPU affinity.
@@ -38,6 +41,8 @@ class WorkerRecovery {
   absl::Status OnJoined(Session& session);
   // Starts the count of restarts again.
   void OnHealthy();
+  // Tells a rank that was lost just as the job ended that the job is over, with `outcome`.
+  void CloseJob(const absl::Status& outcome) const;
   bool CanGrow() const { return place_ != nullptr && place_->CanGrow(); }
 
   // Starts the next generation in place of this process, if `outcome` calls for one. Otherwise returns `outcome`.
@@ -57,7 +62,6 @@ class WorkerRecovery {
   const bool supervised_;
   const std::vector<int> inherited_descriptors_;
   cpu_set_t cores_;
-  // What an earlier process of this worker, or `sluice run`, has handed on.
   const std::optional<Generation> inherited_;
   Generation generation_;
   bool regroups_ = false;

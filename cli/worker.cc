@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <csignal>
 #include <future>
 #include <thread>
 #include <utility>
@@ -15,6 +16,7 @@
 #include "sluice/cli/supervisor/signals.h"
 #include "sluice/comm/join.h"
 #include "sluice/rpc/coordinator/ticker.h"
+#include "sluice/runtime/exceptions.h"
 #include "sluice/runtime/tensor_arena.h"
 #include "sluice/trainer/engine_options.h"
 #include "sluice/trainer/output_folder.h"
@@ -24,10 +26,20 @@
 namespace sluice {
 namespace {
 
+bool IsAskedToStop(const Session& session) {
+  return StopSignals::reason() || session.stop_request().value_or(kRegroupReason) != kRegroupReason;
+}
+
 // A job that was asked to stop must not be restarted, so this turns a restartable error into kCancelled for such a job.
 absl::Status Final(const Session& session, const absl::Status& status) {
-  const bool stopped = session.stop_request().value_or(kRegroupReason) != kRegroupReason;
-  return IsRestartable(status) && stopped ? absl::CancelledError(status.message()) : status;
+  return IsRestartable(status) && IsAskedToStop(session) ? absl::CancelledError(status.message()) : status;
+}
+
+// Leaves a SIGTERM pending on this thread, where it stays across an exec.
+void PassOnTheStop() {
+  const sigset_t blocked = RelayedSignals();
+  pthread_sigmask(SIG_BLOCK, &blocked, nullptr);
+  raise(SIGTERM);
 }
 
 using Ending = std::function<absl::Status(const absl::Status&)>;
@@ -63,12 +75,13 @@ class ExitOnFailure {
   std::jthread thread_;
 };
 
-// Turns SIGTERM, SIGHUP and Ctrl-C into a stop request to the session. Before this rank has joined a session nothing
-// can be lost, so the signals end the process.
+// Turns SIGTERM, SIGHUP and Ctrl-C into a stop request to the session. Before a new job has begun nothing can be lost,
+// so the signals end the process. A restarted job gets some time to join, and so to save what it has in memory.
 class StopOnSignal {
  public:
   // Under `sluice run`, the terminal also sends Ctrl-C to the supervisor, which relays it to the workers.
-  StopOnSignal() : signals_(/*interrupts=*/std::getenv(kReportPipeVariable) == nullptr) {}
+  explicit StopOnSignal(bool restarted)
+      : restarted_(restarted), signals_(/*interrupts=*/std::getenv(kReportPipeVariable) == nullptr) {}
 
   // Runs `body`, and passes stop signals to `session` meanwhile. Signals that arrive after `body` returns are ignored.
   absl::Status During(Session& session, const std::function<absl::Status()>& body) {
@@ -89,15 +102,21 @@ class StopOnSignal {
     if (!reason) return;
     if (StopSignals::insistent()) _exit(Conclude(Interrupted()));
     const absl::MutexLock lock(mutex_);
-    if (!joined_) _exit(Conclude(Stopped(absl::StrCat("stopped by ", *reason, " before the job had begun"))));
+    if (!joined_ && restarted_ && (patience_ -= kTick) < absl::ZeroDuration()) _exit(Conclude(Interrupted()));
+    if (!joined_ && !restarted_)
+      _exit(Conclude(Stopped(absl::StrCat("stopped by ", *reason, " before the job had begun"))));
     if (session_ != nullptr) std::exchange(session_, nullptr)->RequestStop(*reason);
   }
 
+  static constexpr absl::Duration kTick = absl::Milliseconds(50);
+
+  const bool restarted_;
   const StopSignals signals_;
   absl::Mutex mutex_;
   Session* session_ ABSL_GUARDED_BY(mutex_) = nullptr;
   bool joined_ ABSL_GUARDED_BY(mutex_) = false;
-  const Ticker ticker_{absl::Milliseconds(50), [this] { Tick(); }};
+  absl::Duration patience_ ABSL_GUARDED_BY(mutex_) = absl::Seconds(20);
+  const Ticker ticker_{kTick, [this] { Tick(); }};
 };
 
 absl::Status InSession(SessionOptions options, const Ending& end, const std::function<absl::Status(Session&)>& body) {
@@ -120,8 +139,11 @@ absl::StatusOr<std::optional<JobSpec>> OpenForGeneration(LoadedConfig config, co
           return opened.wait_for(std::chrono::seconds(0)) == std::future_status::ready ? opened.get() : std::nullopt;
         });
       });
-  const absl::StatusOr<JobSpec> opened = OpenJob(config, purpose);
-  absl::StatusOr<JobSpec> whole = opened.ok() ? LayOutJob(*opened, config, launch.world_size) : opened;
+  absl::StatusOr<JobSpec> opened;
+  absl::StatusOr<JobSpec> whole = CatchExceptions([&] {
+    opened = OpenJob(config, purpose);
+    return opened.ok() ? LayOutJob(*opened, config, launch.world_size) : opened;
+  });
   if (!whole.ok()) {
     opening.set_value(whole.status());
     return whole.status();
@@ -132,7 +154,9 @@ absl::StatusOr<std::optional<JobSpec>> OpenForGeneration(LoadedConfig config, co
   opening.set_value(fingerprint);
   SLUICE_ASSIGN_OR_RETURN(const bool has_place, placed.get());
   if (!has_place) return std::nullopt;
-  return recovery.world_size() == launch.world_size ? whole : LayOutJob(*opened, config, recovery.world_size());
+  if (recovery.world_size() < launch.world_size) whole = LayOutJob(*opened, config, recovery.world_size());
+  if (!whole.ok()) return LayoutRefusal(whole.status());
+  return *std::move(whole);
 }
 
 }  // namespace
@@ -146,7 +170,7 @@ absl::Status AsRank(const JobSpec& job, const Launch& launch, const std::filesys
 
 absl::Status RunWorker(LoadedConfig config, const LaunchFlags& flags, bool serve,
                        const std::function<absl::Status(JobSpec&, Session&)>& prepare) {
-  StopOnSignal stopper;
+  StopOnSignal stopper(/*restarted=*/InheritedGeneration().value_or(Generation()).number > 1);
   UseTensorArena();
   SLUICE_ASSIGN_OR_RETURN(const Launch launch, DetectLaunch(flags));
   WorkerRecovery recovery(config, launch);
@@ -165,7 +189,11 @@ absl::Status RunWorker(LoadedConfig config, const LaunchFlags& flags, bool serve
     const Ticker doorman(absl::Milliseconds(100), [&] {
       if (recovery.CanGrow() && !std::exchange(asked, true)) session.RequestStop(kRegroupReason);
     });
-    return stopper.During(session, [&] { return Train(*job, session, JobStart(), [&] { recovery.OnHealthy(); }); });
+    absl::Status outcome =
+        stopper.During(session, [&] { return Train(*job, session, JobStart(), [&] { recovery.OnHealthy(); }); });
+    if (IsRegrouping(outcome) && IsAskedToStop(session)) PassOnTheStop();
+    if ((outcome.ok() || IsStopped(outcome)) && !session.status().ok()) recovery.CloseJob(outcome);
+    return outcome;
   }));
 }
 

@@ -115,7 +115,8 @@ absl::StatusOr<std::optional<std::string>> Checkpointer::BetweenSteps(const Step
   std::optional<std::string> stop = items[2].toOptional<std::string>();
   const bool ends =
       stop || (job_.purpose == JobSpec::Purpose::kTrain && pipeline_.steps() == job_.config.train().steps());
-  if (last == nullptr || ends) return stop;
+  // A job that has diverged must not restart from that state, and then save it.
+  if (last == nullptr || ends || skipping_) return stop;
   SLUICE_ASSIGN_OR_RETURN(const bool taken,
                           context_.snapshots.AfterStep(pipeline_, [this] { return SnapshotFiles(); }));
   if (taken) NoteKept(pipeline_.steps());

@@ -42,11 +42,12 @@ absl::StatusOr<std::optional<Microbatch>> TypicalMicrobatch(const JobSpec& job) 
 
 SessionOptions NetworkOptionsOf(const proto::Config& config, const Launch& launch) {
   const absl::Duration rendezvous = ConfigDuration(config.failure().rendezvous_timeout());
+  // Snapshots must outlast the longest wait for a lost worker, and then that worker's start.
   return {.launch = launch,
           .folder = config.output(),
           .interface = config.network().interface(),
           .timeouts = {rendezvous, ConfigDuration(config.failure().heartbeat_timeout()),
-                       ConfigDuration(config.failure().action_timeout()), /*linger=*/rendezvous},
+                       ConfigDuration(config.failure().action_timeout()), /*linger=*/2 * rendezvous},
           .tls = TlsFilesOf(config)};
 }
 

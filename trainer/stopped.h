@@ -1,4 +1,4 @@
-// The status of a job that was asked to stop, and stopped cleanly before it was finished.
+// The statuses of a job that has ended before it was finished, and that is not simply a failure.
 
 #ifndef SLUICE_TRAINER_STOPPED_H_
 #define SLUICE_TRAINER_STOPPED_H_
@@ -20,6 +20,18 @@ inline absl::Status Stopped(std::string_view message) {
 }
 
 inline bool IsStopped(const absl::Status& status) { return status.GetPayload(kStoppedMark).has_value(); }
+
+// Marks a refusal of the job's layout, which more ranks might cure.
+inline constexpr char kLayoutMark[] = "sluice/layout";
+
+inline absl::Status LayoutRefusal(absl::Status status) {
+  if (absl::IsInvalidArgument(status)) status.SetPayload(kLayoutMark, absl::Cord());
+  return status;
+}
+
+inline bool NeedsMoreRanks(const absl::Status& status) {
+  return status.GetPayload(kLayoutMark).has_value() || absl::IsResourceExhausted(status);
+}
 
 // The status of a generation that has ended cleanly, so that the next can take in more workers.
 inline absl::Status Regrouping() { return absl::CancelledError("sluice/regrouping"); }

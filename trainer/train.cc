@@ -152,17 +152,20 @@ absl::Status Train(JobSpec job, Session& session, absl::Time started, std::funct
   CommProfile profile;
   const bool profiles = job.config.network().profile() && session.rank() == 0;
   if (profiles) options->communication.profile = &profile;
-  SLUICE_ASSIGN_OR_RETURN(const std::unique_ptr<Pipeline> pipeline,
-                          Pipeline::Create(session, job.task.model, *options));
+  const absl::StatusOr<std::unique_ptr<Pipeline>> created = Pipeline::Create(session, job.task.model, *options);
+  if (!created.ok()) return LayoutRefusal(created.status());
+  Pipeline* const pipeline = created->get();
   const StopReason ending =
       CatchExceptions([&] { return RunTrainer(job, *pipeline, std::exchange(resume, {}), context); });
   if (!ending.ok()) return FailJob(session, ending.status());
   if (profiles) std::cout << "\nThe collectives of rank 0:\n" << FormatProfile(profile.Rows()) << std::flush;
   // The model or the state is safe by now, so the loss of a rank no longer matters.
-  if (const absl::Status left = session.Leave(); !IsRestartable(left)) SLUICE_RETURN_IF_ERROR(left);
+  const absl::Status left = session.Leave();
+  if (!IsRestartable(left)) SLUICE_RETURN_IF_ERROR(left);
   const std::optional<std::string>& stop = *ending;
   if (stop == kRegroupReason) return Regrouping();
-  snapshots->Discard();
+  // A rank that was lost just now may not know that the job is over, and must not start it from nothing.
+  if (left.ok()) snapshots->Discard();
   if (!stop) return absl::OkStatus();
   if (pipeline->steps() == 0) return Stopped(absl::StrCat("stopped by ", *stop, " before step 1"));
   return Stopped(absl::StrCat("stopped by ", *stop, " after step ", pipeline->steps(), ", which is saved in ",

@@ -65,7 +65,14 @@ bool Lobby::SeatWorkers(int leader, int least) {
   }
   const size_t size = chosen.size() / multiple_ * multiple_;
   if (size == 0 || std::cmp_less(size, least)) return false;
-  while (chosen.size() > size) chosen.erase(chosen.end() - (chosen.back()->visitor.worker() == leader ? 2 : 1));
+  // Only hosts with a seated worker serve their snapshots, so the spares come from hosts that keep one, if they can.
+  for (const bool may_empty_a_host : {false, true}) {
+    for (size_t i = chosen.size(); i-- > 0 && chosen.size() > size;) {
+      const auto beside = [&](const Guest* other) { return other->visitor.host() == chosen[i]->visitor.host(); };
+      if (chosen[i]->visitor.worker() != leader && (may_empty_a_host || std::ranges::count_if(chosen, beside) > 1))
+        chosen.erase(chosen.begin() + static_cast<int64_t>(i));
+    }
+  }
   for (Guest* guest : chosen) guest->rank = world_size_++;
   fingerprint_ = guests_[leader].visitor.fingerprint();
   return true;

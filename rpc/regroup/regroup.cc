@@ -52,6 +52,7 @@ class Seeker {
       : options_(options), session_(options.session), folder_(session_.folder), proposal_(options.proposal) {
     visitor_.set_worker(session_.launch.rank);
     visitor_.set_process(NewToken());
+    visitor_.set_host(SharedMemoryDomain());
   }
 
   absl::StatusOr<std::unique_ptr<Place>> Run() {
@@ -110,10 +111,11 @@ class Seeker {
 
     Lobby::Attendance attendance;
     for (const absl::Duration opened = clock_;; Pause()) {
-      if (folder_.Newest() > number) return nullptr;
+      if (folder_.Newest() > number || folder_.ReadEnd(number)) return nullptr;
       SLUICE_RETURN_IF_ERROR(CheckReadiness());
       place->lobby->Admit(visitor_);
       attendance = place->lobby->Count();
+      if (clock_ - opened > std::max(wait, session_.timeouts.rendezvous)) break;
       if (attendance.ready && (attendance.present >= session_.launch.world_size || clock_ - opened > wait)) break;
     }
     const int least = std::max(options_.least_ranks, generation.too_few_ranks + 1);

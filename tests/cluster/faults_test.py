@@ -12,7 +12,7 @@ from tests.cluster.workers import Workers, check_bits
 
 FAULTS = int(os.environ.get("SLUICE_CHAOS_FAULTS", "11"))
 SEED = int(os.environ.get("SLUICE_CHAOS_SEED", "1"))
-SETTINGS = ["failure.min_ranks=2", "failure.max_restarts=1000000", "failure.rendezvous_timeout=20s"]
+SETTINGS = ["failure.min_ranks=2", "failure.max_restarts=1000000", "failure.rendezvous_timeout=15s"]
 SETTINGS += ["checkpoint.every=25", "checkpoint.keep=1", "failure.action_timeout=5s"]
 
 

@@ -91,15 +91,39 @@ def test_only_the_pipeline_shrinks_and_the_threads_stay(job):
 
 def test_without_a_replacement_the_job_ends_and_its_snapshots_wait_a_while(job):
     with hosts.cluster(1) as machines:
-        with Workers(job, machines * 2, "failure.rendezvous_timeout=8s") as workers:
+        with Workers(job, machines * 2, "failure.rendezvous_timeout=5s") as workers:
             workers.train()
             workers.kill(1)
             assert workers.processes[0].wait(harness.TIMEOUT) == 1
             assert re.search(r"rank 1 .* died.*; the job needs 2 workers to go on, and has had only 1", workers.log(0))
         step = workers.last_line()["step"]
-        with Workers(job, machines * 2, "failure.rendezvous_timeout=8s") as workers:
+        with Workers(job, machines * 2, "failure.rendezvous_timeout=5s") as workers:
             assert workers.train() >= step - 1
         check_nothing_is_left(machines)
+
+
+def test_a_stop_in_the_middle_of_a_restart_saves_the_snapshot(job):
+    with hosts.cluster(1) as machines, Workers(job, machines * 2, "failure.max_restarts=1") as workers:
+        workers.train()
+        workers.kill(1)
+        workers.wait(lambda: any(workers.output.glob("generations/*.claim")))
+        workers.processes[0].terminate()
+        time.sleep(0.3)
+        workers.start(1)
+        assert [each.wait(harness.TIMEOUT) for each in workers.processes.values()] == [75, 75]
+        assert harness.checkpoints(workers.output) == [f"step-{workers.last_line()['step']}"]
+
+
+def test_spares_come_from_a_host_that_keeps_a_rank(job):
+    with hosts.cluster(3) as machines:
+        first, second, third = machines
+        with Workers(job, [first, first, second, third], ELASTIC, "parallel.data=2") as workers:
+            workers.train(4)
+            workers.kill(2)
+            second.wipe()
+            assert workers.train(2) > 0
+            assert "No snapshot" not in workers.log()
+            workers.stop()
 
 
 def test_a_job_with_other_settings_does_not_take_the_snapshots(job):
