@@ -152,13 +152,13 @@ def test_a_lost_host_is_survived_and_both_holders_of_a_part_cost_the_checkpoint(
             workers.start(0)
             workers.start(1)
             workers.train(4)
-            # The second host's copy is on the third.
+            # The second host's copy is on the third. The newest snapshot may lack other parts too.
             workers.kill(2, 3)
             second.wipe()
             third.wipe()
             workers.train(2)
             assert re.search(
-                r"goes back to its checkpoint: that of step \d+ has lost the part of rank 2\n(.*\n)*"
+                r"goes back to its checkpoint: that of step \d+ has lost the part of ranks? .*2.*\n(.*\n)*"
                 r"Resuming after step \d*[05]0 from .*/checkpoints/",
                 workers.log(0),
             )
