@@ -48,9 +48,7 @@ absl::Status ShareWriter::Append(std::string_view bytes) {
 }
 
 absl::Status ShareWriter::Append(Snapshot snapshot) {
-  const bool on_device =
-      std::ranges::any_of(snapshot.pieces, [](const auto& piece) { return !piece.elements.value.is_cpu(); });
-  const at::Tensor staging = at::empty({kStagingBytes}, at::dtype(at::kByte).pinned_memory(on_device));
+  at::Tensor staging;
   proto::ShareIndex index;
   for (int i = 0; const auto& [elements, dtype] : snapshot.pieces) {
     const auto element_bytes = static_cast<int64_t>(c10::elementSize(dtype));
@@ -58,8 +56,11 @@ absl::Status ShareWriter::Append(Snapshot snapshot) {
     for (int64_t first = 0; first < elements.value.numel(); first += kStagingBytes / element_bytes) {
       const StoredWeight part = elements.Slice(first, first + kStagingBytes / element_bytes);
       at::Tensor plain = part.value;
-      if (!plain.is_cpu() || plain.scalar_type() != dtype)
+      if (!plain.is_cpu() || plain.scalar_type() != dtype) {
+        if (!staging.defined())
+          staging = at::empty({kStagingBytes}, at::dtype(at::kByte).pinned_memory(!plain.is_cpu()));
         part.CopyTo(plain = staging.view(dtype).narrow(0, 0, plain.numel()));
+      }
       const std::string_view bytes(static_cast<const char*>(plain.const_data_ptr()), plain.nbytes());
       for (size_t start = 0; start < bytes.size(); start += kCacheBytes) {
         checksum = absl::ExtendCrc32c(checksum, bytes.substr(start, kCacheBytes));
