@@ -102,7 +102,8 @@ class StopOnSignal {
     if (!reason) return;
     if (StopSignals::insistent()) _exit(Conclude(Interrupted()));
     const absl::MutexLock lock(mutex_);
-    if (!joined_ && restarted_ && (patience_ -= kTick) < absl::ZeroDuration()) _exit(Conclude(Interrupted()));
+    patience_ -= kTick;
+    if (!joined_ && restarted_ && patience_ < absl::ZeroDuration()) _exit(Conclude(Interrupted()));
     if (!joined_ && !restarted_)
       _exit(Conclude(Stopped(absl::StrCat("stopped by ", *reason, " before the job had begun"))));
     if (session_ != nullptr) std::exchange(session_, nullptr)->RequestStop(*reason);

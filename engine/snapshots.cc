@@ -56,7 +56,7 @@ void Snapshots::Discard() { store_->Discard(); }
 
 absl::StatusOr<std::optional<Files>> Snapshots::Restore(Pipeline& pipeline) {
   if (found() == nullptr) return std::nullopt;
-  SLUICE_ASSIGN_OR_RETURN(const Files files, found()->ReadFiles());
+  SLUICE_ASSIGN_OR_RETURN(Files files, found()->ReadFiles());
   SLUICE_RETURN_IF_ERROR(pipeline.Restore(*found(), {}));
   // A lost host has left some parts with only one holder.
   if (spans_hosts()) SLUICE_RETURN_IF_ERROR(Take(pipeline, [&] { return files; }).status());

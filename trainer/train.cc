@@ -104,7 +104,8 @@ StopReason RunTrainer(const JobSpec& job, Pipeline& pipeline, std::optional<Resu
     SLUICE_RETURN_IF_ERROR(reporter->StartAfter(pipeline.steps()));
   }
   // The checkpoint is closed here, since memory-mapped files keep their disk space even after they are removed.
-  const std::optional<int64_t> saved_step = resume ? std::exchange(resume, {})->saved_step : std::nullopt;
+  const std::optional<int64_t> saved_step = resume ? resume->saved_step : std::nullopt;
+  resume.reset();
   Checkpointer checkpointer(job, pipeline, *objective, reporters, saved_step, context);
   // A lost host has left some parts of the snapshot with only one holder.
   if (context.snapshots.spans_hosts() && pipeline.steps() > saved_step.value_or(0))

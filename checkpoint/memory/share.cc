@@ -88,7 +88,7 @@ absl::Status ShareWriter::Finish(const absl::Status& written) {
 
 absl::StatusOr<proto::ShareIndex> VerifyShare(const std::filesystem::path& path) {
   SLUICE_ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
-  const absl::Status damaged = absl::DataLossError(path.string() + " is damaged");
+  absl::Status damaged = absl::DataLossError(path.string() + " is damaged");
   int64_t length = 0;
   const int64_t end = file.version().size - int64_t{sizeof(length)};
   if (end < 0) return damaged;

@@ -17,8 +17,10 @@
 #include "sluice/tests/programs/job_worker.h"
 #include "sluice/trainer/settings.h"
 
-int main(int argc, char** argv) {
-  using namespace sluice;
+namespace sluice {
+namespace {
+
+int Run(int argc, char** argv) {
   fake_gpu::controls().name = "NVIDIA H100 80GB HBM3";
   if (std::getenv("FAKE_GPU_ABORT_HANGS") != nullptr) fake_gpu::controls().fault = fake_gpu::Fault::kAbortHangs;
   std::optional<MemoryTracker> tracker;
@@ -40,3 +42,8 @@ int main(int argc, char** argv) {
     return WriteGradients(job, session);
   });
 }
+
+}  // namespace
+}  // namespace sluice
+
+int main(int argc, char** argv) { return sluice::Run(argc, argv); }
