@@ -1,6 +1,6 @@
 #include "sluice/nn/ops/linear.h"
 
-#include <algorithm>
+#include <utility>
 
 #include "ATen/ops/cat.h"
 #include "ATen/ops/constant_pad_nd.h"
@@ -124,36 +124,25 @@ at::Tensor CastForMatmul(const LayerContext& context, const at::Tensor& input, c
   return context.precision == at::kFloat || !follows ? input : input.to(context.precision);
 }
 
-Tensors ApplyLinears(LayerContext& context, const at::Tensor& given, std::span<const LinearWeights> layers) {
-  Tensors outputs;
-  if (ReferenceScope::active()) {
-    for (const LinearWeights& layer : layers) outputs.push_back(ReferenceLinear(given, layer));
-    return outputs;
-  }
+at::Tensor ApplyLinear(LayerContext& context, const at::Tensor& given, const LinearWeights& layer) {
+  if (ReferenceScope::active()) return ReferenceLinear(given, layer);
   TORCH_CHECK(given.dim() > 0, "a linear layer cannot take a scalar");
   const at::ScalarType precision = context.precision;
-  const at::Tensor input = CastForMatmul(context, given, *layers[0].weights[0]);
-  const bool trains_weights = std::ranges::any_of(layers, IsTrained, &LinearWeights::weights);
+  const at::Tensor input = CastForMatmul(context, given, *layer.weights[0]);
+  const bool trains_weights = IsTrained(layer.weights);
   const auto forward = [&](Tensors& saved) {
     const Untracked untracked;
     saved = {trains_weights ? input : at::Tensor()};
-    for (const LinearWeights& layer : layers) outputs.push_back(LinearForward(layer, precision, input));
-    return std::move(outputs);
+    return Tensors{LinearForward(layer, precision, input)};
   };
-  auto backward = [&queue = context.weight_gradients,
-                   all = absl::InlinedVector<LinearWeights, 1>(layers.begin(), layers.end()), precision,
-                   needed = input.requires_grad()](const Tensors& gradients, const Tensors& saved) {
+  auto backward = [&queue = context.weight_gradients, layer, precision, needed = input.requires_grad()](
+                      const Tensors& gradients, const Tensors& saved) {
     const Untracked untracked;
     Tensors result(1);
-    for (size_t i = 0; i < all.size(); ++i) {
-      if (gradients[i].defined())
-        LinearBackward(queue, all[i], precision, saved[0], gradients[i].contiguous(), needed, result[0]);
-    }
+    LinearBackward(queue, layer, precision, saved[0], gradients[0].contiguous(), needed, result[0]);
     return result;
   };
-  return WithGradientRule(
-      Tensors{input}, forward,
-      {std::move(backward), trains_weights || std::ranges::any_of(layers, IsTrained, &LinearWeights::biases)});
+  return WithGradientRule(Tensors{input}, forward, {std::move(backward), trains_weights || IsTrained(layer.biases)})[0];
 }
 
 at::Tensor AddLora(LayerContext& context, const at::Tensor& given, const at::Tensor& hidden,

@@ -4,7 +4,7 @@
 #define SLUICE_NN_OPS_LINEAR_H_
 
 #include <cstdint>
-#include <span>
+#include <vector>
 
 #include "sluice/nn/layer.h"
 #include "sluice/nn/ops/linear_weights.h"
@@ -12,13 +12,9 @@
 
 namespace sluice {
 
-// Applies each linear layer to the last dimension of `input`, in one matmul each. The backward matmuls all accumulate
-// into one gradient for the input. A result is no view to autograd, so the caller may change it in place.
-Tensors ApplyLinears(LayerContext& context, const at::Tensor& input, std::span<const LinearWeights> layers);
-
-inline at::Tensor ApplyLinear(LayerContext& context, const at::Tensor& input, const LinearWeights& layer) {
-  return ApplyLinears(context, input, {&layer, 1})[0];
-}
+// Applies a linear layer to the last dimension of `input`, in one matmul. The result is no view to autograd, so the
+// caller may change it in place.
+at::Tensor ApplyLinear(LayerContext& context, const at::Tensor& input, const LinearWeights& layer);
 
 // The B matrix [out, rank] of a LoRA adapter, and where its columns start in the output that it adds to.
 struct LoraUp {
