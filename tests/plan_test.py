@@ -1,5 +1,6 @@
 """The planner, `sluice plan`, schedule files, traces and memory."""
 
+import ctypes
 import json
 import re
 import xml.etree.ElementTree
@@ -15,6 +16,15 @@ WIDE = ["data.sequence_length=128", "train.steps=2"]
 @pytest.fixture
 def job(tmp_path):
     return harness.write_job(tmp_path)
+
+
+@pytest.fixture
+def small_pages():
+    """In huge pages, a peak moves by 2 MiB at a time with the order in which messages happen to arrive."""
+    prctl, set_thp_disable = ctypes.CDLL(None).prctl, 41
+    assert prctl(set_thp_disable, 1, 0, 0, 0) == 0
+    yield
+    prctl(set_thp_disable, 0, 0, 0, 0)
 
 
 def resize(job, **sizes):
@@ -115,6 +125,7 @@ def test_each_ranks_memory_is_as_predicted(job, tmp_path):
     assert predicted == pytest.approx(peaks(harness.train(job, tmp_path / "out", *settings)), rel=0.1)
 
 
+@pytest.mark.usefixtures("small_pages")
 def test_under_1f1b_memory_grows_with_neither_microbatches_nor_steps(job, tmp_path):
     def run(microbatches, *settings):
         sizes = [f"train.batch_size={microbatches}", f"schedule.microbatches={microbatches}"]
