@@ -7,6 +7,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "sluice/base/ordered_json.h"
 #include "sluice/base/status.h"
@@ -69,7 +70,8 @@ absl::Status ReadLines(const fs::path& path, absl::FunctionRef<absl::Status(Reco
   SLUICE_RETURN_IF_ERROR(ForEachBlock(path, [&](std::string_view block, int64_t) {
     return (text += block).size() > kMaxFileBytes ? TooLarge(path) : absl::OkStatus();
   }));
-  for (int64_t number = 0; const std::string_view line : absl::StrSplit(text, '\n')) {
+  absl::StrReplaceAll({{"\r\n", "\n"}}, &text);
+  for (int64_t number = 0; const std::string_view line : absl::StrSplit(text, absl::ByAnyChar("\r\n"))) {
     ++number;
     if (!absl::StripAsciiWhitespace(line).empty()) SLUICE_RETURN_IF_ERROR(take({.place = {number}, .value = line}));
   }

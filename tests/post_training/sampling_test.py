@@ -136,11 +136,13 @@ def test_a_file_of_prompts_and_a_conversation(tmp_path):
     questions = ["Is the gate open?", "Who keeps it, then?"]
     chats = [[{"role": "user", "content": each}] for each in questions]
     (tmp_path / "p.txt").write_text("\ufeff" + "\r\n\r\n".join(questions))
+    (tmp_path / "cr.txt").write_text("\r".join(questions))
     (tmp_path / "p.csv").write_text("Id;Prompt\n" + "".join(f"1;{each}\n" for each in questions))
     answered = [*chats[1], {"role": "assistant", "content": "Nobody"}]
     texts.write_lines(tmp_path / "p.jsonl", [{"prompt": questions[0], "label": 1}, {"messages": answered}])
     for name, layout in {
         "p.txt": "parallel.data=3",
+        "cr.txt": "parallel.pipeline=1",
         "p.csv": "parallel.pipeline=1",
         "p.jsonl": "parallel.tensor=2",
     }.items():
