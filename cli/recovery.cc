@@ -15,7 +15,6 @@
 #include "sluice/base/host.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
-#include "sluice/checkpoint/memory/snapshot_folder.h"
 #include "sluice/cli/exit.h"
 #include "sluice/cli/supervisor/child.h"
 #include "sluice/cli/supervisor/supervisor.h"
@@ -56,7 +55,8 @@ WorkerRecovery::WorkerRecovery(const LoadedConfig& config, Launch launch)
   if (!regroups_) generation_.number = folder_.Newest() + 1;
 }
 
-absl::StatusOr<bool> WorkerRecovery::Regroup(std::function<absl::StatusOr<std::optional<uint64_t>>()> fingerprint) {
+absl::StatusOr<bool> WorkerRecovery::Regroup(std::function<absl::StatusOr<std::optional<uint64_t>>()> fingerprint,
+                                             std::function<void(bool)> on_wait) {
   const proto::FailureConfig& failure = config_.failure();
   const proto::ParallelConfig& parallel = config_.parallel();
   // By default nothing says that anyone will replace a lost worker, so the others do not wait long for that.
@@ -69,7 +69,8 @@ absl::StatusOr<bool> WorkerRecovery::Regroup(std::function<absl::StatusOr<std::o
            .least_ranks = failure.has_min_ranks() ? failure.min_ranks() : options_.launch.world_size,
            .multiple = (parallel.has_data() ? parallel.data() : std::max(1, parallel.expert())) * parallel.tensor(),
            .patience = expects_workers ? options_.timeouts.rendezvous : ReplacementWait(options_.timeouts),
-           .fingerprint = std::move(fingerprint)}));
+           .fingerprint = std::move(fingerprint),
+           .on_wait = std::move(on_wait)}));
   if (place_ == nullptr) return false;
   shares_folder_ = true;
   generation_ = place_->generation();
@@ -98,9 +99,7 @@ absl::Status WorkerRecovery::OnJoined(Session& session) {
 }
 
 void WorkerRecovery::OnHealthy() {
-  if (healthy_.exchange(true)) return;
-  if (const std::optional<std::string> folder = GetEnv(kSnapshotFolderVariable))
-    OutputFile::Create(std::filesystem::path(*folder) / kHealthyFile).IgnoreError();
+  if (!healthy_.exchange(true)) ReportHealthy();
 }
 
 void WorkerRecovery::CloseJob(const absl::Status& outcome) const {

@@ -30,8 +30,9 @@ class WorkerRecovery {
 
   // Whether the workers form this generation themselves, so that this one must call Regroup() before it joins.
   bool regroups() const { return regroups_; }
-  // Returns false if the job has finished without this worker. `fingerprint` is RegroupOptions::fingerprint.
-  absl::StatusOr<bool> Regroup(std::function<absl::StatusOr<std::optional<uint64_t>>()> fingerprint);
+  // Returns false if the job has finished without this worker. The arguments are those of RegroupOptions.
+  absl::StatusOr<bool> Regroup(std::function<absl::StatusOr<std::optional<uint64_t>>()> fingerprint,
+                               std::function<void(bool)> on_wait);
   bool has_place() const { return place_ != nullptr; }
   int world_size() const { return place_ == nullptr ? options_.launch.world_size : place_->world_size(); }
 

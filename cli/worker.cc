@@ -2,17 +2,16 @@
 
 #include <unistd.h>
 
-#include <csignal>
 #include <future>
 #include <thread>
 #include <utility>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/synchronization/mutex.h"
 #include "sluice/base/hash.h"
 #include "sluice/base/status.h"
 #include "sluice/cli/exit.h"
 #include "sluice/cli/recovery.h"
+#include "sluice/cli/stop_on_signal.h"
 #include "sluice/cli/supervisor/signals.h"
 #include "sluice/comm/join.h"
 #include "sluice/rpc/coordinator/ticker.h"
@@ -33,13 +32,6 @@ bool IsAskedToStop(const Session& session) {
 // A job that was asked to stop must not be restarted, so this turns a restartable error into kCancelled for such a job.
 absl::Status Final(const Session& session, const absl::Status& status) {
   return IsRestartable(status) && IsAskedToStop(session) ? absl::CancelledError(status.message()) : status;
-}
-
-// Leaves a SIGTERM pending on this thread, where it stays across an exec.
-void PassOnTheStop() {
-  const sigset_t blocked = RelayedSignals();
-  pthread_sigmask(SIG_BLOCK, &blocked, nullptr);
-  raise(SIGTERM);
 }
 
 using Ending = std::function<absl::Status(const absl::Status&)>;
@@ -75,51 +67,6 @@ class ExitOnFailure {
   std::jthread thread_;
 };
 
-// Turns SIGTERM, SIGHUP and Ctrl-C into a stop request to the session. Before a new job has begun nothing can be lost,
-// so the signals end the process. A restarted job gets some time to join, and so to save what it has in memory.
-class StopOnSignal {
- public:
-  // Under `sluice run`, the terminal also sends Ctrl-C to the supervisor, which relays it to the workers.
-  explicit StopOnSignal(bool restarted)
-      : restarted_(restarted), signals_(/*interrupts=*/std::getenv(kReportPipeVariable) == nullptr) {}
-
-  // Runs `body`, and passes stop signals to `session` meanwhile. Signals that arrive after `body` returns are ignored.
-  absl::Status During(Session& session, const std::function<absl::Status()>& body) {
-    Set(&session);
-    const absl::Cleanup done = [this] { Set(nullptr); };
-    return body();
-  }
-
- private:
-  void Set(Session* session) {
-    const absl::MutexLock lock(mutex_);
-    session_ = session;
-    joined_ = true;
-  }
-
-  void Tick() {
-    const std::optional<std::string> reason = StopSignals::reason();
-    if (!reason) return;
-    if (StopSignals::insistent()) _exit(Conclude(Interrupted()));
-    const absl::MutexLock lock(mutex_);
-    patience_ -= kTick;
-    if (!joined_ && restarted_ && patience_ < absl::ZeroDuration()) _exit(Conclude(Interrupted()));
-    if (!joined_ && !restarted_)
-      _exit(Conclude(Stopped(absl::StrCat("stopped by ", *reason, " before the job had begun"))));
-    if (session_ != nullptr) std::exchange(session_, nullptr)->RequestStop(*reason);
-  }
-
-  static constexpr absl::Duration kTick = absl::Milliseconds(50);
-
-  const bool restarted_;
-  const StopSignals signals_;
-  absl::Mutex mutex_;
-  Session* session_ ABSL_GUARDED_BY(mutex_) = nullptr;
-  bool joined_ ABSL_GUARDED_BY(mutex_) = false;
-  absl::Duration patience_ ABSL_GUARDED_BY(mutex_) = absl::Seconds(20);
-  const Ticker ticker_{kTick, [this] { Tick(); }};
-};
-
 absl::Status InSession(SessionOptions options, const Ending& end, const std::function<absl::Status(Session&)>& body) {
   if (options.launch.rank == 0) SLUICE_RETURN_IF_ERROR(PrepareOutput(options.folder));
   SLUICE_ASSIGN_OR_RETURN(const std::unique_ptr<Session> session, JoinJob(std::move(options)));
@@ -130,15 +77,19 @@ absl::Status InSession(SessionOptions options, const Ending& end, const std::fun
 // Opens the job, and lays it out for the ranks of this generation. Returns nullopt if it has finished without this
 // worker.
 absl::StatusOr<std::optional<JobSpec>> OpenForGeneration(LoadedConfig config, const Launch& launch,
-                                                         JobSpec::Purpose purpose, WorkerRecovery& recovery) {
+                                                         JobSpec::Purpose purpose, WorkerRecovery& recovery,
+                                                         StopOnSignal& stopper) {
   // The worker waits in the lobby while it opens the data, so that the others do not take it for lost.
   std::promise<absl::StatusOr<std::optional<uint64_t>>> opening;
-  std::future<absl::StatusOr<bool>> placed =
-      std::async(std::launch::async, [&recovery, opened = opening.get_future().share()]() -> absl::StatusOr<bool> {
+  std::future<absl::StatusOr<bool>> placed = std::async(
+      std::launch::async, [&recovery, &stopper, opened = opening.get_future().share()]() -> absl::StatusOr<bool> {
         if (!recovery.regroups()) return true;
-        return recovery.Regroup([&]() -> absl::StatusOr<std::optional<uint64_t>> {
-          return opened.wait_for(std::chrono::seconds(0)) == std::future_status::ready ? opened.get() : std::nullopt;
-        });
+        return recovery.Regroup(
+            [&]() -> absl::StatusOr<std::optional<uint64_t>> {
+              return opened.wait_for(std::chrono::seconds(0)) == std::future_status::ready ? opened.get()
+                                                                                           : std::nullopt;
+            },
+            std::bind_front(&StopOnSignal::SetSpare, &stopper));
       });
   absl::StatusOr<JobSpec> opened;
   absl::StatusOr<JobSpec> whole = CatchExceptions([&] {
@@ -177,7 +128,7 @@ absl::Status RunWorker(LoadedConfig config, const LaunchFlags& flags, bool serve
   WorkerRecovery recovery(config, launch);
   const Ending end = std::bind_front(&WorkerRecovery::End, &recovery);
   absl::StatusOr<std::optional<JobSpec>> opened = OpenForGeneration(
-      std::move(config), launch, serve ? JobSpec::Purpose::kServe : JobSpec::Purpose::kTrain, recovery);
+      std::move(config), launch, serve ? JobSpec::Purpose::kServe : JobSpec::Purpose::kTrain, recovery, stopper);
   if (!opened.ok()) return recovery.has_place() ? end(opened.status()) : opened.status();
   std::optional<JobSpec>& job = *opened;
   if (!job) return absl::OkStatus();

@@ -28,8 +28,16 @@ inline void ThrowIfError(const absl::Status& status) {
   if (!status.ok()) throw StatusException(status);
 }
 
+// Whether a CUDA error code tells of a fault in the hardware, which a new process may get past. The codes are the same
+// in the runtime and the driver: uncorrectable errors of memory (214) and NVLink (220), a contained error (226), and
+// those that follow a GPU's reset or loss (702, 719 and 999).
+inline bool IsHardwareFault(int code) {
+  return code == 214 || code == 220 || code == 226 || code == 702 || code == 719 || code == 999;
+}
+
 // Calls `function`, which returns a Status or a StatusOr, and turns any exception into an error. A StatusException
-// keeps its code, running out of memory gives kResourceExhausted, and anything else gives kInternal.
+// keeps its code, running out of memory gives kResourceExhausted, a GPU's hardware fault gives kAborted, and anything
+// else gives kInternal.
 template <typename Function>
 auto CatchExceptions(const Function& function) -> decltype(function()) {
   try {
@@ -38,6 +46,9 @@ auto CatchExceptions(const Function& function) -> decltype(function()) {
     return error.status();
   } catch (const c10::OutOfMemoryError& error) {
     return absl::ResourceExhaustedError(error.what_without_backtrace());
+  } catch (const c10::AcceleratorError& error) {
+    const std::string_view message = error.what_without_backtrace();
+    return IsHardwareFault(error.get_error_code()) ? absl::AbortedError(message) : absl::InternalError(message);
   } catch (const c10::Error& error) {
     // LibTorch's CPU allocator has no exception type for running out of memory, so its message is matched.
     const std::string_view message = error.what_without_backtrace();

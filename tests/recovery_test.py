@@ -158,6 +158,19 @@ def test_an_error_that_would_repeat_is_not_retried(job, tmp_path):
     assert (code, error.count("\n"), "layer between" in error) == (1, 1, True)
 
 
+def test_a_fault_of_the_gpu_restarts_the_job_and_a_fault_of_the_program_does_not(job, tmp_path):
+    ecc_error, failed_assertion = "214", "710"
+    out, fault = tmp_path / "out", tmp_path / "out.flag"
+    with registered(job, out, "faulty", "failure.snapshot_every=1") as supervisor:
+        harness.wait_for_step(out, 10)
+        fault.write_text(ecc_error)
+        assert re.fullmatch(r"sluice: rank \d .* failed .*CUDA error; restart 1 of 3\n", supervisor.stderr.readline())
+        harness.wait_for_step(out, harness.steps_logged(out) + 10)
+        fault.write_text(failed_assertion)
+        code, error = harness.finish(supervisor)
+    assert (code, error.endswith("CUDA error\n")) == (1, True), error
+
+
 def test_a_slow_rank_lives_and_a_stuck_one_is_restarted(job, tmp_path):
     out, gate = tmp_path / "out", tmp_path / "out.flag"
     timeouts = ["failure.heartbeat_timeout=1s", "failure.action_timeout=5s", "failure.max_restarts=1"]

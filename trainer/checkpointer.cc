@@ -20,9 +20,6 @@ namespace {
 constexpr absl::Duration kSaveInterval = absl::Minutes(15);
 // The write speed of all ranks together that is assumed until a save has been timed.
 constexpr double kAssumedBytesPerSecond = 200e6;
-// A generation is healthy once it has trained for this many steps and for this long.
-constexpr int64_t kHealthySteps = 5;
-constexpr absl::Duration kHealthyTime = absl::Seconds(10);
 
 absl::Duration AssumedSaveTime(const Pipeline& pipeline) {
   double bytes = 0;
@@ -50,8 +47,7 @@ Checkpointer::Checkpointer(const JobSpec& job, Pipeline& pipeline, const Objecti
       objective_(objective),
       reporters_(reporters),
       context_(context),
-      first_step_(pipeline.steps()),
-      began_(MonotonicNow()),
+      health_(pipeline.steps()),
       deadline_(DeadlineOf(job.config, context.started)),
       series_(SeriesIn(job.config.output())),
       leads_(pipeline.session().rank() == 0),
@@ -134,8 +130,7 @@ Files Checkpointer::SnapshotFiles() const {
 }
 
 void Checkpointer::NoteKept(int64_t step) const {
-  if (context_.on_healthy && step - first_step_ >= kHealthySteps && MonotonicNow() - began_ >= kHealthyTime)
-    context_.on_healthy();
+  if (context_.on_healthy && health_.IsShownBy(step)) context_.on_healthy();
 }
 
 absl::StatusOr<bool> Checkpointer::Snapshot() {

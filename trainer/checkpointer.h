@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "sluice/checkpoint/series.h"
+#include "sluice/engine/health.h"
 #include "sluice/engine/snapshots.h"
 #include "sluice/trainer/job_spec.h"
 #include "sluice/trainer/objective.h"
@@ -87,9 +88,7 @@ class Checkpointer {
   const Objective& objective_;
   const Reporters& reporters_;
   const Context& context_;
-  // The step and the MonotonicNow() at which this generation began to train.
-  const int64_t first_step_;
-  const absl::Duration began_;
+  const Health health_;
   // When the job must have ended.
   const std::optional<absl::Time> deadline_;
   const CheckpointSeries series_;

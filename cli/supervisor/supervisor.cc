@@ -15,6 +15,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
 #include "sluice/base/clock.h"
+#include "sluice/base/file.h"
 #include "sluice/base/host.h"
 #include "sluice/base/status.h"
 #include "sluice/base/text.h"
@@ -32,6 +33,8 @@ namespace {
 // How long the other workers get to report their errors after one worker has failed.
 constexpr absl::Duration kGrace = absl::Seconds(1);
 constexpr int kTickMs = 20;
+// The file in the snapshot folder that ReportHealthy() creates.
+constexpr char kHealthyFile[] = "healthy";
 
 // One launch of all workers. Destroying the Attempt kills them.
 class Attempt {
@@ -175,6 +178,11 @@ absl::Status RunAttempts(const std::vector<std::string>& command, int world_size
 }
 
 }  // namespace
+
+void ReportHealthy() {
+  if (const std::optional<std::string> folder = GetEnv(kSnapshotFolderVariable))
+    OutputFile::Create(std::filesystem::path(*folder) / kHealthyFile).IgnoreError();
+}
 
 absl::Status InScratchFolder(const std::function<absl::Status(const std::string&)>& body) {
   std::error_code ignored;

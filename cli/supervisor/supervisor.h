@@ -13,8 +13,8 @@
 
 namespace sluice {
 
-// A worker creates this file in its snapshot folder once the job is healthy, which starts the count of restarts again.
-inline constexpr char kHealthyFile[] = "healthy";
+// In a worker of Supervise() or SuperviseScript(), makes the supervisor start its count of restarts again.
+void ReportHealthy();
 
 // The restart settings, for workers that resume from a checkpoint by themselves, and that save and stop on SIGTERM.
 struct Recovery {

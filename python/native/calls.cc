@@ -26,7 +26,9 @@ void ThrowAsStatus(py::error_already_set& error) {
   py::object exception = error.value();
   if (error.trace()) PyException_SetTraceback(exception.ptr(), error.trace().ptr());
   const auto [code, message] = Errors().attr("status_of")(exception).cast<std::pair<int, std::string>>();
-  const absl::Status status(static_cast<absl::StatusCode>(code), message);
+  const bool lost_gpu = py::isinstance(exception, py::module_::import("torch").attr("AcceleratorError")) &&
+                        IsHardwareFault(py::getattr(exception, "error_code", py::int_(0)).cast<int>());
+  const absl::Status status(lost_gpu ? absl::StatusCode::kAborted : static_cast<absl::StatusCode>(code), message);
   if (!prints_tracebacks) {
     Py_XDECREF(std::exchange(kept_exception, exception.release().ptr()));
   } else if (absl::IsInternal(status)) {

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "sluice/engine/health.h"
 #include "sluice/engine/pipeline.h"
 #include "sluice/engine/snapshots.h"
 #include "sluice/python/native/call_watch.h"
@@ -59,6 +60,7 @@ class Job {
   bool interruptible = true;
   // Set once the script has asked for them.
   std::unique_ptr<Snapshots> snapshots;
+  std::optional<Health> health;
 
  private:
   absl::Status Unify() const;

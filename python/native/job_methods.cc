@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "sluice/base/status.h"
+#include "sluice/cli/supervisor/supervisor.h"
 #include "sluice/comm/collectives/value_collectives.h"
 #include "sluice/engine/export.h"
 #include "sluice/engine/schedule/formats/draw.h"
@@ -162,11 +163,15 @@ void BindState(py::class_<Job>& job) {
                options.every = failure.snapshot_every();
              self.snapshots = self.Run([&] { return Snapshots::Open(self.session(), options); });
              const std::optional<Files> files = self.Run([&] { return self.snapshots->Restore(self.pipeline()); });
+             self.health.emplace(self.pipeline().steps());
              return files ? py::object(Restored(self, *files)) : py::none();
            })
       .def("snapshot",
            [](const Job& self, const Files& files) {
-             return self.Run([&] { return self.snapshots->AfterStep(self.pipeline(), [&] { return files; }); });
+             const bool taken =
+                 self.Run([&] { return self.snapshots->AfterStep(self.pipeline(), [&] { return files; }); });
+             if (taken && self.health && self.health->IsShownBy(self.pipeline().steps())) ReportHealthy();
+             return taken;
            })
       .def("write_tensors", [](const Job& self, const std::string& file,
                                const std::vector<std::tuple<std::string, std::string, at::Tensor>>& tensors) {

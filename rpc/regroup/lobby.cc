@@ -2,11 +2,12 @@
 
 #include <algorithm>
 #include <ranges>
-#include <vector>
+#include <utility>
 
 #include "sluice/base/clock.h"
 #include "sluice/base/status.h"
 #include "sluice/rpc/grpc_support.h"
+#include "sluice/rpc/regroup/seating.h"
 
 namespace sluice {
 
@@ -57,23 +58,17 @@ Lobby::Attendance Lobby::Count() const {
   return attendance;
 }
 
-bool Lobby::SeatWorkers(int leader, int least) {
+bool Lobby::SeatWorkers(int workers, int leader, int least) {
   const absl::MutexLock lock(mutex_);
-  std::vector<Guest*> chosen;
-  for (auto& [worker, guest] : guests_) {
-    if (worker == leader || (IsPresent(guest) && guest.visitor.has_fingerprint())) chosen.push_back(&guest);
+  std::map<int, std::string> hosts;
+  for (const auto& [worker, guest] : guests_) {
+    if (worker == leader || (IsPresent(guest) && guest.visitor.has_fingerprint())) hosts[worker] = guest.visitor.host();
   }
-  const size_t size = chosen.size() / multiple_ * multiple_;
-  if (size == 0 || std::cmp_less(size, least)) return false;
-  // Only hosts with a seated worker serve their snapshots, so the spares come from hosts that keep one, if they can.
-  for (const bool may_empty_a_host : {false, true}) {
-    for (size_t i = chosen.size(); i-- > 0 && chosen.size() > size;) {
-      const auto beside = [&](const Guest* other) { return other->visitor.host() == chosen[i]->visitor.host(); };
-      if (chosen[i]->visitor.worker() != leader && (may_empty_a_host || std::ranges::count_if(chosen, beside) > 1))
-        chosen.erase(chosen.begin() + static_cast<int64_t>(i));
-    }
-  }
-  for (Guest* guest : chosen) guest->rank = world_size_++;
+  const size_t seats = hosts.size() / multiple_ * multiple_;
+  if (seats == 0 || std::cmp_less(seats, least)) return false;
+  // A worker may have come from a launch with more ranks.
+  workers = std::max(workers, hosts.rbegin()->first + 1);
+  for (const int worker : ChooseWorkers(std::move(hosts), workers, seats, leader)) guests_[worker].rank = world_size_++;
   fingerprint_ = guests_[leader].visitor.fingerprint();
   return true;
 }

@@ -33,9 +33,9 @@ class Lobby final : private proto::Lobby::Service {
     bool ready = true;
   };
   Attendance Count() const;
-  // Gives ranks to as many of the present workers as the multiple allows, in the order of their launcher's ranks.
+  // Gives ranks to as many of the launcher's `workers` as are present and the multiple allows, in their order.
   // `leader` is always among them. Returns false, and seats nobody, if that makes fewer than `least`.
-  bool SeatWorkers(int leader, int least);
+  bool SeatWorkers(int workers, int leader, int least);
   // Whether so many workers are waiting that a new generation would be larger than this one.
   bool CanGrow() const;
 

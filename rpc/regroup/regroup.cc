@@ -70,6 +70,7 @@ class Seeker {
       }
       SLUICE_ASSIGN_OR_RETURN(std::unique_ptr<SeatedPlace> place,
                               proposal_ && proposal_->number > newest ? Lead(*proposal_) : Follow(newest));
+      options_.on_wait(std::exchange(spare_, false));
       if (place == nullptr) continue;
       place->host = host_;
       return place;
@@ -119,7 +120,7 @@ class Seeker {
       if (attendance.ready && (attendance.present >= session_.launch.world_size || clock_ - opened > wait)) break;
     }
     const int least = std::max(options_.least_ranks, generation.too_few_ranks + 1);
-    if (place->lobby->SeatWorkers(visitor_.worker(), least)) {
+    if (place->lobby->SeatWorkers(session_.launch.world_size, visitor_.worker(), least)) {
       place->seat = place->lobby->Admit(visitor_);
       return place;
     }
@@ -152,8 +153,10 @@ class Seeker {
       return nullptr;
     }
     if (!claim) return nullptr;
-    if (IsRunning(number)) hopeful_since_ = clock_;
+    const bool running = IsRunning(number);
+    if (running) hopeful_since_ = clock_;
     const std::optional<proto::Seat> seat = Knock(*claim);
+    spare_ = running && seat && seat->answer() != proto::Seat::SEATED;
     if (!seat) return nullptr;
     reached_ = number;
     if (seat->answer() == proto::Seat::FOREIGN)
@@ -200,6 +203,8 @@ class Seeker {
   // The generation and the lease that were last read, and the last generation whose lobby answered.
   std::pair<int64_t, std::string> watched_;
   int64_t reached_ = 0;
+  // Whether the last knock found a generation running without this worker.
+  bool spare_ = false;
 
   absl::Duration paused_at_ = MonotonicNow();
   // The time that this worker has waited. The times below it are by this clock.

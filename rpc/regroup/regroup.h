@@ -35,6 +35,8 @@ struct RegroupOptions {
   absl::Duration patience;
   // Returns a hash of the job once this worker is ready to train, and until then nullopt. An error ends Regroup().
   std::function<absl::StatusOr<std::optional<uint64_t>>()> fingerprint;
+  // Called over and over, with whether a generation is running in which this worker has no rank.
+  std::function<void(bool)> on_wait;
 };
 
 // A worker's place in a generation. The leader's keeps the lobby open and the lease alive, so it must outlive the

@@ -114,7 +114,7 @@ def test_a_stop_in_the_middle_of_a_restart_saves_the_snapshot(job):
         assert harness.checkpoints(workers.output) == [f"step-{workers.last_line()['step']}"]
 
 
-def test_spares_come_from_a_host_that_keeps_a_rank(job):
+def test_a_spare_comes_from_a_host_that_keeps_a_rank_and_stops_alone(job):
     with hosts.cluster(3) as machines:
         first, second, third = machines
         with Workers(job, [first, first, second, third], ELASTIC, "parallel.data=2") as workers:
@@ -123,7 +123,40 @@ def test_spares_come_from_a_host_that_keeps_a_rank(job):
             second.wipe()
             assert workers.train(2) > 0
             assert "No snapshot" not in workers.log()
-            workers.stop()
+            seated = {json.loads(line)["pid"] for line in workers.status("--json").splitlines()}
+            [spare] = [rank for rank in (0, 1) if workers.processes[rank].pid not in seated]
+            workers.processes[spare].terminate()
+            assert workers.processes[spare].wait(harness.TIMEOUT) == 75
+            assert "stopped by SIGTERM while it was a spare worker" in workers.log(spare)
+            workers.train(2)
+            assert workers.stop() == [75, 75, -signal.SIGKILL, 75]
+
+
+def test_a_worker_that_never_gets_ready_is_left_out(job):
+    stuck = job.parent / "stuck"
+    settings = ["failure.min_ranks=1", "model.name=unready", f"model.path={stuck}", "failure.rendezvous_timeout=4s"]
+    program = (harness.REGISTERED, "worker")
+    with hosts.cluster(1) as machines, Workers(job, machines * 2, *settings, program=program) as workers:
+        workers.train(2)
+        stuck.write_text("1")
+        workers.kill(1)
+        workers.wait(lambda: any(workers.output.glob("generations/*.claim")))
+        workers.start(1)
+        workers.train(1)
+        stuck.unlink()
+        workers.train(2)
+
+
+def test_a_second_run_in_a_folder_recovers_in_spite_of_the_first_ones_generations(job):
+    with hosts.cluster(1) as machines:
+        for _ in range(2):
+            with Workers(job, machines * 2) as workers:
+                workers.train()
+                workers.kill(0)
+                workers.start(0)
+                workers.train()
+                assert workers.stop() == [75] * 2
+    check_bits(job, workers.output)
 
 
 def test_a_job_with_other_settings_does_not_take_the_snapshots(job):

@@ -1,6 +1,7 @@
 // `sluice`, with models of its own for the tests.
 
 #include <filesystem>
+#include <fstream>
 
 #include "ATen/ops/cross_entropy_loss.h"
 #include "absl/time/clock.h"
@@ -83,6 +84,20 @@ int main(int argc, char** argv) {
   });
   sluice::RegisterModel("throwing", [](const TaskSettings&) {
     return sluice::Bigram([](const at::Tensor& x) { return x.view({7, 11, 13}); });
+  });
+  // It throws the CUDA error whose code is in model.path, and removes that file.
+  sluice::RegisterModel("faulty", [](const TaskSettings& settings) {
+    return sluice::Bigram([path = settings.model_path](const at::Tensor& x) {
+      if (int code = 0; std::ifstream(path) >> code && remove(path))
+        throw c10::AcceleratorError({__func__, __FILE__, __LINE__}, code, "CUDA error");
+      return x;
+    });
+  });
+  // A worker never finishes opening it while model.path names a file with the worker's rank.
+  sluice::RegisterModel("unready", [](const TaskSettings& settings) {
+    for (int rank = 0; std::ifstream(settings.model_path) >> rank && rank == sluice::DetectLaunch({}).value().rank;)
+      absl::SleepFor(absl::Milliseconds(10));
+    return sluice::Bigram(std::identity());
   });
   // It stands still for as long as model.path exists.
   sluice::RegisterModel("gated", [](const TaskSettings& settings) {

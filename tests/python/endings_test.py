@@ -62,6 +62,14 @@ def test_a_script_that_asks_for_snapshots_goes_on_from_the_newest(tmp_path):
         assert not list(tmp_path.iterdir())
 
 
+def test_a_script_restarts_after_a_fault_of_its_gpu_and_its_count_of_restarts_starts_again(tmp_path):
+    command = [*SLUICE, "run", "tests/python/recovering.py", "parallel.pipeline=2", "failure.max_restarts=1"]
+    with harness.started([*command, "twice", tmp_path]) as process:
+        code, error = harness.finish(process)
+    causes = re.findall(r"^sluice: .*(ECC|died).*; restart 1 of 1$", error, re.MULTILINE)
+    assert (code, causes) == (0, ["ECC", "died"]), error
+
+
 def test_the_plain_binary_points_to_the_package():
     result = harness.sluice("run", SCRIPT)
     assert (result.returncode, "needs `sluice run` from the Python package" in result.stderr) == (2, True)

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
+#include "c10/util/Exception.h"
 #include "cuda.h"
 #include "cuda_runtime_api.h"
 
@@ -29,7 +30,8 @@ void Check(CUresult result, std::string_view action, std::string_view object) {
   if (result == CUDA_SUCCESS) return;
   const char* reason = nullptr;
   DriverFunction<decltype(cuGetErrorString)>("cuGetErrorString")(result, &reason);
-  throw std::runtime_error(
+  throw c10::AcceleratorError(
+      {__func__, __FILE__, __LINE__}, result,
       absl::StrCat("CUDA cannot ", action, " ", object, ": ", reason == nullptr ? "unknown error" : reason));
 }
 
