@@ -4,19 +4,17 @@
 #include <cstring>
 #include <vector>
 
-#include "ATen/ops/empty.h"
 #include "absl/crc/crc32c.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "sluice/base/status.h"
+#include "sluice/checkpoint/memory/piece_writer.h"
 
 namespace sluice {
 namespace {
 
-// The bytes that are checksummed and then copied, few enough that the second pass finds them in the cache.
+// The bytes that are read and then checksummed, few enough that the second pass finds them in the cache.
 constexpr int64_t kCacheBytes = 256 << 10;
-// The bytes that come from a device, or are converted, at a time.
-constexpr int64_t kStagingBytes = 4 << 20;
 
 }  // namespace
 
@@ -47,29 +45,14 @@ absl::Status ShareWriter::Append(std::string_view bytes) {
   return file_.Append(bytes);
 }
 
-absl::Status ShareWriter::Append(Snapshot snapshot) {
-  at::Tensor staging;
+absl::Status ShareWriter::Fill(Snapshot snapshot) {
+  SLUICE_ASSIGN_OR_RETURN(const std::vector<WrittenPiece> pieces, WritePieces(snapshot.pieces, partial()));
   proto::ShareIndex index;
-  for (int i = 0; const auto& [elements, dtype] : snapshot.pieces) {
-    const auto element_bytes = static_cast<int64_t>(c10::elementSize(dtype));
-    absl::crc32c_t checksum{0};
-    for (int64_t first = 0; first < elements.value.numel(); first += kStagingBytes / element_bytes) {
-      const StoredWeight part = elements.Slice(first, first + kStagingBytes / element_bytes);
-      at::Tensor plain = part.value;
-      if (!plain.is_cpu() || plain.scalar_type() != dtype) {
-        if (!staging.defined())
-          staging = at::empty({kStagingBytes}, at::dtype(at::kByte).pinned_memory(!plain.is_cpu()));
-        part.CopyTo(plain = staging.view(dtype).narrow(0, 0, plain.numel()));
-      }
-      const std::string_view bytes(static_cast<const char*>(plain.const_data_ptr()), plain.nbytes());
-      for (size_t start = 0; start < bytes.size(); start += kCacheBytes) {
-        checksum = absl::ExtendCrc32c(checksum, bytes.substr(start, kCacheBytes));
-        SLUICE_RETURN_IF_ERROR(Append(bytes.substr(start, kCacheBytes)));
-      }
-    }
-    snapshot.manifest.mutable_pieces(i++)->set_crc32c(static_cast<uint32_t>(checksum));
-    index.add_ends(size_);
+  for (int i = 0; const auto& [end, crc32c] : pieces) {
+    snapshot.manifest.mutable_pieces(i++)->set_crc32c(crc32c);
+    index.add_ends(size_ = end);
   }
+  SLUICE_ASSIGN_OR_RETURN(file_, OutputFile::Reopen(partial(), size_));
   index.set_manifest(snapshot.manifest.SerializeAsString());
   index.mutable_files()->insert(snapshot.files.begin(), snapshot.files.end());
   const std::string text = index.SerializeAsString();

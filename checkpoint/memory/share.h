@@ -39,8 +39,8 @@ class ShareWriter {
   static absl::StatusOr<ShareWriter> Open(const std::filesystem::path& path, const std::filesystem::path& spare);
 
   absl::Status Append(std::string_view bytes);
-  // Appends the pieces, which may be on any device, and the index. It may throw.
-  absl::Status Append(Snapshot snapshot);
+  // Writes a whole share: the pieces, which may be on any device, and the index. It may throw.
+  absl::Status Fill(Snapshot snapshot);
   // Gives the file its name if `written` is OK, and otherwise removes it.
   absl::Status Finish(const absl::Status& written);
 

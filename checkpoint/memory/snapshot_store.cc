@@ -164,7 +164,7 @@ absl::Status SnapshotStore::Put(Snapshot snapshot) {
   }
   const ShareName name{++serial_, origin_, snapshot.manifest.step(), session_.world_size(), session_.rank()};
   SLUICE_RETURN_IF_ERROR(
-      AllReduceStatus(session_, Write(name, [&](ShareWriter& writer) { return writer.Append(std::move(snapshot)); })));
+      AllReduceStatus(session_, Write(name, [&](ShareWriter& writer) { return writer.Fill(std::move(snapshot)); })));
   if (!spans_hosts_) {
     confirmed_ = name.serial;
     return absl::OkStatus();

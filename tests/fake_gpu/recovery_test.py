@@ -7,6 +7,8 @@ from tests.cluster.workers import Workers
 
 WORKER = ["tests/fake_gpu/worker", "train"]
 SETTINGS = ["train.precision=bf16", "train.deterministic=true", "failure.heartbeat_timeout=5s"]
+# A snapshot is copied from the device on all of a rank's threads.
+SETTINGS += ["train.threads=2"]
 
 
 @pytest.mark.parametrize("abort_hangs", [False, True])

@@ -61,6 +61,8 @@ def main():
         f"speed of {name}": functools.partial(speed.compare, *each)
         for name, each in speed.WORKLOADS[machine.device].items()
     }
+    smallest, _ = next(iter(speed.WORKLOADS[machine.device].values()))
+    checks["speed of snapshots"] = functools.partial(speed.snapshots, smallest)
     checks = {name: check for name, check in checks.items() if re.search(arguments.only, name)}
     verdicts = []
     for pattern, timed in ORDER:

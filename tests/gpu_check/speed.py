@@ -2,8 +2,11 @@
 
 import importlib.util
 import json
+import os
+import shutil
 import statistics
 import sys
+import time
 
 from benchmarks import llama_shape, workloads
 from tests import harness
@@ -108,3 +111,32 @@ def compare(workload, sizes, machine, folder):
     compiled, eager = transformers()
     show("transformers, compiled", compiled)
     show("transformers, eager", eager)
+
+
+def snapshots(workload, machine, folder):
+    """How long a snapshot stands the job still, and how soon a killed job trains again. It never fails for a time."""
+    job, output = workloads.write_job(workload, folder), folder / "out"
+    command = [BUNDLE / "cli/sluice", "worker", job, "train.steps=1000000", "failure.snapshot_every=1"]
+
+    def arrival(process, step):
+        while harness.steps_logged(output) < step:
+            assert process.poll() is None, process.stderr.read()
+            with machine.limited(0):
+                time.sleep(0.005)
+        return time.monotonic()
+
+    try:
+        with machine.workers(command, 1) as [process]:
+            times = [arrival(process, step) for step in range(1, 7)]
+        first, killed = harness.metrics(output), time.monotonic()
+        with machine.workers(command, 1) as [process]:
+            again = arrival(process, len(first) + 1) - killed
+    finally:
+        for marker in output.glob("snapshots.id"):
+            shutil.rmtree(f"/dev/shm/sluice-{os.getuid()}-{marker.read_text().split()[0]}")
+    assert harness.metrics(output)[:4] == first[:4], "the job did not go on from its snapshot"
+    stalls = [times[i] - times[i - 1] - first[i]["step_ms"] / 1000 for i in range(1, len(times))]
+    return (
+        f"each takes {statistics.median(stalls[2:]):.2f} s, and the first two {stalls[0]:.2f} and {stalls[1]:.2f} s;"
+        f" a killed job has taken a new step after {again:.1f} s"
+    )
