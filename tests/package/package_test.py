@@ -152,8 +152,10 @@ def test_a_bazel_project_trains(tmp_path):
             # The whole library takes GCC about nine minutes. These units have protos, LibTorch, gRPC and Highway.
             units = "@sluice//engine:pipeline @sluice//driver @sluice//nn/kernels/cpu:gemm"
             analyse = "bazel build --nobuild //:mlp @sluice//cli:sluice"
-            follow("From Bazel", project, remote, f"{analyse} && bazel build {units}")
-            assert list(project.glob("bazel-bin/external/sluice/engine/libpipeline*.a"))
+            # By default Bazel would compile all that the units depend on, too.
+            compile_only = f"bazel build --output_groups=compilation_outputs {units}"
+            follow("From Bazel", project, remote, f"{analyse} && {compile_only}")
+            assert list(project.glob("bazel-bin/external/sluice/engine/_objs/pipeline/pipeline.*o"))
             return
         assert_mlp_learned(follow("From Bazel", project, remote))
         shell(f"bazel-bin/external/sluice/cli/sluice run {ROOT}/examples/tiny_gpt.yaml train.steps=30", project)

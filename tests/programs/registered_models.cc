@@ -89,7 +89,7 @@ int main(int argc, char** argv) {
   sluice::RegisterModel("faulty", [](const TaskSettings& settings) {
     return sluice::Bigram([path = settings.model_path](const at::Tensor& x) {
       if (int code = 0; std::ifstream(path) >> code && remove(path))
-        throw c10::AcceleratorError({__func__, __FILE__, __LINE__}, code, "CUDA error");
+        throw c10::AcceleratorError({"faulty", __FILE__, __LINE__}, code, "CUDA error");
       return x;
     });
   });
