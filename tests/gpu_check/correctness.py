@@ -13,7 +13,7 @@ import torch
 
 from benchmarks import llama_shape, tensor_file, torch_gpt2, workloads
 from tests import harness
-from tests.gpu_check.machine import BUNDLE, TORCH, NotRunError
+from tests.gpu_check.machine import BUNDLE, DEVICE_TEST, TORCH, NotRunError
 
 WORKLOAD = workloads.Workload(torch_gpt2.Shape(4, 64, 4, 101, 32), 5, 2, warm_up_steps=0, timed_steps=1)
 # By name: the number of ranks, and the settings.
@@ -38,7 +38,7 @@ CASE_RANKS = 8
 
 def libraries(machine, _):
     """Ours come from the bundle and PyTorch's from this Python, whatever else the machine has."""
-    loaded = dict(re.findall(r"(lib[\w+-]+)\.so\S* => (.*)", machine.run(["ldd", BUNDLE / "tests/device_test"], 60)))
+    loaded = dict(re.findall(r"(lib[\w+-]+)\.so\S* => (.*)", machine.run(["ldd", DEVICE_TEST], 60)))
     assert "not found" not in loaded.values(), loaded
     folders = dict.fromkeys(["libgrpc", "libhwy", "libprotobuf", "libstdc++", "libucp"], BUNDLE)
     folders |= dict.fromkeys(["libnccl", "libnvrtc-builtins", "libtorch_cuda"], TORCH.parent)
@@ -58,7 +58,7 @@ def case(name, machine, folder):
     variables = {"SLUICE_TEST_DEVICE": machine.device, "TEST_TMPDIR": f"{folder}/"}
     if machine.shares_gpus(CASE_RANKS):
         variables |= {"SLUICE_TEST_SHARE_GPU": "1", "NCCL_NET": "Socket"}
-    printed = machine.run([BUNDLE / "tests/device_test", f"--gtest_filter={name}"], 300, **variables)
+    printed = machine.run([DEVICE_TEST, f"--gtest_filter={name}"], 300, **variables)
     assert "PASSED  ] 1 test" in printed
     assert "do not match their reference" not in printed, printed
 
@@ -66,7 +66,7 @@ def case(name, machine, folder):
 def gradients(ranks, settings, machine, folder):
     """Against plain PyTorch in double precision."""
     job = workloads.write_job(WORKLOAD, folder)
-    worker = [BUNDLE / "tests/gpu_check/kernel_profile", "--gradients"]
+    worker = [DEVICE_TEST, "--gradients"]
     machine.run_job([*worker, job, "train.precision=fp32", *settings], ranks)
     shape = WORKLOAD.shape
     model = torch_gpt2.load_layers(shape, range(shape.layers), folder / "model/model.safetensors").double()
@@ -163,7 +163,7 @@ def checks(machine):
     found = {"libraries": libraries, "bench comm": bench, "verify": verify, "resume": resume, "python": python}
     found |= {"recovery": recovery, "doctor": doctor}
     found |= {f"kernels in {name}": functools.partial(kernels, name) for name in ("bf16", "fp16", "fp32")}
-    for line in machine.run([BUNDLE / "tests/device_test", "--gtest_list_tests"], 120).splitlines():
+    for line in machine.run([DEVICE_TEST, "--gtest_list_tests"], 120).splitlines():
         if not line.startswith(" "):
             suite = line.split()[0]
         else:

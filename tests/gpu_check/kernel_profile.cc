@@ -1,19 +1,15 @@
-// Usage: kernel_profile CONFIG [OVERRIDE...]
-//
-// Takes three steps of a job on one rank. It prints how much of the last step the GPU spent in kernels, and then the
-// kernels from the costliest down. On the CPU it prints LibTorch's operations instead.
+#include "sluice/tests/gpu_check/kernel_profile.h"
+
 #include <algorithm>
 #include <iostream>
 #include <limits>
 #include <map>
 #include <set>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "absl/strings/str_format.h"
 #include "sluice/base/status.h"
-#include "sluice/tests/programs/job_worker.h"
 #include "sluice/trainer/engine_options.h"
 #include "torch/csrc/autograd/profiler_kineto.h"
 
@@ -49,7 +45,9 @@ void Print(const std::vector<profiler::KinetoEvent>& events, at::DeviceType devi
     std::cout << absl::StrFormat("%5.1f%% %9.2f ms %6d calls  %.100s\n", 100 * row.ms / total, row.ms, row.calls, name);
 }
 
-absl::Status Profile(const JobSpec& job, Session& session) {
+}  // namespace
+
+absl::Status ProfileKernels(const JobSpec& job, Session& session) {
   SLUICE_ASSIGN_OR_RETURN(const PipelineOptions options, PrepareRank(job, session));
   SLUICE_ASSIGN_OR_RETURN(const auto pipeline, Pipeline::Create(session, job.task.model, options));
   SLUICE_ASSIGN_OR_RETURN(const Batch batch, job.data.ReadReplicaBatch(0, *pipeline));
@@ -67,12 +65,4 @@ absl::Status Profile(const JobSpec& job, Session& session) {
   return session.Leave();
 }
 
-}  // namespace
 }  // namespace sluice
-
-// With --gradients first, it acts as tests/programs/gradient_worker, which would make the bundle too large.
-int main(int argc, char** argv) {
-  const bool gradients = argc > 1 && std::string_view(argv[1]) == "--gradients";
-  return sluice::RunJobWorker({argv + (gradients ? 2 : 1), argv + argc},
-                              gradients ? sluice::WriteGradients : sluice::Profile);
-}

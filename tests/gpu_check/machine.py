@@ -11,6 +11,7 @@ import torch
 from tests import harness
 
 BUNDLE = pathlib.Path(__file__).absolute().parents[2]
+DEVICE_TEST = BUNDLE / "tests/gpu_check/device_test"
 TORCH = pathlib.Path(torch.__file__).parent
 
 

@@ -10,7 +10,7 @@ import time
 
 from benchmarks import llama_shape, workloads
 from tests import harness
-from tests.gpu_check.machine import BUNDLE, NotRunError
+from tests.gpu_check.machine import BUNDLE, DEVICE_TEST, NotRunError
 
 # By name: the workload, and the numbers of sequences in a microbatch to try, from the smallest.
 WORKLOADS = {
@@ -99,7 +99,7 @@ def compare(workload, sizes, machine, folder):
         assert all(gap <= LOSS_TOLERANCE for gap in gaps), f"the losses of {name} differ from Sluice's by {gaps}"
 
     show("Sluice", ours)
-    command = [BUNDLE / "tests/gpu_check/kernel_profile", *settings(ours[1]), f"train.device={machine.device}"]
+    command = [DEVICE_TEST, "--profile", *settings(ours[1]), f"train.device={machine.device}"]
     costliest = [line for line in machine.run(command, 120).splitlines() if " calls " in line]
     assert len(costliest) > 1, "the profiler saw no kernel"
     print("  Its costliest kernels:", *costliest[: 1 + 10], sep="\n    ", flush=True)
