@@ -20,6 +20,8 @@ constexpr double kBudget = 0.015;
 // What is assumed until a snapshot has been timed.
 constexpr absl::Duration kAssumedOverhead = absl::Milliseconds(10);
 constexpr double kAssumedBytesPerSecond = 1.5e9;
+// The most steps that a job without room lets pass before it looks again.
+constexpr int64_t kLongestPause = 64;
 
 absl::Duration AssumedStall(const Pipeline& pipeline) {
   double bytes = 0;
@@ -64,6 +66,7 @@ absl::StatusOr<std::optional<Files>> Snapshots::Restore(Pipeline& pipeline) {
 }
 
 absl::StatusOr<bool> Snapshots::IsDue(const Pipeline& pipeline) {
+  if (paused_steps_++ < pause_) return false;
   const int64_t step = pipeline.steps();
   if (options_.every) return *options_.every > 0 && step % *options_.every == 0;
   if (!last_step_ || step < *last_step_) {
@@ -108,7 +111,6 @@ absl::StatusOr<bool> Snapshots::Take(Pipeline& pipeline, const std::function<Fil
   if (absl::IsFailedPrecondition(share.status())) return share.status();
   if (share.ok() && files && session_.rank() == 0) share->files = files();
   const absl::Status kept = share.ok() ? store_->Put(*std::move(share)) : share.status();
-  if (absl::IsResourceExhausted(kept)) options_.every = 0;
   session_.Idle();
   last_time_ = MonotonicNow();
   last_step_ = next_step_ = pipeline.steps();
@@ -118,10 +120,19 @@ absl::StatusOr<bool> Snapshots::Take(Pipeline& pipeline, const std::function<Fil
 
 absl::StatusOr<bool> Snapshots::Tolerate(const absl::Status& kept) {
   SLUICE_RETURN_IF_ERROR(session_.status());
-  if (kept.ok() || std::exchange(warned_, true) || session_.rank() != 0) return kept.ok();
-  Warn(absl::StrCat(options_.every == 0 ? "the job keeps no snapshots in memory: " : "a snapshot was not kept: ",
-                    kept.message()));
-  return false;
+  const bool lacked_room = pause_ > 0;
+  const bool lacks_room = absl::IsResourceExhausted(kept);
+  pause_ = lacks_room ? std::clamp<int64_t>(2 * pause_, 1, kLongestPause) : 0;
+  paused_steps_ = 0;
+  if (session_.rank() != 0) return kept.ok();
+  if (kept.ok()) {
+    if (lacked_room) Warn("there is room for snapshots again");
+  } else if (lacks_room) {
+    if (!lacked_room) Warn(absl::StrCat("the job keeps no snapshots in memory until there is room: ", kept.message()));
+  } else if (!std::exchange(warned_, true)) {
+    Warn(absl::StrCat("a snapshot was not kept: ", kept.message()));
+  }
+  return kept.ok();
 }
 
 }  // namespace sluice

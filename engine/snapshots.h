@@ -29,7 +29,8 @@ struct SnapshotOptions {
 };
 
 // All calls but the accessors and Discard() are collective. If a snapshot cannot be kept, as when a host is short of
-// memory, rank 0 prints a warning and the job goes on. So an error is a failure of the job, or a refusal.
+// memory, rank 0 prints a warning, and the job goes on and tries again. So an error is a failure of the job, or a
+// refusal.
 class Snapshots {
  public:
   // Finds the newest whole snapshot that the job has left. The session must outlive this object.
@@ -59,13 +60,16 @@ class Snapshots {
 
   absl::StatusOr<bool> IsDue(const Pipeline& pipeline);
   absl::StatusOr<bool> Take(Pipeline& pipeline, const std::function<Files()>& files);
-  // Returns whether `kept` is OK, and warns the first time that it is not. Only the job's failure is an error.
+  // Returns whether `kept` is OK. If not, warns once, and pauses for lack of room. Only the job's failure is an error.
   absl::StatusOr<bool> Tolerate(const absl::Status& kept);
 
   Session& session_;
-  SnapshotOptions options_;
+  const SnapshotOptions options_;
   const std::unique_ptr<SnapshotStore> store_;
   bool warned_ = false;
+  // While a host lacks room: the steps to let pass before the next try, and how many have.
+  int64_t pause_ = 0;
+  int64_t paused_steps_ = 0;
   // When the last snapshot ended, by MonotonicNow() and in steps, and how long this rank stood still for it.
   absl::Duration last_time_;
   std::optional<int64_t> last_step_;

@@ -150,6 +150,12 @@ absl::Status SnapshotStore::Write(const ShareName& name, absl::FunctionRef<absl:
   return writer.Finish(CatchExceptions([&] { return fill(writer); }));
 }
 
+absl::Status SnapshotStore::Confirm(const absl::Status& written) {
+  absl::Status all = AllReduceStatus(session_, written);
+  if (!all.ok()) prepared_ = false;
+  return all;
+}
+
 absl::Status SnapshotStore::Put(Snapshot snapshot) {
   if (!prepared_) SLUICE_RETURN_IF_ERROR(Prepare(snapshot.Bytes()));
   // Without their copies, the shares of the last snapshot are written over, and the one before it stays.
@@ -163,8 +169,7 @@ absl::Status SnapshotStore::Put(Snapshot snapshot) {
       remove(folder_ / text, ignored);
   }
   const ShareName name{++serial_, origin_, snapshot.manifest.step(), session_.world_size(), session_.rank()};
-  SLUICE_RETURN_IF_ERROR(
-      AllReduceStatus(session_, Write(name, [&](ShareWriter& writer) { return writer.Fill(std::move(snapshot)); })));
+  SLUICE_RETURN_IF_ERROR(Confirm(Write(name, [&](ShareWriter& writer) { return writer.Fill(std::move(snapshot)); })));
   if (!spans_hosts_) {
     confirmed_ = name.serial;
     return absl::OkStatus();
@@ -190,7 +195,7 @@ absl::Status SnapshotStore::Settle() {
   session_.Await("the copying of a snapshot from another host");
   const absl::StatusOr<absl::Duration> copied = copying_.get();
   if (absl::IsUnavailable(copied.status())) return session_.Fail(copied.status());
-  SLUICE_RETURN_IF_ERROR(AllReduceStatus(session_, copied.status()));
+  SLUICE_RETURN_IF_ERROR(Confirm(copied.status()));
   copy_time_ = *copied;
   confirmed_ = serial;
   return absl::OkStatus();

@@ -31,8 +31,8 @@ class SnapshotStore {
   // How long this rank took over its last copies from another host.
   absl::Duration copy_time() const { return copy_time_; }
 
-  // Writes this rank's share, and starts the copies in the background. Returns kResourceExhausted, having written
-  // nothing, if a host is too small for the job's snapshots.
+  // Writes this rank's share, and starts the copies in the background. Returns kResourceExhausted if a host has no
+  // room for the job's snapshots. A later call may succeed.
   absl::Status Put(Snapshot snapshot);
   // Waits for the copies of the last Put().
   absl::Status Settle();
@@ -45,10 +45,12 @@ class SnapshotStore {
   absl::Status FindFolder(const std::filesystem::path& output);
   absl::Status KeepFolder();
   void AssignCopies(const std::vector<std::string>& hosts);
-  // Collective, before the first share is written.
+  // Collective, before the first share is written, and after a write has failed.
   absl::Status Prepare(size_t own_bytes);
   // Writes a share or a copy, in place of this rank's one that is no longer needed.
   absl::Status Write(const ShareName& name, absl::FunctionRef<absl::Status(ShareWriter&)> fill);
+  // Collective. Returns an error if any rank's write has failed, and then has the next Put() check for room first.
+  absl::Status Confirm(const absl::Status& written);
 
   Session& session_;
   std::filesystem::path folder_;

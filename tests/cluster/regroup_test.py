@@ -256,13 +256,21 @@ def test_ranks_on_which_the_model_does_not_fit_wait_for_more(job):
         assert workers.stop() == [75] * 2
 
 
-def test_a_host_without_room_does_without_snapshots(job):
+def test_a_host_without_room_does_without_snapshots_until_it_has_some(job):
     with hosts.cluster(1) as machines:
         machines[0].run("mount", "-o", "remount,size=256k", "/dev/shm")
         with Workers(job, machines) as workers:
-            workers.train()
+            workers.train(steps=200)
+            assert not list(machines[0].memory.glob("*/*-*"))
+            machines[0].run("mount", "-o", "remount,size=64m", "/dev/shm")
+            workers.wait(lambda: "there is room for snapshots again" in workers.log())
+            workers.kill(0)
+            step = workers.last_line()["step"]
+            workers.start(0)
+            assert workers.train() >= step - 1
             assert workers.stop() == [75]
-    assert workers.log().count("the job keeps no snapshots in memory: they need ") == 1
+    assert workers.log().count("the job keeps no snapshots in memory until there is room: they need ") == 1
+    assert "from a snapshot in memory" in workers.log()
 
 
 def test_a_full_shared_memory_is_named(job):
