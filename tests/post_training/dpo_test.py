@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import shutil
 import subprocess
 import sys
@@ -143,6 +144,14 @@ def test_the_same_bits_on_every_layout_and_across_a_resume(tmp_path, family, mor
     assert result("spread", True, "train.steps=4", *SPREAD, "schedule.recompute=true") == whole
     result("resumed", True, "train.steps=2", "checkpoint.every=2")
     assert result("resumed", False, "train.steps=4", "parallel.pipeline=2") == whole
+
+
+def test_the_example_learns_to_prefer_the_chosen_answers(tmp_path):
+    jobs.with_tokenizer(tmp_path, "mistral")
+    settings = [f"model.path={tmp_path}/gpt", f"data.cache={tmp_path}/cache", "data.sequence_length=256"]
+    lines = harness.train("examples/dpo.yaml", tmp_path / "out", *settings, "train.epochs=4", "optimizer.lr=1e-3")
+    assert lines[0]["loss"] == pytest.approx(math.log(2), abs=1e-2)
+    assert lines[-1]["loss"] < 0.5 * lines[0]["loss"]
 
 
 def test_pairs_that_a_resumed_job_meets_anew_get_the_initial_reference(tmp_path):
