@@ -51,8 +51,10 @@ WorkerRecovery::WorkerRecovery(const LoadedConfig& config, Launch launch)
       generation_(inherited_.value_or(Generation())) {
   sched_getaffinity(0, sizeof(cores_), &cores_);
   if (supervised_) return;
+  // Read first, so that a generation that is claimed from now on supersedes the launcher's.
+  const int64_t newest = folder_.Newest();
   regroups_ = inherited_ || HasLiveGeneration(folder_, options_.timeouts);
-  if (!regroups_) generation_.number = folder_.Newest() + 1;
+  if (!regroups_) generation_.number = newest + 1;
 }
 
 absl::StatusOr<bool> WorkerRecovery::Regroup(std::function<absl::StatusOr<std::optional<uint64_t>>()> fingerprint,
@@ -121,8 +123,11 @@ absl::Status WorkerRecovery::End(const absl::Status& outcome) {
   const std::scoped_lock lock(one_at_a_time);
   if (IsRegrouping(outcome)) return Restart(generation_.Next(absl::OkStatus(), healthy_));
   Generation next = generation_.Next(outcome, healthy_);
+  // A generation that stood still while this worker started was taken for dead, and its coordinator refuses the worker.
+  const bool missed = absl::IsInvalidArgument(outcome) && !has_place() && local_rank_ < 0 &&
+                      HasLiveGeneration(folder_, options_.timeouts);
   // A worker that has been left behind joins the newest generation, and does not end it by claiming another.
-  if (IsSuperseded()) next.number = std::min(next.number, folder_.Newest());
+  if (missed || IsSuperseded()) next.number = std::min(next.number, folder_.Newest());
   const int ranks = world_size();
   const int limit = config_.failure().max_restarts();
   std::string plan;
@@ -131,7 +136,7 @@ absl::Status WorkerRecovery::End(const absl::Status& outcome) {
     plan = absl::StrCat("waiting for more than ", Count(ranks, "rank"));
   } else if (IsRestartable(outcome) && shares_folder_ && HasRestartsLeft()) {
     plan = absl::StrCat("restart ", next.restarts, " of ", limit);
-  } else if (IsRestartable(outcome) && limit > 0 && IsSuperseded()) {
+  } else if (limit > 0 && (missed || (IsRestartable(outcome) && IsSuperseded()))) {
     plan = "joining the other workers";
   } else {
     if (place_ != nullptr) folder_.WriteEnd(generation_.number, outcome);

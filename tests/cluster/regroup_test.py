@@ -256,6 +256,22 @@ def test_ranks_on_which_the_model_does_not_fit_wait_for_more(job):
         assert workers.stop() == [75] * 2
 
 
+def test_a_worker_that_comes_back_while_the_job_stands_still_is_taken_in(job):
+    with Workers(job, [None] * 3, "failure.min_ranks=2") as workers:
+        workers.train()
+        workers.kill(2)
+        workers.train(2)
+        for rank in range(2):
+            workers.freeze(rank)
+        workers.start(2)
+        # Long enough for it to take the job for dead.
+        time.sleep(3)
+        for rank in range(2):
+            workers.wake(rank)
+        workers.train(3)
+        assert workers.stop() == [75] * 3
+
+
 def test_a_host_without_room_does_without_snapshots_until_it_has_some(job):
     with hosts.cluster(1) as machines:
         machines[0].run("mount", "-o", "remount,size=256k", "/dev/shm")
