@@ -56,7 +56,10 @@ def test_chaos(tmp_path):
             wait(lambda: harness.steps_logged(out) > logged)
         if moment == "saving":
             wait(lambda: any(".partial" in name for name in harness.checkpoints(out)))
-        time.sleep(dice.random() * {"start": 1.5, "rendezvous": 0.03, "saving": 0.003, "training": 0.1}[moment])
+        pause = dice.random() * {"start": 1.5, "rendezvous": 0.03, "saving": 0.003, "training": 0.1}[moment]
+        end = time.monotonic() + pause
+        # On a fast machine the whole pause would use up the job's steps before its last fault.
+        wait(lambda: time.monotonic() >= end or harness.steps_logged(out) >= logged + 15)
 
     with harness.started([harness.SLUICE, "run", job, *SETTINGS, *RECOVERY]) as supervisor:
         for _ in range(FAULTS):
