@@ -49,4 +49,8 @@ at::Tensor Parameter::InitialValue(uint64_t seed) const {
   return tensor;
 }
 
+void Parameter::MarkReached() const {
+  if (gradient.defined()) gradient.unsafeGetTensorImpl()->bump_version();
+}
+
 }  // namespace sluice

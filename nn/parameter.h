@@ -73,6 +73,9 @@ struct Parameter {
   // Returns the value for a matmul in `precision`. An fp32 value is cast to that dtype, outside autograd, and a value
   // of any other dtype is returned as it is.
   const at::Tensor& ValueIn(at::ScalarType precision) const;
+  // For an operation that adds to `gradient` itself. As after autograd's own accumulation, the gradient's version then
+  // shows that a backward pass has reached it.
+  void MarkReached() const;
 
   ParameterSpec spec;
   // The index in the model of the layer that declared this use.

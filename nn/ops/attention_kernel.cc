@@ -15,81 +15,59 @@ namespace {
 
 namespace cpu = kernels::cpu;
 
-// Sluice's own attention on the CPU. It casts 16-bit operands to fp32 and computes in fp32.
+// Sluice's own attention on the CPU, which computes in fp32. It takes any strides but those of the last dimension.
 class CpuAttention final : public AttentionKernel {
  public:
-  at::Tensor Forward(const Qkv& given, const AttentionSpec& spec, Tensors& saved) const override {
-    const Qkv input = InFloat(given);
+  at::Tensor Forward(const Qkv& input, const AttentionSpec& spec, Tensors& saved) const override {
     const at::Tensor& queries = input.queries;
     at::Tensor output = queries.new_empty(queries.sizes());
-    float* const log_sums =
-        Address<float>(saved.emplace_back(queries.new_empty({queries.size(0), queries.size(2), queries.size(1)})));
-    ForEachHead(input, spec, [&](const cpu::AttentionHead& head, const Place& place) {
-      cpu::Attend(head, place.In<float>(output, place.head), log_sums + place.log_sums);
+    saved.push_back(queries.new_empty({queries.size(0), queries.size(2), queries.size(1)}, at::kFloat));
+    ForEachGroup(input, spec, saved.back(), [&](const cpu::AttentionGroup& group, const Place& place) {
+      cpu::Attend(group, place.In(output, spec.group_size));
     });
-    return output.scalar_type() == given.queries.scalar_type() ? output : output.to(given.queries.scalar_type());
+    return output;
   }
 
-  Qkv Backward(const Qkv& given, const AttentionSpec& spec, at::TensorList saved, const at::Tensor& gradient,
+  Qkv Backward(const Qkv& input, const AttentionSpec& spec, at::TensorList saved, const at::Tensor& gradient,
                const Qkv& room) const override {
-    const bool narrow = gradient.scalar_type() != at::kFloat;
-    const auto wide = [&](const at::Tensor& part) { return narrow ? part.new_empty(part.sizes(), at::kFloat) : part; };
-    const Qkv result{wide(room.queries), wide(room.keys), wide(room.values)};
-    const at::Tensor outer = InFloat(gradient);
-    ForEachHead(InFloat(given), spec, [&](const cpu::AttentionHead& head, const Place& place) {
-      const int64_t shared = place.head / spec.group_size;
-      cpu::AttendBackward(head, Address<float>(saved[0]) + place.log_sums,
-                          {place.In<const float>(outer, place.head), place.In<float>(result.queries, place.head),
-                           place.In<float>(result.keys, shared), place.In<float>(result.values, shared),
-                           /*accumulate=*/place.head % spec.group_size != 0});
+    ForEachGroup(input, spec, saved[0], [&](const cpu::AttentionGroup& group, const Place& place) {
+      cpu::AttendBackward(group, {place.In(gradient, spec.group_size), place.In(room.queries, spec.group_size),
+                                  place.In(room.keys, 1), place.In(room.values, 1)});
     });
-    for (const auto part : {&Qkv::queries, &Qkv::keys, &Qkv::values}) {
-      if (narrow) (room.*part).copy_(result.*part);
-    }
     return room;
   }
 
  private:
-  // The location of one query head of one sequence.
+  // The location of one key-value head of one sequence.
   struct Place {
-    // Returns this sequence's rows of head `index` of `tensor`.
-    template <typename Float>
-    cpu::HeadMatrix<Float> In(const at::Tensor& tensor, int64_t index) const {
-      return {
-          Address<float>(tensor) + row * tensor.stride(0) + first_token * tensor.stride(1) + index * tensor.stride(2),
-          tensor.stride(1)};
+    // Returns its part of a tensor that has `heads` heads for each key-value head.
+    cpu::Heads In(const at::Tensor& tensor, int64_t heads) const {
+      const int64_t index = row * tensor.stride(0) + first_token * tensor.stride(1) + kv_head * heads * tensor.stride(2);
+      return {static_cast<char*>(Address(tensor)) + index * tensor.element_size(), tensor.stride(1), tensor.stride(2)};
     }
 
     int64_t row;
     int64_t first_token;
-    int64_t head;
-    // The offset of this head's log-sum-exp values in a tensor of [batch, heads, length].
-    int64_t log_sums;
+    int64_t kv_head;
   };
 
-  static at::Tensor InFloat(const at::Tensor& tensor) {
-    return tensor.scalar_type() == at::kFloat ? tensor : tensor.to(at::kFloat);
-  }
-  static Qkv InFloat(const Qkv& input) { return {InFloat(input.queries), InFloat(input.keys), InFloat(input.values)}; }
-
-  // The query heads that share keys and values run in order on one thread, since they add to the same gradients.
+  // `log_sums` is [batch, heads, length].
   template <typename Body>
-  static void ForEachHead(const Qkv& input, const AttentionSpec& spec, const Body& body) {
+  static void ForEachGroup(const Qkv& input, const AttentionSpec& spec, const at::Tensor& log_sums, const Body& body) {
     const int64_t length = input.queries.size(1);
     const int64_t kv_heads = input.keys.size(2);
     const int64_t sequences = spec.documents ? std::ssize(spec.documents->offsets) - 1 : input.queries.size(0);
     ParallelFor(sequences * kv_heads, kernels::RowGrain(length * length), [&](int64_t start, int64_t end) {
-      for (int64_t i = start * spec.group_size; i < end * spec.group_size; ++i) {
-        const int64_t heads = kv_heads * spec.group_size;
-        const int64_t sequence = i / heads;
-        const int64_t row = spec.documents ? 0 : sequence;
+      for (int64_t i = start; i < end; ++i) {
+        const int64_t sequence = i / kv_heads;
         const int64_t first = spec.documents ? spec.documents->offsets[sequence] : 0;
         const int64_t count = spec.documents ? spec.documents->offsets[sequence + 1] - first : length;
-        const Place place{row, first, i % heads, (row * heads + i % heads) * length + first};
-        const int64_t shared = place.head / spec.group_size;
-        body({place.In<const float>(input.queries, place.head), place.In<const float>(input.keys, shared),
-              place.In<const float>(input.values, shared), count, spec.head_dim, static_cast<float>(spec.scale),
-              spec.window > 0 ? spec.window : count},
+        const Place place{spec.documents ? 0 : sequence, first, i % kv_heads};
+        const int64_t first_head = (place.row * kv_heads + place.kv_head) * spec.group_size;
+        body({KernelDtype(input.queries), place.In(input.queries, spec.group_size), place.In(input.keys, 1),
+              place.In(input.values, 1), spec.group_size, count, spec.head_dim, static_cast<float>(spec.scale),
+              spec.window > 0 ? std::min(spec.window, count) : count,
+              Address<float>(log_sums) + first_head * length + first, length},
              place);
       }
     });

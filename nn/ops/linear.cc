@@ -69,10 +69,8 @@ void LinearBackward(WeightGradientQueue& queue, const LinearWeights& layer, at::
     });
   }
   if (IsTrained(layer.biases)) AddColumnSums(gradient, GradientOf(layer.biases));
-  // As after autograd's own accumulation, a gradient's version shows that a backward pass has reached it.
   for (const ParameterStack* stack : {&layer.weights, &layer.biases}) {
-    for (size_t i = 0; IsTrained(*stack) && i < stack->size(); ++i)
-      (*stack)[i]->gradient.unsafeGetTensorImpl()->bump_version();
+    for (const Parameter* parameter : *stack) parameter->MarkReached();
   }
 }
 

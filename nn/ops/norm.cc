@@ -26,7 +26,7 @@ bool SuitsKernel(const at::Tensor& residual, const at::Tensor& update, const Nor
   if (update.defined() &&
       (update.scalar_type() != dtype || update.sizes() != residual.sizes() || update.device() != residual.device()))
     return false;
-  return IsFloatVector(*weights.weight, residual.size(-1), residual.device()) &&
+  return SuitsNormKernel(*weights.weight, residual) &&
          (weights.bias == nullptr || IsFloatVector(*weights.bias, residual.size(-1), residual.device()));
 }
 
@@ -37,6 +37,12 @@ at::Tensor Contiguous(const at::Tensor& tensor) { return tensor.defined() ? tens
 bool IsFloatVector(const Parameter& parameter, int64_t width, at::Device device) {
   const at::Tensor& value = parameter.value;
   return value.scalar_type() == at::kFloat && value.sizes() == at::IntArrayRef{width} && value.device() == device;
+}
+
+bool SuitsNormKernel(const Parameter& weight, const at::Tensor& input) {
+  return HasKernelDtype(weight.value) && weight.value.sizes() == at::IntArrayRef{input.size(-1)} &&
+         weight.value.device() == input.device() &&
+         (!weight.gradient.defined() || weight.gradient.scalar_type() == at::kFloat);
 }
 
 at::Tensor ReferenceRmsNorm(const at::Tensor& input, const at::Tensor& weight, double epsilon) {
@@ -56,6 +62,7 @@ NormResult AddAndNorm(const at::Tensor& residual, const at::Tensor& update, cons
     const at::Tensor input = residual.contiguous();
     const at::Tensor term = Contiguous(update);
     const at::Tensor sum = term.defined() ? input.new_empty(input.sizes()) : input;
+    const at::Tensor weight = weights.weight->value.to(at::kFloat);
     at::Tensor output = input.new_empty(input.sizes(), dtype);
     // Each row's reciprocal standard deviation (or reciprocal RMS), and then for LayerNorm each row's mean.
     const at::Tensor moments = input.new_empty({centred ? 2 : 1, rows}, at::kFloat);
@@ -68,7 +75,7 @@ NormResult AddAndNorm(const at::Tensor& residual, const at::Tensor& update, cons
                                    .residual = Address(input),
                                    .update = Address(term),
                                    .sum = term.defined() ? Address(sum) : nullptr,
-                                   .weight = Address<float>(weights.weight->value),
+                                   .weight = Address<float>(weight),
                                    .bias = centred ? Address<float>(weights.bias->value) : nullptr,
                                    .output = Address(output),
                                    .mean = centred ? Address<float>(moments) + rows : nullptr,
@@ -83,13 +90,15 @@ NormResult AddAndNorm(const at::Tensor& residual, const at::Tensor& update, cons
     const at::Tensor outer = Contiguous(gradients[1]);
     const at::Tensor result = outer.defined() ? sum.new_empty(sum.sizes()) : of_sum;
     if (outer.defined()) {
+      const at::Tensor weight = weights.weight->value.to(at::kFloat);
+      weights.weight->MarkReached();
       RunKernel(*backend, sum,
                 kernels::NormBackward{.residual_dtype = KernelDtype(sum),
                                       .dtype = KernelDtype(outer),
                                       .rows = rows,
                                       .width = width,
                                       .sum = Address(sum),
-                                      .weight = Address<float>(weights.weight->value),
+                                      .weight = Address<float>(weight),
                                       .mean = centred ? Address<float>(saved[1]) + rows : nullptr,
                                       .rstd = Address<float>(saved[1]),
                                       .output_gradient = Address(outer),

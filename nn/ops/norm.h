@@ -30,6 +30,9 @@ NormResult AddAndNorm(const at::Tensor& residual, const at::Tensor& update, cons
 // RMSNorm in plain LibTorch, in the weight's dtype.
 at::Tensor ReferenceRmsNorm(const at::Tensor& input, const at::Tensor& weight, double epsilon);
 
+// Whether the kernels take this weight for a norm of `input`. It may be stored in 16 bits, but its gradient may not.
+bool SuitsNormKernel(const Parameter& weight, const at::Tensor& input);
+
 // Whether the parameter is an fp32 vector of `width` elements on `device`, as the kernels need.
 bool IsFloatVector(const Parameter& parameter, int64_t width, at::Device device);
 

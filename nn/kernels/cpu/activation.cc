@@ -3,7 +3,7 @@
 #define HWY_TARGET_INCLUDE "nn/kernels/cpu/activation.cc"
 #include "hwy/foreach_target.h"
 // These includes must follow foreach_target.h, which compiles this file once for each Highway target.
-#include "sluice/nn/kernels/cpu/vectors-inl.h"
+#include "sluice/nn/kernels/cpu/casts-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace sluice::kernels::cpu::HWY_NAMESPACE {
@@ -22,10 +22,10 @@ HWY_INLINE Sigmoid SigmoidOf(Vector x) {
 }
 
 // Calls `body` with a function that loads from `row`, plus `bias` if there is one. So no branch is left inside a loop.
-template <typename Body>
-HWY_INLINE auto WithBias(const float* row, const float* bias, const Body& body) {
+template <typename Element, typename Body>
+HWY_INLINE void WithBias(const Element* row, const Element* bias, const Body& body) {
   if (bias == nullptr) return body([row](int64_t j, int64_t lanes) SLUICE_LAMBDA { return Load(row + j, lanes); });
-  return body([=](int64_t j, int64_t lanes) SLUICE_LAMBDA { return Load(row + j, lanes) + Load(bias + j, lanes); });
+  body([=](int64_t j, int64_t lanes) SLUICE_LAMBDA { return Load(row + j, lanes) + Load(bias + j, lanes); });
 }
 
 HWY_INLINE Sigmoid GeluGate(Vector x) {
@@ -37,18 +37,10 @@ HWY_INLINE Vector GeluSlope(Vector x, const Sigmoid& gate) {
   return hn::MulAdd(x * gate.slope, hn::MulAdd(x * x, Splat(3 * kGeluCubic), Splat(kGeluLinear)), gate.value);
 }
 
-template <bool kGelu, typename Loader>
-HWY_INLINE void Gated(const ActivationRow& row, const Loader& load, float* output) {
-  Fill(output, row.width, [&, width = row.width, factor = Splat(row.factor)](int64_t j, int64_t lanes) SLUICE_LAMBDA {
-    const Vector x = load(j, lanes);
-    return x * ((kGelu ? GeluGate(x) : SigmoidOf(x)).value * load(width + j, lanes)) * factor;
-  });
-}
-
-template <bool kGelu, typename Loader>
-HWY_INLINE float GatedBackward(const ActivationRow& row, const Loader& load, const float* gradient, float* result) {
-  const int64_t width = row.width;
-  const Vector factor = Splat(row.factor);
+// Takes the output's `gradient`, and writes the input's to `result`. Returns the gradient of `factor`.
+template <bool kGelu, typename Loader, typename Element>
+HWY_INLINE float GatedBackward(int64_t width, Vector factor, const Loader& load, const Element* gradient,
+                               Element* result) {
   Vector of_factor = hn::Zero(kTag);
   for (int64_t j = 0; j < width; j += kLanes) {
     const Vector x = load(j, width - j);
@@ -64,28 +56,47 @@ HWY_INLINE float GatedBackward(const ActivationRow& row, const Loader& load, con
   return hn::ReduceSum(kTag, of_factor);
 }
 
-}  // namespace
-
-void Activate(const ActivationRow& row, float* output) {
-  WithBias(row.input, row.bias, [&](const auto& load) SLUICE_LAMBDA {
-    if (row.kind == Activation::Kind::kSwiGlu) return Gated<false>(row, load, output);
-    if (row.kind == Activation::Kind::kGeGlu) return Gated<true>(row, load, output);
-    Fill(output, row.width, [&](int64_t j, int64_t lanes) SLUICE_LAMBDA {
-      const Vector x = load(j, lanes);
-      return x * GeluGate(x).value;
-    });
+template <Activation::Kind kKind, typename Element>
+void ActivateRow(const Activation& args, int64_t row) {
+  constexpr bool kGated = kKind != Activation::Kind::kGelu;
+  constexpr bool kGelu = kKind != Activation::Kind::kSwiGlu;
+  const int64_t width = args.width;
+  const bool backward = args.output_gradient != nullptr;
+  const Element* const input = static_cast<const Element*>(args.input) + row * args.input_width();
+  const Element* const gradient = backward ? static_cast<const Element*>(args.output_gradient) + row * width : nullptr;
+  Element* const result = static_cast<Element*>(args.result) + row * (backward ? args.input_width() : width);
+  const Vector factor = Splat(args.factors == nullptr ? 1 : args.factors[row]);
+  const auto fill = [=](const auto& make) SLUICE_LAMBDA {
+    ForEachVector(width, make, [=](int64_t j, int64_t lanes, Vector made) SLUICE_LAMBDA { Store(made, result + j, lanes); });
+  };
+  WithBias(input, static_cast<const Element*>(args.bias), [&](const auto& load) SLUICE_LAMBDA {
+    if (!backward) {
+      fill([&](int64_t j, int64_t lanes) SLUICE_LAMBDA {
+        const Vector x = load(j, lanes);
+        const Vector gate = (kGelu ? GeluGate(x) : SigmoidOf(x)).value;
+        return kGated ? x * (gate * load(width + j, lanes)) * factor : x * gate;
+      });
+    } else if constexpr (kGated) {
+      const float of_factor = GatedBackward<kGelu>(width, factor, load, gradient, result);
+      if (args.factors != nullptr) args.factor_gradient[row] = of_factor;
+    } else {
+      fill([&](int64_t j, int64_t lanes) SLUICE_LAMBDA {
+        const Vector x = load(j, lanes);
+        return Load(gradient + j, lanes) * GeluSlope(x, GeluGate(x));
+      });
+    }
   });
 }
 
-float ActivateBackward(const ActivationRow& row, const float* gradient, float* result) {
-  return WithBias(row.input, row.bias, [&](const auto& load) SLUICE_LAMBDA {
-    if (row.kind == Activation::Kind::kSwiGlu) return GatedBackward<false>(row, load, gradient, result);
-    if (row.kind == Activation::Kind::kGeGlu) return GatedBackward<true>(row, load, gradient, result);
-    Fill(result, row.width, [&](int64_t j, int64_t lanes) SLUICE_LAMBDA {
-      const Vector x = load(j, lanes);
-      return Load(gradient + j, lanes) * GeluSlope(x, GeluGate(x));
-    });
-    return 0.0F;
+}  // namespace
+
+void Activate(const Activation& args, int64_t start, int64_t end) {
+  WithElementType(args.dtype, [&]<typename Element>(Element) SLUICE_LAMBDA {
+    using enum Activation::Kind;
+    const auto run = args.kind == kSwiGlu  ? ActivateRow<kSwiGlu, Element>
+                     : args.kind == kGeGlu ? ActivateRow<kGeGlu, Element>
+                                           : ActivateRow<kGelu, Element>;
+    for (int64_t row = start; row < end; ++row) run(args, row);
   });
 }
 
@@ -96,13 +107,8 @@ HWY_AFTER_NAMESPACE();
 namespace sluice::kernels::cpu {
 
 HWY_EXPORT(Activate);
-HWY_EXPORT(ActivateBackward);
 
-void Activate(const ActivationRow& row, float* output) { HWY_DYNAMIC_DISPATCH(Activate)(row, output); }
-
-float ActivateBackward(const ActivationRow& row, const float* gradient, float* result) {
-  return HWY_DYNAMIC_DISPATCH(ActivateBackward)(row, gradient, result);
-}
+void Activate(const Activation& args, int64_t start, int64_t end) { HWY_DYNAMIC_DISPATCH(Activate)(args, start, end); }
 
 }  // namespace sluice::kernels::cpu
 #endif

@@ -194,27 +194,7 @@ void CpuKernels::Run(const Rope& args, const Queue& /*queue*/) const {
 }
 
 void CpuKernels::Run(const Activation& args, const Queue& /*queue*/) const {
-  const int64_t in = args.input_width();
-  const bool backward = args.output_gradient != nullptr;
-  FloatRows biases(args.dtype, args.bias, 0, in);
-  const float* const bias = biases.Read(0);
-  parallel_for_(args.rows, RowGrain(args.width), [&](int64_t start, int64_t end) {
-    const int64_t out = backward ? in : args.width;
-    FloatRows inputs(args.dtype, args.input, in, in);
-    FloatRows outers(args.dtype, args.output_gradient, args.width, args.width);
-    FloatRows results(args.dtype, args.result, out, out);
-    for (int64_t row = start; row < end; ++row) {
-      const cpu::ActivationRow operands{args.kind, inputs.Read(row), bias, args.width,
-                                        args.factors == nullptr ? 1 : args.factors[row]};
-      if (backward) {
-        const float of_factor = cpu::ActivateBackward(operands, outers.Read(row), results.Blank(row));
-        if (args.factors != nullptr) args.factor_gradient[row] = of_factor;
-      } else {
-        cpu::Activate(operands, results.Blank(row));
-      }
-      results.Write(row);
-    }
-  });
+  parallel_for_(args.rows, RowGrain(args.width), [&](int64_t start, int64_t end) { cpu::Activate(args, start, end); });
 }
 
 void CpuKernels::Run(const CrossEntropy& args, const Queue& /*queue*/) const {

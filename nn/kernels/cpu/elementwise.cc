@@ -3,47 +3,20 @@
 #define HWY_TARGET_INCLUDE "nn/kernels/cpu/elementwise.cc"
 #include "hwy/foreach_target.h"
 // These includes must follow foreach_target.h, which compiles this file once for each Highway target.
-#include "sluice/nn/kernels/cpu/vectors-inl.h"
+#include "sluice/nn/kernels/cpu/casts-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace sluice::kernels::cpu::HWY_NAMESPACE {
-namespace {
-
-template <typename CastFromFloat>
-void WidenFrom(const CastFromFloat* from, int64_t count, float* to) {
-  const hn::Rebind<CastFromFloat, hn::ScalableTag<float>> narrow;
-  int64_t j = 0;
-  for (; j + kLanes <= count; j += kLanes) hn::StoreU(hn::PromoteTo(kTag, hn::LoadU(narrow, from + j)), kTag, to + j);
-  for (; j < count; ++j) to[j] = hwy::ConvertScalarTo<float>(from[j]);
-}
-
-template <typename CastFromFloat>
-void NarrowTo(const float* from, int64_t count, CastFromFloat* to) {
-  const hn::Rebind<CastFromFloat, hn::ScalableTag<float>> narrow;
-  for (int64_t j = 0; j < count; j += kLanes) {
-    const auto rounded = hn::DemoteTo(narrow, Load(from + j, count - j));
-    if (count - j >= kLanes) {
-      hn::StoreU(rounded, narrow, to + j);
-    } else {
-      CastFromFloat last[kLanes];
-      hn::StoreU(rounded, narrow, last);
-      hwy::CopyBytes(last, to + j, (count - j) * sizeof(CastFromFloat));
-    }
-  }
-}
-
-}  // namespace
 
 void CastToFloat(DType dtype, const uint16_t* from, int64_t count, float* to) {
-  if (dtype == DType::kHalf) return WidenFrom(reinterpret_cast<const hwy::float16_t*>(from), count, to);
-  WidenFrom(reinterpret_cast<const hwy::bfloat16_t*>(from), count, to);
+  WithElementType(dtype, [=]<typename Element>(Element) SLUICE_LAMBDA {
+    const auto* const row = reinterpret_cast<const Element*>(from);
+    Fill(to, count, [row](int64_t j, int64_t lanes) SLUICE_LAMBDA { return Load(row + j, lanes); });
+  });
 }
 
 void CastFromFloat(DType dtype, const float* from, int64_t count, uint16_t* to) {
-  if (dtype == DType::kBFloat16) return NarrowTo(from, count, reinterpret_cast<hwy::bfloat16_t*>(to));
-  // Without F16C, Highway's vector code truncates and never overflows to infinity, on which loss scaling relies.
-  if (HWY_TARGET != HWY_SSE2) return NarrowTo(from, count, reinterpret_cast<hwy::float16_t*>(to));
-  for (int64_t j = 0; j < count; ++j) to[j] = hwy::BitCastScalar<uint16_t>(static_cast<_Float16>(from[j]));
+  NarrowRows(dtype, from, 0, 1, count, to, 0);
 }
 
 void Add(const float* a, const float* b, int64_t count, float* sum) {

@@ -32,23 +32,6 @@ float Softmax(float* row, int64_t count, float scale, float factor) {
   return shift + std::log(total);
 }
 
-void Exponentiate(float* row, int64_t count, float scale, float shift) {
-  Fill(row, count, [=](int64_t j, int64_t lanes) SLUICE_LAMBDA {
-    return ExpOfNegative(hn::MulSub(Load(row + j, lanes), Splat(scale), Splat(shift)));
-  });
-}
-
-void SoftmaxBackward(const float* probabilities, float* gradient, int64_t count, float scale) {
-  Vector mean = hn::Zero(kTag);
-  for (int64_t j = 0; j < count; j += kLanes)
-    mean = hn::MulAdd(Load(probabilities + j, count - j), Load(gradient + j, count - j), mean);
-  mean = hn::SumOfLanes(kTag, mean);
-  for (int64_t j = 0; j < count; j += kLanes) {
-    Store(Load(probabilities + j, count - j) * (Load(gradient + j, count - j) - mean) * Splat(scale), gradient + j,
-          count - j);
-  }
-}
-
 void SoftCap(float* row, int64_t count, float cap, float* slopes) {
   for (int64_t j = 0; j < count; j += kLanes) {
     const Vector x = Load(row + j, count - j);
@@ -66,20 +49,10 @@ HWY_AFTER_NAMESPACE();
 namespace sluice::kernels::cpu {
 
 HWY_EXPORT(Softmax);
-HWY_EXPORT(Exponentiate);
-HWY_EXPORT(SoftmaxBackward);
 HWY_EXPORT(SoftCap);
 
 float Softmax(float* row, int64_t count, float scale, float factor) {
   return HWY_DYNAMIC_DISPATCH(Softmax)(row, count, scale, factor);
-}
-
-void Exponentiate(float* row, int64_t count, float scale, float shift) {
-  HWY_DYNAMIC_DISPATCH(Exponentiate)(row, count, scale, shift);
-}
-
-void SoftmaxBackward(const float* probabilities, float* gradient, int64_t count, float scale) {
-  HWY_DYNAMIC_DISPATCH(SoftmaxBackward)(probabilities, gradient, count, scale);
 }
 
 void SoftCap(float* row, int64_t count, float cap, float* slopes) {

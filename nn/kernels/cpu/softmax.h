@@ -9,10 +9,6 @@ namespace sluice::kernels::cpu {
 
 // Replaces the row by `factor` * softmax(`scale` * row), and returns log(sum(exp(`scale` * row))). `scale` is positive.
 float Softmax(float* row, int64_t count, float scale, float factor);
-// Replaces each x of a row by exp(scale * x - shift). No exponent may be much above zero.
-void Exponentiate(float* row, int64_t count, float scale, float shift);
-// Overwrites `gradient`, the gradient of a softmax's output, with `scale` times the gradient of its input.
-void SoftmaxBackward(const float* probabilities, float* gradient, int64_t count, float scale);
 // Replaces each x of a row by cap * tanh(x / cap), and writes the derivative of that to `slopes`.
 void SoftCap(float* row, int64_t count, float cap, float* slopes);
 
