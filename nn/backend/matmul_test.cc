@@ -25,7 +25,7 @@ TEST_P(MatmulTest, BothLibrariesAreExactOnSmallIntegersInEveryLayout) {
                        draw(rows, 2 * columns).slice(1, 0, {}, 2), draw(1, columns).expand({rows, columns})};
   };
   for (const auto& [rows, inner, columns] :
-       {std::array{131, 197, 173}, {1, 600, 300}, {601, 530, 70}, {3, 5, 7}, {4, 0, 3}}) {
+       {std::array{131, 197, 173}, {1, 600, 300}, {601, 530, 70}, {14, 700, 1030}, {3, 5, 7}, {4, 0, 3}}) {
     for (const at::Tensor& a : layouts(rows, inner)) {
       for (const at::Tensor& b : layouts(inner, columns)) {
         const at::Tensor expected = a.mm(b);

@@ -42,7 +42,8 @@ class CpuAttention final : public AttentionKernel {
   struct Place {
     // Returns its part of a tensor that has `heads` heads for each key-value head.
     cpu::Heads In(const at::Tensor& tensor, int64_t heads) const {
-      const int64_t index = row * tensor.stride(0) + first_token * tensor.stride(1) + kv_head * heads * tensor.stride(2);
+      const int64_t index =
+          row * tensor.stride(0) + first_token * tensor.stride(1) + kv_head * heads * tensor.stride(2);
       return {static_cast<char*>(Address(tensor)) + index * tensor.element_size(), tensor.stride(1), tensor.stride(2)};
     }
 

@@ -67,7 +67,8 @@ void ActivateRow(const Activation& args, int64_t row) {
   Element* const result = static_cast<Element*>(args.result) + row * (backward ? args.input_width() : width);
   const Vector factor = Splat(args.factors == nullptr ? 1 : args.factors[row]);
   const auto fill = [=](const auto& make) SLUICE_LAMBDA {
-    ForEachVector(width, make, [=](int64_t j, int64_t lanes, Vector made) SLUICE_LAMBDA { Store(made, result + j, lanes); });
+    ForEachVector(width, make,
+                  [=](int64_t j, int64_t lanes, Vector made) SLUICE_LAMBDA { Store(made, result + j, lanes); });
   };
   WithBias(input, static_cast<const Element*>(args.bias), [&](const auto& load) SLUICE_LAMBDA {
     if (!backward) {

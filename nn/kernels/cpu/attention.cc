@@ -43,7 +43,7 @@ struct Rows {
 class Scratch {
  public:
   // An odd number of cache lines spreads the rows over all sets of the cache.
-  static int64_t Stride(int64_t columns) { return ((columns + kLineFloats - 1) / kLineFloats | 1) * kLineFloats; }
+  static int64_t Stride(int64_t columns) { return (CeilDiv(columns, kLineFloats) | 1) * kLineFloats; }
 
   // Makes room for that many rows of a head's size, and that many of a block's.
   Scratch(int64_t head_dim, int64_t head_rows, int64_t block_rows) {
@@ -108,7 +108,7 @@ class Block {
       rows = NextTileRows(keys_.end - key);
       const Range seeing = QueriesOf({key, key + rows});
       const int64_t first = (seeing.first - queries_.first) / kLanes * kLanes;
-      const int64_t end = (seeing.end - queries_.first + kLanes - 1) / kLanes * kLanes;
+      const int64_t end = CeilDiv(seeing.end - queries_.first, kLanes) * kLanes;
       MultiplyRows({of_keys.At(key), of_keys.stride, 1, turned.At(0, first), turned.stride, head_dim_, end - first,
                     scores.At(key - keys_.first, first), scores.stride},
                    rows);
@@ -178,7 +178,8 @@ class Block {
 
     // Zeroes the vectors that ForEach() leaves out, as far as a tile that also has other queries can reach them.
     void ZeroMargins(Rows scores) const {
-      for (const Range margin : {Range{keys_.first - kTileRows, keys_.first}, Range{keys_.end, keys_.end + kTileRows}}) {
+      for (const Range margin :
+           {Range{keys_.first - kTileRows, keys_.first}, Range{keys_.end, keys_.end + kTileRows}}) {
         const Range keys = margin.Within(all_keys_);
         for (int64_t key = keys.first; key < keys.end; ++key)
           hn::Store(hn::Zero(kTag), kTag, scores.data + Offset(key));
@@ -266,7 +267,8 @@ void AttendForward(const AttentionGroup& group, const Heads& output) {
       float totals[kBlockQueries];
       Read(group, group.queries, head, block.queries(), rows);
       block.Score(keys, rows, turned, scores);
-      for (int64_t i = 0; i < count; i += kLanes) Exponentiate({block, i}, group.scale, scores, totals + i, log_sums + i);
+      for (int64_t i = 0; i < count; i += kLanes)
+        Exponentiate({block, i}, group.scale, scores, totals + i, log_sums + i);
       block.SumOverKeys(scores, values, rows);
       for (int64_t i = 0; i < count; ++i) {
         const Vector share = Splat(1 / totals[i]);

@@ -83,8 +83,9 @@ Operands<double> Reference(const Shape& shape, Operands<float>& given) {
 Operands<float> Compute(const Shape& shape, Operands<float>& given) {
   Operands<float> result(shape);
   std::vector<float> log_sums(shape.heads * shape.length);
-  const AttentionGroup group{DType::kFloat, given.queries.View(), given.keys.View(), given.values.View(), shape.heads,
-                             shape.length, shape.head_dim, kScale, shape.window, log_sums.data(), shape.length};
+  const AttentionGroup group{DType::kFloat, given.queries.View(), given.keys.View(), given.values.View(),
+                             shape.heads,   shape.length,         shape.head_dim,    kScale,
+                             shape.window,  log_sums.data(),      shape.length};
   Attend(group, result.output.View());
   AttendBackward(group, {given.output.View(), result.queries.View(), result.keys.View(), result.values.View()});
   return result;
@@ -96,7 +97,8 @@ TEST(CpuAttentionTest, EveryTargetMatchesDoublePrecision) {
   std::normal_distribution<float> normal;
   std::vector<Shape> shapes = {{1, 1, 1, 1}, {330, 20, 2, 330}, {400, 8, 1, 290}, {70, 130, 2, 1000}};
   for (const int64_t length : {3, 16, 17, 63, 64, 65, 71, 135}) {
-    for (const int64_t window : {1, 2, 7, 15, 16, 17, 64, 66, 135}) shapes.push_back({length, 5 + window % 3, 2, window});
+    for (const int64_t window : {1, 2, 7, 15, 16, 17, 64, 66, 135})
+      shapes.push_back({length, 5 + window % 3, 2, window});
   }
   for (const Shape& shape : shapes) {
     Operands<float> given(shape);

@@ -15,12 +15,18 @@ HWY_BEFORE_NAMESPACE();
 namespace sluice::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
-// The size of a panel of `b` along the inner dimension. Each panel's partial sum is rounded on its own, so changing
-// this size changes the result's bits.
-constexpr int64_t kDepth = 256;
+// The inner dimension is split evenly into panels of `b` of at most this depth. Each panel's partial sum is rounded on
+// its own, so changing this size changes the result's bits.
+constexpr int64_t kMaxDepth = 256;
+// The hot loop prefetches after each stretch of this many steps along the inner dimension.
+constexpr int64_t kStretch = 32;
 // A block of `a` stays in the second-level cache, which processors with narrower vectors have less of.
-constexpr int64_t kBlockDepth = kLanes == 16 ? 2 * kDepth : kDepth;
-constexpr int64_t kBlockFloats = (kLanes == 16 ? 144 : 72) * 1024;
+constexpr int64_t kBlockDepth = kLanes == 16 ? 576 : kMaxDepth;
+constexpr int64_t kBlockFloats = (kLanes == 16 ? 152 : 72) * 1024;
+// Copying a block whose rows lie far apart pays if more panels than this use it.
+constexpr int64_t kPanelsToCopy = kLanes == 16 ? 16 : 2;
+// A tile of one vector needs this many rows to keep the multipliers busy.
+constexpr int kNarrowTileRows = 8;
 // Padding between the rows of a copied block, so that they do not all fall into one set of the cache.
 constexpr int64_t kPadding = kLineFloats;
 
@@ -28,11 +34,11 @@ constexpr int64_t kPadding = kLineFloats;
 void PackPanel(const Operand& b, int64_t depth, int64_t columns, float* panel) {
   if (!b.transposed) return WidenRows(b.dtype, b.data, b.stride, depth, columns, panel, kTileColumns);
   if (b.dtype == DType::kFloat) return Transpose(b.At(0, 0), b.stride, columns, depth, panel, kTileColumns);
-  float wide[kLanes * kDepth];
+  float wide[kLanes * kMaxDepth];
   for (int64_t first = 0; first < columns; first += kLanes) {
     const int64_t count = std::min(kLanes, columns - first);
-    WidenRows(b.dtype, b.From(0, first).data, b.stride, count, depth, wide, kDepth);
-    Transpose(wide, kDepth, count, depth, panel + first, kTileColumns);
+    WidenRows(b.dtype, b.From(0, first).data, b.stride, count, depth, wide, kMaxDepth);
+    Transpose(wide, kMaxDepth, count, depth, panel + first, kTileColumns);
   }
 }
 
@@ -40,7 +46,6 @@ void PackPanel(const Operand& b, int64_t depth, int64_t columns, float* panel) {
 // arithmetic, which a burst of them would stall.
 template <bool kBased>
 HWY_NOINLINE void MultiplyStrip(const Tile& given, int64_t count, Prefetcher next) {
-  constexpr int64_t kStretch = 32;
   Tile tile = given;
   const int64_t stretches = tile.depth / kStretch;
   const int64_t extra_lines = (next.lines() + count - 1) / count - stretches;
@@ -63,17 +68,17 @@ HWY_NOINLINE void MultiplyStrip(const Tile& given, int64_t count, Prefetcher nex
 
 // Runs a matmul whose `a` is row-major and fits the cache. If `copy` is not null, the first panel's tiles copy their
 // rows of `a` there for the later panels, so that the arithmetic hides the wait for those rows.
-void MultiplyBlock(GemmArgs p, float* panel, float* copy, int64_t copy_stride) {
+void MultiplyBlock(GemmArgs p, int64_t panel_depth, float* panel, float* copy, int64_t copy_stride) {
   for (int64_t column = 0; column < p.columns; column += kTileColumns) {
     const int64_t columns = std::min(kTileColumns, p.columns - column);
-    for (int64_t k = 0; k < p.inner; k += kDepth) {
-      const int64_t depth = std::min(kDepth, p.inner - k);
+    for (int64_t k = 0; k < p.inner; k += panel_depth) {
+      const int64_t depth = std::min(panel_depth, p.inner - k);
       const bool first_tile_packs =
           p.b.dtype == DType::kFloat && !p.b.transposed && columns == kTileColumns && p.rows > kTileRows + 2;
       if (!first_tile_packs) PackPanel(p.b.From(k, column), depth, columns, panel);
-      const int64_t next_k = k + kDepth < p.inner ? k + kDepth : 0;
+      const int64_t next_k = k + panel_depth < p.inner ? k + panel_depth : 0;
       const int64_t next_column = next_k == 0 ? std::min(column + kTileColumns, p.columns) : column;
-      const Prefetcher next(p.b.From(next_k, next_column), std::min(kDepth, p.inner - next_k),
+      const Prefetcher next(p.b.From(next_k, next_column), std::min(panel_depth, p.inner - next_k),
                             std::min(kTileColumns, p.columns - next_column));
       const bool adds = p.accumulate || k > 0;
       const float* bias = p.bias == nullptr ? nullptr : p.bias + column;
@@ -81,7 +86,17 @@ void MultiplyBlock(GemmArgs p, float* panel, float* copy, int64_t copy_stride) {
         const int64_t left = p.rows - row;
         rows = NextTileRows(left);
         float* out = p.out + row * p.out_stride + column;
-        Tile tile{p.a.At(row, k), p.a.stride, 1, panel, kTileColumns, depth, columns, out, p.out_stride, adds ? out : bias, adds ? p.out_stride : 0};
+        Tile tile{p.a.At(row, k),
+                  p.a.stride,
+                  1,
+                  panel,
+                  kTileColumns,
+                  depth,
+                  columns,
+                  out,
+                  p.out_stride,
+                  adds ? out : bias,
+                  adds ? p.out_stride : 0};
         if (row == 0 && first_tile_packs) {
           tile.b = p.b.At(k, column);
           tile.b_stride = p.b.stride;
@@ -90,10 +105,14 @@ void MultiplyBlock(GemmArgs p, float* panel, float* copy, int64_t copy_stride) {
           const int64_t count = (left - 3) / kTileRows;
           (tile.base == nullptr ? MultiplyStrip<false> : MultiplyStrip<true>)(tile, count, next);
           rows *= count;
+        } else if (columns <= kLanes && left >= kNarrowTileRows) {
+          MultiplyTile<kNarrowTileRows, 1>(tile);
+          rows = kNarrowTileRows;
         } else {
           MultiplyAnyTile(tile, rows);
         }
-        if (copy != nullptr) WidenRows(DType::kFloat, tile.a, p.a.stride, rows, depth, copy + row * copy_stride + k, copy_stride);
+        if (copy != nullptr)
+          WidenRows(DType::kFloat, tile.a, p.a.stride, rows, depth, copy + row * copy_stride + k, copy_stride);
       }
     }
     if (copy != nullptr) p.a = {std::exchange(copy, nullptr), copy_stride};
@@ -103,16 +122,18 @@ void MultiplyBlock(GemmArgs p, float* panel, float* copy, int64_t copy_stride) {
 }  // namespace
 
 void Multiply(const GemmArgs& p) {
-  thread_local const auto scratch = hwy::AllocateAligned<float>(kDepth * kTileColumns + 2 * kBlockFloats);
+  thread_local const auto scratch = hwy::AllocateAligned<float>(kMaxDepth * kTileColumns + 2 * kBlockFloats);
   float* const panel = scratch.get();
-  float* const copy = panel + kDepth * kTileColumns;
-  const int64_t copy_stride = (std::min(kBlockDepth, p.inner) + kLanes - 1) / kLanes * kLanes + kPadding;
-  const int64_t block_rows = kBlockFloats / copy_stride / kTileRows * kTileRows;
+  float* const copy = panel + kMaxDepth * kTileColumns;
+  const int64_t panel_depth = EvenChunk(p.inner, kMaxDepth, kStretch);
+  const int64_t block_depth = kBlockDepth / panel_depth * panel_depth;
+  const int64_t copy_stride = CeilDiv(std::min(block_depth, p.inner), kLanes) * kLanes + kPadding;
+  const int64_t block_rows = EvenChunk(p.rows, kBlockFloats / copy_stride / kTileRows * kTileRows, kTileRows);
   for (int64_t row = 0; row < p.rows; row += block_rows) {
-    for (int64_t k = 0; k < p.inner; k += kBlockDepth) {
+    for (int64_t k = 0; k < p.inner; k += block_depth) {
       GemmArgs block{std::min(block_rows, p.rows - row),
                      p.columns,
-                     std::min(kBlockDepth, p.inner - k),
+                     std::min(block_depth, p.inner - k),
                      p.a.From(row, k),
                      p.b.From(k, 0),
                      p.out + row * p.out_stride,
@@ -123,8 +144,8 @@ void Multiply(const GemmArgs& p) {
         Transpose(block.a.At(0, 0), p.a.stride, block.inner, block.rows, copy, copy_stride);
         block.a = {copy, copy_stride};
       }
-      const bool spread = block.a.stride > copy_stride && p.columns > 2 * kTileColumns;
-      MultiplyBlock(block, panel, spread ? copy : nullptr, copy_stride);
+      const bool spread = block.a.stride > copy_stride && p.columns > kPanelsToCopy * kTileColumns;
+      MultiplyBlock(block, panel_depth, panel, spread ? copy : nullptr, copy_stride);
     }
   }
 }
@@ -142,7 +163,7 @@ void Gemm(const GemmArgs& product) {
     for (int64_t j = 0; j < product.columns; ++j)
       product.out[row * product.out_stride + j] = product.bias == nullptr ? 0 : product.bias[j];
   }
-  HWY_DYNAMIC_DISPATCH(Multiply)(product);
+  if (product.inner > 0 && product.rows > 0) HWY_DYNAMIC_DISPATCH(Multiply)(product);
 }
 
 }  // namespace sluice::kernels::cpu

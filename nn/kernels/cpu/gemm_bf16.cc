@@ -42,8 +42,6 @@ constexpr hn::Rebind<uint16_t, hn::ScalableTag<float>> kHalves;
 constexpr hn::RebindToUnsigned<hn::ScalableTag<float>> kWords;
 constexpr hn::Rebind<hwy::bfloat16_t, hn::ScalableTag<float>> kNarrow;
 
-int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 // Up to a vector of 16-bit values, each in the lower half of a lane.
 HWY_INLINE auto LoadHalves(const uint16_t* from, int64_t count) {
   return hn::PromoteTo(kWords, count >= kLanes ? hn::LoadU(kHalves, from) : hn::LoadN(kHalves, from, count));
@@ -206,11 +204,10 @@ bool HasDotInstruction() { return HWY_NATIVE_DOT_BF16 != 0; }
 
 void MultiplyBf16(const GemmBf16Args& p) {
   thread_local Scratch scratch;
-  const int64_t stretches = CeilDiv(p.inner, 2 * kMaxPairs);
-  const int64_t pairs = CeilDiv(p.inner, 2 * kLanes * stretches) * kLanes;
+  const int64_t pairs = EvenChunk(CeilDiv(p.inner, 2), kMaxPairs, kLanes);
   const int64_t most_rows = std::min(kMaxBlockRows, kBlockPairs / pairs / kRowMultiple * kRowMultiple);
-  const int64_t rows = CeilDiv(p.rows, CeilDiv(p.rows, most_rows) * kRowMultiple) * kRowMultiple;
-  const int64_t columns = stretches > 1 ? kMaxBlockColumns : p.columns;
+  const int64_t rows = EvenChunk(p.rows, most_rows, kRowMultiple);
+  const int64_t columns = 2 * pairs < p.inner ? kMaxBlockColumns : p.columns;
   for (int64_t row = 0; row < p.rows; row += rows) {
     for (int64_t column = 0; column < p.columns; column += columns) {
       MultiplyBlock({std::min(rows, p.rows - row), std::min(columns, p.columns - column), p.inner, p.a.From(row, 0),

@@ -18,6 +18,14 @@ namespace sluice::kernels::cpu::HWY_NAMESPACE {
 inline constexpr int64_t kLineFloats = 16;
 inline constexpr int64_t kLineBytes = kLineFloats * sizeof(float);
 
+inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// The size, a multiple of `unit`, that cuts a positive `total` most evenly into the fewest parts of at most `most`.
+// `most` is a multiple of `unit` too.
+inline int64_t EvenChunk(int64_t total, int64_t most, int64_t unit) {
+  return CeilDiv(total, CeilDiv(total, most) * unit) * unit;
+}
+
 // Loads four floats from every fourth row, one row into each 128-bit block. That is cheaper than shuffling them there.
 template <int kBlock = kLanes / 4 - 1>
 HWY_INLINE Vector LoadBlocks(const float* from, int64_t stride) {
