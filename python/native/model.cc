@@ -15,6 +15,7 @@
 #include "sluice/nn/ops/kv_cache.h"
 #include "sluice/nn/ops/linear.h"
 #include "sluice/nn/random.h"
+#include "sluice/python/native/fused.h"
 #include "sluice/runtime/activation_store.h"
 
 namespace sluice::python {
@@ -58,6 +59,11 @@ class Context {
     LinearWeights weights{.weights = {matrix}, .layout = transposed ? WeightLayout::kInOut : WeightLayout::kOutIn};
     if (vector != nullptr) weights.biases = {vector};
     return ApplyLinear(layer_, input.to(dtype).contiguous(), weights);
+  }
+
+  at::Tensor Norm(const at::Tensor& input, const at::Tensor& weight, double epsilon, double offset) const {
+    const Parameter* gains = Find(weight);
+    return gains == nullptr ? at::Tensor() : RmsNorm(input, {gains, nullptr, epsilon, offset});
   }
 
  private:
@@ -144,6 +150,8 @@ Model ModelOf(const py::object& program) {
 }
 
 void BindLayerContext(py::module_& module) {
+  module.def("rotate", Rotate);
+  module.def("causal_attention", CausalAttention);
   py::class_<Kept>(module, "Kept").def("get", [](const Kept& kept) { return kept.get(); });
   py::class_<Context>(module, "Context")
       .def_property_readonly("first_layer", [](const Context& self) { return self.layer().first_layer; })
@@ -171,6 +179,7 @@ void BindLayerContext(py::module_& module) {
            [](const Context&, const at::Tensor& tensor) { return Kept{ActivationStore::current()->Keep(tensor)}; })
       .def("seed", &Context::Seed)
       .def("linear", &Context::Linear)
+      .def("norm", &Context::Norm)
       .def("add_loss",
            [](const Context& self, const std::string& name, const at::Tensor& sum) { self.layer().AddLoss(name, sum); })
       .def("boundary", [](const Context& self, const Value& result, int layer, bool later_layers_done) {

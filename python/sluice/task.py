@@ -27,6 +27,7 @@ class ModelTask:
     def __init__(self, model: nn.Module, loss: Loss | None) -> None:
         self._model = model
         self._loss = loss
+        self._taken = None if loss is None else inspect.signature(model.forward).parameters
         self._parts: list[Microbatch] = []
         self._fingerprint = 0
         self._predicts = False
@@ -89,8 +90,7 @@ class ModelTask:
 
     def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """With a loss of the user's, the model gets only what its `forward` takes. The rest is for the loss."""
-        given = self._microbatch
-        taken = inspect.signature(self._model.forward).parameters if self._loss is not None else None
+        given, taken = self._microbatch, self._taken
         kinds = [each.kind for each in (taken or {}).values()]
         if isinstance(given, dict):
             takes_all = taken is None or inspect.Parameter.VAR_KEYWORD in kinds

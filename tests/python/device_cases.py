@@ -3,6 +3,7 @@
 Usage: device_cases.py DEVICE FOLDER
 """
 
+import collections
 import copy
 import pathlib
 import sys
@@ -12,19 +13,42 @@ import torch
 from torch import nn
 
 import sluice
+from sluice.replay import fused
 
 DEVICE, FOLDER = sys.argv[1], pathlib.Path(sys.argv[2])
 WIDTH, VOCABULARY = 32, 50
 
 
+# This file's norm and RoPE stand for those of `transformers`, and count the calls that the engine leaves to them.
+fused._MODELS = __name__
+own_calls = collections.Counter()
+
+
+class RMSNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.rand(WIDTH) + 0.5), 1e-5
+
+    def forward(self, x):
+        own_calls["norm"] += 1
+        return self.weight * (x.float() / (x.float().square().mean(-1, keepdim=True) + self.eps).sqrt()).to(x.dtype)
+
+
+def apply_rotary_pos_emb(queries, keys, cosines, sines):
+    own_calls["rope"] += 1
+    turned = [torch.cat([-each.chunk(2, -1)[1], each.chunk(2, -1)[0]], -1) for each in (queries, keys)]
+    return [a * cosines[:, None] + b * sines[:, None] for a, b in zip((queries, keys), turned, strict=True)]
+
+
 class Block(nn.Module):
     def __init__(self, dropout):
         super().__init__()
-        self.norm, self.dropout = nn.LayerNorm(WIDTH), nn.Dropout(dropout)
+        self.first_norm, self.norm, self.dropout = RMSNorm(), nn.LayerNorm(WIDTH), nn.Dropout(dropout)
         self.mix, self.up, self.down = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 64), nn.Linear(64, WIDTH)
 
-    def forward(self, x, mask):
-        x = x + (self.mix(x) @ x.mT + mask).softmax(-1).to(x.dtype) @ x
+    def forward(self, x, mask, angles):
+        queries, keys = apply_rotary_pos_emb(self.mix(self.first_norm(x))[:, None], x[:, None], *angles)
+        x = x + (queries[:, 0] @ keys[:, 0].mT + mask).softmax(-1).to(x.dtype) @ x
         return x + self.dropout(self.down(self.up(self.norm(x)).tanh()))
 
 
@@ -38,11 +62,12 @@ class Model(nn.Module):
         self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
         self.head.weight = self.embedding.weight
         self.register_buffer("mask", torch.full((8, 8), -1e4).triu(1), persistent=False)
+        self.register_buffer("angles", torch.rand(2, 1, 8, WIDTH), persistent=False)
 
     def forward(self, tokens, labels):
         x = self.embedding(tokens) + self.positions
         for block in self.blocks:
-            x = block(x, self.mask)
+            x = block(x, self.mask, self.angles)
         return {"loss": nn.functional.cross_entropy(self.head(x).flatten(0, 1).float(), labels.flatten())}
 
 
@@ -62,7 +87,9 @@ def check_gradients(**options):
     with open_pipeline(model, **options) as pipe:
         assert pipe.device.type == DEVICE
         assert pipe.verify(batch(0))
+        own_calls.clear()
         pipe.forward_backward(batch(0))
+        assert not own_calls
         for name, parameter in alone.named_parameters():
             gradient = pipe.gradient(name)
             if pipe.rank == 0:
@@ -75,8 +102,10 @@ def bf16_weights(checkpoint, loads=False, **options):
             assert "offload" in str(pipe.plan), pipe.plan
         if loads:
             pipe.load(checkpoint)
+        own_calls.clear()
         while pipe.steps < 3:
             pipe.forward_backward(batch(pipe.steps))
+            assert not own_calls["norm"]
             assert not pipe.step().skipped
             if pipe.steps == 2:
                 pipe.save(checkpoint)

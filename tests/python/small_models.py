@@ -105,9 +105,9 @@ def build(model_type, auto=transformers.AutoModelForCausalLM, seed=0, **changes)
     return auto.from_config(config).float().train()
 
 
-def token_batch(samples=5, length=12, seed=0):
+def token_batch(samples=5, length=12, seed=0, padded=True):
     """All rows are padded alike, so every way to count a microbatch's labels weighs it by its samples."""
     tokens = torch.randint(3, VOCABULARY, (samples, length), generator=torch.Generator().manual_seed(seed))
     mask = torch.ones_like(tokens)
-    mask[:, -2:] = 0
+    mask[:, -2:] = not padded
     return {"input_ids": tokens, "attention_mask": mask, "labels": tokens.clone()}

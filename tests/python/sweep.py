@@ -26,10 +26,10 @@ def runnable(model_type, batch):
     return model if ranks.reference(model, batch, 3)[0] == first else model.eval()
 
 
-def outcome_of(model_type):
+def outcome_of(model_type, padded=True):
     # Moshi shifts its labels twice, and so has one fewer in each microbatch. The reference weighs microbatches by their
     # samples, which is then right only if they are equal.
-    batch = small_models.token_batch(6 if model_type == "moshi" else 5)
+    batch = small_models.token_batch(6 if model_type == "moshi" else 5, padded=padded)
     try:
         model = runnable(model_type, batch)
     except Exception as error:
@@ -49,7 +49,9 @@ def sweep(model_types):
     torch.set_num_threads(1)
     outcomes = {}
     for model_type in model_types:
-        outcomes[model_type] = outcome, detail = outcome_of(model_type)
+        # Without padding there is no mask, and attention then goes to the engine's kernel.
+        both = [outcome_of(model_type, padded) for padded in (True, False)]
+        outcomes[model_type] = outcome, detail = max(both, key=lambda each: each[0] != MATCHES)
         if ranks.RANK == 0:
             print(
                 f"{model_type} {outcome}" + (f": {detail.strip().splitlines()[0][:300]}" if detail else ""), flush=True

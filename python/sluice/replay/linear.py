@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from sluice.hf import modeling
-from sluice.replay.patches import Forward
+from sluice.replay.patches import Forward, are_plain
 
 # From the input, the weight, the bias and whether the weight is [in, out], to the output, or None to decline.
 Matmul = Callable[[Tensor, Tensor, Tensor | None, bool], Tensor | None]
@@ -20,8 +19,7 @@ def route_linears(model: nn.Module, matmul: Matmul) -> dict[nn.Module, Forward]:
         own = module.forward
 
         def forward(input: Tensor) -> Any:
-            plain = type(input) is Tensor and not torch.compiler.is_compiling()
-            output = matmul(input, module.weight, module.bias, transposed) if plain else None
+            output = matmul(input, module.weight, module.bias, transposed) if are_plain(input) else None
             return own(input) if output is None else output
 
         return forward

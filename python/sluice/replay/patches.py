@@ -24,8 +24,8 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def attributes(changes: Mapping[nn.Module, Mapping[str, object]]) -> Iterator[None]:
-    """Sets attributes of modules themselves, such as `forward`. Their hooks and their classes stay as they are."""
+def attributes(changes: Mapping[Any, Mapping[str, object]]) -> Iterator[None]:
+    """Sets attributes of objects themselves, such as a module's `forward`. Its hooks and its class stay as they are."""
     before = {module: {key: vars(module)[key] for key in new if key in vars(module)} for module, new in changes.items()}
     for module, new in changes.items():
         vars(module).update(new)
@@ -46,6 +46,11 @@ def intercept(module: nn.Module, forward: Forward, handle: Callable[[nn.Module, 
         return handle(module, forward, args, kwargs)
 
     return intercepted
+
+
+def are_plain(*values: object) -> bool:
+    """Whether the engine's operations may have these: they are tensors of no subclass, and no compiler traces them."""
+    return all(type(each) is torch.Tensor for each in values) and not torch.compiler.is_compiling()
 
 
 # torch.utils.checkpoint.checkpoint looks these up at each call, so replacing them works however it was imported.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sluice import trees
 from sluice.hf import modeling
 from sluice.hf.decoder import Decoder
-from sluice.replay import dry_run, linear, patches
+from sluice.replay import dry_run, fused, linear, patches
 from sluice.replay.layers import Layering
 from sluice.replay.placeholder import Placeholder
 from sluice.replay.stage import Message, Pass, Stage
@@ -57,6 +57,9 @@ class Program:
         for index, call in enumerate(self.trace.calls):
             self.calls_of.setdefault(call.module, []).append(index)
         forwards = linear.route_linears(model, self._matmul)
+        # The compiler fuses the model's own operations.
+        forwards |= {} if compile else fused.route_norms(model, self._norm)
+        self._functions = {} if compile else fused.route_functions(model, lambda: self.active is not None)
         for unit in self.units:
             own = forwards.get(unit, unit.forward)
             forwards[unit] = patches.intercept(
@@ -73,6 +76,7 @@ class Program:
             patches.attributes(self._patches),
             patches.attributes(self._uncompiled),
             modeling.without_caches(self._configs),
+            patches.attributes(self._functions),
         ):
             yield
 
@@ -127,6 +131,9 @@ class Program:
 
     def _matmul(self, input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor | None:
         return self.active.matmul(input, weight, bias, transposed) if self.active else None
+
+    def _norm(self, input: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor | None:
+        return self.active.context.norm(input, weight, epsilon, offset) if self.active else None
 
     def _call(self, unit: nn.Module, forward: patches.Forward, args: Any, kwargs: Any) -> Any:
         if self.active is None or Placeholder.computing is not None:

@@ -50,7 +50,7 @@ class Stage:
 class Pass:
     def __init__(self, stage: Stage, context: native.Context, message: Message) -> None:
         self._stage = stage
-        self._context = context
+        self.context = context
         self._program = program = stage.program
         self._layers = range(context.first_layer, context.end_layer)
         self._calls = range(program.layers[self._layers[0]].calls.start, program.layers[self._layers[-1]].calls.stop)
@@ -74,7 +74,7 @@ class Pass:
         self._placeholders = program.placeholders_on(stage.device)
 
     def run(self) -> Any:
-        program, context = self._program, self._context
+        program, context = self._program, self.context
         with contextlib.ExitStack() as stack:
             stack.enter_context(patches.replaced(program, "active", self))
             stack.enter_context(patches.replaced(Placeholder, "computing", None))
@@ -105,7 +105,7 @@ class Pass:
         return self._message()
 
     def matmul(self, input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor | None:
-        return self._context.linear(input, weight, bias, transposed) if id(weight) in self._stage.routed else None
+        return self.context.linear(input, weight, bias, transposed) if id(weight) in self._stage.routed else None
 
     def call(self, unit: nn.Module, forward: patches.Forward, args: Any, kwargs: Any) -> Any:
         program = self._program
@@ -167,7 +167,7 @@ class Pass:
                 self._unbind(entry, tensor, self._between.get(entry, self._placeholders[entry]))
         line = self._records[index] = recorder.finish(call.with_attributes(result))
         _refuse_placeholders(recorder.tensors, call.name)
-        outputs = self._context.boundary(tuple(recorder.tensors), layer, layer >= self._all_reduce_from)
+        outputs = self.context.boundary(tuple(recorder.tensors), layer, layer >= self._all_reduce_from)
         if not self._is_last:
             self._held.update({Output(index, slot): (tensor, tensor._version) for slot, tensor in enumerate(outputs)})
             if index + 1 == self._calls.stop:
@@ -210,14 +210,14 @@ class Pass:
 
     def _pack(self, tensor: Tensor) -> native.Kept | None:
         """No gradient flows through what is computed from a placeholder."""
-        return None if isinstance(tensor, Placeholder) else self._context.keep(tensor)
+        return None if isinstance(tensor, Placeholder) else self.context.keep(tensor)
 
     def _place(self, tensor: Tensor) -> Tensor:
         copy = Input() in self._program.trace.findings.changed
         return tensor.detach().to(self._stage.device, non_blocking=tensor.is_cpu, copy=copy)
 
     def _seed(self, name: str) -> None:
-        key = self._context.seed(name)
+        key = self.context.seed(name)
         if self._program.trace.uses_host_random:
             self._program.host_random.seed(key)
 
