@@ -19,6 +19,7 @@ class Workload:
     shape: torch_gpt2.Shape | llama_shape.LlamaShape
     microbatches: int
     sequences: int  # per microbatch
+    # At least two, since a peer's allocator still takes new pages in the second step.
     warm_up_steps: int
     timed_steps: int
     lora_rank: int = 0
@@ -63,13 +64,13 @@ class Workload:
 WORKLOADS = {
     "tiny": Workload(torch_gpt2.Shape(4, 64, 4, 256, 32), 32, 1, warm_up_steps=5, timed_steps=100),
     "small": Workload(torch_gpt2.Shape(8, 256, 4, 256, 128), 8, 2, warm_up_steps=2, timed_steps=8),
-    "gpt2": Workload(torch_gpt2.Shape(12, 768, 12, 50257, 256), 8, 1, warm_up_steps=1, timed_steps=2),
+    "gpt2": Workload(torch_gpt2.Shape(12, 768, 12, 50257, 256), 8, 1, warm_up_steps=2, timed_steps=3),
     "llama": Workload(llama_shape.LlamaShape("llama", 8, 256, 704, 4, 4, 2048, length=128), 8, 2, 2, 8),
     "experts": Workload(
         llama_shape.LlamaShape("mixtral", 8, 256, 128, 4, 4, 2048, length=256, experts=32, top_k=4), 8, 2, 2, 6
     ),
 } | {
-    f"smollm2{lora}{suffix}": Workload(llama_shape.SMOLLM2_135M, 8, 1, 1, 2, lora_rank=rank, precision=precision)
+    f"smollm2{lora}{suffix}": Workload(llama_shape.SMOLLM2_135M, 8, 1, 2, 3, lora_rank=rank, precision=precision)
     for suffix, precision in {"": "fp32", "-bf16": "bf16"}.items()
     for lora, rank in {"": 0, "-lora": 8}.items()
 }
