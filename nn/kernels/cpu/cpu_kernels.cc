@@ -217,7 +217,7 @@ void CpuKernels::Run(const CrossEntropy& args, const Queue& /*queue*/) const {
         const float factor = args.weights != nullptr ? args.scale * args.weights[row] : args.scale;
         if (!slopes.empty()) cpu::SoftCap(logits, args.classes, args.soft_cap, slopes.data());
         const float chosen = logits[target];
-        loss = cpu::Softmax(logits, args.classes, 1, factor) - chosen;
+        loss = cpu::Softmax(logits, args.classes, factor) - chosen;
         logits[target] -= factor;
         for (size_t j = 0; j < slopes.size(); ++j) logits[j] *= slopes[j];
       }

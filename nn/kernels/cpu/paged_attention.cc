@@ -68,7 +68,7 @@ void AttendToPages(const PagedAttention& args, int64_t index, int64_t kv_head) {
   }
   for (int64_t i = 0; i < args.group_size; ++i) {
     if (args.soft_cap != 0) cpu::SoftCap(scores + i * keys, keys, args.soft_cap, scores + args.group_size * keys);
-    cpu::Softmax(scores + i * keys, keys, 1, 1);
+    cpu::Softmax(scores + i * keys, keys, 1);
   }
   std::fill_n(sums, width, 0);
   for (int32_t key = 0; key < keys; ++key) {

@@ -11,17 +11,15 @@
 HWY_BEFORE_NAMESPACE();
 namespace sluice::kernels::cpu::HWY_NAMESPACE {
 
-float Softmax(float* row, int64_t count, float scale, float factor) {
+float Softmax(float* row, int64_t count, float factor) {
   Vector largest = Splat(row[0]);
   for (int64_t j = 0; j < count; j += kLanes)
     largest = hn::Max(largest,
                       count - j >= kLanes ? hn::LoadU(kTag, row + j) : hn::LoadNOr(largest, kTag, row + j, count - j));
-  const float shift = scale * hn::ReduceMax(kTag, largest);
+  const float shift = hn::ReduceMax(kTag, largest);
   Vector sum = hn::Zero(kTag);
   ForEachVector(
-      count,
-      [=](int64_t j, int64_t lanes)
-          SLUICE_LAMBDA { return ExpOfNegative(hn::MulSub(Load(row + j, lanes), Splat(scale), Splat(shift))); },
+      count, [=](int64_t j, int64_t lanes) SLUICE_LAMBDA { return ExpOfNegative(Load(row + j, lanes) - Splat(shift)); },
       [&](int64_t j, int64_t lanes, Vector term) SLUICE_LAMBDA {
         sum += First(term, lanes);
         Store(term, row + j, lanes);
@@ -51,9 +49,7 @@ namespace sluice::kernels::cpu {
 HWY_EXPORT(Softmax);
 HWY_EXPORT(SoftCap);
 
-float Softmax(float* row, int64_t count, float scale, float factor) {
-  return HWY_DYNAMIC_DISPATCH(Softmax)(row, count, scale, factor);
-}
+float Softmax(float* row, int64_t count, float factor) { return HWY_DYNAMIC_DISPATCH(Softmax)(row, count, factor); }
 
 void SoftCap(float* row, int64_t count, float cap, float* slopes) {
   HWY_DYNAMIC_DISPATCH(SoftCap)(row, count, cap, slopes);

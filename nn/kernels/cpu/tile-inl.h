@@ -62,12 +62,13 @@ class Sums {
   // Stores the accumulators, plus `tile.base` if `based`, and advances `tile` to the tile below. `last` is the number
   // of columns in the last vector.
   HWY_INLINE void Write(Tile& tile, bool based, int64_t last) {
-    SLUICE_UNROLL for (int i = 0; i < kRows; ++i, tile.out += tile.out_stride, tile.base += tile.base_stride) {
+    SLUICE_UNROLL for (int i = 0; i < kRows; ++i, tile.out += tile.out_stride) {
       SLUICE_UNROLL for (int j = 0; j < kVectors; ++j) {
         const int64_t count = j + 1 < kVectors ? kLanes : last;
         if (based) sums_[i][j] += Load(tile.base + j * kLanes, count);
         Store(sums_[i][j], tile.out + j * kLanes, count);
       }
+      if (based) tile.base += tile.base_stride;
     }
     tile.a += kRows * tile.a_stride;
   }
