@@ -2,12 +2,15 @@
 
 import collections
 import contextlib
+import functools
 import itertools
+from unittest import mock
 
 import peft
 import pytest
 import torch
 from torch.nn import functional
+from torch.nn.attention.bias import causal_upper_left
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.cohere import modeling_cohere
 from transformers.models.gemma import modeling_gemma
@@ -20,7 +23,8 @@ from sluice.replay import fused
 from tests.python import ranks
 from tests.python.small_models import build, token_batch
 
-OWN_ATTENTION = functional.scaled_dot_product_attention
+OWN_ATTENTION, OWN_ROPE = functional.scaled_dot_product_attention, modeling_llama.apply_rotary_pos_emb
+CAUSAL_BIAS = causal_upper_left(6, 6)
 # On Intel's processors, attention is left to PyTorch, as matmuls are.
 ATTENDS = native.causal_attention(*torch.ones(3, 1, 1, 1, 1), None, False) is not None
 # An operation that only the model's own norm, RoPE and attention have.
@@ -80,7 +84,36 @@ def case_models_keep_their_gradients():
         found = operations_of_the_first_block(model, batch)
         assert ranks.RANK != 0 or found == own | (set() if ATTENDS else {ATTENTION}), (type(model), found)
     assert functional.scaled_dot_product_attention is OWN_ATTENTION
-    assert not hasattr(modeling_llama.apply_rotary_pos_emb, "__wrapped__")
+    assert modeling_llama.apply_rotary_pos_emb is OWN_ROPE
+
+
+def case_a_users_own_functions_stay():
+    @functools.wraps(OWN_ROPE)
+    def rope(queries, keys, *tables):
+        return OWN_ROPE(queries, keys.detach(), *tables)
+
+    def attention(queries, *args, **kwargs):
+        return OWN_ATTENTION(2 * queries, *args, **kwargs)
+
+    for place, name, function in [(modeling_llama, fused._ROPE, rope), (functional, fused._ATTENTION, attention)]:
+        with mock.patch.object(place, name, function):
+            ranks.check(build("llama"), token_batch(padded=False))
+
+
+class UsersBlock(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = modeling_llama.LlamaRMSNorm(8)
+
+    def forward(self, x):
+        x = x + 1
+        x += functional.scaled_dot_product_attention(*[self.norm(x)] * 3, CAUSAL_BIAS)
+        return x
+
+
+def case_a_users_block_may_have_a_causal_bias_and_change_a_norms_input():
+    model = torch.nn.Sequential(UsersBlock(), UsersBlock()).bfloat16()
+    ranks.check(model, (torch.randn(3, 2, 6, 8).bfloat16(),), lambda y, _: y.float().square().mean(), tolerance=2e-2)
 
 
 test_on_two_ranks = ranks.cases_on(2, globals())

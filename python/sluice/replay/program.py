@@ -59,7 +59,7 @@ class Program:
         forwards = linear.route_linears(model, self._matmul)
         # The compiler fuses the model's own operations.
         forwards |= {} if compile else fused.route_norms(model, self._norm)
-        self._functions = {} if compile else fused.route_functions(model, lambda: self.active is not None)
+        self.functions = None if compile else fused.Functions(model)
         for unit in self.units:
             own = forwards.get(unit, unit.forward)
             forwards[unit] = patches.intercept(
@@ -76,7 +76,6 @@ class Program:
             patches.attributes(self._patches),
             patches.attributes(self._uncompiled),
             modeling.without_caches(self._configs),
-            patches.attributes(self._functions),
         ):
             yield
 

@@ -79,6 +79,8 @@ class Pass:
             stack.enter_context(patches.replaced(program, "active", self))
             stack.enter_context(patches.replaced(Placeholder, "computing", None))
             stack.enter_context(patches.NoCheckpointing().applied())
+            if program.functions:
+                stack.enter_context(program.functions.applied(self._stage.device))
             if program.trace.uses_host_random:
                 stack.enter_context(program.host_random.forked())
             if not context.training:
