@@ -27,7 +27,7 @@ SAMPLING_SHAPE = dataclasses.replace(llama_shape.SMOLLM2_135M, tied=True)
 SEQUENCES, PROMPT_TOKENS, NEW_TOKENS = 32, 32, 64
 # A third of the blocks and of the vocabulary.
 DPO_SHAPE = dataclasses.replace(SAMPLING_SHAPE, blocks=10, vocabulary=16384, length=512)
-PAIRS, STEPS, LEARNING_RATE = 8, 4, 1e-5
+PAIRS, STEPS, LEARNING_RATE = 8, 5, 1e-5
 # What each side may choose from. The fastest is kept.
 LAYOUTS = [["parallel.pipeline=2", "train.threads=1"], ["parallel.pipeline=1", "train.threads=2"]]
 PEER_CHOICES = {"sampling": ["dynamic", "static"], "dpo": ["1", "2", "4"]}
@@ -73,7 +73,7 @@ def timed(generate: Callable[[int], object]) -> dict[str, float]:
 
 
 def summary(steps: list[dict[str, float]]) -> dict[str, float]:
-    return {"ms": statistics.mean(step["step_ms"] for step in steps[1:]), "loss": steps[-1]["loss"]}
+    return {"ms": statistics.mean(step["step_ms"] for step in steps[2:]), "loss": steps[-1]["loss"]}
 
 
 def ours(task: str, folder: pathlib.Path, layout: list[str]) -> dict[str, float]:
