@@ -66,6 +66,20 @@ HWY_NOINLINE void MultiplyStrip(const Tile& given, int64_t count, Prefetcher nex
   }
 }
 
+// Computes a tile of kNarrowTileRows rows and one vector, as for a LoRA adapter. The loop is unrolled, since advancing
+// the rows' addresses at every step would take longer than the arithmetic.
+HWY_NOINLINE void MultiplyNarrowTile(const Tile& given) {
+  Tile tile = given;
+  Sums<kNarrowTileRows, 1> sums;
+  int64_t k = 0;
+  for (constexpr int64_t kSteps = 4; k + kSteps <= tile.depth; k += kSteps) {
+    SLUICE_UNROLL for (int i = 0; i < kSteps; ++i)
+        sums.Add(tile.a + k + i, tile.a_stride, tile.b + (k + i) * kTileColumns);
+  }
+  for (; k < tile.depth; ++k) sums.Add(tile.a + k, tile.a_stride, tile.b + k * kTileColumns);
+  sums.Write(tile, tile.base != nullptr, tile.columns);
+}
+
 // Runs a matmul whose `a` is row-major and fits the cache. If `copy` is not null, the first panel's tiles copy their
 // rows of `a` there for the later panels, so that the arithmetic hides the wait for those rows.
 void MultiplyBlock(GemmArgs p, int64_t panel_depth, float* panel, float* copy, int64_t copy_stride) {
@@ -106,7 +120,7 @@ void MultiplyBlock(GemmArgs p, int64_t panel_depth, float* panel, float* copy, i
           (tile.base == nullptr ? MultiplyStrip<false> : MultiplyStrip<true>)(tile, count, next);
           rows *= count;
         } else if (columns <= kLanes && left >= kNarrowTileRows) {
-          MultiplyTile<kNarrowTileRows, 1>(tile);
+          MultiplyNarrowTile(tile);
           rows = kNarrowTileRows;
         } else {
           MultiplyAnyTile(tile, rows);
