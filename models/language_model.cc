@@ -60,7 +60,8 @@ bool IsTokenMatrix(const Value& value) {
 }
 
 at::Tensor TargetLogProbabilities(LayerContext& context, const at::Tensor& input, const Parameter& table,
-                                  const std::optional<HeadAdapter>& adapter, double soft_cap) {
+                                  const std::optional<HeadAdapter>& adapter, double soft_cap,
+                                  WaitingGradients* waiting) {
   if (context.paged != nullptr || context.decoding != nullptr)
     return NextLogits(context, input, table, adapter, soft_cap);
   TORCH_CHECK(context.target != nullptr && !context.target->isNone(), "the head needs targets");
@@ -79,7 +80,8 @@ at::Tensor TargetLogProbabilities(LayerContext& context, const at::Tensor& input
                        .known_gradient = knows_gradient ? context.loss_gradient : std::nullopt,
                        .weights = weights.isNone() ? at::Tensor() : weights.toTensor(),
                        .adapter = adapter,
-                       .soft_cap = soft_cap})
+                       .soft_cap = soft_cap,
+                       .waiting = waiting})
       .neg();
 }
 

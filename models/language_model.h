@@ -76,9 +76,11 @@ bool IsTokenMatrix(const Value& value);
 // The LM head. From the normalised hidden states `input`, returns the log-probability of each of the context's targets,
 // or zero for kIgnoredTarget. `table` is the head's weight, which tensor parallelism shards by vocabulary row. While
 // generating, returns the logits of the next tokens instead. With NextTokenLoss() and no tensor parallelism, the head
-// computes its gradients during the forward pass, so nothing else may then use its output.
+// computes its gradients during the forward pass, so nothing else may then use its output. For `waiting`, see
+// HeadOptions.
 at::Tensor TargetLogProbabilities(LayerContext& context, const at::Tensor& input, const Parameter& table,
-                                  const std::optional<HeadAdapter>& adapter = std::nullopt, double soft_cap = 0);
+                                  const std::optional<HeadAdapter>& adapter = std::nullopt, double soft_cap = 0,
+                                  WaitingGradients* waiting = nullptr);
 
 // Returns the weighted sum of the targets' cross-entropies, or of a ClippedTarget's losses, and the sum of the weights.
 LossTerms NextTokenLoss(const Value& log_probabilities, const Value& target, LayerContext& context);

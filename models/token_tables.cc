@@ -61,9 +61,10 @@ LmHead::LmHead(const ParameterFactory& factory, const ParameterSpec& spec, doubl
 
 at::Tensor LmHead::operator()(LayerContext& context, const at::Tensor& input) const {
   if (lora_a_ == nullptr || !context.adapters)
-    return TargetLogProbabilities(context, input, *table_, std::nullopt, soft_cap_);
+    return TargetLogProbabilities(context, input, *table_, std::nullopt, soft_cap_, waiting_.get());
   const at::Tensor hidden = ApplyLinear(context, at::dropout(input, dropout_, context.training), {{lora_a_}});
-  return TargetLogProbabilities(context, input, *table_, HeadAdapter{hidden.mul(scale_), lora_b_}, soft_cap_);
+  return TargetLogProbabilities(context, input, *table_, HeadAdapter{hidden.mul(scale_), lora_b_}, soft_cap_,
+                                waiting_.get());
 }
 
 }  // namespace sluice

@@ -4,9 +4,11 @@
 #define SLUICE_MODELS_TOKEN_TABLES_H_
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 
 #include "sluice/models/building_blocks.h"
+#include "sluice/nn/ops/waiting_gradients.h"
 
 namespace sluice {
 
@@ -44,6 +46,7 @@ class LmHead {
   double scale_ = 1;
   double dropout_ = 0;
   double soft_cap_;
+  std::shared_ptr<WaitingGradients> waiting_ = std::make_shared<WaitingGradients>();
 };
 
 }  // namespace sluice

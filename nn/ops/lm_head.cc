@@ -1,8 +1,10 @@
 #include "sluice/nn/ops/lm_head.h"
 
 #include <algorithm>
+#include <functional>
 #include <memory>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "ATen/core/Reduction.h"
@@ -208,6 +210,10 @@ at::Tensor LmHeadLosses(LayerContext& context, const at::Tensor& given, const Pa
                                                         HeadChunkBytes(/*on_cpu=*/true);
   const bool eager = options.known_gradient.has_value();
   const bool trains = std::ranges::any_of(tables, [](const Parameter* each) { return each->spec.trainable; });
+  // On a GPU the memory is worth more than the freedom to schedule.
+  const bool defers = eager && options.waiting != nullptr && keeps_logits && input.is_cpu() && table.spec.trainable;
+  if (eager && !defers && options.waiting != nullptr) options.waiting->RunAll();
+  const auto deferred = std::make_shared<std::function<void()>>();
   const auto chunks = std::make_shared<std::vector<Chunk>>();
   const auto room_for = [scored](const at::Tensor& term) {
     return scored.Room(term, term.size(-1), term.scalar_type());
@@ -217,6 +223,7 @@ at::Tensor LmHeadLosses(LayerContext& context, const at::Tensor& given, const Pa
       chunk.WriteInputGradient(term, chunking.Part(results[term], index));
   };
   const auto add_table_gradients = [tables](const Chunk& chunk) {
+    const Untracked untracked;
     for (size_t term = 0; term < tables.size(); ++term) {
       if (tables[term]->spec.trainable) chunk.AddTableGradient(term, tables[term]->gradient);
     }
@@ -236,7 +243,8 @@ at::Tensor LmHeadLosses(LayerContext& context, const at::Tensor& given, const Pa
                   chunking.Part(wanted, i), options);
       chunk.CrossEntropy(chunking.Part(losses, i), options.known_gradient, chunking.Part(weights, i));
       if (eager) write_input_gradients(chunk, i, saved);
-      if (eager) add_table_gradients(chunk);
+      if (defers) *deferred = options.waiting->Add(std::bind_front(add_table_gradients, chunk));
+      if (eager && !defers) add_table_gradients(chunk);
       if (!keeps_logits) chunk.DropLogits();
       if (!eager) chunks->push_back(std::move(chunk));
     }
@@ -250,6 +258,7 @@ at::Tensor LmHeadLosses(LayerContext& context, const at::Tensor& given, const Pa
       shape.push_back(rows.size(1));
       return scored.Scatter(rows).view(shape);
     };
+    if (defers) queue.Submit(std::exchange(*deferred, nullptr));
     if (eager) return Each(saved, for_all_tokens);
     const at::Tensor weights = scored.Gather(Flat(gradients[0]));
     const Tensors of_inputs = Each(saved, room_for);

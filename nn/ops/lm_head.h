@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "sluice/nn/layer.h"
+#include "sluice/nn/ops/waiting_gradients.h"
 
 namespace sluice {
 
@@ -62,6 +63,10 @@ struct HeadOptions {
   std::optional<HeadAdapter> adapter;
   // See SoftCap().
   double soft_cap = 0;
+
+  // One object for all microbatches of this head, or null. With it and `known_gradient`, a CPU keeps logits of one
+  // chunk and queues the table's gradient, which a zero-bubble schedule can then defer. That takes no further matmul.
+  WaitingGradients* waiting = nullptr;
 };
 
 // Returns cap * tanh(logits / cap) in at least fp32, or the logits themselves if `cap` is 0.

@@ -204,13 +204,19 @@ class Estimator {
       return work;
     }
     // The forward pass forms the gradients too, a chunk of logits at a time.
-    work.forward.flops *= table.trained ? 3 : 2;
     work.input_grad = {.moved = 3 * stream_, .launches = 3};
     const double each = setting_.on_cpu ? 4 : element_;
     const double chunks =
         std::ceil(batch_.targets / std::max(1.0, std::floor(HeadChunkBytes(setting_.on_cpu) / (classes * each))));
     const double chunk = std::ceil(batch_.targets / std::max(1.0, chunks)) * std::ceil(classes / 64) * 64;
-    work.scratch = std::max(2 * Rows(hidden_) + chunk * (element_ + (Widens() ? 4 : 0)), stream_);
+    // A CPU keeps a single chunk, for the weight's gradient.
+    const bool defers = setting_.on_cpu && table.trained && chunks == 1;
+    work.forward.flops *= table.trained && !defers ? 3 : 2;
+    work.weight_grad.flops = defers ? flops : 0;
+    work.held_for_weights = defers ? Rows(hidden_) + chunk * element_ : 0;
+    work.held += work.held_for_weights;
+    work.scratch =
+        std::max(2 * Rows(hidden_) + chunk * (element_ + (Widens() ? 4 : 0)) - work.held_for_weights, stream_);
     return work;
   }
 
