@@ -25,6 +25,10 @@ constexpr int64_t kBlockDepth = kLanes == 16 ? 576 : kMaxDepth;
 constexpr int64_t kBlockFloats = (kLanes == 16 ? 152 : 72) * 1024;
 // Copying a block whose rows lie far apart pays if more panels than this use it.
 constexpr int64_t kPanelsToCopy = kLanes == 16 ? 16 : 2;
+// A transposed `a` is read as it lies, unless more panels than this use it, or it is too deep for the first-level
+// cache.
+constexpr int64_t kPanelsToTranspose = 4;
+constexpr int64_t kDepthToTranspose = 64;
 // A tile of one vector needs this many rows to keep the multipliers busy.
 constexpr int kNarrowTileRows = 8;
 // Padding between the rows of a copied block, so that they do not all fall into one set of the cache.
@@ -66,21 +70,7 @@ HWY_NOINLINE void MultiplyStrip(const Tile& given, int64_t count, Prefetcher nex
   }
 }
 
-// Computes a tile of kNarrowTileRows rows and one vector, as for a LoRA adapter. The loop is unrolled, since advancing
-// the rows' addresses at every step would take longer than the arithmetic.
-HWY_NOINLINE void MultiplyNarrowTile(const Tile& given) {
-  Tile tile = given;
-  Sums<kNarrowTileRows, 1> sums;
-  int64_t k = 0;
-  for (constexpr int64_t kSteps = 4; k + kSteps <= tile.depth; k += kSteps) {
-    SLUICE_UNROLL for (int i = 0; i < kSteps; ++i)
-        sums.Add(tile.a + k + i, tile.a_stride, tile.b + (k + i) * kTileColumns);
-  }
-  for (; k < tile.depth; ++k) sums.Add(tile.a + k, tile.a_stride, tile.b + k * kTileColumns);
-  sums.Write(tile, tile.base != nullptr, tile.columns);
-}
-
-// Runs a matmul whose `a` is row-major and fits the cache. If `copy` is not null, the first panel's tiles copy their
+// Runs a matmul whose `a` fits the cache. If `copy` is not null, the first panel's tiles copy their
 // rows of `a` there for the later panels, so that the arithmetic hides the wait for those rows.
 void MultiplyBlock(GemmArgs p, int64_t panel_depth, float* panel, float* copy, int64_t copy_stride) {
   for (int64_t column = 0; column < p.columns; column += kTileColumns) {
@@ -101,8 +91,8 @@ void MultiplyBlock(GemmArgs p, int64_t panel_depth, float* panel, float* copy, i
         rows = NextTileRows(left);
         float* out = p.out + row * p.out_stride + column;
         Tile tile{p.a.At(row, k),
-                  p.a.stride,
-                  1,
+                  p.a.transposed ? 1 : p.a.stride,
+                  p.a.transposed ? p.a.stride : 1,
                   panel,
                   kTileColumns,
                   depth,
@@ -115,12 +105,12 @@ void MultiplyBlock(GemmArgs p, int64_t panel_depth, float* panel, float* copy, i
           tile.b = p.b.At(k, column);
           tile.b_stride = p.b.stride;
           MultiplyTile<kTileRows, kTileVectors, /*kPacks=*/true>(tile, panel);
-        } else if (copy == nullptr && columns == kTileColumns && left > kTileRows + 2) {
+        } else if (copy == nullptr && !p.a.transposed && columns == kTileColumns && left > kTileRows + 2) {
           const int64_t count = (left - 3) / kTileRows;
           (tile.base == nullptr ? MultiplyStrip<false> : MultiplyStrip<true>)(tile, count, next);
           rows *= count;
         } else if (columns <= kLanes && left >= kNarrowTileRows) {
-          MultiplyNarrowTile(tile);
+          MultiplyTile<kNarrowTileRows, 1>(tile);
           rows = kNarrowTileRows;
         } else {
           MultiplyAnyTile(tile, rows);
@@ -154,11 +144,12 @@ void Multiply(const GemmArgs& p) {
                      p.out_stride,
                      p.accumulate || k > 0,
                      p.bias};
-      if (p.a.transposed) {
+      if (p.a.transposed && (p.columns > kPanelsToTranspose * kTileColumns || p.inner > kDepthToTranspose)) {
         Transpose(block.a.At(0, 0), p.a.stride, block.inner, block.rows, copy, copy_stride);
         block.a = {copy, copy_stride};
       }
-      const bool spread = block.a.stride > copy_stride && p.columns > kPanelsToCopy * kTileColumns;
+      const bool spread =
+          !block.a.transposed && block.a.stride > copy_stride && p.columns > kPanelsToCopy * kTileColumns;
       MultiplyBlock(block, panel_depth, panel, spread ? copy : nullptr, copy_stride);
     }
   }

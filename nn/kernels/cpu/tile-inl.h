@@ -91,8 +91,20 @@ HWY_NOINLINE void MultiplyTile(const Tile& given, float* panel = nullptr) {
   SLUICE_UNROLL for (int i = 0; i < kRows; ++i) PrefetchResult(tile.out + i * tile.out_stride, kVectors * kLanes);
   const float* a = tile.a;
   const float* b = tile.b;
-  for (int64_t k = 0; k < tile.depth; ++k, a += tile.a_step, b += tile.b_stride)
-    sums.Add(a, tile.a_stride, b, kPacks ? panel + k * kTileColumns : nullptr);
+  int64_t k = 0;
+  const auto step = [&](const float* column, int64_t stride) SLUICE_LAMBDA {
+    sums.Add(column, stride, b, kPacks ? panel + k * kTileColumns : nullptr);
+    b += tile.b_stride;
+    ++k;
+  };
+  // Advancing each row's address at each step would take longer than a narrow tile's arithmetic. These loops address
+  // most of `a` by constant offsets.
+  constexpr int kSteps = 4;
+  for (; tile.a_stride == 1 && k < tile.depth; a += tile.a_step) step(a, 1);
+  for (; kVectors <= 2 && tile.a_step == 1 && k + kSteps <= tile.depth; a += kSteps) {
+    SLUICE_UNROLL for (int i = 0; i < kSteps; ++i) step(a + i, tile.a_stride);
+  }
+  for (; k < tile.depth; a += tile.a_step) step(a, tile.a_stride);
   sums.Write(tile, tile.base != nullptr, tile.columns - (kVectors - 1) * kLanes);
 }
 
