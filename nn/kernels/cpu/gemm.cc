@@ -25,8 +25,8 @@ constexpr int64_t kBlockDepth = kLanes == 16 ? 576 : kMaxDepth;
 constexpr int64_t kBlockFloats = (kLanes == 16 ? 152 : 72) * 1024;
 // Copying a block whose rows lie far apart pays if more panels than this use it.
 constexpr int64_t kPanelsToCopy = kLanes == 16 ? 16 : 2;
-// A transposed `a` is read as it lies, unless more panels than this use it, or it is too deep for the first-level
-// cache.
+// A transposed `a` is read as it lies if at most this many panels use it, and it is no deeper than this. Otherwise a
+// row-major copy pays.
 constexpr int64_t kPanelsToTranspose = 4;
 constexpr int64_t kDepthToTranspose = 64;
 // A tile of one vector needs this many rows to keep the multipliers busy.
@@ -70,8 +70,8 @@ HWY_NOINLINE void MultiplyStrip(const Tile& given, int64_t count, Prefetcher nex
   }
 }
 
-// Runs a matmul whose `a` fits the cache. If `copy` is not null, the first panel's tiles copy their
-// rows of `a` there for the later panels, so that the arithmetic hides the wait for those rows.
+// Runs a matmul whose `a` fits the cache. If `copy` is not null, the first panel's tiles copy their rows of `a` there
+// for the later panels, so that the arithmetic hides the wait for those rows.
 void MultiplyBlock(GemmArgs p, int64_t panel_depth, float* panel, float* copy, int64_t copy_stride) {
   for (int64_t column = 0; column < p.columns; column += kTileColumns) {
     const int64_t columns = std::min(kTileColumns, p.columns - column);
